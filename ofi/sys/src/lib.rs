@@ -1,0 +1,1 @@
+//! libfabric's types, and a loader for the system's library.

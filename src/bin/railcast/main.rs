@@ -1,0 +1,3 @@
+//! The `railcast` command.
+
+fn main() {}

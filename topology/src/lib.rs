@@ -1,0 +1,1 @@
+//! Finds a host's packages and NICs, and places ranks on them.
