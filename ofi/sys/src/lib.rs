@@ -31,10 +31,7 @@ pub struct Padded<T> {
 impl<T> Padded<T> {
     /// Pads `known`.
     pub fn new(known: T) -> Self {
-        Self {
-            known,
-            later: [0; 8],
-        }
+        Self { known, later: [0; 8] }
     }
 
     /// A pointer through which libfabric may reach the padding too.

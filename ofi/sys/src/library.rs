@@ -9,11 +9,8 @@ use std::{fmt, mem, ptr};
 use crate::signals::preserving_handlers;
 use crate::{FI_PROV_ATTR_ONLY, fi_fabric_attr, fi_info, fid_fabric};
 
-const SYSTEM_LIBRARY: &str = if cfg!(target_os = "macos") {
-    "libfabric.1.dylib"
-} else {
-    "libfabric.so.1"
-};
+const SYSTEM_LIBRARY: &str =
+    if cfg!(target_os = "macos") { "libfabric.1.dylib" } else { "libfabric.so.1" };
 
 /// A release of libfabric, or of its API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -222,7 +219,5 @@ fn file_containing(address: *const c_void) -> Option<PathBuf> {
         let mut found: libc::Dl_info = mem::zeroed();
         (libc::dladdr(address, &mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))?
     };
-    Path::new(OsStr::from_bytes(name.to_bytes()))
-        .canonicalize()
-        .ok()
+    Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize().ok()
 }

@@ -20,14 +20,9 @@ fn handlers() -> Vec<libc::sighandler_t> {
 fn stub(function: &str) -> PathBuf {
     let base = Path::new(env!("CARGO_TARGET_TMPDIR")).join(function);
     let (source, library) = (base.with_extension("c"), base.with_extension("so"));
-    fs::write(
-        &source,
-        format!("int {function}(void) {{ return 0x1000b; }}"),
-    )
-    .unwrap();
+    fs::write(&source, format!("int {function}(void) {{ return 0x1000b; }}")).unwrap();
     let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "-o"])
-        .args([&library, &source]);
+    cc.args(["-shared", "-fPIC", "-o"]).args([&library, &source]);
     assert!(cc.status().unwrap().success());
     library
 }
@@ -39,20 +34,10 @@ fn refusal(path: &Path) -> LoadError {
 #[test]
 fn loads_one_good_library_and_keeps_signal_handlers() {
     let missing = refusal(Path::new("/nonexistent/libfabric.so")).to_string();
-    assert!(
-        missing.contains("/nonexistent/") && missing.contains("apt install"),
-        "{missing}"
-    );
-    assert!(matches!(
-        refusal(&stub("unrelated")),
-        LoadError::NotLibfabric { .. }
-    ));
+    assert!(missing.contains("/nonexistent/") && missing.contains("apt install"), "{missing}");
+    assert!(matches!(refusal(&stub("unrelated")), LoadError::NotLibfabric { .. }));
     let old = stub("fi_version");
-    assert!(
-        refusal(&old)
-            .to_string()
-            .contains("is libfabric 1.11, but 1.17 or later")
-    );
+    assert!(refusal(&old).to_string().contains("is libfabric 1.11, but 1.17 or later"));
 
     let (before, mut initialised) = (handlers(), false);
     let path = env::var_os("RAILCAST_LIBFABRIC").map(PathBuf::from);

@@ -1,0 +1,112 @@
+//! Whole allocations: ours or the caller's.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use crossbeam::queue::SegQueue;
+use memmap2::MmapRaw;
+use parking_lot::Mutex;
+
+/// Bytes that stay mapped, at one address, for as long as this value lives.
+pub(crate) struct Memory {
+    start: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    file: Option<OwnedFd>,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the pointer refers to bytes kept by the owner, which is `Send` and `Sync`. `Memory`
+// gives out only raw pointers to them.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub fn mapped(map: MmapRaw, file: Option<OwnedFd>) -> Self {
+        let start = NonNull::new(map.as_mut_ptr()).expect("mappings are not null");
+        Self { start, len: map.len(), writable: true, file, _owner: Arc::new(map) }
+    }
+
+    /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
+    pub fn read_only<T: AsRef<[u8]> + Send + Sync + 'static>(owner: T) -> Self {
+        let owner = Arc::new(owner);
+        let bytes = NonNull::from((*owner).as_ref());
+        Self { start: bytes.cast(), len: bytes.len(), writable: false, file: None, _owner: owner }
+    }
+
+    /// As [`Self::read_only`], with `borrow` finding the owner's bytes.
+    pub fn writable<T: Send + Sync + 'static>(owner: T, borrow: fn(&mut T) -> &mut [u8]) -> Self {
+        let mut owner = Arc::new(owner);
+        let bytes = NonNull::from(borrow(Arc::get_mut(&mut owner).expect("just made")));
+        Self { start: bytes.cast(), len: bytes.len(), writable: true, file: None, _owner: owner }
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The file that another process can map to see these bytes, from its offset 0. Its size is
+    /// sealed.
+    pub fn shareable_file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+}
+
+/// Names a block for ever. Addresses recur, so registrations are looked up by this instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct BlockId(pub u64);
+
+/// Where a rail learns that blocks it has registered are out of use.
+pub(crate) type Retired = SegQueue<BlockId>;
+
+/// Memory that is in use, as opposed to kept alive by a registration that has yet to be closed.
+pub(crate) struct Block {
+    id: BlockId,
+    memory: Arc<Memory>,
+    watchers: Mutex<Vec<Arc<Retired>>>,
+}
+
+impl Block {
+    pub fn new(memory: Memory) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let id = BlockId(NEXT.fetch_add(1, Ordering::Relaxed));
+        Arc::new(Self { id, memory: Arc::new(memory), watchers: Mutex::default() })
+    }
+
+    pub fn id(&self) -> BlockId {
+        self.id
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// Asks for this block's id to be pushed to `retired` once the block is out of use. That can
+    /// happen on any thread, whereas a registration must be closed by the rail that made it.
+    pub fn watch(&self, retired: &Arc<Retired>) {
+        self.watchers.lock().push(retired.clone());
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        for retired in self.watchers.get_mut() {
+            retired.push(self.id);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The memory behind tensors, and who may touch it.
+//!
+//! A [`Block`] is one allocation, and the unit that rails register. A [`Buffer`] is the part of a
+//! block that one tensor and its views own. A [`Span`] lends part of a buffer to a rail.
+//!
+//! Reference counts carry the promise that memory handed back is quiet: a buffer can be written
+//! through safe code only while nothing else refers to it, and a rail keeps its span until the
+//! fabric is done. Quarantine is no more than a span that is never let go.
+
+mod block;
+mod buffer;
+mod pool;
+
+pub(crate) use block::{Block, BlockId, Memory, Retired};
+pub(crate) use buffer::{Buffer, Span};
+pub(crate) use pool::{Pool, PoolOptions};

@@ -1,0 +1,5 @@
+//! The protocol.
+
+mod wire;
+
+pub(crate) use wire::{Refusal, Remote};

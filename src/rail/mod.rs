@@ -1,0 +1,85 @@
+//! Rails: endpoints that carry messages and read peers' memory.
+//!
+//! A rail promises no more than EFA does. Messages are small and arrive once, in any order; any
+//! call may be refused for now; and a peer may die in silence. Bulk data moves only by reading,
+//! so no peer is ever told where it could write.
+
+use std::{os::fd::BorrowedFd, time::Duration};
+
+use crate::memory::Span;
+pub(crate) use crate::protocol::{Refusal, Remote};
+
+/// A rail's own number for the endpoint of a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Port(pub u32);
+
+/// The sizes that suit a rail.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    /// The longest message, in bytes.
+    pub message: usize,
+    /// The longest read, in bytes.
+    pub chunk: usize,
+}
+
+/// Something that happened on a rail.
+#[derive(Debug)]
+pub(crate) enum Event<'a> {
+    /// A message came, from anyone. Its contents say from whom.
+    Message(&'a [u8]),
+    /// The read with this token has put all its bytes in place, and its span has been dropped.
+    Read(u64),
+    /// A message or read to this port failed, or the rail knows that its peer is dead. A failed
+    /// read gets no other event.
+    Broken(Port, String),
+}
+
+/// How the driver may wait for a rail.
+pub(crate) enum Rest<'a> {
+    /// There is work to do: poll again.
+    NotYet,
+    /// Nothing needs a poll until this descriptor is readable. It stays open as long as the rail.
+    Until(BorrowedFd<'a>),
+    /// The rail cannot say when it has work: poll again after this long.
+    For(Duration),
+}
+
+/// An endpoint on one NIC. One thread calls it at a time, and no call waits for a peer.
+pub(crate) trait Rail: Send {
+    fn sizes(&self) -> Sizes;
+
+    /// What a peer's rail of the same kind needs in order to reach this one.
+    fn address(&self) -> Vec<u8>;
+
+    /// Makes a peer's address known, once. Messages can come from peers that are not yet known.
+    fn connect(&mut self, address: &[u8]) -> Result<Port, String>;
+
+    /// Says that the peer has been given up on, so that the rail can free what it safely can.
+    /// A few more messages may still be sent to the port.
+    fn abandon(&mut self, _port: Port) {}
+
+    /// Copies `message` and sends it. A peer that has stopped taking messages must not use up
+    /// what the rail needs to send to others.
+    fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal>;
+
+    /// Lets `reader` read `span`, or returns `None` if this memory cannot be read in place. The
+    /// caller keeps the span alive until the reader has finished.
+    fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote>;
+
+    /// Starts to fill `into` from exposed memory. The span is writable, and nobody holds a Rust
+    /// reference to its bytes. The rail keeps a clone of it for as long as anything might still
+    /// write there: after a failure, or with a frozen peer, until the rail itself is dropped.
+    ///
+    /// [`Refusal::Unsuitable`] means that this read cannot be done in place.
+    fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
+
+    /// Makes a bounded amount of progress, which includes serving peers' reads and closing the
+    /// registrations of retired blocks.
+    fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>));
+
+    /// Whether dropping the rail now could lose a message that it accepted for `port`.
+    fn is_sending(&self, port: Port) -> bool;
+
+    /// Prepares for the caller to sleep. Another thread may use the rail during that sleep.
+    fn rest(&mut self) -> Rest<'_>;
+}

@@ -1,0 +1,75 @@
+//! What a receiver learns about a tensor.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::DType;
+use crate::{Error, Result, limits};
+
+/// One number per dimension, kept inline for the usual few.
+pub(super) type Dims<T> = SmallVec<[T; 4]>;
+
+/// A tensor's element type and shape.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "(DType, Dims<usize>)")]
+pub struct TensorInfo {
+    dtype: DType,
+    shape: Dims<usize>,
+}
+
+impl TensorInfo {
+    pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Error::check_limit(shape.len(), limits::DIMENSIONS, "dimensions in a tensor")?;
+        let info = Self { dtype, shape: shape.into() };
+        // Empty dimensions count as one, since strides are products of the others.
+        let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size.max(1)));
+        if bits.is_none_or(|bits| isize::try_from(bits).is_err()) {
+            return Err(Error::Invalid(format!("{info} is too large to address")));
+        }
+        if !(info.len() * dtype.bits()).is_multiple_of(8) {
+            return Err(Error::Invalid(format!("{info} does not fill a whole number of bytes")));
+        }
+        Ok(info)
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each dimension. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The size of the elements together, without gaps.
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.bits() / 8
+    }
+}
+
+impl TryFrom<(DType, Dims<usize>)> for TensorInfo {
+    type Error = Error;
+
+    fn try_from((dtype, shape): (DType, Dims<usize>)) -> Result<Self> {
+        Self::new(dtype, &shape)
+    }
+}
+
+impl fmt::Display for TensorInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,154 @@
+//! Where a tensor's elements lie in its buffer.
+
+use std::ops::Range;
+
+use super::{TensorInfo, info::Dims};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub(super) struct Layout {
+    pub info: TensorInfo,
+    /// In elements.
+    pub strides: Dims<isize>,
+    /// Where the first element lies, in bytes.
+    pub start: usize,
+    /// The dimensions from this one on form one gapless run.
+    inner: usize,
+}
+
+impl Layout {
+    pub fn contiguous(info: TensorInfo, start: usize) -> Self {
+        let mut strides: Dims<isize> = Dims::from_elem(1, info.shape().len());
+        for dim in (1..strides.len()).rev() {
+            strides[dim - 1] = strides[dim] * info.shape()[dim].max(1) as isize;
+        }
+        Self { info, strides, start, inner: 0 }
+    }
+
+    /// A layout whose every element lies within a buffer of `capacity` bytes.
+    pub fn strided(
+        info: TensorInfo,
+        strides: &[isize],
+        start: usize,
+        capacity: usize,
+    ) -> Result<Self> {
+        let invalid = |why| Error::Invalid(format!("{info} with strides {strides:?} {why}"));
+        if strides.len() != info.shape().len() {
+            return Err(invalid("needs one stride per dimension"));
+        }
+        if info.is_empty() {
+            return Ok(Self::contiguous(info, 0));
+        }
+        let (mut inner, mut run) = (strides.len(), 1);
+        while inner > 0 && (info.shape()[inner - 1] == 1 || strides[inner - 1] == run) {
+            inner -= 1;
+            run *= info.shape()[inner] as isize;
+        }
+        let bits = info.dtype().bits() as i128;
+        if inner > 0 && bits < 8 {
+            return Err(invalid("has packed elements, so it must be contiguous"));
+        }
+        let reach = info.shape().iter().zip(strides).map(|(&n, &s)| (n as i128 - 1) * s as i128);
+        let lowest: i128 = reach.clone().filter(|&reach| reach < 0).sum();
+        let highest: i128 = reach.filter(|&reach| reach > 0).sum();
+        let in_bytes = |elements: i128| start as i128 + elements.saturating_mul(bits) / 8;
+        if in_bytes(lowest) < 0 || in_bytes(highest + 1) > capacity as i128 {
+            return Err(invalid(&format!("reaches outside its {capacity} bytes of memory")));
+        }
+        Ok(Self { info, strides: strides.into(), start, inner })
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.inner == 0
+    }
+
+    /// Whether the elements are certain to lie apart, as they must to be written.
+    pub fn is_injective(&self) -> bool {
+        if self.is_contiguous() {
+            return true;
+        }
+        let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
+        let mut dims: Dims<_> = strides.zip(self.info.shape()).filter(|dim| *dim.1 > 1).collect();
+        dims.sort_unstable();
+        let nest = |extent, (stride, size): (usize, &usize)| {
+            (stride >= extent).then(|| extent + stride * (size - 1))
+        };
+        dims.into_iter().try_fold(1, nest).is_some()
+    }
+
+    /// Calls `visit` with the parts of the buffer that hold `bytes` of the tensor, where the
+    /// tensor's bytes are counted in row-major order without gaps.
+    pub fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        assert!(bytes.end <= self.info.byte_len());
+        if self.is_contiguous() {
+            return visit(self.start + bytes.start..self.start + bytes.end);
+        }
+        let width = self.info.dtype().bits() / 8;
+        let (outer, inner) = self.info.shape().split_at(self.inner);
+        let run = inner.iter().product::<usize>() * width;
+        // A dimension of one may have any stride. It wraps here, and is then multiplied by zero.
+        let step = |dim: usize| self.strides[dim].wrapping_mul(width as isize) as usize;
+
+        let mut index: Dims<usize> = Dims::from_elem(0, outer.len());
+        let (mut runs, mut at) = (bytes.start / run, self.start);
+        for dim in (0..outer.len()).rev() {
+            (runs, index[dim]) = (runs / outer[dim], runs % outer[dim]);
+            at = at.wrapping_add(step(dim).wrapping_mul(index[dim]));
+        }
+        let (mut skip, mut left) = (bytes.start % run, bytes.len());
+        while left > 0 {
+            let len = left.min(run - skip);
+            visit(at + skip..at + skip + len);
+            (skip, left) = (0, left - len);
+            for dim in (0..outer.len()).rev() {
+                index[dim] += 1;
+                if index[dim] < outer[dim] {
+                    at = at.wrapping_add(step(dim));
+                    break;
+                }
+                index[dim] = 0;
+                at = at.wrapping_sub(step(dim).wrapping_mul(outer[dim] - 1));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn runs_agree_with_plain_indexing() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut accepted = 0;
+        for _ in 0..5000 {
+            let shape: Vec<_> = (0..random.usize(..5)).map(|_| random.usize(1..5)).collect();
+            let strides: Vec<_> = shape.iter().map(|_| random.isize(-6..12)).collect();
+            let info = TensorInfo::new(DType::U16, &shape).unwrap();
+            let positions: Vec<isize> = (0..info.byte_len())
+                .map(|byte| {
+                    let (mut element, mut at) = (byte / 2, 40 + byte as isize % 2);
+                    for (size, stride) in shape.iter().zip(&strides).rev() {
+                        at += (element % size) as isize * stride * 2;
+                        element /= size;
+                    }
+                    at
+                })
+                .collect();
+            let layout = Layout::strided(info, &strides, 40, 128);
+            assert_eq!(layout.is_ok(), positions.iter().all(|at| (0..128).contains(at)));
+            let Ok(layout) = layout else { continue };
+            accepted += 1;
+
+            let start = random.usize(..=positions.len());
+            let bytes = start..random.usize(start..=positions.len());
+            let mut visited = Vec::new();
+            layout.for_each_run(bytes.clone(), |run| visited.extend(run.map(|at| at as isize)));
+            assert_eq!(visited, positions[bytes]);
+            let distinct: std::collections::HashSet<_> = positions.iter().collect();
+            assert!(!layout.is_injective() || distinct.len() == positions.len());
+        }
+        assert!(accepted > 1000);
+    }
+}

@@ -1,0 +1,255 @@
+//! Tensors: typed, strided views of memory.
+
+mod dtype;
+mod info;
+mod layout;
+mod payload;
+mod set;
+mod view;
+
+use std::{fmt, ops::Range, slice, sync::Arc};
+
+pub use dtype::{DType, Element};
+pub use info::TensorInfo;
+use layout::Layout;
+pub(crate) use payload::Payload;
+pub use set::TensorSet;
+
+use crate::{
+    Error, Result,
+    memory::{Buffer, Memory, Pool},
+};
+
+/// An element type, a shape and strides over memory from a node's pool or from the caller.
+///
+/// Clones and views share memory, and so does an operation that is sending the tensor. A tensor
+/// can be written, or received into, only while it shares its memory with nothing.
+///
+/// ```
+/// use railcast::Tensor;
+///
+/// let matrix = Tensor::from(vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0]).reshape(&[2, 3])?;
+/// let column = matrix.narrow(1, 2..3)?;
+/// assert_eq!(column.to_vec::<f32>()?, [3.0, 6.0]);
+/// # Ok::<(), railcast::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    buffer: Arc<Buffer>,
+    layout: Layout,
+}
+
+impl Tensor {
+    /// A tensor with no dimensions and one element.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::from(vec![value]).reshape(&[]).expect("one element")
+    }
+
+    /// A read-only tensor over the bytes of `owner`, such as a mapped file, without a copy.
+    pub fn from_owner(
+        owner: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        Self::over(Buffer::whole(Memory::read_only(owner)), TensorInfo::new(dtype, shape)?)
+    }
+
+    /// A writable tensor over the bytes of `owner`, without a copy.
+    pub fn from_owner_mut<T: AsMut<[u8]> + Send + Sync + 'static>(
+        owner: T,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let memory = Memory::writable(owner, T::as_mut);
+        Self::over(Buffer::whole(memory), TensorInfo::new(dtype, shape)?)
+    }
+
+    /// A tensor of pool memory with whatever that held last.
+    pub(crate) fn pooled(pool: &Arc<Pool>, info: TensorInfo) -> Result<Self> {
+        Self::over(pool.alloc(info.byte_len())?, info)
+    }
+
+    pub(crate) fn over(buffer: Buffer, info: TensorInfo) -> Result<Self> {
+        let (needed, given) = (info.byte_len(), buffer.len());
+        if needed != given {
+            return Err(Error::Invalid(format!("{info} takes {needed} bytes, not {given}")));
+        }
+        Ok(Self { buffer: Arc::new(buffer), layout: Layout::contiguous(info, 0) })
+    }
+
+    /// The element type and shape.
+    pub fn info(&self) -> &TensorInfo {
+        &self.layout.info
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.info().dtype()
+    }
+
+    /// The size of each dimension. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        self.info().shape()
+    }
+
+    /// The step along each dimension, in elements.
+    pub fn strides(&self) -> &[isize] {
+        &self.layout.strides
+    }
+
+    /// The size of the elements together, without gaps.
+    pub fn byte_len(&self) -> usize {
+        self.info().byte_len()
+    }
+
+    /// Whether the elements lie in row-major order without gaps.
+    pub fn is_contiguous(&self) -> bool {
+        self.layout.is_contiguous()
+    }
+
+    /// The bytes of a contiguous tensor.
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        let range = self.contiguous_range()?;
+        // SAFETY: the range lies in the buffer, which we keep alive. Writers need the only
+        // reference to a buffer, and a tensor that the fabric may write stays in its `Payload`.
+        Ok(unsafe { slice::from_raw_parts(self.buffer.pointer(range.clone()), range.len()) })
+    }
+
+    /// The bytes of a contiguous tensor that shares its memory with nothing.
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.check_writable()?;
+        let range = self.contiguous_range()?;
+        // SAFETY: the range lies in a writable buffer, and we borrow the only reference to that.
+        Ok(unsafe { slice::from_raw_parts_mut(self.buffer.pointer(range.clone()), range.len()) })
+    }
+
+    /// The elements of a contiguous, aligned tensor of `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.check_element::<T>()?;
+        match self.as_bytes()? {
+            [] => Ok(&[]),
+            bytes => bytemuck::try_cast_slice(bytes).map_err(|_| misaligned::<T>()),
+        }
+    }
+
+    /// The elements of a contiguous, aligned tensor of `T` that shares its memory with nothing.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.check_element::<T>()?;
+        match self.as_bytes_mut()? {
+            [] => Ok(&mut []),
+            bytes => bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned::<T>()),
+        }
+    }
+
+    /// A copy of the elements' bytes in row-major order, whatever the strides.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.byte_len());
+        self.gather(0..self.byte_len(), &mut bytes);
+        bytes
+    }
+
+    /// A copy of the elements in row-major order, whatever the strides.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check_element::<T>()?;
+        Ok(match self.as_bytes() {
+            Ok(bytes) => bytemuck::pod_collect_to_vec(bytes),
+            Err(_) => bytemuck::pod_collect_to_vec(&self.to_bytes()),
+        })
+    }
+
+    fn check_element<T: Element>(&self) -> Result<()> {
+        if self.dtype() == T::DTYPE {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("the tensor holds {}, not {}", self.dtype(), T::DTYPE)))
+    }
+
+    fn contiguous_range(&self) -> Result<Range<usize>> {
+        if self.is_contiguous() {
+            return Ok(self.layout.start..self.layout.start + self.byte_len());
+        }
+        Err(Error::Invalid(format!("{self:?} is not contiguous; copy it with `to_vec`")))
+    }
+
+    fn is_exclusive(&mut self) -> bool {
+        Arc::get_mut(&mut self.buffer).is_some()
+    }
+
+    pub(crate) fn check_writable(&mut self) -> Result<()> {
+        if !self.buffer.is_writable() {
+            Err(Error::Invalid("the tensor's memory is read-only".into()))
+        } else if !self.layout.is_injective() {
+            Err(Error::Invalid(format!("the elements of {self:?} may overlap")))
+        } else if !self.is_exclusive() {
+            Err(Error::Shared)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Appends `bytes` of the tensor, counted in row-major order, to `out`.
+    pub(crate) fn gather(&self, bytes: Range<usize>, out: &mut Vec<u8>) {
+        out.reserve(bytes.len());
+        self.layout.for_each_run(bytes, |run| {
+            let (len, source) = (run.len(), self.buffer.pointer(run));
+            // SAFETY: the run lies in our buffer, and the runs add up to the room reserved above.
+            unsafe {
+                source.copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), len);
+                out.set_len(out.len() + len);
+            }
+        });
+    }
+
+    /// Overwrites the whole tensor with `bytes` in row-major order.
+    pub(crate) fn fill(&mut self, bytes: &[u8]) -> Result<()> {
+        self.check_writable()?;
+        // SAFETY: we borrow the only reference to a writable buffer.
+        unsafe { self.scatter(0, bytes) };
+        Ok(())
+    }
+
+    /// Overwrites the tensor's bytes from `offset` on, counted in row-major order.
+    ///
+    /// # Safety
+    /// The buffer must be writable, and no Rust reference to its bytes may exist.
+    unsafe fn scatter(&self, offset: usize, mut bytes: &[u8]) {
+        self.layout.for_each_run(offset..offset + bytes.len(), |run| {
+            let part = bytes.split_off(..run.len()).expect("runs add up to their range");
+            // SAFETY: the run lies in our buffer, which the caller lets us write.
+            unsafe { part.as_ptr().copy_to_nonoverlapping(self.buffer.pointer(run), part.len()) };
+        });
+    }
+}
+
+fn misaligned<T: Element>() -> Error {
+    Error::Invalid(format!("the tensor is not aligned for {}; copy it with `to_vec`", T::DTYPE))
+}
+
+/// A tensor of one dimension over the vector's memory, without a copy.
+impl<T: Element> From<Vec<T>> for Tensor {
+    fn from(elements: Vec<T>) -> Self {
+        let info = TensorInfo::new(T::DTYPE, &[elements.len()]).expect("a vector is addressable");
+        let memory = Memory::writable(elements, |elements| bytemuck::cast_slice_mut(elements));
+        Self::over(Buffer::whole(memory), info).expect("the shape is the vector's")
+    }
+}
+
+/// Tensors are equal when their element types, shapes and elements' bytes are.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.info() == other.info()
+            && match (self.as_bytes(), other.as_bytes()) {
+                (Ok(ours), Ok(theirs)) => ours == theirs,
+                _ => self.to_bytes() == other.to_bytes(),
+            }
+    }
+}
+
+impl Eq for Tensor {}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.info())?;
+        if self.is_contiguous() { Ok(()) } else { write!(f, " with strides {:?}", self.strides()) }
+    }
+}

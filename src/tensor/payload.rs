@@ -1,0 +1,109 @@
+//! Tensors as one stream of bytes, which is all that a transfer knows of them.
+
+use std::{ops::Range, sync::Arc};
+
+use super::Tensor;
+use crate::{
+    Result,
+    memory::{Pool, Span},
+};
+
+/// The bytes of some tensors, each in row-major order, one after another.
+pub(crate) struct Payload {
+    tensors: Vec<Tensor>,
+    /// Where each tensor ends in the stream.
+    ends: Vec<usize>,
+    /// Whether the tensors were ours alone to write when we took them. If so they do not leave
+    /// until they are again, so nobody can hold a reference to their bytes.
+    is_sink: bool,
+}
+
+impl Payload {
+    /// Bytes to be sent.
+    pub fn source(tensors: Vec<Tensor>) -> Self {
+        let ends = tensors.iter().scan(0, |end, tensor| {
+            *end += tensor.byte_len();
+            Some(*end)
+        });
+        Self { ends: ends.collect(), tensors, is_sink: false }
+    }
+
+    /// Bytes to be received. The tensors must have passed [`Tensor::check_writable`].
+    pub fn sink(mut tensors: Vec<Tensor>) -> Self {
+        assert!(tensors.iter_mut().all(|tensor| tensor.check_writable().is_ok()));
+        Self { is_sink: true, ..Self::source(tensors) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    /// The tensors that overlap `range`, each with its own part of the stream.
+    fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (&Tensor, Range<usize>)> {
+        assert!(range.end <= self.len());
+        let first = self.ends.partition_point(|&end| end <= range.start);
+        let rest = self.tensors[first..].iter().zip(&self.ends[first..]);
+        rest.map(|(tensor, &end)| (tensor, end - tensor.byte_len()..end))
+            .take_while(move |(_, extent)| extent.start < range.end)
+    }
+
+    /// How `range` divides among the tensors.
+    pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let clip = move |(_, extent): (_, Range<usize>)| {
+            extent.start.max(range.start)..extent.end.min(range.end)
+        };
+        self.overlapping(range.start..range.end).map(clip)
+    }
+
+    /// The memory of `range`, if that lies within one contiguous tensor.
+    pub fn span(&self, range: Range<usize>) -> Option<Span> {
+        let (tensor, extent) = self.overlapping(range.clone()).next()?;
+        (range.end <= extent.end && tensor.is_contiguous()).then(|| {
+            let start = tensor.layout.start + range.start - extent.start;
+            Span::new(tensor.buffer.clone(), start..start + range.len())
+        })
+    }
+
+    /// Appends `range` to `out`.
+    pub fn read(&self, range: Range<usize>, out: &mut Vec<u8>) {
+        for (tensor, extent) in self.overlapping(range.clone()) {
+            let (start, end) = (range.start.max(extent.start), range.end.min(extent.end));
+            tensor.gather(start - extent.start..end - extent.start, out);
+        }
+    }
+
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(self.is_sink);
+        let range = offset..offset + bytes.len();
+        for (tensor, extent) in self.overlapping(range.clone()) {
+            let (start, end) = (range.start.max(extent.start), range.end.min(extent.end));
+            // SAFETY: a sink's tensors are writable, and nobody holds a reference to their bytes.
+            unsafe { tensor.scatter(start - extent.start, &bytes[start - offset..end - offset]) };
+        }
+    }
+
+    /// Keeps every buffer as it is, for as long as the result lives.
+    pub fn pin(&self) -> impl Iterator<Item = Span> {
+        self.tensors.iter().map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
+    }
+
+    /// The tensors, unless the fabric may still write to one.
+    pub fn reclaim(mut self) -> Option<Vec<Tensor>> {
+        (!self.is_sink || self.tensors.iter_mut().all(Tensor::is_exclusive)).then_some(self.tensors)
+    }
+
+    /// The tensors, with a copy standing in for each that a lost peer has left in quarantine.
+    pub fn reclaim_or_copy(mut self, pool: &Arc<Pool>) -> Result<Vec<Tensor>> {
+        for tensor in &mut self.tensors {
+            if self.is_sink && !tensor.is_exclusive() {
+                let len = tensor.buffer.len();
+                let copy = pool.alloc(len)?;
+                // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read
+                // can only put into the original the bytes that it already has.
+                unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
+                tensor.buffer = Arc::new(copy);
+            }
+        }
+        Ok(self.tensors)
+    }
+}
