@@ -1,1 +1,43 @@
 //! A safe layer over libfabric's reliable datagram endpoints.
+//!
+//! One path serves tcp, verbs and efa: [`Libfabric`] lists [`Offer`]s, an offer opens as a
+//! [`Domain`], and a domain makes [`Region`]s and [`Endpoint`]s. Every object keeps its parent
+//! open, so they can be dropped in any order.
+//!
+//! Registering and posting are `unsafe`, because only the layer that owns a buffer can promise
+//! that it outlives the fabric's use of it.
+//!
+//! ```
+//! use railcast_ofi::{Domain, Endpoint, Libfabric, Provider};
+//!
+//! let libfabric = Libfabric::load(None, 2)?;
+//! let offers = libfabric.offers(Provider::Tcp)?;
+//! let loopback = offers.iter().find(|offer| offer.ip == Some([127, 0, 0, 1].into()));
+//! let domain = Domain::open(libfabric, loopback.expect("the loopback interface is up"))?;
+//! let endpoint = Endpoint::open(&domain, 64)?;
+//! println!("peers can reach us at {:?}", endpoint.address());
+//! # Ok::<(), railcast_ofi::Error>(())
+//! ```
+
+mod completion;
+mod domain;
+mod endpoint;
+mod environment;
+mod error;
+mod fid;
+mod info;
+mod libfabric;
+mod offer;
+mod provider;
+mod region;
+
+pub use completion::{Completion, Wait};
+pub use domain::Domain;
+pub use endpoint::{Endpoint, Peer};
+pub use environment::{SMALL_POOLS, locked_memory_limit};
+pub use error::{CallError, Error, Result};
+pub use libfabric::Libfabric;
+pub use offer::{Limits, Modes, Offer, PciAddress};
+pub use provider::Provider;
+pub use region::{Access, Local, Region, Remote};
+pub use sys::{LoadError, Version};

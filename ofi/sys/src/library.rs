@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{fmt, mem, ptr};
 
 use crate::signals::preserving_handlers;
@@ -11,6 +11,8 @@ use crate::{FI_PROV_ATTR_ONLY, fi_fabric_attr, fi_info, fid_fabric};
 
 const SYSTEM_LIBRARY: &str =
     if cfg!(target_os = "macos") { "libfabric.1.dylib" } else { "libfabric.so.1" };
+
+static LOADED: OnceLock<Library> = OnceLock::new();
 
 /// A release of libfabric, or of its API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -89,7 +91,7 @@ pub struct Library {
         fabric: *mut *mut fid_fabric,
         context: *mut c_void,
     ) -> c_int,
-    pub fi_strerror: unsafe extern "C" fn(code: c_int) -> *const c_char,
+    fi_strerror: unsafe extern "C" fn(code: c_int) -> *const c_char,
 }
 
 impl Library {
@@ -102,9 +104,9 @@ impl Library {
         path: Option<&Path>,
         before_init: impl FnOnce(),
     ) -> Result<&'static Self, LoadError> {
-        static LOADED: Mutex<Option<&Library>> = Mutex::new(None);
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        match (*loaded, path) {
+        static LOADING: Mutex<()> = Mutex::new(());
+        let _alone = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
+        match (Self::loaded(), path) {
             (Some(library), Some(wanted)) if !library.is_at(wanted) => {
                 Err(LoadError::AlreadyLoaded {
                     wanted: wanted.to_owned(),
@@ -117,9 +119,22 @@ impl Library {
                 let library = preserving_handlers(|| Self::open(path))?;
                 before_init();
                 preserving_handlers(|| library.initialise());
-                Ok(loaded.insert(Box::leak(Box::new(library))))
+                Ok(LOADED.get_or_init(|| library))
             }
         }
+    }
+
+    /// The library, once [`Self::load`] has succeeded.
+    pub fn loaded() -> Option<&'static Self> {
+        LOADED.get()
+    }
+
+    /// The text for a positive error code.
+    #[doc(alias = "fi_strerror")]
+    pub fn describe(&self, code: c_int) -> String {
+        // SAFETY: every code, known or not, has a C string.
+        let text = unsafe { CStr::from_ptr((self.fi_strerror)(code)) };
+        text.to_string_lossy().into_owned()
     }
 
     fn open(path: &Path) -> Result<Self, LoadError> {

@@ -1,0 +1,196 @@
+//! Follows operations from posting to completion.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::null_mut;
+
+use sys::Padded;
+
+use crate::fid::{Fid, call};
+use crate::{CallError, Domain};
+
+/// The most completions taken in one poll. rxm finds up to 32 each time that it is asked.
+const BATCH: usize = 64;
+
+/// The end of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// What the operation was posted with.
+    pub token: u64,
+    /// For a receive, the length of the message.
+    pub result: Result<usize, CallError>,
+}
+
+/// How to wait for an endpoint.
+#[derive(Debug)]
+pub enum Wait<'a> {
+    /// It has work now: poll again.
+    Ready,
+    /// It needs no poll until this descriptor is readable.
+    Readable(BorrowedFd<'a>),
+    /// The provider cannot say when it has work, as efa cannot before libfabric 2.5.
+    Unsupported,
+}
+
+/// A completion queue, with a context for each operation that it has room for. An operation needs
+/// a free context, so the queue cannot overrun.
+pub(crate) struct Completions {
+    queue: Fid<sys::fid_cq>,
+    wait_fd: Option<RawFd>,
+    /// Scratch space that the provider may use while an operation is pending.
+    contexts: Box<[UnsafeCell<[usize; CONTEXT_WORDS]>]>,
+    /// For each context in use, the call that took it and the caller's token.
+    pending: Box<[Option<(&'static str, u64)>]>,
+    free: Vec<usize>,
+    domain: Domain,
+}
+
+const CONTEXT_WORDS: usize = size_of::<sys::fi_context2>() / size_of::<usize>();
+
+impl Completions {
+    pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
+        // SAFETY: zeros are the default attributes, and the queue is stored with its domain.
+        let open = |wait_obj| unsafe {
+            let format = sys::FI_CQ_FORMAT_MSG;
+            let mut attr = Padded::new(sys::fi_cq_attr {
+                size: depth,
+                format,
+                wait_obj,
+                ..mem::zeroed()
+            });
+            let attr = attr.as_mut_ptr();
+            Fid::open(|out| {
+                call!(
+                    "fi_cq_open",
+                    domain.as_ptr(),
+                    ops.cq_open(attr, out, null_mut())
+                )
+            })
+        };
+        let (queue, wait_fd) = match open(sys::FI_WAIT_FD) {
+            Ok(queue) => {
+                let mut fd: c_int = -1;
+                // SAFETY: for a queue of this kind, the command stores a descriptor.
+                let found = unsafe {
+                    call!(
+                        "fi_control",
+                        queue.base(),
+                        ops.control(sys::FI_GETWAIT, (&raw mut fd).cast())
+                    )
+                };
+                (queue, found.ok().map(|_| fd))
+            }
+            Err(error) if error.code == libc::ENOSYS => (open(sys::FI_WAIT_NONE)?, None),
+            Err(error) => return Err(error),
+        };
+        Ok(Self {
+            queue,
+            wait_fd,
+            contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
+            pending: vec![None; depth].into(),
+            free: (0..depth).rev().collect(),
+            domain: domain.clone(),
+        })
+    }
+
+    pub fn base(&self) -> *mut sys::fid {
+        self.queue.base()
+    }
+
+    pub fn room(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Lends `post` a context, which stays taken if it succeeds.
+    pub fn track(
+        &mut self,
+        call: &'static str,
+        token: u64,
+        post: impl FnOnce(*mut c_void) -> Result<usize, CallError>,
+    ) -> Result<(), CallError> {
+        let &index = self.free.last().ok_or(CallError::new(call, libc::EAGAIN))?;
+        post(self.contexts[index].get().cast())?;
+        self.free.pop();
+        self.pending[index] = Some((call, token));
+        Ok(())
+    }
+
+    /// Appends a batch of completions to `out`.
+    pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
+        let mut entries = [const { MaybeUninit::<sys::fi_cq_msg_entry>::uninit() }; BATCH];
+        let buffer = entries.as_mut_ptr().cast();
+        // SAFETY: the buffer has room for a batch in the queue's format.
+        match unsafe { call!("fi_cq_read", self.queue.as_ptr(), ops.read(buffer, BATCH)) } {
+            Ok(count) => {
+                for entry in &entries[..count] {
+                    // SAFETY: the provider wrote `count` entries.
+                    let entry = unsafe { entry.assume_init_ref() };
+                    if let Some((_, token)) = self.release(entry.op_context) {
+                        out.push(Completion {
+                            token,
+                            result: Ok(entry.len),
+                        });
+                    }
+                }
+                Ok(())
+            }
+            Err(error) if error.is_busy() => Ok(()),
+            Err(error) if error.code == sys::FI_EAVAIL => {
+                self.take_failure().map(|it| out.push(it))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A failure that belongs to no operation is returned as an error.
+    fn take_failure(&mut self) -> Result<Completion, CallError> {
+        // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
+        let entry = unsafe {
+            let mut entry = Padded::<sys::fi_cq_err_entry>::new(mem::zeroed());
+            call!(
+                "fi_cq_readerr",
+                self.queue.as_ptr(),
+                ops.readerr(entry.as_mut_ptr(), 0)
+            )?;
+            entry.known
+        };
+        match self.release(entry.op_context) {
+            Some((call, token)) => Ok(Completion {
+                token,
+                result: Err(CallError::new(call, entry.err)),
+            }),
+            None => Err(CallError::new("fi_cq_read", entry.err)),
+        }
+    }
+
+    fn release(&mut self, context: *mut c_void) -> Option<(&'static str, u64)> {
+        let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
+        let index = offset / size_of::<sys::fi_context2>();
+        let operation = self.pending.get_mut(index)?.take()?;
+        self.free.push(index);
+        Some(operation)
+    }
+
+    pub fn prepare_to_wait(&mut self) -> Wait<'_> {
+        let Some(fd) = self.wait_fd else {
+            return Wait::Unsupported;
+        };
+        let mut queue = self.base();
+        // SAFETY: the queue is open, and belongs to this fabric.
+        match unsafe {
+            call!(
+                "fi_trywait",
+                self.domain.fabric(),
+                ops.trywait(&raw mut queue, 1)
+            )
+        } {
+            // SAFETY: the descriptor is open for as long as the queue is.
+            Ok(_) => Wait::Readable(unsafe { BorrowedFd::borrow_raw(fd) }),
+            Err(error) if error.is_busy() => Wait::Ready,
+            Err(_) => Wait::Unsupported,
+        }
+    }
+}
