@@ -1,3 +1,42 @@
-//! The `railcast` command.
+//! The `railcast` command, a thin client of the library.
 
-fn main() {}
+mod launch;
+mod output;
+mod settings;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Moves tensors and files between processes, over libfabric and shared memory.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    /// Print results as JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command as the ranks of a job on this machine
+    Launch(launch::Args),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let cli = Cli::parse();
+    output::start_logging();
+    let outcome = match cli.command {
+        Command::Launch(args) => launch::run(args).await,
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    output::complain(format_args!("{error:#}"));
+    match error.downcast_ref() {
+        Some(railcast::Error::Setting { .. }) => ExitCode::from(2),
+        _ => ExitCode::FAILURE,
+    }
+}

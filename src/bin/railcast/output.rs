@@ -1,0 +1,41 @@
+//! Results go to standard output, and everything else to standard error.
+//!
+//! The ranks of a job often share both, so each message is one write.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+/// Prints a command's result, as text or as one line of JSON.
+#[allow(dead_code)]
+pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
+    let text = if json { serde_json::to_string(result)? } else { result.to_string() };
+    match io::stdout().write_all(format!("{}\n", text.trim_end()).as_bytes()) {
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Reports a failure, whatever the log level.
+pub fn complain(message: impl Display) {
+    _ = io::stderr().write_all(format!("railcast: {message}\n").as_bytes());
+}
+
+/// Logs warnings, or what `RUST_LOG` asks for.
+pub fn start_logging() {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    let colored = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(io::stderr)
+        .with_ansi(colored)
+        // Those are reported with `eprintln`, which panics when standard error is closed.
+        .log_internal_errors(false)
+        .init();
+}
