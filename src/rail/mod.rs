@@ -4,10 +4,15 @@
 //! call may be refused for now; and a peer may die in silence. Bulk data moves only by reading,
 //! so no peer is ever told where it could write.
 
+mod fabric;
+#[cfg(test)]
+mod tests;
+
 use std::{os::fd::BorrowedFd, time::Duration};
 
 use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
+pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
 
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,0 +1,234 @@
+//! A rail over one libfabric endpoint.
+//!
+//! This is where posting becomes safe: each operation's memory waits in a table until the fabric
+//! has finished with it, and the endpoint is closed before that table is dropped.
+
+mod discovery;
+mod locked;
+mod registry;
+mod route;
+mod slots;
+#[cfg(test)]
+mod tests;
+
+use std::{mem, sync::Arc, time::Duration};
+
+use ofi::{Completion, Domain, Endpoint, Provider, Wait};
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+
+pub(crate) use self::discovery::{FabricNic, Fabrics};
+use self::{
+    locked::{Claim, Unregistered},
+    registry::Registry,
+    route::{Route, Traffic},
+    slots::{Slot, Slots},
+};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use crate::memory::{Pool, Span};
+
+/// Receives kept posted: one poll's worth. Providers buffer what comes beyond that.
+const RECEIVES: usize = 64;
+/// Sends and reads pending at once, which is what rxm allows by default.
+const TRANSMITS: usize = 2048;
+/// Long enough to hide the cost of a read, and short enough for rails to share a tensor evenly.
+/// Soft-RoCE stalls in retries on reads of 8 MiB.
+const CHUNK: usize = 1 << 20;
+/// Locked memory set aside for a device's own queues.
+const DEVICE_QUEUES: usize = 512 << 10;
+/// How long to sleep when no descriptor will say that there is work.
+const NAP: Duration = Duration::from_millis(1);
+
+/// An operation, with the memory that the fabric is using for it.
+enum Operation {
+    Receive(Slot),
+    Send(Port, Slot),
+    Read { from: Port, into: Span, token: u64 },
+}
+
+pub(crate) struct FabricRail {
+    /// First, so that it is closed before any memory that it might touch is let go.
+    endpoint: Endpoint,
+    operations: SlotMap<DefaultKey, Operation>,
+    slots: Slots,
+    registry: Registry,
+    routes: Vec<Route>,
+    /// Receive buffers that are waiting to be posted again.
+    unposted: Vec<Slot>,
+    /// Kept between polls for its capacity.
+    completions: Vec<Completion>,
+    provider: Provider,
+    sizes: Sizes,
+    _providers_share: Claim,
+}
+
+impl FabricRail {
+    /// Opens a rail on `nic`, with message buffers from `pool`.
+    pub fn open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, String> {
+        Self::try_open(nic, pool)
+            .map_err(|why| format!("cannot open {} with {}: {why}", nic.name(), nic.provider()))
+    }
+
+    fn try_open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, Box<dyn std::error::Error>> {
+        let limits = nic.offer.limits;
+        let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer) };
+        let domain = Domain::open(nic.libfabric, &nic.offer)?;
+        let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;
+        let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
+        let mut rail = Self {
+            endpoint: Endpoint::open(&domain, RECEIVES + TRANSMITS).map_err(Unregistered::from)?,
+            operations: SlotMap::new(),
+            unposted: (0..RECEIVES).map_while(|_| slots.take()).collect(),
+            slots,
+            registry: Registry::new(domain),
+            routes: Vec::new(),
+            completions: Vec::new(),
+            provider: nic.provider(),
+            sizes,
+            _providers_share: providers_share,
+        };
+        rail.post_receives()?;
+        Ok(rail)
+    }
+
+    fn route(&mut self, port: Port) -> &mut Route {
+        &mut self.routes[port.0 as usize]
+    }
+
+    fn post_receives(&mut self) -> Result<(), ofi::CallError> {
+        while let Some(slot) = self.unposted.pop() {
+            let into = self.slots.local(&slot, self.sizes.message);
+            let key = self.operations.insert(Operation::Receive(slot));
+            // SAFETY: the table keeps the slot until the receive completes.
+            if let Err(error) = unsafe { self.endpoint.receive(into, key.data().as_ffi()) } {
+                self.release(key);
+                return if error.is_busy() { Ok(()) } else { Err(error) };
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of the memory of an operation that is over, or never began.
+    fn release(&mut self, key: DefaultKey) {
+        match self.operations.remove(key) {
+            Some(Operation::Receive(slot)) => self.unposted.push(slot),
+            Some(Operation::Send(_, slot)) => self.slots.give_back(slot),
+            Some(Operation::Read { .. }) | None => {}
+        }
+    }
+
+    fn complete(&mut self, done: Completion, on_event: &mut dyn FnMut(Event<'_>)) {
+        let key = KeyData::from_ffi(done.token).into();
+        let (port, traffic, token) = match self.operations[key] {
+            Operation::Receive(ref slot) => {
+                match done.result {
+                    // SAFETY: the receive is over, and the slot is posted again only after this.
+                    Ok(len) => on_event(Event::Message(unsafe { self.slots.bytes(slot, len) })),
+                    // The sender is unknown, and will learn of this or be found silent.
+                    Err(error) => tracing::debug!(%error, "a message was lost"),
+                }
+                return self.release(key);
+            }
+            Operation::Send(port, _) => (port, Traffic::Send, None),
+            Operation::Read { from, token, .. } => (from, Traffic::Read, Some(token)),
+        };
+        self.route(port).completed(traffic);
+        // Otherwise the operation stays in the table, which quarantines its memory.
+        if done.result.is_ok() || self.provider.stops_on_failure() {
+            self.release(key);
+        }
+        match (done.result, token) {
+            (Ok(_), Some(token)) => on_event(Event::Read(token)),
+            (Ok(_), None) => {}
+            (Err(error), _) => on_event(Event::Broken(port, self.route(port).fail(error))),
+        }
+    }
+}
+
+impl Rail for FabricRail {
+    fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+
+    /// The message size comes first: rxm would refuse a peer with another, and not say why.
+    fn address(&self) -> Vec<u8> {
+        [&(self.sizes.message as u32).to_le_bytes(), self.endpoint.address()].concat()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
+        let (theirs, address) = address.split_first_chunk().ok_or("the address is too short")?;
+        let (ours, theirs) = (self.sizes.message, u32::from_le_bytes(*theirs) as usize);
+        if ours != theirs {
+            return Err(format!(
+                "its {} buffers hold {theirs} bytes and ours {ours}; give every rank the same \
+                 locked-memory limit (`ulimit -l`), or set FI_OFI_RXM_BUFFER_SIZE={} for all",
+                self.provider,
+                ours.min(theirs)
+            ));
+        }
+        let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
+        self.routes.push(Route::new(peer));
+        Ok(Port(self.routes.len() as u32 - 1))
+    }
+
+    /// The provider keeps the address: removing one with operations pending is undefined.
+    fn abandon(&mut self, port: Port) {
+        self.route(port).abandon();
+    }
+
+    fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
+        let route = &mut self.routes[to.0 as usize];
+        route.admit(Traffic::Send, self.endpoint.room())?;
+        let slot = self.slots.take_filled(message).ok_or_else(|| route.refuse_for_now())?;
+        let from = self.slots.local(&slot, message.len());
+        let key = self.operations.insert(Operation::Send(to, slot));
+        // SAFETY: the peer is this endpoint's, and the table keeps the slot until the send is over.
+        let answer = unsafe { self.endpoint.send(route.peer, from, key.data().as_ffi()) };
+        route.posted(Traffic::Send, answer).inspect_err(|_| self.release(key))
+    }
+
+    fn expose(&mut self, _reader: Port, span: &Span) -> Option<Remote> {
+        let ofi::Remote { key, address } =
+            self.registry.region(span.block())?.remote(span.offset());
+        Some(Remote { key, address })
+    }
+
+    fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        let region = self.registry.region(into.block()).ok_or(Refusal::Unsuitable)?;
+        let route = &mut self.routes[from.0 as usize];
+        route.admit(Traffic::Read, self.endpoint.room())?;
+        let source = ofi::Remote { key: source.key, address: source.address };
+        let local = region.local(into.offset()..into.offset() + into.len());
+        let key = self.operations.insert(Operation::Read { from, into: into.clone(), token });
+        // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
+        // keeps the span until the read is over, and so its block stays registered.
+        let answer = unsafe { self.endpoint.read(route.peer, source, local, key.data().as_ffi()) };
+        route.posted(Traffic::Read, answer).inspect_err(|_| self.release(key))
+    }
+
+    fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        let mut completions = mem::take(&mut self.completions);
+        let polled = self.endpoint.poll(&mut completions);
+        for done in completions.drain(..) {
+            self.complete(done, on_event);
+        }
+        self.completions = completions;
+        // These errors name no peer. If they matter, heartbeats will find the ones affected.
+        if let Err(error) = polled.and(self.post_receives()) {
+            tracing::warn!(%error, provider = %self.provider, "the endpoint reported an error");
+        }
+        self.registry.close_retired();
+    }
+
+    fn is_sending(&self, port: Port) -> bool {
+        self.routes[port.0 as usize].pending(Traffic::Send) > 0
+    }
+
+    fn rest(&mut self) -> Rest<'_> {
+        let must_retry = !self.unposted.is_empty() || self.routes.iter().any(Route::needs_retry);
+        match self.endpoint.prepare_to_wait() {
+            Wait::Ready => Rest::NotYet,
+            Wait::Readable(fd) if !must_retry => Rest::Until(fd),
+            Wait::Readable(_) | Wait::Unsupported => Rest::For(NAP),
+        }
+    }
+}

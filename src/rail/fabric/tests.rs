@@ -1,0 +1,99 @@
+//! The rail on a real provider: tcp on 127.0.0.1, unless `RAILCAST_PROVIDER` names another. Then
+//! rails take turns over its devices, or over those in `RAILCAST_NICS`.
+
+use std::{env, net::Ipv4Addr, path::PathBuf};
+
+use ofi::Provider;
+use parking_lot::Mutex;
+
+use super::{FabricNic, FabricRail, Fabrics};
+use crate::{
+    memory::{Pool, PoolOptions},
+    rail::{
+        Rail, Refusal, Remote,
+        tests::{buffer, conformance, drive, greet, pair, whole},
+    },
+};
+
+fn nics() -> Vec<FabricNic> {
+    let library = env::var_os("RAILCAST_LIBFABRIC").map(PathBuf::from);
+    let named = env::var("RAILCAST_PROVIDER").unwrap_or_default();
+    let provider = Provider::ALL.into_iter().find(|provider| provider.name() == named);
+    let fabrics = Fabrics::discover(library.as_deref(), 2).unwrap();
+    let mut nics = fabrics.nics(provider.unwrap_or(Provider::Tcp)).unwrap();
+    nics.retain(|nic| match (nic.provider(), env::var("RAILCAST_NICS")) {
+        (Provider::Tcp, _) => nic.ip() == Some(Ipv4Addr::LOCALHOST.into()),
+        (_, Ok(names)) => names.split(',').any(|name| name == nic.name()),
+        (_, Err(_)) => true,
+    });
+    nics
+}
+
+/// Tests take turns, because they share the limit on locked memory, and because a dead rail's
+/// address must not pass to another test.
+fn opener() -> impl Fn(usize) -> FabricRail {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock();
+    let (nics, pool) = (nics(), Pool::new(PoolOptions::default()));
+    move |number| {
+        let _held = &turn;
+        FabricRail::open(&nics[number % nics.len()], &pool).unwrap()
+    }
+}
+
+conformance!(opener());
+
+#[test]
+fn a_wrong_key_breaks_the_port() {
+    let open = opener();
+    let (mut a, mut b) = pair(&open);
+    let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
+    let remote = b.rail.expose(b.peer, &source).unwrap();
+    let wrong = Remote { key: remote.key ^ 0x5500, ..remote };
+    drive(&mut a, &mut b, |a, _| a.try_read(wrong, &target, 0));
+    drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
+    assert!(a.reads.is_empty());
+    let refusal = a.rail.send(a.peer, b"more");
+    assert!(matches!(refusal, Err(Refusal::Broken(why)) if why.starts_with("fi_read: ")));
+}
+
+#[test]
+fn a_peer_with_other_buffers_is_refused_with_the_cure() {
+    let open = opener();
+    let mut rail = open(0);
+    let mut address = rail.address();
+    address[..4].copy_from_slice(&512_u32.to_le_bytes());
+    assert!(rail.connect(&address).unwrap_err().contains("FI_OFI_RXM_BUFFER_SIZE=512"));
+    assert!(rail.connect(&[]).is_err());
+}
+
+/// Under a low limit, tensors must leave the room that the provider locks at its first send.
+#[test]
+fn memory_is_registered_up_to_the_limit_and_messages_still_flow() {
+    const BLOCK: usize = 128 << 10;
+    const TOTAL: usize = 16 << 20;
+    let open = opener();
+    let (mut a, mut b) = pair(&open);
+    let spans: Vec<_> = (0..TOTAL / BLOCK).map(|_| whole(&buffer(vec![0; BLOCK]))).collect();
+    let refused = spans.iter().filter(|span| a.rail.expose(a.peer, span).is_none());
+    let refused = refused.last();
+    match ofi::locked_memory_limit().filter(|_| a.rail.provider.locks_memory()) {
+        None => assert!(refused.is_none()),
+        Some(limit) if limit <= TOTAL => {
+            let anywhere = Remote { key: 0, address: 0 };
+            assert_eq!(
+                a.rail.read(a.peer, anywhere, refused.unwrap(), 0),
+                Err(Refusal::Unsuitable)
+            );
+            let third = FabricRail::open(&nics()[0], &Pool::new(PoolOptions::default()));
+            let why = third.err().unwrap();
+            assert!(
+                why.contains(&format!("{} KiB", limit >> 10)) && why.contains("ulimit -l"),
+                "{why}"
+            );
+        }
+        Some(_) => {}
+    }
+    greet(&mut a, &mut b);
+    greet(&mut b, &mut a);
+}
