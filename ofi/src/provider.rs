@@ -41,6 +41,12 @@ impl Provider {
         self != Self::Efa
     }
 
+    /// Whether a pending operation can need a poll that no descriptor announces. efa backs off
+    /// from a receiver that is not ready, and looks at its timers only when polled.
+    pub fn has_silent_timers(self) -> bool {
+        self == Self::Efa
+    }
+
     /// The layers that make a reliable datagram endpoint. Plain `tcp` would mean rxm on 1.17 and a
     /// native protocol on 2.x, and two such peers wait for each other in silence.
     pub(crate) fn layers(self) -> &'static CStr {

@@ -254,6 +254,7 @@ pub(super) fn a_full_rail_is_busy_and_loses_nothing<R: Rail>(open: &impl Fn(usiz
     greet(&mut a, &mut b);
 }
 
+/// The only check with three rails, which is one too many for verbs with 8 MiB of locked memory.
 pub(super) fn a_frozen_peer_blocks_no_other<R: Rail>(open: &impl Fn(usize) -> R) {
     let (mut a, mut frozen) = pair(open);
     greet(&mut a, &mut frozen);

@@ -175,6 +175,8 @@ impl Rail for FabricRail {
         self.route(port).abandon();
     }
 
+    /// Never injects. That saves under 3% over tcp, and would hide both a failure and whether the
+    /// message has left.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
         let route = &mut self.routes[to.0 as usize];
         route.admit(Traffic::Send, self.endpoint.room())?;
@@ -224,10 +226,11 @@ impl Rail for FabricRail {
     }
 
     fn rest(&mut self) -> Rest<'_> {
-        let must_retry = !self.unposted.is_empty() || self.routes.iter().any(Route::needs_retry);
+        let needs_polling = |route: &Route| route.needs_polling(self.provider);
+        let must_poll = !self.unposted.is_empty() || self.routes.iter().any(needs_polling);
         match self.endpoint.prepare_to_wait() {
             Wait::Ready => Rest::NotYet,
-            Wait::Readable(fd) if !must_retry => Rest::Until(fd),
+            Wait::Readable(fd) if !must_poll => Rest::Until(fd),
             Wait::Readable(_) | Wait::Unsupported => Rest::For(NAP),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ofi::{CallError, Peer};
+use ofi::{CallError, Peer, Provider};
 
 use super::locked::Unregistered;
 use crate::rail::Refusal;
@@ -50,9 +50,14 @@ impl Route {
         self.pending[traffic as usize]
     }
 
-    /// Whether someone is waiting to post here, with no event to wake them.
-    pub fn needs_retry(&self) -> bool {
-        matches!(self.state, State::Stalled { .. }) && !self.abandoned
+    /// Whether someone is waiting on this peer, with no event certain to wake them.
+    pub fn needs_polling(&self, provider: Provider) -> bool {
+        match self.state {
+            _ if self.abandoned => false,
+            State::Open => provider.has_silent_timers() && self.pending != [0; 2],
+            State::Stalled { .. } => true,
+            State::Broken(_) => false,
+        }
     }
 
     pub fn abandon(&mut self) {

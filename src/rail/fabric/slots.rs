@@ -1,6 +1,6 @@
 //! Registered buffers for messages.
 
-use std::{slice, sync::Arc};
+use std::{ops::Range, slice, sync::Arc};
 
 use ofi::{Access, Domain, Local};
 
@@ -81,7 +81,7 @@ impl Slots {
         unsafe { slice::from_raw_parts(slab.owner.pointer(range), len) }
     }
 
-    fn locate(&self, slot: &Slot, len: usize) -> (&Locked<Buffer>, std::ops::Range<usize>) {
+    fn locate(&self, slot: &Slot, len: usize) -> (&Locked<Buffer>, Range<usize>) {
         assert!(len <= self.size, "a message is longer than the rail's size");
         let start = slot.0 % SLAB * self.size;
         (&self.slabs[slot.0 / SLAB], start..start + len)
