@@ -7,9 +7,9 @@ use std::{env, fs, path::Path};
 
 /// A variable for a launcher to give its ranks, since we set none on a host with only tcp.
 ///
-/// By default rxm keeps 4096 buffers posted over tcp, which is 68 MiB a rank, though it reposts
-/// each as soon as it is read. Its pool grows by 1024, so half of that leaves room for messages
-/// that arrive early.
+/// By default rxm keeps 4096 buffers posted over tcp, though it reposts each as soon as it is read.
+/// Its pool grows by 1024, so half of that leaves room for messages that arrive early. An endpoint
+/// shrinks from 90 MiB to 40 on libfabric 1.17, and from 170 to 55 on 2.6.
 pub const SMALL_POOLS: (&str, &str) = ("FI_OFI_RXM_MSG_RX_SIZE", "512");
 
 const RXM_BUFFER_SIZE: &str = "FI_OFI_RXM_BUFFER_SIZE";
