@@ -1,3 +1,25 @@
 //! The bounds on everything that a node holds. `docs/guarantees.md` lists them for users.
 
+/// Ranks in a job.
+pub(crate) const RANKS: usize = 1 << 16;
+/// Rails of one rank. The largest hosts have 32 NICs.
+pub(crate) const RAILS: usize = 64;
+/// Operations that are unfinished or uncollected, on one node.
+pub(crate) const OPERATIONS: usize = 1 << 20;
+/// Bytes in a key, a tensor's name or a reason.
+pub(crate) const TEXT: usize = 4096;
 pub(crate) const DIMENSIONS: usize = 64;
+/// Bytes of names and shapes in one broadcast.
+pub(crate) const MANIFEST: usize = 64 << 20;
+/// Bytes in one frame. The longest is a manifest with its plan.
+pub(crate) const FRAME: usize = MANIFEST + 4096;
+/// Groups that one node broadcasts in.
+pub(crate) const GROUPS: usize = 1 << 16;
+/// Runs of consecutive ended steps that are remembered, per rank.
+pub(crate) const ENDED_STEPS: usize = 1 << 16;
+
+/// The largest tensor that travels inside frames. Above this, saving two copies is worth the
+/// round trip of a read.
+pub(crate) const SMALL_TENSOR: usize = 32 << 10;
+/// Bytes that a sender may have a receiver hold for receives that have not started.
+pub(crate) const CREDIT: usize = 4 << 20;

@@ -1,5 +1,71 @@
-//! The protocol.
+//! The protocol, as state machines with no I/O, clock or `unsafe`.
+//!
+//! The [`Engine`] is fed the callers' operations and the rails' events. [`Engine::flush`] is given
+//! the time, and hands the result to a [`Wire`]. From the bottom up:
+//!
+//! - `link`: an ordered stream of `frame`s to each peer, over `paths`, with heartbeats;
+//! - `transfer`: bulk data, in chunks, by reading;
+//! - `outbox` and `inbox`: keyed tensors, with `steps` and `requests`;
+//! - `broadcast`.
 
+#![forbid(unsafe_code)]
+
+mod broadcast;
+mod engine;
+mod frame;
+mod header;
+mod inbox;
+mod keyed;
+mod link;
+mod links;
+mod ops;
+mod outbox;
+mod paths;
+mod requests;
+mod ring;
+mod roster;
+mod steps;
+mod transfer;
 mod wire;
 
-pub(crate) use wire::{Refusal, Remote};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicU64},
+};
+
+pub(crate) use broadcast::Members;
+pub(crate) use engine::{Engine, Handle};
+pub(crate) use frame::VERSION;
+pub(crate) use keyed::OwnedKey;
+pub(crate) use link::Flush;
+pub(crate) use ops::{Goods, OpId, Outcome};
+pub(crate) use requests::Ids;
+pub(crate) use roster::{Member, RailCard, Roster};
+pub(crate) use wire::{Refusal, Remote, Route, Wire};
+
+use crate::{Error, Rank, Result, memory::Pool};
+
+/// With a fixed hasher, a seeded simulation repeats itself exactly.
+pub(crate) type Map<K, V> = HashMap<K, V, foldhash::fast::FixedState>;
+
+/// What the state machines of all operations work with.
+struct Common {
+    me: Rank,
+    links: links::Links,
+    transfers: transfer::Transfers,
+    ops: ops::Ops,
+    ended: steps::EndedSteps,
+    ids: Arc<Ids>,
+    pool: Arc<Pool>,
+    is_closing: bool,
+}
+
+impl Common {
+    /// Fails if nothing more of `step` may pass between us and `peer`.
+    fn check_open(&self, step: Option<u64>, peer: Rank) -> Result<()> {
+        if self.is_closing {
+            return Err(Error::Closed);
+        }
+        self.ended.check(step, [self.me, peer])
+    }
+}

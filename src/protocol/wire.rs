@@ -2,6 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Rank, memory::Span};
+
+/// One of our rails and one of a peer's, each by its place in its member's list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub peer: Rank,
+    pub ours: u8,
+    pub theirs: u8,
+}
+
 /// Where one rail can read a peer's memory. Adding to `address` moves along that memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Remote {
@@ -18,4 +28,13 @@ pub(crate) enum Refusal {
     Unsuitable,
     /// Not to this peer, ever.
     Broken(String),
+}
+
+/// All of a node's rails, addressed by route. Each method is the rail's of the same name.
+pub(crate) trait Wire {
+    fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal>;
+    fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
+    fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
+    fn is_sending(&self, route: Route) -> bool;
+    fn abandon(&mut self, route: Route);
 }

@@ -208,6 +208,22 @@ impl Tensor {
         Ok(())
     }
 
+    /// Overwrites the whole tensor with the elements of one of the same size.
+    pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
+        match source.as_bytes() {
+            Ok(bytes) => self.fill(bytes),
+            Err(_) => self.fill(&source.to_bytes()),
+        }
+    }
+
+    pub(crate) fn into_contiguous(self, pool: &Arc<Pool>) -> Result<Self> {
+        if self.is_contiguous() {
+            return Ok(self);
+        }
+        let mut copy = Self::pooled(pool, self.info().clone())?;
+        copy.copy_from(&self).map(|()| copy)
+    }
+
     /// Overwrites the tensor's bytes from `offset` on, counted in row-major order.
     ///
     /// # Safety

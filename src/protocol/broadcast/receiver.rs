@@ -1,0 +1,180 @@
+//! The part in a broadcast of every rank but the root.
+
+use rangemap::RangeSet;
+use smol_str::SmolStr;
+
+use crate::{
+    DType, Error, Mismatch, Rank, Result, Tensor, TensorInfo, TensorSet,
+    protocol::{
+        Common, Goods, Outcome,
+        frame::{BroadcastId, Descriptor, Frame, Manifest, Stripe, TransferId, Verdict, Violation},
+    },
+    tensor::Payload,
+};
+
+pub(super) struct Receiver {
+    id: BroadcastId,
+    pub root: Rank,
+    state: State,
+    failure: Option<Error>,
+}
+
+enum State {
+    /// Waiting for the plan, with the caller's tensors if it gave any.
+    Unplanned(Option<TensorSet>),
+    /// Each stripe's sources start with the one in use.
+    Fetching { names: Vec<SmolStr>, stripes: Vec<Stripe>, has_reported: bool },
+}
+
+impl Receiver {
+    /// Takes the tensors, unless it fails.
+    pub fn start(
+        id: BroadcastId,
+        root: Rank,
+        into: &mut Option<TensorSet>,
+    ) -> Result<Self> {
+        for (_, tensor) in into.iter_mut().flat_map(TensorSet::iter_mut) {
+            tensor.check_writable()?;
+        }
+        Ok(Self { id, root, state: State::Unplanned(into.take()), failure: None })
+    }
+
+    fn transfer(&self) -> TransferId {
+        TransferId::Broadcast { id: self.id, root: self.root }
+    }
+
+    pub fn has_plan(&self) -> bool {
+        matches!(self.state, State::Fetching { .. })
+    }
+
+    /// Tells the root that we wait for its plan, so that a rank that is not the root can say so.
+    pub fn announce(&mut self, cx: &mut Common) {
+        if !self.has_plan() {
+            match cx.links.check_staying(self.root) {
+                Ok(()) => cx.links.push(self.root, &Frame::Expect { id: self.id }),
+                Err(error) => self.fail(error),
+            }
+        }
+    }
+
+    pub fn handle_plan(
+        &mut self,
+        chunk: usize,
+        stripes: Vec<Stripe>,
+        manifest: &[u8],
+        cx: &mut Common,
+    ) -> Result<(), Violation> {
+        let State::Unplanned(into) = &mut self.state else { return Err("a second plan") };
+        let manifest: Manifest = postcard::from_bytes(manifest).map_err(|_| "a bad manifest")?;
+        check_plan(chunk, &stripes, &manifest, cx)?;
+        let tensors = match into {
+            Some(into) => arrange(into, &manifest, self.root),
+            None => manifest.iter().map(|(_, info)| Tensor::pooled(&cx.pool, info.clone())).collect(),
+        };
+        let tensors = match tensors {
+            Ok(tensors) => tensors,
+            Err(error) => {
+                let verdict = Verdict::Failed(error.to_string());
+                cx.links.push(self.root, &Frame::Report { id: self.id, verdict });
+                self.fail(error);
+                return Ok(());
+            }
+        };
+        cx.transfers.expect(self.transfer(), Payload::sink(tensors), chunk);
+        let everything = stripes.iter().map(|stripe| stripe.range.clone()).collect();
+        let names = manifest.into_iter().map(|(name, _)| name).collect();
+        self.state = State::Fetching { names, stripes, has_reported: false };
+        self.fetch(&everything, cx);
+        Ok(())
+    }
+
+    pub fn handle_source_failed(&mut self, peer: Rank, missing: &RangeSet<usize>, cx: &mut Common) {
+        if let State::Fetching { stripes, .. } = &mut self.state {
+            tracing::debug!(peer, "a source of a broadcast has failed; turning to the next");
+            stripes.iter_mut().for_each(|stripe| stripe.sources.retain(|source| *source != peer));
+            self.fetch(missing, cx);
+        }
+    }
+
+    /// Asks for each part of `missing` from its stripe's first source that is not lost.
+    fn fetch(&mut self, missing: &RangeSet<usize>, cx: &mut Common) {
+        let (id, State::Fetching { stripes, .. }) = (self.transfer(), &self.state) else { return };
+        let parts = stripes.iter().flat_map(|stripe| {
+            let clip = |r: &std::ops::Range<_>| stripe.range.start.max(r.start)..stripe.range.end.min(r.end);
+            missing.overlapping(&stripe.range).map(move |range| (clip(range), &stripe.sources))
+        });
+        for (range, sources) in Vec::from_iter(parts) {
+            let Some(&source) = sources.iter().find(|&&source| cx.links.check(source).is_ok()) else {
+                let refused = Error::PeerFailed { peer: self.root, reason: "gave up the broadcast".into() };
+                return self.fail(cx.links.check(self.root).err().unwrap_or(refused));
+            };
+            cx.transfers.fetch(source, (id, range), Descriptor::new(), &mut cx.links);
+        }
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    pub fn poll_outcome(&mut self, cx: &mut Common) -> Option<Outcome> {
+        let id = self.transfer();
+        let (names, has_reported) = match &mut self.state {
+            State::Unplanned(into) => return Some(Outcome::failed(self.failure.take()?, into.take())),
+            State::Fetching { names, has_reported, .. } => (names, has_reported),
+        };
+        if let Some(error) = self.failure.take() {
+            let payload = cx.transfers.discard(id, &mut cx.links);
+            let goods = payload.map(|payload| Goods::Sink(std::mem::take(names), payload));
+            return Some(Outcome::failed(error, goods.unwrap_or_default()));
+        }
+        if !cx.transfers.is_whole(id) {
+            return None;
+        }
+        if !std::mem::replace(has_reported, true) {
+            cx.links.push(self.root, &Frame::Report { id: self.id, verdict: Verdict::Received });
+        }
+        let payload = cx.transfers.take_if_quiet(id)?;
+        Some(Outcome::ok(Goods::Sink(std::mem::take(names), payload)))
+    }
+}
+
+/// Checks that the stripes tile the manifest's bytes, and that their sources exist.
+fn check_plan(
+    chunk: usize,
+    stripes: &[Stripe],
+    manifest: &Manifest,
+    cx: &Common,
+) -> Result<(), Violation> {
+    let bytes = manifest.iter().try_fold(0usize, |sum, (_, info)| sum.checked_add(info.byte_len()));
+    let covered = stripes.iter().try_fold(0, |end, Stripe { range, sources }| {
+        let has_sources = sources.iter().all(|&source| cx.links.roster.is_peer(source));
+        (range.start == end && !range.is_empty() && has_sources).then_some(range.end)
+    });
+    (chunk > 0 && bytes.is_some() && covered == bytes).then_some(()).ok_or("a bad plan")
+}
+
+/// Takes the caller's tensors in the manifest's order, or leaves them all if any does not fit.
+fn arrange(into: &mut TensorSet, manifest: &Manifest, root: Rank) -> Result<Vec<Tensor>> {
+    let mismatch = |name: &str, sent: Option<&TensorInfo>| {
+        let expected = into.get(name).map(|tensor| tensor.info().clone());
+        let mismatch = Mismatch { peer: root, name: name.into(), sent: sent.cloned(), expected };
+        Err(Error::Mismatch(mismatch.into()))
+    };
+    for (name, sent) in manifest {
+        if !into.get(name).is_some_and(|tensor| fits(sent, tensor.info())) {
+            return mismatch(name, Some(sent));
+        }
+    }
+    let sent: std::collections::HashSet<_> = manifest.iter().map(|(name, _)| &**name).collect();
+    if let Some((extra, _)) = into.iter().find(|(name, _)| !sent.contains(name)) {
+        return mismatch(extra, None);
+    }
+    let twice = || Error::PeerFailed { peer: root, reason: "sent one name twice".into() };
+    manifest.iter().map(|(name, _)| into.swap_remove(name).ok_or_else(twice)).collect()
+}
+
+/// Ranks may describe the same bytes in any shape, or as raw bytes.
+fn fits(sent: &TensorInfo, expected: &TensorInfo) -> bool {
+    let dtypes = [sent.dtype(), expected.dtype()];
+    sent.byte_len() == expected.byte_len() && (dtypes[0] == dtypes[1] || dtypes.contains(&DType::U8))
+}

@@ -1,0 +1,109 @@
+//! Leaving the job without losing what was sent.
+//!
+//! A closing node first says that it will receive no more, so that two nodes never wait for each
+//! other to take something. It serves what it has sent until that is taken, says goodbye, and is
+//! closed when every peer has acknowledged that, or is lost.
+
+use super::{Engine, Handle};
+use crate::{
+    Error,
+    protocol::{OpId, Outcome, Wire, frame::Frame, keyed::Scope},
+};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Open,
+    Serving,
+    SaidGoodbye,
+    /// Our last acknowledgements are leaving the rails, for which no event comes.
+    Lingering,
+    Closed,
+}
+
+#[derive(Default)]
+pub(super) struct Closing {
+    phase: Phase,
+    is_hurried: bool,
+    callers: Vec<OpId>,
+    /// The first loss of a peer that may have lacked a tensor whose send had completed.
+    undelivered: Option<Error>,
+}
+
+impl Closing {
+    pub fn is_lingering(&self) -> bool {
+        self.phase == Phase::Lingering
+    }
+
+    pub fn note_undelivered(&mut self, error: &Error) {
+        self.undelivered.get_or_insert_with(|| error.clone());
+    }
+
+    /// What we have said so far.
+    pub fn frames(&self) -> impl Iterator<Item = Frame> + use<> {
+        let (phase, frames) = (self.phase, [(Phase::Serving, Frame::Closing), (Phase::SaidGoodbye, Frame::Bye)]);
+        frames.into_iter().filter_map(move |(since, frame)| (phase >= since).then_some(frame))
+    }
+}
+
+impl Engine {
+    /// Closes once all that we have sent is taken.
+    pub fn close(&mut self) -> Result<Handle, Outcome> {
+        self.cx.ops.check_room()?;
+        self.stop_receiving();
+        let op = self.cx.ops.start();
+        self.closing.callers.push(op);
+        Ok(op.into())
+    }
+
+    /// Closes without waiting for any peer's application. Sends that have completed still arrive.
+    pub fn close_now(&mut self) {
+        self.stop_receiving();
+        self.closing.is_hurried = true;
+        for (_, outbox) in self.mailboxes.0.values_mut() {
+            outbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.cx);
+        }
+        self.broadcasts.close(true, &mut self.cx);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closing.phase == Phase::Closed
+    }
+
+    fn stop_receiving(&mut self) {
+        if self.closing.phase == Phase::Open {
+            self.react();
+            (self.closing.phase, self.cx.is_closing) = (Phase::Serving, true);
+            self.cx.links.push_to_all(&Frame::Closing);
+            for (inbox, _) in self.mailboxes.0.values_mut() {
+                inbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.cx);
+            }
+            self.broadcasts.close(false, &mut self.cx);
+        }
+    }
+
+    pub(super) fn say_goodbye(&mut self) {
+        let has_waiting = || self.mailboxes.0.values().any(|(_, outbox)| outbox.has_waiting());
+        if self.closing.phase == Phase::Serving
+            && (self.closing.is_hurried || (self.cx.transfers.is_empty() && !has_waiting()))
+        {
+            self.closing.phase = Phase::SaidGoodbye;
+            self.cx.links.push_to_all(&Frame::Bye);
+        }
+    }
+
+    pub(super) fn finish_closing(&mut self, wire: &impl Wire) {
+        let (closing, links) = (&mut self.closing, &self.cx.links);
+        if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_drained()) {
+            closing.phase = Phase::Lingering;
+        }
+        if closing.phase == Phase::Lingering && !links.iter().any(|link| link.is_lingering(wire)) {
+            closing.phase = Phase::Closed;
+        }
+        if closing.phase == Phase::Closed {
+            for op in closing.callers.drain(..) {
+                self.cx.ops.finish(op, closing.undelivered.clone().map_or(Ok(()), Err));
+            }
+        }
+    }
+}

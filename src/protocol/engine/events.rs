@@ -1,0 +1,190 @@
+//! What the network does to the engine, and the engine to the network.
+
+use std::time::Duration;
+
+use super::Engine;
+use crate::{
+    Error, Loss, Rank, limits,
+    protocol::{
+        Flush, Route, Wire,
+        frame::{Frame, TransferId, Violation},
+        header::Header,
+        keyed::Scope,
+        links::LinkEvent,
+        transfer::Notice,
+    },
+};
+
+impl Engine {
+    /// A message has come on one of our rails. It is dropped unless a member sent it to us.
+    pub fn handle_message(&mut self, rail: u8, message: &[u8]) {
+        let Some((header, body)) = Header::decode(message) else { return };
+        let (peer, roster) = (header.from, &self.cx.links.roster);
+        if !roster.is_peer(peer) || header.stamp != roster.stamp(peer, self.cx.me) {
+            return;
+        }
+        let route = Route { peer, ours: rail, theirs: header.rail };
+        let handled = match self.cx.links.open(peer).receive(route, header, body) {
+            Ok(true) => self.handle_stream(peer, body).map_err(Loss::Protocol),
+            other => other.map(drop),
+        };
+        if let Err(cause) = handled {
+            self.cx.links.lose(peer, cause);
+        }
+        self.react();
+    }
+
+    fn handle_stream(&mut self, peer: Rank, piece: &[u8]) -> Result<(), Violation> {
+        let mut decoder = std::mem::take(&mut self.cx.links.open(peer).decoder);
+        decoder.feed(piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
+        while let Some(piece) = self.cx.links.open(peer).next_piece() {
+            decoder.feed(&piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
+        }
+        self.cx.links.open(peer).decoder = decoder;
+        Ok(())
+    }
+
+    fn handle_frame(&mut self, peer: Rank, frame: Frame, tail: &[u8]) -> Result<(), Violation> {
+        // Each frame must find the consequences of the ones before it.
+        self.react();
+        if self.cx.links.check(peer).is_err() {
+            return Ok(());
+        }
+        let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
+        match frame {
+            Frame::Tensor { key, info } => inbox.handle_tensor((key, info), tail, cx)?,
+            Frame::Offer { key, info, number, descriptor } => {
+                inbox.handle_offer((key, info), number, descriptor, cx)?;
+            }
+            Frame::Starved(is_starved) => inbox.handle_starved(is_starved, cx),
+            Frame::Credit(credit) => outbox.handle_credit(credit, cx)?,
+            Frame::Request { key, id } => outbox.handle_request(key, id, cx)?,
+            Frame::Withdraw { key, id } => outbox.handle_withdraw(&key, id),
+            Frame::EndSteps { steps, reason } => {
+                if steps.is_empty() || reason.len() > limits::TEXT {
+                    return Err("a bad end of steps");
+                }
+                self.handle_end_steps(peer, steps, &reason);
+            }
+
+            Frame::Expect { .. }
+            | Frame::Disown { .. }
+            | Frame::Plan { .. }
+            | Frame::Report { .. }
+            | Frame::Pull { id: TransferId::Broadcast { .. }, .. } => {
+                self.broadcasts.handle(peer, frame, tail, cx)?;
+            }
+            Frame::Pull { id, range, staged } => {
+                cx.transfers.handle_pull(peer, (id, range, staged), &mut cx.links)?;
+            }
+            Frame::Grant { id, range, descriptor } => {
+                cx.transfers.handle_grant(peer, (id, range), descriptor)?;
+            }
+            Frame::Bytes { id, offset } => {
+                cx.transfers.handle_bytes(peer, (id, offset), tail, &mut cx.links)?;
+            }
+            Frame::Refuse { id } => cx.transfers.handle_refuse(peer, id, &mut cx.links),
+            Frame::Done { id, complete } => {
+                if let TransferId::Broadcast { id, .. } = id {
+                    self.broadcasts.forget_pulls(peer, id);
+                }
+                cx.transfers.handle_done(peer, id, complete);
+            }
+
+            Frame::Closing => {
+                let error = Error::PeerLost { peer, cause: Loss::Left };
+                cx.links.open(peer).is_peer_closing = true;
+                outbox.fail(&Scope::Everything, |_| error.clone(), cx);
+                self.broadcasts.handle_departure(peer, &error, cx);
+                inbox.handle_closing(error, cx);
+            }
+            Frame::Bye => cx.links.lose(peer, Loss::Left),
+        }
+        Ok(())
+    }
+
+    /// A read has put all its bytes in place.
+    pub fn handle_read(&mut self, token: u64) {
+        self.cx.transfers.handle_read(token, &mut self.cx.links);
+        self.react();
+    }
+
+    pub fn handle_broken(&mut self, route: Route, why: String) {
+        if self.cx.links.open(route.peer).paths.rely_on(route) {
+            self.cx.links.lose(route.peer, Loss::Disconnected(why));
+            self.react();
+        }
+    }
+
+    /// Passes what links and transfers have to tell on to the operations above them.
+    pub(super) fn react(&mut self) {
+        loop {
+            // Transfers first: one that was whole before its peer was lost has succeeded.
+            if let Some((id, notice)) = self.cx.transfers.notices.pop_front() {
+                self.handle_notice(id, notice);
+                continue;
+            }
+            match self.cx.links.events.pop_front() {
+                Some(LinkEvent::Opened(peer)) => self.greet(peer),
+                Some(LinkEvent::Lost(peer, cause)) => self.handle_loss(peer, cause),
+                None => return,
+            }
+        }
+    }
+
+    /// Tells a new peer what the others have been told.
+    fn greet(&mut self, peer: Rank) {
+        for frame in self.cx.ended.frames(self.cx.me).chain(self.closing.frames()) {
+            self.cx.links.push(peer, &frame);
+        }
+    }
+
+    fn handle_notice(&mut self, id: TransferId, notice: Notice) {
+        let cx = &mut self.cx;
+        match (id, notice) {
+            (TransferId::Broadcast { id, .. }, notice) => self.broadcasts.handle_notice(id, notice, cx),
+            (TransferId::Tensor { number, .. }, Notice::ReaderDone { peer, complete }) => {
+                self.mailboxes.outbox(peer).handle_taken(number, complete, cx);
+            }
+            (TransferId::Tensor { sender, number }, Notice::Progress) => {
+                self.mailboxes.inbox(sender).handle_arrived(number, Ok(()), cx);
+            }
+            (TransferId::Tensor { number, .. }, Notice::SourceFailed { peer, .. }) => {
+                let refused = Error::PeerFailed { peer, reason: "withdrew the tensor".into() };
+                let error = cx.links.check(peer).err().unwrap_or(refused);
+                self.mailboxes.inbox(peer).handle_arrived(number, Err(error), cx);
+            }
+        }
+    }
+
+    fn handle_loss(&mut self, peer: Rank, cause: Loss) {
+        let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
+        let has_left = cause == Loss::Left;
+        let error = Error::PeerLost { peer, cause };
+        tracing::info!("{error}");
+        if !has_left && cx.links.open(peer).holds_tensors {
+ self.closing.note_undelivered(&error);
+ }
+        cx.transfers.lose_peer(peer);
+        outbox.fail(&Scope::Everything, |_| error.clone(), cx);
+        self.broadcasts.handle_departure(peer, &error, cx);
+        inbox.handle_loss(error, cx);
+    }
+
+    /// Does what is due by `now`, and puts all that it can on the wire.
+    pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        if self.cx.links.tick(now) {
+            self.broadcasts.tick(now, &mut self.cx);
+        }
+        loop {
+            self.react();
+            self.cx.transfers.advance(now, &mut self.cx.links, wire);
+            self.say_goodbye();
+            self.cx.links.transmit(now, flush, wire);
+            if self.cx.links.events.is_empty() {
+                break;
+            }
+        }
+        self.finish_closing(wire);
+    }
+}

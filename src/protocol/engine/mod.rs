@@ -1,0 +1,219 @@
+//! One node's protocol state. This file has the callers' side, and `events` the network's.
+
+mod close;
+mod events;
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Common, Goods, Ids, Map, Members, OpId, Outcome, OwnedKey, Roster, Wire,
+    broadcast::Broadcasts,
+    frame::Frame,
+    inbox::Inbox,
+    keyed::Scope,
+    links::Links,
+    outbox::{Outbox, Send},
+    requests::{Request, Requests},
+    transfer::Transfers,
+};
+use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
+use close::Closing;
+
+pub(crate) struct Engine {
+    cx: Common,
+    mailboxes: Mailboxes,
+    broadcasts: Broadcasts,
+    requests: Requests,
+    closing: Closing,
+    sends: u64,
+}
+
+/// A caller's hold on an operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Handle {
+    pub op: OpId,
+    /// For a receive, its sender.
+    sender: Option<Rank>,
+    /// For a receive that its caller has named, the id.
+    request: Option<u64>,
+}
+
+impl From<OpId> for Handle {
+    fn from(op: OpId) -> Self {
+        Self { op, sender: None, request: None }
+    }
+}
+
+#[derive(Default)]
+struct Mailboxes(Map<Rank, (Inbox, Outbox)>);
+
+impl Mailboxes {
+    fn of(&mut self, peer: Rank) -> &mut (Inbox, Outbox) {
+        self.0.entry(peer).or_insert_with(|| (Inbox::new(peer), Outbox::new(peer)))
+    }
+
+    fn inbox(&mut self, peer: Rank) -> &mut Inbox {
+        &mut self.of(peer).0
+    }
+
+    fn outbox(&mut self, peer: Rank) -> &mut Outbox {
+        &mut self.of(peer).1
+    }
+}
+
+/// An operation that is refused has its outcome at once, in place of a handle.
+impl Engine {
+    pub fn new(roster: Arc<Roster>, pool: Arc<Pool>, ids: Arc<Ids>) -> Self {
+        let cx = Common {
+            me: roster.me,
+            links: Links::new(roster),
+            transfers: Transfers::default(),
+            ops: Default::default(),
+            ended: Default::default(),
+            ids,
+            pool,
+            is_closing: false,
+        };
+        let (mailboxes, broadcasts, requests, closing) = Default::default();
+        Self { cx, mailboxes, broadcasts, requests, closing, sends: 0 }
+    }
+
+    fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
+        let (me, ranks) = (self.cx.me, self.cx.links.roster.members.len());
+        if peer == me {
+            return Err(Error::Invalid(format!("rank {me} cannot be its own peer")));
+        } else if peer as usize >= ranks {
+            return Err(Error::Invalid(format!("there is no rank {peer} in a job of {ranks}")));
+        }
+        Error::check_limit(key.name.len(), limits::TEXT, "bytes in a key")
+    }
+
+    pub fn send(
+        &mut self,
+        peer: Rank,
+        key: OwnedKey,
+        tensor: &Tensor,
+        wire: &mut impl Wire,
+    ) -> Result<Handle, Outcome> {
+        self.check_keyed(peer, &key)?;
+        self.cx.check_open(key.step, peer)?;
+        self.cx.links.check_staying(peer)?;
+        self.cx.ops.check_room()?;
+        self.sends += 1;
+        let op = self.cx.ops.start();
+        let send = Send { op, number: self.sends, tensor: tensor.clone() };
+        self.mailboxes.outbox(peer).send(key, send, &mut self.cx, wire);
+        Ok(op.into())
+    }
+
+    /// Starts a receive, or joins the one that `id` names. Joining leaves `into` with the caller.
+    pub fn recv(
+        &mut self,
+        (peer, key): (Rank, OwnedKey),
+        id: Option<u64>,
+        into: &mut Option<Tensor>,
+    ) -> Result<Handle> {
+        self.check_keyed(peer, &key)?;
+        into.as_mut().map_or(Ok(()), Tensor::check_writable)?;
+        let request = Request { peer, key, into: into.as_ref().map(|into| into.info().clone()) };
+        let handle = |op| Handle { op, sender: Some(peer), request: id };
+        if let Some(op) = id.map_or(Ok(None), |id| self.requests.find(id, &request))? {
+            self.mailboxes.inbox(peer).retry(op, &mut self.cx);
+            return Ok(handle(op));
+        }
+        self.cx.check_open(request.key.step, peer)?;
+        self.cx.ops.check_room()?;
+        self.requests.admit(id.unwrap_or_else(|| self.cx.ids.mint()))?;
+        let op = self.cx.ops.start();
+        self.mailboxes.inbox(peer).recv(op, request.key.clone(), into.take(), &mut self.cx);
+        if let Some(id) = id {
+            self.requests.keep(id, op, request);
+        }
+        Ok(handle(op))
+    }
+
+    pub fn broadcast(
+        &mut self,
+        group: &Members,
+        root: Rank,
+        tensors: Option<TensorSet>,
+    ) -> Result<Handle, Outcome> {
+        let checked = self.cx.check_open(None, root).and(self.cx.ops.check_room()).and_then(|()| {
+            let stranger = || Error::Invalid(format!("the root, rank {root}, is not in the group"));
+            group.contains(root).then_some(()).ok_or_else(stranger)
+        });
+        match checked {
+            Ok(()) => Ok(self.broadcasts.start(group, root, tensors, &mut self.cx)?.into()),
+            Err(error) => Err(Outcome::failed(error, tensors)),
+        }
+    }
+
+    /// Ends a step between us and every peer. Only the first reason counts.
+    pub fn end_step(&mut self, step: u64, reason: &str) {
+        if self.cx.check_open(Some(step), self.cx.me).is_ok() {
+            let reason = &reason[..reason.floor_char_boundary(limits::TEXT)];
+            self.cx.links.push_to_all(&Frame::EndSteps { steps: step..=step, reason: reason.into() });
+            self.handle_end_steps(self.cx.me, step..=step, reason);
+        }
+    }
+
+    fn handle_end_steps(&mut self, by: Rank, steps: std::ops::RangeInclusive<u64>, reason: &str) {
+        self.cx.ended.insert(by, steps.clone(), reason);
+        let (me, scope) = (self.cx.me, Scope::Steps(steps));
+        let is_affected = |peer| by == me || by == peer;
+        let error = |step: Option<u64>| {
+            Error::StepEnded { step: step.expect("within the scope"), by, reason: reason.into() }
+        };
+        for (_, (inbox, outbox)) in self.mailboxes.0.iter_mut().filter(|(p, _)| is_affected(**p)) {
+            inbox.fail(&scope, error, &mut self.cx);
+            outbox.fail(&scope, error, &mut self.cx);
+        }
+        for (op, Request { peer, key, .. }) in self.requests.iter() {
+            if is_affected(*peer) && scope.contains(key.step) {
+                self.mailboxes.inbox(*peer).revoke(*op, error(key.step), &mut self.cx);
+            }
+        }
+    }
+
+    /// Takes the operation's outcome, if it has one. This is the moment of delivery.
+    pub fn collect(&mut self, handle: Handle) -> Option<Outcome> {
+        let outcome = self.cx.ops.collect(handle.op)?;
+        if let Some(peer) = handle.sender {
+            self.mailboxes.inbox(peer).delivered(handle.op, &mut self.cx);
+        }
+        if let Some(id) = handle.request {
+            self.requests.forget(id);
+        }
+        Some(outcome)
+    }
+
+    /// The caller will not collect the operation. Returns the memory that can go back at once.
+    pub fn give_up(&mut self, handle: Handle) -> Goods {
+        match handle {
+            // It stays for a retry.
+            Handle { request: Some(_), .. } => {}
+            Handle { op, sender: Some(peer), .. } => {
+                return self.mailboxes.inbox(peer).give_up(op, &mut self.cx).into();
+            }
+            // Peers count on it.
+            Handle { op, .. } => self.cx.ops.detach(op),
+        }
+        Goods::None
+    }
+
+    /// The operations that have finished since the last call.
+    pub fn drain_finished(&mut self) -> impl Iterator<Item = OpId> {
+        self.cx.ops.finished.drain(..)
+    }
+
+    /// Whether bulk data may be moving. A rail can be busy with it and have no event to show.
+    pub fn has_transfers(&self) -> bool {
+        !self.cx.transfers.is_empty()
+    }
+
+    /// When [`Self::flush`] is next due, if no event comes.
+    pub fn deadline(&self, now: Duration) -> Duration {
+        let is_polling = self.cx.transfers.is_refused || self.closing.is_lingering();
+        self.cx.links.deadline().min(if is_polling { now + Transfers::RETRY } else { Duration::MAX })
+    }
+}

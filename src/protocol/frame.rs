@@ -1,0 +1,187 @@
+//! What peers say to each other.
+//!
+//! A link carries a stream of frames. Each is a little-endian `u32` length, then a [`Frame`] in
+//! postcard's encoding, then a tail of raw bytes that only some kinds have.
+
+use std::ops::{Range, RangeInclusive};
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+
+use super::{Remote, keyed::OwnedKey};
+use crate::{Rank, TensorInfo, limits};
+
+/// Changes with any change to messages, frames or the join.
+pub(crate) const VERSION: u32 = 1;
+
+/// A peer's breach of the protocol.
+pub(super) type Violation = &'static str;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Frame {
+    /// A small tensor. The tail is its bytes.
+    Tensor { key: OwnedKey, info: TensorInfo },
+    /// A large tensor, which stays with its sender until the receiver is `Done` with it.
+    Offer { key: OwnedKey, info: TensorInfo, number: u64, descriptor: Descriptor },
+    /// Gives back credit, for tensors that were delivered or discarded.
+    Credit(usize),
+    /// Whether tensors are waiting at the sender for lack of credit.
+    Starved(bool),
+    /// Asks a starved sender for one tensor of a key, beyond its credit.
+    Request { key: OwnedKey, id: u64 },
+    /// The request needs no answer any more.
+    Withdraw { key: OwnedKey, id: u64 },
+    EndSteps { steps: RangeInclusive<u64>, reason: String },
+
+    /// Asks for part of a transfer, as the holder comes to have it. If `staged`, only as `Bytes`.
+    Pull { id: TransferId, range: Range<usize>, staged: bool },
+    /// Says where part of a transfer can be read.
+    Grant { id: TransferId, range: Range<usize>, descriptor: Descriptor },
+    /// Part of a transfer, in the tail.
+    Bytes { id: TransferId, offset: usize },
+    /// The holder will grant no more of this transfer. What it has granted stays readable.
+    Refuse { id: TransferId },
+    /// The reader has no read of this transfer in flight, and will start none.
+    Done { id: TransferId, complete: bool },
+
+    /// From a rank that has started a broadcast, to the rank that it takes for the root.
+    Expect { id: BroadcastId },
+    /// The answer to `Expect` from a rank that is not the root.
+    Disown { id: BroadcastId },
+    /// From the root to each other rank. The tail is the encoded [`Manifest`].
+    Plan { id: BroadcastId, chunk: usize, stripes: Vec<Stripe> },
+    /// From each other rank to the root.
+    Report { id: BroadcastId, verdict: Verdict },
+
+    /// The sender will start nothing more and receive nothing more, but still serves what it sent.
+    Closing,
+    /// The last frame.
+    Bye,
+}
+
+/// Where some bytes can be read, for each of their holder's rails that has exposed them.
+pub(super) type Descriptor = SmallVec<[(u8, Remote); 2]>;
+
+/// The name, type and shape of each tensor of a broadcast, in the order of their bytes.
+pub(super) type Manifest = Vec<(SmolStr, TensorInfo)>;
+
+/// The same on every rank that takes part in a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum TransferId {
+    Tensor { sender: Rank, number: u64 },
+    Broadcast { id: BroadcastId, root: Rank },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct BroadcastId {
+    pub group: u64,
+    /// How many broadcasts the group started before this one.
+    pub number: u64,
+}
+
+/// A part of a broadcast, and whom one rank should ask for it, in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Stripe {
+    pub range: Range<usize>,
+    pub sources: SmallVec<[Rank; 3]>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Verdict {
+    Received,
+    WrongRoot,
+    Failed(String),
+}
+
+const PREFIX: usize = size_of::<u32>();
+
+impl Frame {
+    /// Appends this frame to `stream`, with whatever `tail` appends as its tail.
+    pub fn encode(&self, stream: &mut Vec<u8>, tail: impl FnOnce(&mut Vec<u8>)) {
+        let start = stream.len();
+        stream.extend([0; PREFIX]);
+        *stream = postcard::to_extend(self, std::mem::take(stream)).expect("a vector can grow");
+        tail(stream);
+        let len = (stream.len() - start - PREFIX) as u32;
+        stream[start..start + PREFIX].copy_from_slice(&len.to_le_bytes());
+    }
+}
+
+/// Finds the frames in a stream that comes in pieces. Only a frame that spans pieces is copied.
+#[derive(Default)]
+pub(super) struct Decoder {
+    partial: Vec<u8>,
+}
+
+impl Decoder {
+    pub fn feed(
+        &mut self,
+        mut piece: &[u8],
+        mut handle: impl FnMut(Frame, &[u8]) -> Result<(), Violation>,
+    ) -> Result<(), Violation> {
+        let mut decode = |whole: &[u8]| {
+            let decoded = postcard::take_from_bytes(&whole[PREFIX..]);
+            let (frame, tail) = decoded.map_err(|_| "a frame is malformed")?;
+            handle(frame, tail)
+        };
+        while !piece.is_empty() {
+            if self.partial.is_empty()
+                && let Some(whole) = piece.split_off(..needed(piece)?)
+            {
+                decode(whole)?;
+                continue;
+            }
+            let (more, rest) =
+                piece.split_at(piece.len().min(needed(&self.partial)? - self.partial.len()));
+            self.partial.extend_from_slice(more);
+            piece = rest;
+            if self.partial.len() == needed(&self.partial)? {
+                decode(&self.partial)?;
+                self.partial.clear();
+                self.partial.shrink_to(4 * limits::SMALL_TENSOR);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How many bytes the frame that begins with `start` is known to have.
+fn needed(start: &[u8]) -> Result<usize, Violation> {
+    match start.first_chunk().map_or(0, |prefix| u32::from_le_bytes(*prefix) as usize) {
+        len @ ..=limits::FRAME => Ok(PREFIX + len),
+        _ => Err("a frame is too long"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_survive_any_cut_of_the_stream() {
+        let mut stream = Vec::new();
+        for len in 0..40 {
+            Frame::Credit(len).encode(&mut stream, |tail| tail.extend(vec![len as u8; len]));
+        }
+        for cut in 1..=stream.len() {
+            let (mut decoder, mut seen) = (Decoder::default(), 0);
+            for piece in stream.chunks(cut) {
+                let fed = decoder.feed(piece, |frame, tail| {
+                    assert!(matches!(frame, Frame::Credit(len) if len == seen));
+                    assert_eq!(tail, vec![seen as u8; seen]);
+                    seen += 1;
+                    Ok(())
+                });
+                assert_eq!(fed, Ok(()));
+            }
+            assert_eq!(seen, 40);
+        }
+    }
+
+    #[test]
+    fn a_length_past_the_limit_is_refused_before_it_is_allocated() {
+        let fed = Decoder::default().feed(&[0xff; 4], |_, _| Ok(()));
+        assert_eq!(fed, Err("a frame is too long"));
+    }
+}

@@ -1,0 +1,379 @@
+//! The receiver's side of the rendezvous with one peer.
+//!
+//! Tensors that no receive wants yet are *held*, and receives that have no tensor yet *wait*; no
+//! key ever has both. A receive that is matched has a *claim* on its tensor until the caller
+//! collects it. If the caller gives up first, the claim puts the tensor back in its old place.
+
+use super::{
+    Common, Goods, Map, OpId, Outcome,
+    frame::{Descriptor, Frame, TransferId, Violation},
+    keyed::{OwnedKey, Queues, Scope},
+    outbox::{cost, is_small},
+};
+use crate::{Error, Mismatch, Rank, Result, Tensor, TensorInfo, limits, tensor::Payload};
+
+pub(super) struct Inbox {
+    peer: Rank,
+    held: Queues<Held>,
+    waiting: Queues<Waiter>,
+    claims: Map<OpId, Claim>,
+    /// Where each unfinished receive is.
+    places: Map<OpId, Place>,
+    arriving: Map<u64, Arriving>,
+    /// Numbers both arrivals and receives, which keeps each queue in order.
+    next_ticket: u64,
+    /// Credit that we have yet to give back.
+    owed: usize,
+    is_sender_starved: bool,
+    /// Why no more tensors will come, once the sender has no more waiting.
+    end: Option<Error>,
+}
+
+struct Held {
+    info: TensorInfo,
+    body: Body,
+}
+
+enum Body {
+    /// Here, or lost with its sender. A lost tensor keeps its place, to be reported in turn.
+    Settled(Result<Tensor>),
+    Offered { number: u64, descriptor: Descriptor },
+    /// On its way, for a receive that was given up.
+    Arriving { number: u64 },
+}
+
+struct Waiter {
+    op: OpId,
+    into: Option<Tensor>,
+    /// The id under which the sender has been asked.
+    request: Option<u64>,
+}
+
+#[derive(Clone)]
+struct Claim {
+    key: OwnedKey,
+    ticket: u64,
+    info: TensorInfo,
+}
+
+enum Place {
+    Waiting(OwnedKey, u64),
+    Arriving(u64),
+}
+
+struct Arriving {
+    claim: Claim,
+    waiter: Option<Waiter>,
+}
+
+impl Inbox {
+    pub fn new(peer: Rank) -> Self {
+        Self {
+            peer,
+            held: Queues::default(),
+            waiting: Queues::default(),
+            claims: Map::default(),
+            places: Map::default(),
+            arriving: Map::default(),
+            next_ticket: 0,
+            owed: 0,
+            is_sender_starved: false,
+            end: None,
+        }
+    }
+
+    fn ticket(&mut self) -> u64 {
+        self.next_ticket += 1;
+        self.next_ticket
+    }
+
+    fn transfer(&self, number: u64) -> TransferId {
+        TransferId::Tensor { sender: self.peer, number }
+    }
+
+    pub fn recv(&mut self, op: OpId, key: OwnedKey, into: Option<Tensor>, cx: &mut Common) {
+        let mut waiter = Waiter { op, into, request: None };
+        if let Some((ticket, held)) = self.held.pop(&key) {
+            if let Some(held) = self.pair(&key, ticket, held, waiter, cx) {
+                self.held.insert(key, ticket, held);
+            }
+            return;
+        }
+        let limit = Error::check_limit(self.held.len(), limits::OPERATIONS, "unreceived tensors");
+        if let Some(error) = self.exhausted().or(limit.err()) {
+            return cx.ops.finish(op, Outcome::failed(error, waiter.into));
+        }
+        // Opened so that the peer is watched while we wait for it.
+        cx.links.open(self.peer);
+        if self.is_sender_starved {
+            request(self.peer, &key, &mut waiter, cx);
+        }
+        let ticket = self.ticket();
+        self.places.insert(op, Place::Waiting(key.clone(), ticket));
+        self.waiting.insert(key, ticket, waiter);
+    }
+
+    /// Asks the sender again for a receive that its caller has retried.
+    pub fn retry(&mut self, op: OpId, cx: &mut Common) {
+        if let Some(Place::Waiting(key, ticket)) = self.places.get(&op)
+            && let Some(&Waiter { request: Some(id), .. }) = self.waiting.get(key, *ticket)
+        {
+            cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
+        }
+    }
+
+    pub fn handle_tensor(
+        &mut self,
+        (key, info): (OwnedKey, TensorInfo),
+        bytes: &[u8],
+        cx: &mut Common,
+    ) -> Result<(), Violation> {
+        if bytes.len() != info.byte_len() || !is_small(&info) {
+            return Err("a tensor's bytes do not fit its shape");
+        }
+        // Straight into the receive's own tensor where it has one, which allocates nothing.
+        let own = self.waiting.first_mut(&key).and_then(|w| w.into.take_if(|t| *t.info() == info));
+        let tensor = own.map_or_else(|| Tensor::pooled(&cx.pool, info.clone()), Ok);
+        let filled = tensor.and_then(|mut tensor| tensor.fill(bytes).map(|()| tensor));
+        self.arrive(key, Held { info, body: Body::Settled(filled) }, cx);
+        Ok(())
+    }
+
+    pub fn handle_offer(
+        &mut self,
+        (key, info): (OwnedKey, TensorInfo),
+        number: u64,
+        descriptor: Descriptor,
+        cx: &mut Common,
+    ) -> Result<(), Violation> {
+        if is_small(&info) || cx.transfers.contains(self.transfer(number)) {
+            return Err("an offer is of a small tensor, or repeats another");
+        }
+        self.arrive(key, Held { info, body: Body::Offered { number, descriptor } }, cx);
+        Ok(())
+    }
+
+    fn arrive(&mut self, key: OwnedKey, held: Held, cx: &mut Common) {
+        let ticket = self.ticket();
+        self.place(key, ticket, held, cx);
+    }
+
+    /// Gives a tensor to the first receive that can take it, or else holds it.
+    fn place(&mut self, key: OwnedKey, ticket: u64, mut held: Held, cx: &mut Common) {
+        if cx.check_open(key.step, self.peer).is_err() {
+            return self.discard(&key, held, cx);
+        }
+        while let Some((_, waiter)) = self.waiting.pop(&key) {
+            self.places.remove(&waiter.op);
+            self.withdraw(&key, &waiter, cx);
+            let Some(unmatched) = self.pair(&key, ticket, held, waiter, cx) else { return };
+            held = unmatched;
+        }
+        self.held.insert(key, ticket, held);
+    }
+
+    /// Matches a tensor with a receive. If the receive fails, the tensor comes back.
+    fn pair(
+        &mut self,
+        key: &OwnedKey,
+        ticket: u64,
+        held: Held,
+        mut waiter: Waiter,
+        cx: &mut Common,
+    ) -> Option<Held> {
+        if let Some(into) = waiter.into.take_if(|into| *into.info() != held.info) {
+            let (sent, expected) = (Some(held.info.clone()), Some(into.info().clone()));
+            let mismatch = Mismatch { peer: self.peer, name: key.name.to_string(), sent, expected };
+            cx.ops.finish(waiter.op, Outcome::failed(Error::Mismatch(mismatch.into()), Some(into)));
+            return Some(held);
+        }
+        let claim = Claim { key: key.clone(), ticket, info: held.info.clone() };
+        let number = match held.body {
+            Body::Settled(tensor) => {
+                self.finish(claim, waiter, tensor, cx);
+                return None;
+            }
+            Body::Arriving { number } => number,
+            Body::Offered { number, ref descriptor } => {
+                let own = waiter.into.take().map(Ok);
+                let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone())) {
+                    Ok(into) => into,
+                    Err(error) => {
+                        cx.ops.finish(waiter.op, Err(error));
+                        return Some(held);
+                    }
+                };
+                let (id, all) = (self.transfer(number), 0..into.byte_len());
+                cx.transfers.expect(id, Payload::sink(vec![into]), usize::MAX);
+                cx.transfers.fetch(self.peer, (id, all), descriptor.clone(), &mut cx.links);
+                number
+            }
+        };
+        self.places.insert(waiter.op, Place::Arriving(number));
+        self.arriving.insert(number, Arriving { claim, waiter: Some(waiter) });
+        None
+    }
+
+    fn finish(
+        &mut self,
+        claim: Claim,
+        Waiter { op, mut into, .. }: Waiter,
+        tensor: Result<Tensor>,
+        cx: &mut Common,
+    ) {
+        let delivered = tensor.and_then(|tensor| match &mut into {
+            Some(into) => into.copy_from(&tensor),
+            None => {
+ into = Some(tensor);
+ Ok(())
+ }
+        });
+        match delivered {
+            Ok(()) => _ = self.claims.insert(op, claim),
+            Err(_) => self.repay(cost(&claim.key, &claim.info), cx),
+        }
+        cx.ops.finish(op, Outcome { result: delivered, goods: into.into() });
+    }
+
+    /// A large tensor has come whole, or with `Err` never will.
+    pub fn handle_arrived(&mut self, number: u64, result: Result<()>, cx: &mut Common) {
+        let Some(Arriving { claim, waiter }) = self.arriving.remove(&number) else { return };
+        let payload = cx.transfers.discard(self.transfer(number), &mut cx.links);
+        let mut tensor = payload.and_then(Payload::reclaim).and_then(|mut tensors| tensors.pop());
+        let result = result.map(|()| tensor.take().expect("a whole transfer has no reads left"));
+        if let Some(mut waiter) = waiter {
+            self.places.remove(&waiter.op);
+            waiter.into = waiter.into.or(tensor);
+            self.finish(claim, waiter, result, cx);
+        } else if let Some(mut held) = self.held.remove(&claim.key, claim.ticket) {
+            held.body = Body::Settled(result.and_then(|tensor| tensor.into_contiguous(&cx.pool)));
+            self.held.insert(claim.key, claim.ticket, held);
+        }
+    }
+
+    /// The caller has collected the outcome, so its tensor is delivered.
+    pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
+        if let Some(claim) = self.claims.remove(&op) {
+            self.repay(cost(&claim.key, &claim.info), cx);
+        }
+    }
+
+    /// Undoes a receive, and returns its own tensor if that has not been used.
+    pub fn give_up(&mut self, op: OpId, cx: &mut Common) -> Option<Tensor> {
+        let outcome = cx.ops.remove(op);
+        let (claim, body, unused) = match (self.places.remove(&op), self.claims.remove(&op)) {
+            (Some(Place::Waiting(key, ticket)), _) => {
+                let waiter = self.waiting.remove(&key, ticket)?;
+                self.withdraw(&key, &waiter, cx);
+                return waiter.into;
+            }
+            (Some(Place::Arriving(number)), _) => {
+                let arriving = self.arriving.get_mut(&number)?;
+                (arriving.claim.clone(), Body::Arriving { number }, arriving.waiter.take()?.into)
+            }
+            (None, claim) => {
+                let Goods::Tensor(tensor) = outcome?.goods else { return None };
+                let Some(claim) = claim else { return Some(tensor) };
+                (claim, Body::Settled(tensor.into_contiguous(&cx.pool)), None)
+            }
+        };
+        self.place(claim.key, claim.ticket, Held { info: claim.info, body }, cx);
+        unused
+    }
+
+    fn withdraw(&mut self, key: &OwnedKey, waiter: &Waiter, cx: &mut Common) {
+        if let Some(id) = waiter.request {
+            cx.links.push(self.peer, &Frame::Withdraw { key: key.clone(), id });
+        }
+    }
+
+    fn discard(&mut self, key: &OwnedKey, held: Held, cx: &mut Common) {
+        match held.body {
+            Body::Settled(_) => {}
+            Body::Offered { number, .. } => {
+                cx.links.push(self.peer, &Frame::Done { id: self.transfer(number), complete: false });
+            }
+            Body::Arriving { number } => {
+                self.arriving.remove(&number);
+                cx.transfers.discard(self.transfer(number), &mut cx.links);
+            }
+        }
+        self.repay(cost(key, &held.info), cx);
+    }
+
+    /// Credit goes back in batches, unless the sender is waiting for it.
+    fn repay(&mut self, credit: usize, cx: &mut Common) {
+        self.owed += credit;
+        if self.owed >= if self.is_sender_starved { 1 } else { limits::CREDIT / 4 } {
+            cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.owed)));
+        }
+    }
+
+    pub fn handle_starved(&mut self, is_starved: bool, cx: &mut Common) {
+        self.is_sender_starved = is_starved;
+        if is_starved {
+            self.repay(0, cx);
+            for (key, waiter) in self.waiting.iter_mut().filter(|(_, w)| w.request.is_none()) {
+                request(self.peer, key, waiter, cx);
+            }
+        } else if let Some(error) = self.exhausted() {
+            self.fail_waiting(&Scope::Everything, |_| error.clone(), cx);
+        }
+    }
+
+    fn exhausted(&self) -> Option<Error> {
+        self.end.clone().filter(|_| !self.is_sender_starved)
+    }
+
+    /// The sender is closing: it will send only what already waits there.
+    pub fn handle_closing(&mut self, error: Error, cx: &mut Common) {
+        self.end = Some(error);
+        self.handle_starved(self.is_sender_starved, cx);
+    }
+
+    /// The sender is gone. What has already come can still be received.
+    pub fn handle_loss(&mut self, error: Error, cx: &mut Common) {
+        for (_, held) in self.held.iter_mut() {
+            if matches!(held.body, Body::Offered { .. }) {
+                held.body = Body::Settled(Err(error.clone()));
+            }
+        }
+        self.end = Some(error);
+        self.handle_starved(false, cx);
+    }
+
+    fn fail_waiting(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+        for (key, _, waiter) in self.waiting.extract(scope) {
+            self.places.remove(&waiter.op);
+            self.withdraw(&key, &waiter, cx);
+            cx.ops.finish(waiter.op, Outcome::failed(error(key.step), waiter.into));
+        }
+    }
+
+    /// Fails the unfinished receives in `scope`, and discards the tensors that nobody has claimed.
+    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+        self.fail_waiting(scope, &error, cx);
+        for (key, _, held) in self.held.extract(scope) {
+            self.discard(&key, held, cx);
+        }
+        let steps = self.arriving.iter().map(|(&number, arriving)| (number, arriving.claim.key.step));
+        for (number, step) in Vec::from_iter(steps.filter(|(_, step)| scope.contains(*step))) {
+            self.handle_arrived(number, Err(error(step)), cx);
+        }
+    }
+
+    /// Fails a finished receive that has not been collected, and frees its tensor.
+    pub fn revoke(&mut self, op: OpId, error: Error, cx: &mut Common) {
+        if self.claims.contains_key(&op) {
+            self.delivered(op, cx);
+            cx.ops.overrule(op, error);
+        }
+    }
+}
+
+fn request(peer: Rank, key: &OwnedKey, waiter: &mut Waiter, cx: &mut Common) {
+    // A fresh id, since the receive's own may be older than the sender's ring can vouch for.
+    let id = cx.ids.mint();
+    waiter.request = Some(id);
+    cx.links.push(peer, &Frame::Request { key: key.clone(), id });
+}

@@ -1,0 +1,147 @@
+//! The links to all peers in use. Using a peer opens its link, and from then on it is watched.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use super::{
+    Flush, Map, Roster, Wire,
+    frame::Frame,
+    link::{Link, Timing},
+};
+use crate::{Error, Loss, Rank, Result};
+
+pub(super) enum LinkEvent {
+    Opened(Rank),
+    Lost(Rank, Loss),
+}
+
+pub(super) struct Links {
+    pub roster: Arc<Roster>,
+    pub events: VecDeque<LinkEvent>,
+    links: Map<Rank, Entry>,
+    /// The links that may have something to send.
+    awake: Vec<Rank>,
+    timing: Timing,
+    last_tick: Duration,
+    retry_at: Option<Duration>,
+}
+
+struct Entry {
+    link: Link,
+    is_awake: bool,
+}
+
+impl Links {
+    pub fn new(roster: Arc<Roster>) -> Self {
+        // Members may differ in patience, and heartbeats must satisfy the least patient.
+        let shortest = roster.members.iter().map(|member| member.peer_timeout).min();
+        let shortest = shortest.expect("we are a member");
+        let timing = Timing {
+            tick: (shortest / 20).min(Duration::from_millis(100)),
+            heartbeat: shortest / 8,
+            peer_timeout: roster.member(roster.me).peer_timeout,
+        };
+        Self {
+            roster,
+            events: VecDeque::new(),
+            links: Map::default(),
+            awake: Vec::new(),
+            timing,
+            last_tick: Duration::ZERO,
+            retry_at: None,
+        }
+    }
+
+    /// The link to `peer`, which the next transmission will look at.
+    pub fn open(&mut self, peer: Rank) -> &mut Link {
+        let entry = self.links.entry(peer).or_insert_with(|| {
+            self.events.push_back(LinkEvent::Opened(peer));
+            Entry { link: Link::new(&self.roster, peer), is_awake: false }
+        });
+        if !std::mem::replace(&mut entry.is_awake, true) {
+            self.awake.push(peer);
+        }
+        &mut entry.link
+    }
+
+    pub fn push(&mut self, peer: Rank, frame: &Frame) {
+        self.open(peer).push(frame, |_| ());
+    }
+
+    pub fn push_to_all(&mut self, frame: &Frame) {
+        for peer in Vec::from_iter(self.links.keys().copied()) {
+            self.push(peer, frame);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.links.values().map(|entry| &entry.link)
+    }
+
+    /// Fails if the peer is lost.
+    pub fn check(&mut self, peer: Rank) -> Result<()> {
+        let lost = self.open(peer).lost.clone();
+        lost.map_or(Ok(()), |cause| Err(Error::PeerLost { peer, cause }))
+    }
+
+    /// Fails if the peer is lost or closing, and so will take nothing new.
+    pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
+        let link = self.open(peer);
+        let cause = link.lost.clone().or(link.is_peer_closing.then_some(Loss::Left));
+        cause.map_or(Ok(()), |cause| Err(Error::PeerLost { peer, cause }))
+    }
+
+    pub fn lose(&mut self, peer: Rank, cause: Loss) {
+        let link = self.open(peer);
+        if link.lost.is_none() {
+            link.lose(cause.clone());
+            self.events.push_back(LinkEvent::Lost(peer, cause));
+        }
+    }
+
+    /// Sends heartbeats and finds silent peers, if a tick is due. Says whether it was.
+    pub fn tick(&mut self, now: Duration) -> bool {
+        if now < self.last_tick + self.timing.tick {
+            return false;
+        }
+        // A long gap means that we were the ones not running, and could have heard nobody.
+        let elapsed = (now - self.last_tick).min(2 * self.timing.tick);
+        self.last_tick = now;
+        let (timing, roster) = (self.timing, self.roster.clone());
+        for peer in Vec::from_iter(self.links.keys().copied()) {
+            let link = self.open(peer);
+            let Err(silence) = link.tick(elapsed, timing) else { continue };
+            let cause = if link.paths.up().next().is_some() {
+                Loss::Silent(silence)
+            } else {
+                let rails = (0..).zip(&roster.member(peer).rails);
+                let tried = rails.filter(|(i, _)| link.paths.tried().any(|p| p.route.theirs == *i));
+                Loss::Unreachable(Vec::from_iter(tried.map(|(_, card)| &*card.label)).join(", "))
+            };
+            self.lose(peer, cause);
+        }
+        true
+    }
+
+    pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        let mut broken = Vec::new();
+        self.retry_at = None;
+        self.awake.retain(|peer| {
+            let entry = self.links.get_mut(peer).expect("links are never removed");
+            let retry_at = entry.link.transmit(now, flush, wire).unwrap_or_else(|cause| {
+                broken.push((*peer, cause));
+                None
+            });
+            self.retry_at = self.retry_at.into_iter().chain(retry_at).min();
+            entry.is_awake = retry_at.is_some();
+            entry.is_awake
+        });
+        for (peer, cause) in broken {
+            self.lose(peer, cause);
+        }
+    }
+
+    /// When there is next something to do, if no message comes.
+    pub fn deadline(&self) -> Duration {
+        (self.last_tick + self.timing.tick).min(self.retry_at.unwrap_or(Duration::MAX))
+    }
+}

@@ -1,0 +1,125 @@
+//! The table of operations. Each finishes exactly once, and then waits here to be collected.
+
+use slotmap::SlotMap;
+use smol_str::SmolStr;
+
+use crate::{Error, Result, Tensor, TensorSet, limits, tensor::Payload};
+
+slotmap::new_key_type! {
+    pub(crate) struct OpId;
+}
+
+/// How an operation ended, and the memory that goes back to its caller either way.
+pub(crate) struct Outcome {
+    pub result: Result<()>,
+    pub goods: Goods,
+}
+
+#[derive(Default)]
+pub(crate) enum Goods {
+    #[default]
+    None,
+    Tensor(Tensor),
+    /// A set that nothing was received into.
+    Set(TensorSet),
+    /// Tensors that were received into, some of which may be in quarantine.
+    Sink(Vec<SmolStr>, Payload),
+}
+
+impl Outcome {
+    pub fn ok(goods: impl Into<Goods>) -> Self {
+        Self { result: Ok(()), goods: goods.into() }
+    }
+
+    pub fn failed(error: Error, goods: impl Into<Goods>) -> Self {
+        Self { result: Err(error), goods: goods.into() }
+    }
+}
+
+impl From<Result<()>> for Outcome {
+    fn from(result: Result<()>) -> Self {
+        Self { result, goods: Goods::None }
+    }
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        Err(error).into()
+    }
+}
+
+impl From<Option<Tensor>> for Goods {
+    fn from(tensor: Option<Tensor>) -> Self {
+        tensor.map_or(Self::None, Self::Tensor)
+    }
+}
+
+impl From<Option<TensorSet>> for Goods {
+    fn from(set: Option<TensorSet>) -> Self {
+        set.map_or(Self::None, Self::Set)
+    }
+}
+
+enum State {
+    Running,
+    /// Running, though nobody will collect it. It still counts toward the limit.
+    Detached,
+    Finished(Outcome),
+}
+
+#[derive(Default)]
+pub(super) struct Ops {
+    states: SlotMap<OpId, State>,
+    /// Operations whose callers have yet to be woken.
+    pub finished: Vec<OpId>,
+}
+
+impl Ops {
+    pub fn check_room(&self) -> Result<()> {
+        Error::check_limit(self.states.len() + 1, limits::OPERATIONS, "operations at once")
+    }
+
+    pub fn start(&mut self) -> OpId {
+        self.states.insert(State::Running)
+    }
+
+    pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
+        match &mut self.states[op] {
+            State::Detached => _ = self.states.remove(op),
+            State::Finished(_) => unreachable!("an operation finishes once"),
+            running => {
+                *running = State::Finished(outcome.into());
+                self.finished.push(op);
+            }
+        }
+    }
+
+    /// Takes the outcome, if there is one yet. Only a retried request can be collected twice.
+    pub fn collect(&mut self, op: OpId) -> Option<Outcome> {
+        match self.states.get(op) {
+            None => Some(Err(Error::DuplicateRequest).into()),
+            Some(State::Finished(_)) => self.remove(op),
+            Some(_) => None,
+        }
+    }
+
+    /// Fails an operation that had finished, and drops what it had received.
+    pub fn overrule(&mut self, op: OpId, error: Error) {
+        self.states[op] = State::Finished(Err(error).into());
+    }
+
+    pub fn remove(&mut self, op: OpId) -> Option<Outcome> {
+        match self.states.remove(op)? {
+            State::Finished(outcome) => Some(outcome),
+            _ => None,
+        }
+    }
+
+    /// Lets the operation run on, to be dropped when it finishes.
+    pub fn detach(&mut self, op: OpId) {
+        match self.states.get_mut(op) {
+            Some(running @ State::Running) => *running = State::Detached,
+            _ => _ = self.states.remove(op),
+        }
+    }
+}

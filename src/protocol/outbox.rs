@@ -1,0 +1,187 @@
+//! The sender's side of the rendezvous with one peer.
+//!
+//! While credit lasts, a tensor goes out as soon as it is sent: whole if small, as an offer if
+//! large. After that, tensors wait here and the receiver requests them by key, so that an unread
+//! key blocks no other.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Common, OpId, Wire,
+    frame::{Descriptor, Frame, TransferId, Violation},
+    keyed::{OwnedKey, Queues, Scope},
+    ring::{Admission, Ring},
+    transfer,
+};
+use crate::{Error, Rank, Tensor, TensorInfo, limits, tensor::Payload};
+
+pub(super) struct Outbox {
+    peer: Rank,
+    /// Negative when requests have been answered beyond it.
+    credit: isize,
+    waiting: Queues<Send>,
+    /// The keys of the waiting tensors, by number, so that new credit goes to the oldest.
+    order: BTreeMap<u64, OwnedKey>,
+    is_starved: bool,
+    /// Requests that have yet to be answered, by id.
+    requests: Queues<()>,
+    /// Made at the first request. Most peers never send one.
+    seen_requests: Option<Ring>,
+    /// Sends whose offers have yet to be taken, by number.
+    offered: BTreeMap<u64, (Option<u64>, OpId)>,
+}
+
+pub(super) struct Send {
+    pub op: OpId,
+    /// Counts this node's sends.
+    pub number: u64,
+    pub tensor: Tensor,
+}
+
+pub(super) fn is_small(info: &TensorInfo) -> bool {
+    info.byte_len() <= limits::SMALL_TENSOR
+}
+
+/// What holding a tensor or an offer costs its receiver, in bytes of credit.
+pub(super) fn cost(key: &OwnedKey, info: &TensorInfo) -> usize {
+    const BOOKKEEPING: usize = 512;
+    BOOKKEEPING + key.name.len() + if is_small(info) { info.byte_len() } else { 0 }
+}
+
+impl Outbox {
+    pub fn new(peer: Rank) -> Self {
+        Self {
+            peer,
+            credit: limits::CREDIT as isize,
+            waiting: Queues::default(),
+            order: BTreeMap::new(),
+            is_starved: false,
+            requests: Queues::default(),
+            seen_requests: None,
+            offered: BTreeMap::new(),
+        }
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn send(&mut self, key: OwnedKey, send: Send, cx: &mut Common, wire: &mut impl Wire) {
+        let is_requested = self.requests.first(&key).is_some();
+        let is_next = self.waiting.first(&key).is_none();
+        if is_requested || (is_next && self.can_afford(&key, &send)) {
+            // Saying now where a large tensor lies spares its receiver the round trip of a pull.
+            let peer = self.peer;
+            self.dispatch(key, send, cx, |payload, cx| {
+                Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire))
+            });
+        } else {
+            self.order.insert(send.number, key.clone());
+            self.waiting.insert(key, send.number, send);
+            self.announce(cx);
+        }
+    }
+
+    fn can_afford(&self, key: &OwnedKey, send: &Send) -> bool {
+        cost(key, send.tensor.info()) as isize <= self.credit
+    }
+
+    fn dispatch(
+        &mut self,
+        key: OwnedKey,
+        Send { op, number, tensor }: Send,
+        cx: &mut Common,
+        describe: impl FnOnce(&Payload, &mut Common) -> Option<Descriptor>,
+    ) {
+        let info = tensor.info().clone();
+        self.credit -= cost(&key, &info) as isize;
+        self.requests.pop(&key);
+        if is_small(&info) {
+            let link = cx.links.open(self.peer);
+            link.push(&Frame::Tensor { key, info }, |tail| tensor.gather(0..tensor.byte_len(), tail));
+            link.holds_tensors = true;
+            return cx.ops.finish(op, Ok(()));
+        }
+        let payload = Payload::source(vec![tensor]);
+        let descriptor = describe(&payload, cx).unwrap_or_default();
+        let id = TransferId::Tensor { sender: cx.me, number };
+        cx.transfers.hold(id, payload);
+        cx.transfers.add_reader(id, self.peer, !descriptor.is_empty());
+        self.offered.insert(number, (key.step, op));
+        cx.links.push(self.peer, &Frame::Offer { key, info, number, descriptor });
+    }
+
+    /// Sends the first waiting tensor of `key`, and says whether there was one.
+    fn release(&mut self, key: &OwnedKey, cx: &mut Common) -> bool {
+        let Some((number, send)) = self.waiting.pop(key) else { return false };
+        self.order.remove(&number);
+        self.dispatch(key.clone(), send, cx, |_, _| None);
+        true
+    }
+
+    /// Tells the receiver whether it must request what it wants, if that has changed.
+    fn announce(&mut self, cx: &mut Common) {
+        if self.is_starved != self.has_waiting() {
+            self.is_starved = self.has_waiting();
+            cx.links.push(self.peer, &Frame::Starved(self.is_starved));
+        }
+    }
+
+    pub fn handle_credit(&mut self, credit: usize, cx: &mut Common) -> Result<(), Violation> {
+        let credit = self.credit.checked_add_unsigned(credit);
+        self.credit = credit.filter(|&c| c <= limits::CREDIT as isize).ok_or("too much credit")?;
+        while let Some(key) = self.order.values().next().cloned()
+            && self.waiting.first(&key).is_some_and(|(_, send)| self.can_afford(&key, send))
+        {
+            self.release(&key, cx);
+        }
+        self.announce(cx);
+        Ok(())
+    }
+
+    pub fn handle_request(
+        &mut self,
+        key: OwnedKey,
+        id: u64,
+        cx: &mut Common,
+    ) -> Result<(), Violation> {
+        // Answering a request twice would part with a tensor that nobody has asked for.
+        if self.seen_requests.get_or_insert_default().admit(id) != Admission::Fresh {
+            tracing::debug!(peer = self.peer, id, "dropped a repeated request");
+            return Ok(());
+        }
+        if self.release(&key, cx) {
+            self.announce(cx);
+        } else {
+            self.requests.insert(key, id, ());
+        }
+        (self.requests.len() <= limits::OPERATIONS).then_some(()).ok_or("too many requests")
+    }
+
+    pub fn handle_withdraw(&mut self, key: &OwnedKey, id: u64) {
+        self.requests.remove(key, id);
+    }
+
+    /// The receiver is done with an offer, or lost.
+    pub fn handle_taken(&mut self, number: u64, complete: bool, cx: &mut Common) {
+        // Dropped first, so that the tensor is the caller's alone when the send completes.
+        cx.transfers.take_if_quiet(TransferId::Tensor { sender: cx.me, number });
+        if let Some((_, op)) = self.offered.remove(&number) {
+            let declined = || Error::PeerFailed { peer: self.peer, reason: "declined".into() };
+            cx.ops.finish(op, complete.then_some(()).ok_or_else(declined));
+        }
+    }
+
+    /// Fails the sends in `scope`. An offered tensor stays held until its receiver is done.
+    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+        for (key, number, send) in self.waiting.extract(scope) {
+            self.order.remove(&number);
+            cx.ops.finish(send.op, Err(error(key.step)));
+        }
+        for (_, (step, op)) in self.offered.extract_if(.., |_, (step, _)| scope.contains(*step)) {
+            cx.ops.finish(op, Err(error(step)));
+        }
+        self.requests.extract(scope);
+        self.announce(cx);
+    }
+}

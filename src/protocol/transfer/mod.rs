@@ -1,0 +1,189 @@
+//! The one way in which bulk data moves.
+//!
+//! A transfer is a stream of bytes that some ranks hold and others fetch; a relay does both. A
+//! reader *pulls* a range, the holder *grants* its parts as it comes to have them, and the reader
+//! reads those in chunks over every path, until it is *done*. What cannot be read in place, at
+//! either end, is staged through the link instead.
+//!
+//! Keyed tensors and broadcasts differ only in who holds and who pulls. They learn of progress
+//! through [`Notice`]s.
+
+mod fetch;
+mod serve;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    time::Duration,
+};
+
+use rangemap::RangeSet;
+use slotmap::{DefaultKey, SlotMap};
+
+use super::{
+    Map, Wire,
+    frame::{Frame, TransferId, Violation},
+    links::Links,
+};
+use crate::{Rank, memory::Span, tensor::Payload};
+use fetch::{Grant, Load, Read, Source};
+pub(super) use serve::expose;
+use serve::{Pull, Reader};
+
+pub(super) enum Notice {
+    /// A source or reader has gone, so the transfer may now be whole, or quiet.
+    Progress,
+    /// A reader is done, with all that it asked for or not.
+    ReaderDone { peer: Rank, complete: bool },
+    /// A source will not supply these ranges after all.
+    SourceFailed { peer: Rank, missing: RangeSet<usize> },
+}
+
+struct Transfer {
+    payload: Payload,
+    have: RangeSet<usize>,
+    /// The longest read. A relay can pass on nothing smaller.
+    chunk: usize,
+    sources: BTreeMap<Rank, Source>,
+    readers: BTreeMap<Rank, Reader>,
+    /// Pulls that wait for us to have more.
+    stalled: Vec<(Rank, Pull)>,
+    is_stopped: bool,
+}
+
+/// The work for one peer, over all transfers, in the order in which it came.
+#[derive(Default)]
+struct Lane {
+    pulls: VecDeque<Pull>,
+    grants: VecDeque<Grant>,
+}
+
+#[derive(Default)]
+pub(super) struct Transfers {
+    pub notices: VecDeque<(TransferId, Notice)>,
+    table: Map<TransferId, Transfer>,
+    lanes: Map<Rank, Lane>,
+    /// The lanes that may have work.
+    busy: Vec<Rank>,
+    reads: SlotMap<DefaultKey, Read>,
+    loads: Map<super::Route, Load>,
+    /// Whether a rail has refused a read, so that no completion need come to prompt the next.
+    pub is_refused: bool,
+    /// Memory that lost peers were allowed to read. One that wakes must not find other data there.
+    quarantine: Vec<Span>,
+}
+
+impl Transfers {
+    /// Adds a transfer whose bytes we have.
+    pub fn hold(&mut self, id: TransferId, payload: Payload) {
+        let have = RangeSet::from_iter((payload.len() > 0).then_some(0..payload.len()));
+        self.insert(id, payload, have, usize::MAX);
+    }
+
+    /// Adds a transfer whose bytes are to be fetched.
+    pub fn expect(&mut self, id: TransferId, payload: Payload, chunk: usize) {
+        self.insert(id, payload, RangeSet::new(), chunk);
+    }
+
+    fn insert(&mut self, id: TransferId, payload: Payload, have: RangeSet<usize>, chunk: usize) {
+        let (sources, readers, stalled) = Default::default();
+        let transfer =
+            Transfer { payload, have, chunk, sources, readers, stalled, is_stopped: false };
+        self.table.insert(id, transfer);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn contains(&self, id: TransferId) -> bool {
+        self.table.contains_key(&id)
+    }
+
+    /// Whether we have every byte.
+    pub fn is_whole(&self, id: TransferId) -> bool {
+        self.table.get(&id).is_some_and(|t| t.have.gaps(&(0..t.payload.len())).next().is_none())
+    }
+
+    /// Removes the transfer, if no peer is involved in it any more.
+    pub fn take_if_quiet(&mut self, id: TransferId) -> Option<Payload> {
+        let transfer = self.table.get(&id)?;
+        let is_quiet = transfer.sources.is_empty() && transfer.readers.is_empty();
+        is_quiet.then(|| self.table.remove(&id).expect("just found").payload)
+    }
+
+    /// Stops fetching and serving. The transfer removes itself when the reads in flight, ours and
+    /// our readers', have ended; until then its memory is not handed back.
+    pub fn discard(&mut self, id: TransferId, links: &mut Links) -> Option<Payload> {
+        let transfer = self.table.get_mut(&id)?;
+        transfer.is_stopped = true;
+        for &reader in transfer.readers.keys() {
+            links.push(reader, &Frame::Refuse { id });
+        }
+        for peer in Vec::from_iter(transfer.sources.keys().copied()) {
+            self.table.get_mut(&id)?.stop_source(id, peer, links);
+        }
+        self.take_if_quiet(id)
+    }
+
+    fn notify(&mut self, id: TransferId, notice: Notice) {
+        if self.table.get(&id).is_some_and(|transfer| transfer.is_stopped) {
+            self.take_if_quiet(id);
+        } else {
+            self.notices.push_back((id, notice));
+        }
+    }
+
+    pub fn lose_peer(&mut self, peer: Rank) {
+        self.lanes.remove(&peer);
+        self.reads.retain(|_, read| read.route.peer != peer);
+        let mut notices = Vec::new();
+        for (&id, transfer) in &mut self.table {
+            if let Some(reader) = transfer.readers.remove(&peer) {
+                if reader.may_be_reading {
+                    self.quarantine.extend(transfer.payload.pin());
+                }
+                notices.push((id, Notice::ReaderDone { peer, complete: false }));
+            }
+            if let Some(source) = transfer.sources.remove(&peer) {
+                notices.push((id, Notice::SourceFailed { peer, missing: source.wanted }));
+            }
+        }
+        for (id, notice) in notices {
+            self.notify(id, notice);
+        }
+    }
+
+    fn lane(&mut self, peer: Rank) -> &mut Lane {
+        let lane = self.lanes.entry(peer).or_default();
+        if lane.is_empty() {
+            self.busy.push(peer);
+        }
+        lane
+    }
+
+    /// Answers pulls and starts reads, as far as links and rails allow.
+    pub fn advance(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
+        self.is_refused = false;
+        let mut busy = std::mem::take(&mut self.busy);
+        busy.retain(|&peer| {
+            self.serve_pulls(peer, now, links, wire);
+            self.start_reads(peer, links, wire);
+            self.lanes.get(&peer).is_some_and(|lane| !lane.is_empty())
+        });
+        self.busy = busy;
+    }
+}
+
+impl Lane {
+    fn is_empty(&self) -> bool {
+        self.pulls.is_empty() && self.grants.is_empty()
+    }
+}
+
+impl Transfer {
+    fn check_range(&self, range: &Range<usize>) -> Result<(), Violation> {
+        let is_inside = range.start < range.end && range.end <= self.payload.len();
+        is_inside.then_some(()).ok_or("a range lies outside its transfer")
+    }
+}

@@ -1,0 +1,145 @@
+//! The holder's side of a transfer.
+
+use std::{ops::Range, time::Duration};
+
+use super::{Notice, Transfers};
+use crate::{
+    Rank, limits,
+    memory::Span,
+    protocol::{
+        Flush, Wire,
+        frame::{Descriptor, Frame, TransferId, Violation},
+        link::Link,
+        links::Links,
+    },
+    tensor::Payload,
+};
+
+/// The most bytes staged in one frame, and the backlog at which staging pauses: so about as much
+/// as a control frame can have to wait behind.
+const STAGED_FRAME: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Reader {
+    pub may_be_reading: bool,
+}
+
+/// What remains to be answered of a reader's request.
+pub(super) struct Pull {
+    id: TransferId,
+    range: Range<usize>,
+    staged: bool,
+}
+
+/// Exposes `span` on each of our rails that may reach the link's peer.
+pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut impl Wire) -> Descriptor {
+    let mut descriptor = Descriptor::new();
+    for route in link.paths.tried().map(|path| path.route) {
+        if descriptor.iter().all(|(rail, _)| *rail != route.ours) {
+            descriptor.extend(wire.expose(route, span).map(|remote| (route.ours, remote)));
+        }
+    }
+    descriptor
+}
+
+impl Transfers {
+    /// Keeps the transfer for a reader that was offered it, and may read without a pull.
+    pub fn add_reader(&mut self, id: TransferId, peer: Rank, may_be_reading: bool) {
+        let transfer = self.table.get_mut(&id).expect("offers are of held transfers");
+        transfer.readers.insert(peer, Reader { may_be_reading });
+    }
+
+    pub fn handle_pull(
+        &mut self,
+        peer: Rank,
+        (id, range, staged): (TransferId, Range<usize>, bool),
+        links: &mut Links,
+    ) -> Result<(), Violation> {
+        let transfer = self.table.get_mut(&id).filter(|transfer| !transfer.is_stopped);
+        // A pull that waited for its broadcast to start may have outlived its peer.
+        let Some(transfer) = transfer.filter(|_| links.check(peer).is_ok()) else {
+            links.push(peer, &Frame::Refuse { id });
+            return Ok(());
+        };
+        transfer.check_range(&range)?;
+        transfer.readers.entry(peer).or_default();
+        self.lane(peer).pulls.push_back(Pull { id, range, staged });
+        Ok(())
+    }
+
+    pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool) {
+        if self.table.get_mut(&id).is_some_and(|transfer| transfer.readers.remove(&peer).is_some()) {
+            self.notify(id, Notice::ReaderDone { peer, complete });
+        }
+    }
+
+    /// Puts the pulls that were waiting for more of this transfer back in line.
+    pub(super) fn resume_pulls(&mut self, id: TransferId) {
+        while let Some((peer, pull)) = self.table.get_mut(&id).and_then(|t| t.stalled.pop()) {
+            self.lane(peer).pulls.push_back(pull);
+        }
+    }
+
+    pub(super) fn serve_pulls(
+        &mut self,
+        peer: Rank,
+        now: Duration,
+        links: &mut Links,
+        wire: &mut impl Wire,
+    ) {
+        let Some(lane) = self.lanes.get_mut(&peer) else { return };
+        while let Some(mut pull) = lane.pulls.pop_front() {
+            let Some(transfer) = self.table.get_mut(&pull.id) else { continue };
+            let reader = transfer.readers.get_mut(&peer).filter(|_| !transfer.is_stopped);
+            let Some(reader) = reader else { continue };
+            let Some(held) = transfer.have.get(&pull.range.start) else {
+                transfer.stalled.push((peer, pull));
+                continue;
+            };
+            if links.open(peer).backlog() >= STAGED_FRAME {
+                links.transmit(now, Flush::FullMessages, wire);
+                if links.open(peer).backlog() >= STAGED_FRAME {
+                    return lane.pulls.push_front(pull);
+                }
+            }
+            let ready = pull.range.start..pull.range.end.min(held.end);
+            let link = links.open(peer);
+            let granted = (!pull.staged).then(|| grant(pull.id, &transfer.payload, &ready, link, wire));
+            reader.may_be_reading |= granted.flatten().is_some();
+            pull.range.start =
+                granted.flatten().unwrap_or_else(|| stage(pull.id, &transfer.payload, ready, link));
+            if !pull.range.is_empty() {
+                lane.pulls.push_front(pull);
+            }
+        }
+    }
+}
+
+/// Grants the first tensor's part of `ready` if that is worth a read, and returns where it ends.
+fn grant(
+    id: TransferId,
+    payload: &Payload,
+    ready: &Range<usize>,
+    link: &mut Link,
+    wire: &mut impl Wire,
+) -> Option<usize> {
+    let range = payload.pieces(ready.clone()).next().filter(is_large)?;
+    let descriptor = expose(link, &payload.span(range.clone())?, wire);
+    (!descriptor.is_empty()).then(|| {
+        link.push(&Frame::Grant { id, range: range.clone(), descriptor }, |_| ());
+        range.end
+    })
+}
+
+/// Sends the start of `ready` in a frame, and returns where that ends. Small tensors share one.
+fn stage(id: TransferId, payload: &Payload, ready: Range<usize>, link: &mut Link) -> usize {
+    let most = ready.start..ready.end.min(ready.start + STAGED_FRAME);
+    let mut later = payload.pieces(ready).skip(1).take_while(|piece| piece.start < most.end);
+    let end = later.find(is_large).map_or(most.end, |piece| piece.start);
+    link.push(&Frame::Bytes { id, offset: most.start }, |tail| payload.read(most.start..end, tail));
+    end
+}
+
+fn is_large(piece: &Range<usize>) -> bool {
+    piece.len() > limits::SMALL_TENSOR
+}
