@@ -55,19 +55,11 @@ impl Completions {
         // SAFETY: zeros are the default attributes, and the queue is stored with its domain.
         let open = |wait_obj| unsafe {
             let format = sys::FI_CQ_FORMAT_MSG;
-            let mut attr = Padded::new(sys::fi_cq_attr {
-                size: depth,
-                format,
-                wait_obj,
-                ..mem::zeroed()
-            });
+            let mut attr =
+                Padded::new(sys::fi_cq_attr { size: depth, format, wait_obj, ..mem::zeroed() });
             let attr = attr.as_mut_ptr();
             Fid::open(|out| {
-                call!(
-                    "fi_cq_open",
-                    domain.as_ptr(),
-                    ops.cq_open(attr, out, null_mut())
-                )
+                call!("fi_cq_open", domain.as_ptr(), ops.cq_open(attr, out, null_mut()))
             })
         };
         let (queue, wait_fd) = match open(sys::FI_WAIT_FD) {
@@ -129,10 +121,7 @@ impl Completions {
                     // SAFETY: the provider wrote `count` entries.
                     let entry = unsafe { entry.assume_init_ref() };
                     if let Some((_, token)) = self.release(entry.op_context) {
-                        out.push(Completion {
-                            token,
-                            result: Ok(entry.len),
-                        });
+                        out.push(Completion { token, result: Ok(entry.len) });
                     }
                 }
                 Ok(())
@@ -150,18 +139,13 @@ impl Completions {
         // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
         let entry = unsafe {
             let mut entry = Padded::<sys::fi_cq_err_entry>::new(mem::zeroed());
-            call!(
-                "fi_cq_readerr",
-                self.queue.as_ptr(),
-                ops.readerr(entry.as_mut_ptr(), 0)
-            )?;
+            call!("fi_cq_readerr", self.queue.as_ptr(), ops.readerr(entry.as_mut_ptr(), 0))?;
             entry.known
         };
         match self.release(entry.op_context) {
-            Some((call, token)) => Ok(Completion {
-                token,
-                result: Err(CallError::new(call, entry.err)),
-            }),
+            Some((call, token)) => {
+                Ok(Completion { token, result: Err(CallError::new(call, entry.err)) })
+            }
             None => Err(CallError::new("fi_cq_read", entry.err)),
         }
     }
@@ -180,13 +164,7 @@ impl Completions {
         };
         let mut queue = self.base();
         // SAFETY: the queue is open, and belongs to this fabric.
-        match unsafe {
-            call!(
-                "fi_trywait",
-                self.domain.fabric(),
-                ops.trywait(&raw mut queue, 1)
-            )
-        } {
+        match unsafe { call!("fi_trywait", self.domain.fabric(), ops.trywait(&raw mut queue, 1)) } {
             // SAFETY: the descriptor is open for as long as the queue is.
             Ok(_) => Wait::Readable(unsafe { BorrowedFd::borrow_raw(fd) }),
             Err(error) if error.is_busy() => Wait::Ready,

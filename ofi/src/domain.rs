@@ -29,10 +29,7 @@ impl Domain {
     pub fn open(libfabric: Libfabric, offer: &Offer) -> Result<Self> {
         let provider = offer.provider;
         let infos = Infos::query(libfabric.0, provider)?;
-        let found = infos
-            .iter()
-            .enumerate()
-            .find(|(_, info)| info.describe(provider) == *offer);
+        let found = infos.iter().enumerate().find(|(_, info)| info.describe(provider) == *offer);
         let Some((position, info)) = found else {
             let reason = format!("{provider} no longer offers {}", offer.nic());
             return Err(Error::Unavailable { provider, reason });
@@ -46,21 +43,11 @@ impl Domain {
                 check("fi_fabric", status as isize)
             })?;
             let domain = Fid::open(|out| {
-                call!(
-                    "fi_domain",
-                    fabric.as_ptr(),
-                    ops.domain(info, out, null_mut())
-                )
+                call!("fi_domain", fabric.as_ptr(), ops.domain(info, out, null_mut()))
             })?;
             (fabric, domain)
         };
-        Ok(Self(Arc::new(Shared {
-            domain,
-            fabric,
-            infos,
-            position,
-            offer: offer.clone(),
-        })))
+        Ok(Self(Arc::new(Shared { domain, fabric, infos, position, offer: offer.clone() })))
     }
 
     /// The offer that was opened.
@@ -77,10 +64,6 @@ impl Domain {
     }
 
     pub(crate) fn info(&self) -> Info<'_> {
-        self.0
-            .infos
-            .iter()
-            .nth(self.0.position)
-            .expect("found there by `open`")
+        self.0.infos.iter().nth(self.0.position).expect("found there by `open`")
     }
 }

@@ -57,10 +57,8 @@ impl Endpoint {
             let attr = attr.as_mut_ptr();
             let events =
                 Fid::open(|out| call!("fi_eq_open", fabric, ops.eq_open(attr, out, null_mut())))?;
-            let mut attr = Padded::new(sys::fi_av_attr {
-                type_: sys::FI_AV_TABLE,
-                ..mem::zeroed()
-            });
+            let mut attr =
+                Padded::new(sys::fi_av_attr { type_: sys::FI_AV_TABLE, ..mem::zeroed() });
             let attr = attr.as_mut_ptr();
             let peers =
                 Fid::open(|out| call!("fi_av_open", parent, ops.av_open(attr, out, null_mut())))?;
@@ -68,31 +66,18 @@ impl Endpoint {
                 Fid::open(|out| call!("fi_endpoint", parent, ops.endpoint(info, out, null_mut())))?;
 
             let both_ways = sys::FI_SEND | sys::FI_RECV;
-            for (other, flags) in [
-                (events.base(), 0),
-                (peers.base(), 0),
-                (completions.base(), both_ways),
-            ] {
+            for (other, flags) in
+                [(events.base(), 0), (peers.base(), 0), (completions.base(), both_ways)]
+            {
                 call!("fi_ep_bind", fid.base(), ops.bind(other, flags))?;
             }
-            call!(
-                "fi_enable",
-                fid.base(),
-                ops.control(sys::FI_ENABLE, null_mut())
-            )?;
+            call!("fi_enable", fid.base(), ops.control(sys::FI_ENABLE, null_mut()))?;
 
             let mut buffer = AddressBuffer([0; _]);
             let (name, mut len) = (buffer.0.as_mut_ptr().cast(), buffer.0.len());
             call!("fi_getname", fid.as_ptr(), cm.getname(name, &mut len))?;
             let address = buffer.0[..len].to_vec();
-            Ok(Self {
-                fid,
-                completions,
-                peers,
-                events,
-                domain: domain.clone(),
-                address,
-            })
+            Ok(Self { fid, completions, peers, events, domain: domain.clone(), address })
         }
     }
 
@@ -120,11 +105,7 @@ impl Endpoint {
                 ops.insert(address, 1, &mut peer, 0, null_mut())
             )
         }?;
-        if added == 1 {
-            Ok(Peer(peer))
-        } else {
-            Err(Error::ForeignAddress)
-        }
+        if added == 1 { Ok(Peer(peer)) } else { Err(Error::ForeignAddress) }
     }
 
     /// How many more operations can be pending.
@@ -153,22 +134,10 @@ impl Endpoint {
     /// See [Posting](Self#posting).
     #[doc(alias = "fi_send")]
     pub unsafe fn send(&mut self, to: Peer, from: Local<'_>, token: u64) -> Result<(), CallError> {
-        let (
-            endpoint,
-            Local {
-                start,
-                len,
-                descriptor,
-                ..
-            },
-        ) = (self.fid.as_ptr(), from);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), from);
         // SAFETY: the caller's promise.
         self.completions.track("fi_send", token, |context| unsafe {
-            call!(
-                "fi_send",
-                endpoint,
-                msg.send(start, len, descriptor, to.0, context)
-            )
+            call!("fi_send", endpoint, msg.send(start, len, descriptor, to.0, context))
         })
     }
 
@@ -178,23 +147,11 @@ impl Endpoint {
     /// See [Posting](Self#posting).
     #[doc(alias = "fi_recv")]
     pub unsafe fn receive(&mut self, into: Local<'_>, token: u64) -> Result<(), CallError> {
-        let (
-            endpoint,
-            Local {
-                start,
-                len,
-                descriptor,
-                ..
-            },
-        ) = (self.fid.as_ptr(), into);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), into);
         let anyone = sys::FI_ADDR_UNSPEC;
         // SAFETY: the caller's promise.
         self.completions.track("fi_recv", token, |context| unsafe {
-            call!(
-                "fi_recv",
-                endpoint,
-                msg.recv(start, len, descriptor, anyone, context)
-            )
+            call!("fi_recv", endpoint, msg.recv(start, len, descriptor, anyone, context))
         })
     }
 
@@ -211,15 +168,7 @@ impl Endpoint {
         into: Local<'_>,
         token: u64,
     ) -> Result<(), CallError> {
-        let (
-            endpoint,
-            Local {
-                start,
-                len,
-                descriptor,
-                ..
-            },
-        ) = (self.fid.as_ptr(), into);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), into);
         // SAFETY: the caller's promise.
         self.completions.track("fi_read", token, |context| unsafe {
             call!(
@@ -244,15 +193,8 @@ impl Endpoint {
         token: u64,
     ) -> Result<(), CallError> {
         let endpoint = self.fid.as_ptr();
-        let source = libc::iovec {
-            iov_base: from.start,
-            iov_len: from.len,
-        };
-        let target = sys::fi_rma_iov {
-            addr: target.address,
-            len: from.len,
-            key: target.key,
-        };
+        let source = libc::iovec { iov_base: from.start, iov_len: from.len };
+        let target = sys::fi_rma_iov { addr: target.address, len: from.len, key: target.key };
         self.completions.track("fi_writemsg", token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: &source,
@@ -266,13 +208,7 @@ impl Endpoint {
             });
             let flags = sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE;
             // SAFETY: the caller's promise. The provider copies the message and its vectors.
-            unsafe {
-                call!(
-                    "fi_writemsg",
-                    endpoint,
-                    rma.writemsg(message.as_mut_ptr(), flags)
-                )
-            }
+            unsafe { call!("fi_writemsg", endpoint, rma.writemsg(message.as_mut_ptr(), flags)) }
         })
     }
 
@@ -282,11 +218,7 @@ impl Endpoint {
     pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
         let before = out.len();
         self.completions.poll(out)?;
-        if out.len() == before {
-            self.check_events()
-        } else {
-            Ok(())
-        }
+        if out.len() == before { self.check_events() } else { Ok(()) }
     }
 
     /// Only errors ever come to a connectionless endpoint's event queue.

@@ -34,14 +34,8 @@ pub(crate) struct Host {
 
 impl Host {
     pub fn probe() -> Self {
-        let mut host = Self {
-            lock_limit: locked_memory_limit(),
-            ..Self::default()
-        };
-        let devices = fs::read_dir("/sys/class/infiniband_verbs")
-            .into_iter()
-            .flatten()
-            .flatten();
+        let mut host = Self { lock_limit: locked_memory_limit(), ..Self::default() };
+        let devices = fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
         // A container sees all of its host's devices in sysfs, but can open only those in /dev.
         for device in devices.filter(|d| Path::new("/dev/infiniband").join(d.file_name()).exists())
         {
@@ -75,10 +69,7 @@ impl Host {
         if self.verbs {
             // One receive queue for the endpoint, not 2 MiB of locked buffers for each peer.
             want("FI_OFI_RXM_USE_SRX", &1);
-            if self
-                .lock_limit
-                .is_some_and(|limit| limit < ROOMY_LOCK_LIMIT)
-            {
+            if self.lock_limit.is_some_and(|limit| limit < ROOMY_LOCK_LIMIT) {
                 want(RXM_BUFFER_SIZE, &SMALL_RXM_BUFFER);
                 // A real device's queues are locked memory too.
                 want("FI_OFI_RXM_MSG_TX_SIZE", &32);
@@ -109,19 +100,14 @@ impl Host {
 
 /// The size of rxm's buffers, which is the most that it sends eagerly.
 pub(crate) fn rxm_buffer_size() -> usize {
-    let size = env::var(RXM_BUFFER_SIZE)
-        .ok()
-        .and_then(|size| size.trim().parse().ok());
+    let size = env::var(RXM_BUFFER_SIZE).ok().and_then(|size| size.trim().parse().ok());
     size.unwrap_or(DEFAULT_RXM_BUFFER)
 }
 
 /// How many bytes this process may lock, or `None` if it has no limit or is exempt.
 #[doc(alias = "RLIMIT_MEMLOCK")]
 pub fn locked_memory_limit() -> Option<usize> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: the pointer is to a live `rlimit`.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
     let bytes = isize::try_from(limit.rlim_cur).ok()? as usize;
@@ -149,26 +135,13 @@ fn can_lock(_bytes: usize) -> bool {
 mod tests {
     use super::*;
 
-    const LAPTOP: Host = Host {
-        efa: false,
-        verbs: false,
-        lock_limit: Some(8 << 20),
-    };
-    const EFA: Host = Host {
-        efa: true,
-        ..LAPTOP
-    };
-    const VERBS: Host = Host {
-        verbs: true,
-        ..LAPTOP
-    };
+    const LAPTOP: Host = Host { efa: false, verbs: false, lock_limit: Some(8 << 20) };
+    const EFA: Host = Host { efa: true, ..LAPTOP };
+    const VERBS: Host = Host { verbs: true, ..LAPTOP };
 
     fn value(host: Host, processes: usize, users: &str, name: &str) -> Option<String> {
         let settings = host.settings(processes, |name| name == users);
-        settings
-            .into_iter()
-            .find(|setting| setting.0 == name)
-            .map(|setting| setting.1)
+        settings.into_iter().find(|setting| setting.0 == name).map(|setting| setting.1)
     }
 
     #[test]
@@ -190,27 +163,13 @@ mod tests {
     #[test]
     fn buffers_shrink_only_for_verbs_under_a_low_limit() {
         assert_eq!(value(VERBS, 2, "", RXM_BUFFER_SIZE).unwrap(), "1024");
-        assert_eq!(
-            value(
-                Host {
-                    lock_limit: None,
-                    ..VERBS
-                },
-                2,
-                "",
-                RXM_BUFFER_SIZE
-            ),
-            None
-        );
+        assert_eq!(value(Host { lock_limit: None, ..VERBS }, 2, "", RXM_BUFFER_SIZE), None);
         assert_eq!(value(EFA, 2, "", RXM_BUFFER_SIZE), None);
     }
 
     #[test]
     fn efa_is_made_safe_to_fork_unless_that_would_abort_it() {
         assert_eq!(value(EFA, 2, "", "FI_EFA_FORK_SAFE").unwrap(), "1");
-        assert_eq!(
-            value(EFA, 2, "FI_EFA_USE_HUGE_PAGE", "FI_EFA_FORK_SAFE"),
-            None
-        );
+        assert_eq!(value(EFA, 2, "FI_EFA_USE_HUGE_PAGE", "FI_EFA_FORK_SAFE"), None);
     }
 }

@@ -45,10 +45,7 @@ pub struct CallError {
 impl CallError {
     pub(crate) fn new(call: &'static str, code: c_int) -> Self {
         // Providers disagree about the sign in a completion.
-        Self {
-            call,
-            code: code.saturating_abs(),
-        }
+        Self { call, code: code.saturating_abs() }
     }
 
     /// Whether the call may succeed after some polling. A full queue is routine; so is a

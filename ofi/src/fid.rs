@@ -34,9 +34,7 @@ impl<T> Fid<T> {
     ) -> Result<Self, CallError> {
         let mut object = ptr::null_mut();
         open(&mut object)?;
-        Ok(Self(
-            NonNull::new(object).expect("a call that succeeds gives an object"),
-        ))
+        Ok(Self(NonNull::new(object).expect("a call that succeeds gives an object")))
     }
 
     pub fn as_ptr(&self) -> *mut T {

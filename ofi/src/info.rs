@@ -41,10 +41,9 @@ impl Infos {
         };
         match check("fi_getinfo", status as isize) {
             Ok(_) => Ok(Self { library, head }),
-            Err(error) if error.code == libc::ENODATA => Ok(Self {
-                library,
-                head: ptr::null_mut(),
-            }),
+            Err(error) if error.code == libc::ENODATA => {
+                Ok(Self { library, head: ptr::null_mut() })
+            }
             Err(error) => Err(error),
         }
     }
@@ -56,10 +55,7 @@ impl Infos {
         let hints = Self { library, head };
         // SAFETY: the info is ours alone, and `fi_freeinfo` frees its strings with `free`.
         unsafe {
-            let info = hints
-                .head
-                .as_mut()
-                .ok_or(CallError::new("fi_allocinfo", libc::ENOMEM))?;
+            let info = hints.head.as_mut().ok_or(CallError::new("fi_allocinfo", libc::ENOMEM))?;
             info.caps = capabilities(provider);
             info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
             (*info.ep_attr).type_ = sys::FI_EP_RDM;
@@ -124,11 +120,7 @@ impl Info<'_> {
             let info = self.0.as_ref();
             let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
             let (tx, rx) = (&*info.tx_attr, &*info.rx_attr);
-            let eager = if provider == Provider::Efa {
-                EFA_EAGER
-            } else {
-                rxm_buffer_size()
-            };
+            let eager = if provider == Provider::Efa { EFA_EAGER } else { rxm_buffer_size() };
             Offer {
                 provider,
                 layers: text(fabric.prov_name),
@@ -160,23 +152,16 @@ impl Info<'_> {
         // SAFETY: the source address is null or `src_addrlen` bytes from `malloc`, and we read no
         // more than that.
         unsafe {
-            let fi_info {
-                src_addr,
-                src_addrlen,
-                ..
-            } = *self.0.as_ref();
+            let fi_info { src_addr, src_addrlen, .. } = *self.0.as_ref();
             if src_addr.is_null() || src_addrlen < size_of::<libc::sockaddr_in>() {
                 return None;
             }
             let v4 = &*src_addr.cast::<libc::sockaddr_in>();
             match c_int::from(v4.sin_family) {
                 libc::AF_INET => Some(v4.sin_addr.s_addr.to_ne_bytes().into()),
-                libc::AF_INET6 if src_addrlen >= size_of::<libc::sockaddr_in6>() => Some(
-                    (*src_addr.cast::<libc::sockaddr_in6>())
-                        .sin6_addr
-                        .s6_addr
-                        .into(),
-                ),
+                libc::AF_INET6 if src_addrlen >= size_of::<libc::sockaddr_in6>() => {
+                    Some((*src_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+                }
                 _ => None,
             }
         }
@@ -204,9 +189,7 @@ unsafe fn text(name: *const c_char) -> String {
         return String::new();
     }
     // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(name) }
-        .to_string_lossy()
-        .into_owned()
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
 }
 
 #[cfg(test)]
@@ -222,22 +205,14 @@ mod tests {
         // SAFETY: the hints are ours alone, and free what is allocated here.
         unsafe {
             let info = &mut *list.head;
-            assert_eq!(
-                info.caps & (sys::FI_LOCAL_COMM | sys::FI_REMOTE_COMM),
-                sys::FI_REMOTE_COMM
-            );
+            assert_eq!(info.caps & (sys::FI_LOCAL_COMM | sys::FI_REMOTE_COMM), sys::FI_REMOTE_COMM);
             (*info.fabric_attr).name = libc::strdup(c"efa".as_ptr());
             (*info.domain_attr).name = libc::strdup(c"rdmap16s27-rdm".as_ptr());
             (info.src_addr, info.src_addrlen) = (libc::calloc(32, 1), 32);
             (*info.src_addr.cast::<libc::sockaddr>()).sa_family = libc::AF_INET as _;
         }
-        let offers = list
-            .iter()
-            .map(|info| info.describe(Provider::Efa))
-            .collect();
-        let [offer] = &Offer::choose(offers)[..] else {
-            panic!("not one offer")
-        };
+        let offers = list.iter().map(|info| info.describe(Provider::Efa)).collect();
+        let [offer] = &Offer::choose(offers)[..] else { panic!("not one offer") };
         assert_eq!((offer.nic(), offer.ip), ("rdmap16s27", None));
         assert!(offer.limits.eager < 8 << 10);
         let modes = offer.modes;

@@ -55,10 +55,9 @@ impl Libfabric {
                 host.verbs,
                 "an active port with an IP address, and rdma-core's driver for it installed",
             ),
-            Provider::Tcp => (
-                true,
-                "an interface that is up, has an address and matches any FI_TCP_IFACE",
-            ),
+            Provider::Tcp => {
+                (true, "an interface that is up, has an address and matches any FI_TCP_IFACE")
+            }
         };
         match (has_device, provider.is_hidden_by(&filter)) {
             (true, true) => format!("FI_PROVIDER={filter} hides {provider}; unset it"),

@@ -70,12 +70,7 @@ pub struct PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            domain,
-            bus,
-            device,
-            function,
-        } = self;
+        let Self { domain, bus, device, function } = self;
         write!(f, "{domain:04x}:{bus:02x}:{device:02x}.{function:x}")
     }
 }
@@ -165,10 +160,7 @@ mod tests {
             Some(ip) => format!("{} {ip}", offer.nic()),
             None => format!("{} {}", offer.nic(), offer.fabric),
         };
-        Offer::choose(offers.collect())
-            .into_iter()
-            .map(summary)
-            .collect()
+        Offer::choose(offers.collect()).into_iter().map(summary).collect()
     }
 
     #[test]
@@ -180,10 +172,7 @@ mod tests {
             ["efa", "efa", "rdmap80s0-rdm", ""],
             ["efa;ofi_rxd", "efa", "rdmap79s0-dgrm", ""],
         ];
-        assert_eq!(
-            choose(Provider::Efa, &rows),
-            ["rdmap79s0 efa", "rdmap80s0 efa"]
-        );
+        assert_eq!(choose(Provider::Efa, &rows), ["rdmap79s0 efa", "rdmap80s0 efa"]);
         assert!(choose(Provider::Efa, &rows[..2]).is_empty());
     }
 
@@ -198,10 +187,7 @@ mod tests {
             ["verbs;ofi_rxd", "IB", "mlx5_1-dgram", ""],
         ];
         let chosen = choose(Provider::Verbs, &rows);
-        assert_eq!(
-            chosen,
-            ["mlx5_0 192.0.2.1", "mlx5_1 192.0.2.2", "mlx5_2 IB"]
-        );
+        assert_eq!(chosen, ["mlx5_0 192.0.2.1", "mlx5_1 192.0.2.2", "mlx5_2 IB"]);
     }
 
     #[test]
@@ -215,9 +201,6 @@ mod tests {
             ["tcp;ofi_rxm", "", "eth0", "192.0.2.1"],
         ];
         let chosen = choose(Provider::Tcp, &rows);
-        assert_eq!(
-            chosen,
-            ["eth0 192.0.2.1", "eth0 2001:db8::1", "lo 127.0.0.1"]
-        );
+        assert_eq!(chosen, ["eth0 192.0.2.1", "eth0 2001:db8::1", "lo 127.0.0.1"]);
     }
 }

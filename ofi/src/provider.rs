@@ -69,11 +69,7 @@ impl Provider {
     /// keep, or after a `^` those to drop; rxm is kept unless it is dropped by name.
     pub(crate) fn is_hidden_by(self, filter: &str) -> bool {
         let layers = self.layers().to_string_lossy();
-        let is_ours = |name: &str| {
-            layers
-                .split(';')
-                .any(|layer| layer.eq_ignore_ascii_case(name))
-        };
+        let is_ours = |name: &str| layers.split(';').any(|layer| layer.eq_ignore_ascii_case(name));
         let is_core = |name: &str| self.name().eq_ignore_ascii_case(name);
         match filter.strip_prefix('^') {
             Some(dropped) => dropped.split(',').any(is_ours),

@@ -83,11 +83,7 @@ impl Region {
         access: Access,
         key: u64,
     ) -> Result<Self, CallError> {
-        let key = if domain.offer().modes.provider_keys {
-            0
-        } else {
-            key
-        };
+        let key = if domain.offer().modes.provider_keys { 0 } else { key };
         let (buffer, offset, flags) = (start.cast(), 0, 0);
         // SAFETY: the caller vouches for the memory, and the region holds its domain.
         let fid = unsafe {
@@ -99,12 +95,7 @@ impl Region {
                 )
             })
         }?;
-        Ok(Self {
-            fid,
-            domain: domain.clone(),
-            start,
-            len,
-        })
+        Ok(Self { fid, domain: domain.clone(), start, len })
     }
 
     /// Names `range` of the region for posting. Panics if it is out of bounds.
@@ -123,11 +114,7 @@ impl Region {
     /// Names the byte at `offset` for peers.
     #[doc(alias = "fi_mr_key")]
     pub fn remote(&self, offset: usize) -> Remote {
-        let base = if self.domain.offer().modes.virtual_addresses {
-            self.start.addr()
-        } else {
-            0
-        };
+        let base = if self.domain.offer().modes.virtual_addresses { self.start.addr() } else { 0 };
         Remote {
             // SAFETY: the region is open.
             key: unsafe { (*self.fid.as_ptr()).key },

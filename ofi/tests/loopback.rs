@@ -29,9 +29,7 @@ struct Side {
 impl Side {
     fn new(fill: u8, remote: Access) -> Self {
         let offers = libfabric().offers(Provider::Tcp).unwrap();
-        let offer = offers
-            .iter()
-            .find(|offer| offer.ip == Some(Ipv4Addr::LOCALHOST.into()));
+        let offer = offers.iter().find(|offer| offer.ip == Some(Ipv4Addr::LOCALHOST.into()));
         let domain = Domain::open(libfabric(), offer.unwrap()).unwrap();
         let mut bytes = vec![fill; LEN];
         let access = remote | Access::MESSAGES | Access::READ_INTO | Access::WRITE_FROM;
@@ -39,12 +37,7 @@ impl Side {
         let region =
             unsafe { Region::register(&domain, bytes.as_mut_ptr(), LEN, access, u64::MAX - 7) };
         let endpoint = Endpoint::open(&domain, DEPTH).unwrap();
-        Self {
-            endpoint,
-            region: region.unwrap(),
-            bytes,
-            done: Vec::new(),
-        }
+        Self { endpoint, region: region.unwrap(), bytes, done: Vec::new() }
     }
 }
 
@@ -94,12 +87,7 @@ fn messages_complete_with_their_tokens_and_lengths() {
     let mut pair = Pair::new(Access::REMOTE_READ);
     for (token, range) in [(10, 0..2000), (11, 2000..4000)] {
         // SAFETY: the ranges are distinct, and left alone until they complete.
-        unsafe {
-            pair.far
-                .endpoint
-                .receive(pair.far.region.local(range), token)
-        }
-        .unwrap();
+        unsafe { pair.far.endpoint.receive(pair.far.region.local(range), token) }.unwrap();
     }
     // SAFETY: the peer is this endpoint's.
     pair.post(|near, peer| unsafe { near.endpoint.inject(peer, b"hello") });
@@ -107,12 +95,7 @@ fn messages_complete_with_their_tokens_and_lengths() {
     pair.post(|near, peer| unsafe { near.endpoint.send(peer, near.region.local(0..1500), 7) });
     assert_eq!(pair.near_completion().token, 7);
     pair.poll_until(|pair| (pair.far.done.len() == 2).then_some(()));
-    let received: Vec<_> = pair
-        .far
-        .done
-        .iter()
-        .map(|done| (done.token, done.result))
-        .collect();
+    let received: Vec<_> = pair.far.done.iter().map(|done| (done.token, done.result)).collect();
     assert_eq!(received, [(10, Ok(5)), (11, Ok(1500))]);
     assert_eq!(pair.far.bytes[..5], *b"hello");
     assert_eq!(pair.far.bytes[2000..3500], [1; 1500]);
@@ -125,15 +108,13 @@ fn reads_and_writes_touch_only_their_range() {
     assert_eq!(remote.key, u64::MAX - 7);
     // SAFETY: the bytes are left alone until the write completes.
     pair.post(|near, peer| unsafe {
-        near.endpoint
-            .write(peer, remote, near.region.local(0..50), 1)
+        near.endpoint.write(peer, remote, near.region.local(0..50), 1)
     });
     assert!(pair.near_completion().result.is_ok());
     let whole = pair.far.region.remote(0);
     // SAFETY: the bytes are left alone until the read completes.
     pair.post(|near, peer| unsafe {
-        near.endpoint
-            .read(peer, whole, near.region.local(0..LEN), 2)
+        near.endpoint.read(peer, whole, near.region.local(0..LEN), 2)
     });
     assert!(pair.near_completion().result.is_ok());
     let mut expected = vec![2; LEN];
@@ -147,8 +128,7 @@ fn a_write_to_readable_memory_fails_and_names_its_call() {
     let remote = pair.far.region.remote(0);
     // SAFETY: the bytes are not written.
     pair.post(|near, peer| unsafe {
-        near.endpoint
-            .write(peer, remote, near.region.local(0..64), 1)
+        near.endpoint.write(peer, remote, near.region.local(0..64), 1)
     });
     let error = pair.near_completion().result.unwrap_err();
     assert!(error.to_string().starts_with("fi_writemsg: "), "{error}");
@@ -168,10 +148,7 @@ fn an_endpoint_is_busy_at_its_depth() {
 fn malformed_addresses_are_refused() {
     let mut side = Side::new(0, Access::REMOTE_READ);
     for address in [&[][..], &[0; 16], &[0xff; 16], &[2; 500]] {
-        assert!(matches!(
-            side.endpoint.add_peer(address),
-            Err(Error::ForeignAddress)
-        ));
+        assert!(matches!(side.endpoint.add_peer(address), Err(Error::ForeignAddress)));
     }
 }
 
@@ -188,11 +165,8 @@ fn a_provider_filter_is_obeyed_and_explained() {
         _ => {
             for filter in ["tcp", "udp"] {
                 let mut again = Command::new(env::current_exe().unwrap());
-                let output = again
-                    .arg("a_provider_filter")
-                    .env("FI_PROVIDER", filter)
-                    .output()
-                    .unwrap();
+                let output =
+                    again.arg("a_provider_filter").env("FI_PROVIDER", filter).output().unwrap();
                 assert!(output.status.success(), "{output:?}");
             }
         }

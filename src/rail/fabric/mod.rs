@@ -42,7 +42,7 @@ const NAP: Duration = Duration::from_millis(1);
 enum Operation {
     Receive(Slot),
     Send(Port, Slot),
-    Read { from: Port, into: Span, token: u64 },
+    Read { from: Port, _into: Span, token: u64 },
 }
 
 pub(crate) struct FabricRail {
@@ -200,7 +200,7 @@ impl Rail for FabricRail {
         route.admit(Traffic::Read, self.endpoint.room())?;
         let source = ofi::Remote { key: source.key, address: source.address };
         let local = region.local(into.offset()..into.offset() + into.len());
-        let key = self.operations.insert(Operation::Read { from, into: into.clone(), token });
+        let key = self.operations.insert(Operation::Read { from, _into: into.clone(), token });
         // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
         // keeps the span until the read is over, and so its block stays registered.
         let answer = unsafe { self.endpoint.read(route.peer, source, local, key.data().as_ffi()) };
