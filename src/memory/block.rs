@@ -1,6 +1,8 @@
 //! Whole allocations: ours or the caller's.
 
 use std::{
+    any::Any,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::NonNull,
     sync::{
@@ -19,7 +21,7 @@ pub(crate) struct Memory {
     len: usize,
     writable: bool,
     file: Option<OwnedFd>,
-    _owner: Arc<dyn Send + Sync>,
+    owner: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: the pointer refers to bytes kept by the owner, which is `Send` and `Sync`. `Memory`
@@ -29,23 +31,32 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub fn mapped(map: MmapRaw, file: Option<OwnedFd>) -> Self {
+    pub fn mapped(map: MmapRaw) -> Self {
         let start = NonNull::new(map.as_mut_ptr()).expect("mappings are not null");
-        Self { start, len: map.len(), writable: true, file, _owner: Arc::new(map) }
+        Self { start, len: map.len(), writable: true, file: None, owner: Arc::new(map) }
+    }
+
+    /// Zeroed memory that other processes can map.
+    #[cfg(target_os = "linux")]
+    pub fn shareable(len: usize) -> std::io::Result<Self> {
+        let file = super::sealed_file(len)?;
+        let map = super::SharedMap::new(file.as_fd())?;
+        let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
+        Ok(Self { start, len, writable: true, file: Some(file), owner: Arc::new(map) })
     }
 
     /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
     pub fn read_only<T: AsRef<[u8]> + Send + Sync + 'static>(owner: T) -> Self {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
-        Self { start: bytes.cast(), len: bytes.len(), writable: false, file: None, _owner: owner }
+        Self { start: bytes.cast(), len: bytes.len(), writable: false, file: None, owner }
     }
 
     /// As [`Self::read_only`], with `borrow` finding the owner's bytes.
     pub fn writable<T: Send + Sync + 'static>(owner: T, borrow: fn(&mut T) -> &mut [u8]) -> Self {
         let mut owner = Arc::new(owner);
         let bytes = NonNull::from(borrow(Arc::get_mut(&mut owner).expect("just made")));
-        Self { start: bytes.cast(), len: bytes.len(), writable: true, file: None, _owner: owner }
+        Self { start: bytes.cast(), len: bytes.len(), writable: true, file: None, owner }
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -64,6 +75,14 @@ impl Memory {
     /// sealed.
     pub fn shareable_file(&self) -> Option<BorrowedFd<'_>> {
         self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Asks for huge pages, for the kind of memory that does not get them by itself.
+    pub(super) fn prefer_huge_pages(&self, range: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = self.owner.downcast_ref::<super::SharedMap>() {
+            map.collapse(range);
+        }
     }
 }
 

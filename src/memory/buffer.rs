@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Block, Memory, Pool};
+use super::{Block, HUGE_PAGE, Memory, Pool};
 
 /// A part of a block that no other buffer overlaps.
 pub(crate) struct Buffer {
@@ -32,6 +32,15 @@ impl Buffer {
     pub fn pointer(&self, range: Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len());
         self.block.memory().as_ptr().wrapping_add(self.range.start + range.start)
+    }
+
+    /// A hint that `range` is about to be written. A large buffer then gets huge pages there; a
+    /// small one does not, so that a small job stays small.
+    pub fn prepare_to_fill(&self, range: Range<usize>) {
+        if self.len() >= HUGE_PAGE / 2 {
+            let start = self.range.start;
+            self.block.memory().prefer_huge_pages(start + range.start..start + range.end);
+        }
     }
 }
 
@@ -68,6 +77,16 @@ impl Span {
 
     pub fn len(&self) -> usize {
         self.range.len()
+    }
+
+    /// The length of the whole buffer that the span is part of.
+    pub fn buffer_len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// See [`Buffer::prepare_to_fill`].
+    pub fn prepare_to_fill(&self) {
+        self.buffer.prepare_to_fill(self.range.clone());
     }
 
     pub fn as_ptr(&self) -> *mut u8 {

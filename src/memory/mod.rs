@@ -10,7 +10,13 @@
 mod block;
 mod buffer;
 mod pool;
+#[cfg(target_os = "linux")]
+mod shared;
 
 pub(crate) use block::{Block, BlockId, Memory, Retired};
 pub(crate) use buffer::{Buffer, Span};
 pub(crate) use pool::{Pool, PoolOptions};
+#[cfg(target_os = "linux")]
+pub(crate) use shared::{SharedMap, sealed_file};
+
+const HUGE_PAGE: usize = 2 << 20;

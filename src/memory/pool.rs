@@ -10,12 +10,11 @@ use std::{
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use super::{Block, BlockId, Buffer, Memory};
+use super::{Block, BlockId, Buffer, HUGE_PAGE, Memory};
 use crate::{Error, Result};
 
 /// A cache line, which also suits every element type and vector unit.
 const ALIGN: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
 /// Arenas grow with the pool, between these sizes, which keeps them few. A registration pins a
 /// whole arena, so the first is small.
 const MIN_ARENA: usize = 32 << 20;
@@ -68,6 +67,7 @@ impl Pool {
 
     pub fn alloc_zeroed(self: &Arc<Self>, len: usize) -> Result<Buffer> {
         let (buffer, dirty) = self.carve(len)?;
+        buffer.prepare_to_fill(0..len);
         // SAFETY: the buffer is new, so nothing else refers to it, and arenas are writable.
         unsafe { buffer.pointer(0..dirty).write_bytes(0, dirty) };
         Ok(buffer)
@@ -119,30 +119,16 @@ impl Pool {
     }
 
     fn map(&self, len: usize) -> io::Result<Memory> {
-        // Private memory is mapped even where it then goes unused: the kernel refuses an absurd
-        // size there, whereas for a memory file it would kill us when the pages are touched.
-        let private = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
         #[cfg(target_os = "linux")]
-        {
-            let file = self.options.shareable.then(|| sealed_file(len)).transpose()?;
-            let map = file.as_ref().map_or(Ok(private), MmapRaw::map_raw)?;
-            // Refused where the system has huge pages off, which costs only speed.
-            _ = map.advise(memmap2::Advice::HugePage);
-            Ok(Memory::mapped(map, file))
+        if self.options.shareable {
+            return Memory::shareable(len);
         }
-        #[cfg(not(target_os = "linux"))]
-        Ok(Memory::mapped(private, None))
+        let map = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
+        // Refused where the system has huge pages off, which costs only speed.
+        #[cfg(target_os = "linux")]
+        map.advise(memmap2::Advice::HugePage).ok();
+        Ok(Memory::mapped(map))
     }
-}
-
-/// An anonymous file whose size nobody can change under those who map it.
-#[cfg(target_os = "linux")]
-fn sealed_file(len: usize) -> io::Result<std::os::fd::OwnedFd> {
-    use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
-    let file = memfd_create("railcast", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    ftruncate(&file, len as u64)?;
-    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
 }
 
 fn padded(len: usize) -> usize {
