@@ -5,6 +5,8 @@
 //! so no peer is ever told where it could write.
 
 mod fabric;
+#[cfg(target_os = "linux")]
+mod shm;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +15,8 @@ use std::{os::fd::BorrowedFd, time::Duration};
 use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
+#[cfg(target_os = "linux")]
+pub(crate) use shm::ShmRail;
 
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

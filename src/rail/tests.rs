@@ -57,7 +57,7 @@ pub(super) struct End<R> {
 }
 
 impl<R: Rail> End<R> {
-    fn new(mut rail: R, peer: &[u8]) -> Self {
+    pub fn new(mut rail: R, peer: &[u8]) -> Self {
         let peer = rail.connect(peer).unwrap();
         Self { rail, peer, messages: Vec::new(), reads: Vec::new(), broken: Vec::new() }
     }
@@ -92,7 +92,7 @@ impl<R: Rail> End<R> {
         true
     }
 
-    fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+    pub fn sleep_until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
         until(|| {
             self.poll();
             done(self) || {
@@ -108,14 +108,14 @@ fn accepted(answer: Result<(), Refusal>) -> bool {
     answer.is_ok()
 }
 
-fn until(mut done: impl FnMut() -> bool) {
+pub(super) fn until(mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
         assert!(start.elapsed() < PATIENCE, "no progress");
     }
 }
 
-fn for_a_while(mut step: impl FnMut()) {
+pub(super) fn for_a_while(mut step: impl FnMut()) {
     let start = Instant::now();
     while start.elapsed() < A_WHILE {
         step();
@@ -151,7 +151,7 @@ pub(super) fn greet<R: Rail>(a: &mut End<R>, b: &mut End<R>) {
 }
 
 /// Bytes that differ with their place and with `seed`.
-fn pattern(seed: usize, len: usize) -> Vec<u8> {
+pub(super) fn pattern(seed: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
     bytes
@@ -165,7 +165,7 @@ pub(super) fn whole(buffer: &Arc<Buffer>) -> Span {
     Span::new(buffer.clone(), 0..buffer.len())
 }
 
-fn contents(buffer: Arc<Buffer>) -> Vec<u8> {
+pub(super) fn contents(buffer: Arc<Buffer>) -> Vec<u8> {
     let buffer = Arc::into_inner(buffer).expect("the rail still holds a span");
     // SAFETY: the buffer is ours alone.
     unsafe { std::slice::from_raw_parts(buffer.pointer(0..buffer.len()), buffer.len()) }.to_vec()
@@ -177,7 +177,7 @@ fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 }
 
 /// Sends full messages until the rail has stayed busy for a while, and returns them.
-fn fill<R: Rail>(end: &mut End<R>) -> Vec<Vec<u8>> {
+pub(super) fn fill<R: Rail>(end: &mut End<R>) -> Vec<Vec<u8>> {
     let (mut sent, mut last) = (Vec::new(), Instant::now());
     let size = end.rail.sizes().message;
     while last.elapsed() < A_WHILE {

@@ -1,0 +1,141 @@
+//! The blocks that two peers have made known to each other.
+//!
+//! A [`Remote`]'s key is a block's id and one bit. With the bit set, the block is a file that the
+//! peer maps, and the address is an offset in it. Otherwise the address is the holder's own.
+
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Weak},
+};
+
+use foldhash::HashMap;
+
+use super::socket::{self, Packet};
+use crate::{
+    memory::{BlockId, Memory, Retired, SharedMap, Span},
+    rail::Remote,
+};
+
+/// Blocks mapped from one peer. Arenas grow to a gigabyte each, so this is far above real use,
+/// and reads from any more are staged.
+const MAX_BORROWED: usize = 4096;
+
+fn key(block: BlockId, is_file: bool) -> u64 {
+    block.0 << 1 | u64::from(is_file)
+}
+
+pub(super) fn is_file(key: u64) -> bool {
+    key & 1 == 1
+}
+
+/// Bytes that stay mapped while this value lives.
+pub(super) struct Held<T> {
+    owner: Arc<T>,
+    offset: usize,
+}
+
+impl<T> Held<T> {
+    fn new(owner: Arc<T>, owner_len: usize, offset: u64, len: usize) -> Option<Self> {
+        let offset = usize::try_from(offset).ok()?;
+        (offset.checked_add(len)? <= owner_len).then_some(Self { owner, offset })
+    }
+}
+
+impl Held<Memory> {
+    pub fn as_ptr(&self) -> *const u8 {
+        self.owner.as_ptr().wrapping_add(self.offset)
+    }
+}
+
+impl Held<SharedMap> {
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.owner.as_ptr().wrapping_add(self.offset)
+    }
+}
+
+/// Our blocks that one peer has been told of.
+pub(super) struct Lent {
+    blocks: HashMap<u64, Weak<Memory>>,
+    /// Keys of files whose sharing or retirement has yet to be sent.
+    unsent: VecDeque<u64>,
+    retired: Arc<Retired>,
+}
+
+impl Lent {
+    pub fn new(retired: &Arc<Retired>) -> Self {
+        Self { blocks: HashMap::default(), unsent: VecDeque::new(), retired: retired.clone() }
+    }
+
+    pub fn lend(&mut self, span: &Span) -> Remote {
+        let block = span.block();
+        let key = key(block.id(), block.memory().shareable_file().is_some());
+        self.blocks.entry(key).or_insert_with(|| {
+            block.watch(&self.retired);
+            self.unsent.extend(is_file(key).then_some(key));
+            Arc::downgrade(block.memory())
+        });
+        let address = if is_file(key) { span.offset() } else { span.as_ptr().addr() };
+        Remote { key, address: address as u64 }
+    }
+
+    pub fn retire(&mut self, block: BlockId) {
+        self.blocks.remove(&key(block, false));
+        if self.blocks.remove(&key(block, true)).is_some() {
+            self.unsent.push_back(key(block, true));
+        }
+    }
+
+    /// Finds `len` bytes that the peer asks for, if they lie within a block that it was told of.
+    pub fn find(&self, place: Remote, len: usize) -> Option<Held<Memory>> {
+        let memory = self.blocks.get(&place.key)?.upgrade()?;
+        let base = if is_file(place.key) { 0 } else { memory.as_ptr().addr() as u64 };
+        let memory_len = memory.len();
+        Held::new(memory, memory_len, place.address.checked_sub(base)?, len)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Sends as much as the socket will take.
+    pub fn flush(&mut self, socket: BorrowedFd<'_>) {
+        while let Some(&key) = self.unsent.front() {
+            let memory = self.blocks.get(&key).and_then(Weak::upgrade);
+            let file = memory.as_deref().and_then(Memory::shareable_file);
+            let packet =
+                if file.is_some() { Packet::Share { key } } else { Packet::Retire { key } };
+            if socket::send(socket, &packet, file).is_err() {
+                break;
+            }
+            self.unsent.pop_front();
+        }
+    }
+}
+
+/// One peer's blocks that we have mapped.
+#[derive(Default)]
+pub(super) struct Borrowed {
+    maps: HashMap<u64, Arc<SharedMap>>,
+}
+
+impl Borrowed {
+    /// A block that cannot be mapped stays unknown, so reads from it are staged.
+    pub fn map(&mut self, key: u64, file: OwnedFd) {
+        if self.maps.len() < MAX_BORROWED {
+            match SharedMap::new(file.as_fd()) {
+                Ok(map) => _ = self.maps.insert(key, Arc::new(map)),
+                Err(error) => tracing::warn!("cannot map a peer's memory: {error}"),
+            }
+        }
+    }
+
+    pub fn unmap(&mut self, key: u64) {
+        self.maps.remove(&key);
+    }
+
+    pub fn find(&self, place: Remote, len: usize) -> Option<Held<SharedMap>> {
+        let map = self.maps.get(&place.key)?;
+        Held::new(map.clone(), map.len(), place.address, len)
+    }
+}

@@ -1,0 +1,128 @@
+//! Where a reader posts its reads, so that the holder of the bytes can copy some pieces too.
+//!
+//! Whoever clears a piece's bit copies that piece. The reader works from the front and the holder
+//! from the back, and the reader waits only for pieces that the holder has claimed. It cannot take
+//! those back, since a frozen holder may wake at any time and finish its copy.
+
+use std::{
+    ops::Range,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    },
+};
+
+use crossbeam::utils::CachePadded;
+
+use crate::rail::Remote;
+
+/// About 10 µs of copying: long beside a claim or a system call, short beside a chunk.
+pub(super) const PIECE: usize = 128 << 10;
+pub(super) const MAX_READ: usize = PIECE * Pieces::BITS as usize;
+/// Reads in progress from one peer. Their tickets fill a cache line, which is all that an idle
+/// holder has to watch.
+pub(super) const SLOTS: usize = 8;
+
+/// A set of the pieces of one read, a bit for each.
+pub(super) type Pieces = u8;
+
+pub(super) fn all_pieces(len: usize) -> Pieces {
+    ((1u32 << len.div_ceil(PIECE)) - 1) as Pieces
+}
+
+/// The bytes of one piece of a read of `len` bytes.
+pub(super) fn piece_range(piece: u32, len: usize) -> Range<usize> {
+    let start = piece as usize * PIECE;
+    start.min(len)..(start + PIECE).min(len)
+}
+
+/// A read, in terms that the holder can follow.
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    pub source: Remote,
+    pub target: Remote,
+    pub len: usize,
+    /// Whether to write around the cache.
+    pub stream: bool,
+}
+
+/// An unclaimed piece as the holder saw it. The order may be torn, but then the claim fails.
+pub(super) struct Opening {
+    pub order: Order,
+    pub piece: u32,
+    slot: usize,
+    ticket: u64,
+}
+
+#[repr(C)]
+pub(super) struct Board {
+    /// For each slot, a serial number that never recurs and, below it, the unclaimed pieces.
+    tickets: CachePadded<[AtomicU64; SLOTS]>,
+    slots: [CachePadded<Slot>; SLOTS],
+}
+
+#[repr(C)]
+struct Slot {
+    order: [AtomicU64; 6],
+    finished_by_holder: AtomicU64,
+}
+
+/// The reader's half.
+impl Board {
+    /// Every piece of the slot's last read must have been finished or withdrawn.
+    pub fn post(&self, slot: usize, serial: u64, order: Order, open: Pieces) {
+        let Order { source, target, len, stream } = order;
+        let words =
+            [source.key, source.address, target.key, target.address, len as u64, stream.into()];
+        for (field, word) in self.slots[slot].order.iter().zip(words) {
+            field.store(word, Relaxed);
+        }
+        self.slots[slot].finished_by_holder.store(0, Relaxed);
+        // Release: publishes the stores above, and ends our own use of the target's bytes.
+        self.tickets[slot].store(serial << Pieces::BITS | u64::from(open), Release);
+    }
+
+    /// Closes `pieces` to the holder, and returns those that it had not claimed.
+    pub fn take(&self, slot: usize, pieces: Pieces) -> Pieces {
+        // Relaxed: this only settles who copies.
+        self.tickets[slot].fetch_and(!u64::from(pieces), Relaxed) as Pieces & pieces
+    }
+
+    pub fn finished_by_holder(&self, slot: usize) -> Pieces {
+        // Acquire: pairs with `finish`.
+        self.slots[slot].finished_by_holder.load(Acquire) as Pieces
+    }
+}
+
+/// The holder's half.
+impl Board {
+    /// The last open piece of the newest read, which is the one the reader would reach last.
+    pub fn opening(&self) -> Option<Opening> {
+        // Acquire: pairs with `post`.
+        let tickets = self.tickets.iter().map(|ticket| ticket.load(Acquire)).zip(0..);
+        let (ticket, slot) = tickets.filter(|&(ticket, _)| ticket as Pieces != 0).max()?;
+        let [source_key, source_address, target_key, target_address, len, stream] =
+            self.slots[slot].order.each_ref().map(|field| field.load(Relaxed));
+        let order = Order {
+            source: Remote { key: source_key, address: source_address },
+            target: Remote { key: target_key, address: target_address },
+            len: len as usize,
+            stream: stream != 0,
+        };
+        Some(Opening { order, piece: (ticket as Pieces).ilog2(), slot, ticket })
+    }
+
+    /// Succeeds only if the ticket has not changed, which proves that the order was read whole.
+    pub fn claim(&self, opening: &Opening) -> bool {
+        let claimed = opening.ticket & !(1 << opening.piece);
+        // AcqRel: the order is loaded before this, and the piece is written after.
+        self.tickets[opening.slot]
+            .compare_exchange(opening.ticket, claimed, AcqRel, Relaxed)
+            .is_ok()
+    }
+
+    pub fn finish(&self, opening: &Opening) {
+        // Release: publishes the piece's bytes, and that we will write no more of them.
+        self.slots[opening.slot].finished_by_holder.fetch_or(1 << opening.piece, Release);
+    }
+}

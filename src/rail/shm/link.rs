@@ -1,0 +1,341 @@
+//! Everything between this rail and one peer that it has shaken hands with.
+
+use std::{mem::ManuallyDrop, os::fd::AsFd, thread, time::Duration};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::{Shutdown, shutdown},
+};
+
+use super::{
+    blocks::{Borrowed, Held, Lent, is_file},
+    board::{MAX_READ, Opening, PIECE, piece_range},
+    copy::copy,
+    poller::{Poller, Source, Watched},
+    process::{Mark, Process},
+    reads::{Origin, Read, Reads},
+    ring::{Corrupt, MAX_MESSAGE, Reader, Writer},
+    segment::{NEWS, ROOM, Segment},
+    socket::{self, Packet, Received},
+};
+use crate::{
+    memory::{BlockId, Memory, SharedMap, Span},
+    rail::{Event, Port, Refusal, Remote},
+};
+
+/// A shorter read is over before the holder could have learnt of it.
+const MIN_SHARED_READ: usize = 16 << 10;
+/// More than a socket holds by default, so that one pass finds every descriptor already sent.
+const MAX_PACKETS: usize = 1024;
+/// How often quarantine is checked. Only memory waits on this.
+const QUARANTINE_CHECK: Duration = Duration::from_millis(20);
+
+const CORRUPT: &str = "its shared memory is corrupt";
+const REVOKED: &str = "it withdrew the memory that we were reading";
+
+pub(super) struct Link {
+    pub socket: Watched,
+    pub segment: Segment,
+    process: Process,
+    exit: Option<Watched>,
+    writer: Writer,
+    reader: Reader,
+    /// The length of the last message, if there was no room for it.
+    refused_len: Option<usize>,
+    /// Whether a read was refused because the peer had not settled.
+    awaits_settling: bool,
+    lent: Lent,
+    borrowed: Borrowed,
+    reads: Reads,
+    abandoned: bool,
+    /// Why the link must end. Calls are `Busy` until the next turn has delivered the peer's last
+    /// messages and reported this.
+    fault: Option<String>,
+}
+
+impl Link {
+    pub fn new(socket: Watched, segment: Segment, lent: Lent, mark: Mark) -> Self {
+        segment.ours().set_mark(mark);
+        let mut link = Self {
+            process: Process::behind(socket.as_fd()),
+            socket,
+            segment,
+            exit: None,
+            writer: Writer::default(),
+            reader: Reader::default(),
+            refused_len: None,
+            awaits_settling: false,
+            lent,
+            borrowed: Borrowed::default(),
+            reads: Reads::default(),
+            abandoned: false,
+            fault: None,
+        };
+        link.flush();
+        link
+    }
+
+    /// Where the kernel will not tell of the exit, the socket's closing still does.
+    pub fn watch_exit(&mut self, poller: &Poller, port: Port) {
+        let exit = self.process.watch_exit();
+        self.exit = exit.and_then(|exit| poller.watch(exit, Source::Peer(port)).ok());
+    }
+
+    pub fn send(&mut self, message: &[u8]) -> Result<(), Refusal> {
+        match self.writer.push(&self.segment.ours().ring, message) {
+            Ok(true) => {
+                self.refused_len = None;
+                self.wake_peer(NEWS);
+                return Ok(());
+            }
+            Ok(false) => self.refused_len = Some(message.len()),
+            Err(Corrupt) => self.fail(CORRUPT),
+        }
+        Err(Refusal::Busy)
+    }
+
+    pub fn lend(&mut self, span: &Span) -> Remote {
+        let remote = self.lent.lend(span);
+        self.flush_if_needed();
+        remote
+    }
+
+    pub fn retire(&mut self, block: BlockId) {
+        self.lent.retire(block);
+        self.flush_if_needed();
+    }
+
+    pub fn read(&mut self, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        assert!(into.len() <= MAX_READ);
+        if self.abandoned {
+            return Err(Refusal::Broken("it has been given up on".into()));
+        }
+        if self.segment.theirs().has_revoked() {
+            self.fail(REVOKED);
+        }
+        if self.fault.is_some() || self.reads.is_full() {
+            return Err(Refusal::Busy);
+        }
+        // Loaded first: if the peer had settled before we looked, then waiting would not help.
+        let settled = self.segment.theirs().is_settled();
+        let origin = self.locate(source, into.len());
+        let Some(read) = origin.and_then(|origin| Read::start(origin, into, token).ok()) else {
+            self.awaits_settling = !settled;
+            return Err(if settled { Refusal::Unsuitable } else { Refusal::Busy });
+        };
+        let shareable = into.block().memory().shareable_file().is_some();
+        if shareable && into.len() >= MIN_SHARED_READ && read.has_pieces_left() {
+            let target = self.lend(into);
+            self.reads.post(read, &self.segment.ours().board, source, target);
+        } else {
+            self.reads.push(read);
+        }
+        Ok(())
+    }
+
+    fn locate(&mut self, source: Remote, len: usize) -> Option<Origin> {
+        if !is_file(source.key) {
+            let mark = self.segment.theirs().mark();
+            return Some(Origin::Private { process: self.process, mark, address: source.address });
+        }
+        let mapped = self.borrowed.find(source, len).or_else(|| {
+            // The message that named the block has overtaken its descriptor.
+            self.receive_packets();
+            self.borrowed.find(source, len)
+        });
+        mapped.map(Origin::Mapped)
+    }
+
+    /// Stops all copying in both directions. Messages still pass.
+    pub fn abandon(&mut self) {
+        self.abandoned = true;
+        self.segment.ours().revoke();
+        self.reads.withdraw(&self.segment.ours().board);
+        self.borrowed = Borrowed::default();
+    }
+
+    /// Delivers messages, then copies up to a chunk. Returns the bytes moved, or why the link must
+    /// be closed.
+    pub fn turn(
+        &mut self,
+        inbox: &mut [u8; MAX_MESSAGE],
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<usize, String> {
+        let ring = &self.segment.theirs().ring;
+        let received = self.reader.drain(ring, inbox, |message| on_event(Event::Message(message)));
+        let received = received.map_err(|Corrupt| CORRUPT)?;
+        if let Some(fault) = self.fault.take() {
+            return Err(fault);
+        }
+        if received > 0 {
+            self.wake_peer(ROOM);
+        }
+        let copied = match self.advance_reads(on_event) {
+            0 => self.help(),
+            copied => copied,
+        };
+        Ok(received + copied)
+    }
+
+    fn advance_reads(&mut self, on_event: &mut dyn FnMut(Event<'_>)) -> usize {
+        if self.reads.is_empty() {
+            return 0;
+        }
+        let board = &self.segment.ours().board;
+        let copied = self.reads.advance(board).unwrap_or_else(|error| {
+            self.fault = Some(format!("cannot read its memory: {error}"));
+            0
+        });
+        while let Some(token) = self.reads.pop_over(board) {
+            if self.segment.theirs().has_revoked() {
+                self.fault.get_or_insert_with(|| REVOKED.into());
+            }
+            if self.fault.is_none() && !self.abandoned {
+                on_event(Event::Read(token));
+            }
+        }
+        copied
+    }
+
+    /// Copies pieces of the peer's reads from us, and returns the bytes copied.
+    fn help(&mut self) -> usize {
+        let board = &self.segment.theirs().board;
+        let mut copied = 0;
+        for _ in 0..MAX_READ / PIECE {
+            let Some((opening, from, to)) = self.next_piece() else { break };
+            if board.claim(&opening) {
+                let range = piece_range(opening.piece, opening.order.len);
+                let (start, len) = (range.start, range.len());
+                // SAFETY: the range is within the order, which is within both mappings, and the
+                // target is a mapping of its own. The peer keeps it for us until we finish.
+                unsafe {
+                    copy(
+                        from.as_ptr().add(start),
+                        to.as_ptr().add(start),
+                        len,
+                        opening.order.stream,
+                    );
+                }
+                board.finish(&opening);
+                self.wake_peer(NEWS);
+                copied += len;
+            }
+        }
+        copied
+    }
+
+    /// A piece that we could copy. One that names unknown memory is left to the reader.
+    fn next_piece(&self) -> Option<(Opening, Held<Memory>, Held<SharedMap>)> {
+        let opening = self.segment.theirs().board.opening()?;
+        let to = self.borrowed.find(opening.order.target, opening.order.len)?;
+        let from = self.lent.find(opening.order.source, opening.order.len)?;
+        Some((opening, from, to))
+    }
+
+    /// Handles whatever made one of this link's descriptors readable.
+    pub fn attend(&mut self) {
+        if !self.receive_packets() && self.has_stopped() {
+            self.fail("its process has exited");
+        }
+    }
+
+    /// Returns whether there were any.
+    fn receive_packets(&mut self) -> bool {
+        for count in 0..MAX_PACKETS {
+            match socket::receive(&self.socket) {
+                Received::Packet(Packet::Share { key }, Some(file)) if !self.abandoned => {
+                    self.borrowed.map(key, file);
+                }
+                Received::Packet(Packet::Retire { key }, _) => self.borrowed.unmap(key),
+                Received::Packet(Packet::Share { .. } | Packet::Bell, _) => {}
+                Received::Nothing => return count > 0,
+                Received::Packet(..) | Received::Garbage => self.fail("it sent a bad packet"),
+                Received::Closed => self.fail("it closed its connection"),
+            }
+            if self.fault.is_some() {
+                break;
+            }
+        }
+        true
+    }
+
+    /// Whether [`Self::flush_if_needed`] must be tried again after a while.
+    pub fn is_stalled(&self) -> bool {
+        self.lent.has_unsent() && !self.abandoned
+    }
+
+    pub fn flush_if_needed(&mut self) {
+        if self.is_stalled() {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        self.lent.flush(self.socket.as_fd());
+        self.segment.ours().set_settled(!self.lent.has_unsent());
+        if !self.lent.has_unsent() {
+            self.wake_peer(NEWS);
+        }
+    }
+
+    /// Asks the peer to wake us, and returns whether there is nothing to do until it does.
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        let (ours, theirs) = (self.segment.ours(), self.segment.theirs());
+        ours.ask_to_be_woken(if self.refused_len.is_some() { NEWS | ROOM } else { NEWS });
+        let mut still_full = |len| matches!(self.writer.has_room(&ours.ring, len), Ok(false));
+        let may_send = self.refused_len.take_if(|&mut len| !still_full(len)).is_some();
+        let may_read = self.awaits_settling && theirs.is_settled();
+        self.awaits_settling &= !may_read;
+        !(may_send
+            || may_read
+            || self.fault.is_some()
+            || self.reader.has_messages(&theirs.ring)
+            || self.reads.has_work(&ours.board)
+            || self.next_piece().is_some())
+    }
+
+    fn wake_peer(&self, reason: u32) {
+        if self.segment.theirs().take_wake_request(reason) {
+            // If the socket is full then the peer has reason enough to wake.
+            _ = socket::send(&self.socket, &Packet::Bell, None);
+        }
+    }
+
+    fn fail(&mut self, reason: &str) {
+        self.fault.get_or_insert_with(|| reason.into());
+    }
+
+    /// Whether the peer is certain to copy no more: it has exited, or closed its end, which it
+    /// does only between copies.
+    fn has_stopped(&self) -> bool {
+        let mut signs = vec![PollFd::new(&self.socket, PollFlags::RDHUP)];
+        signs.extend(self.exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
+        poll(&mut signs, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Whether every withdrawn read's span can be let go.
+    fn is_quiet(&mut self) -> bool {
+        self.reads.withdraw(&self.segment.ours().board);
+        self.reads.is_empty() || self.has_stopped()
+    }
+
+    /// Ends the link. The peer's mapping of our memory outlives it, and the rail too, so if the
+    /// peer is in the middle of a piece then a thread keeps the spans until it finishes or dies.
+    pub fn close(mut self: Box<Self>) {
+        self.abandon();
+        // Unlike closing, this reaches the peer while a forked child has a copy of the socket.
+        _ = shutdown(&self.socket, Shutdown::Write);
+        if self.is_quiet() {
+            return;
+        }
+        self.exit.iter().chain([&self.socket]).for_each(Watched::unwatch);
+        // If there is no thread to be had, the spans are leaked.
+        let mut link = ManuallyDrop::new(self);
+        _ = thread::Builder::new().name("railcast-quarantine".into()).spawn(move || {
+            while !link.is_quiet() {
+                thread::sleep(QUARANTINE_CHECK);
+            }
+            drop(ManuallyDrop::into_inner(link));
+        });
+    }
+}

@@ -1,0 +1,358 @@
+//! The same-host rail: messages through rings in shared memory, and reads by one copy.
+//!
+//! A pair of peers shares one [`segment`] and one [`socket`], made on first use by a
+//! [`handshake`]. The socket carries only descriptors, wake-ups and the news of a death. No lock
+//! is shared, and nothing that a peer writes is believed unchecked. `docs/same-host.md` has more.
+
+mod blocks;
+mod board;
+mod copy;
+mod handshake;
+mod link;
+mod poller;
+mod process;
+mod reads;
+mod ring;
+mod segment;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::VecDeque, io, mem, os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use indexmap::IndexMap;
+use rustix::io::Errno;
+
+use self::{
+    blocks::Lent,
+    board::MAX_READ,
+    handshake::{Credentials, Dial, Door},
+    link::Link,
+    poller::{Poller, Source, Watched},
+    process::MarkPage,
+    ring::MAX_MESSAGE,
+    segment::Segment,
+    socket::{Name, Packet},
+};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use crate::{
+    fork::Generation,
+    memory::{Retired, Span},
+};
+
+/// How long to wait on what no descriptor reports, such as a full backlog. It is rare, and this
+/// keeps a sleeper's cost under 1% of a core.
+const RETRY: Duration = Duration::from_millis(10);
+
+pub(crate) struct ShmRail {
+    name: Name,
+    /// The listener, until [`Self::admit`] makes a door of it.
+    listener: Option<OwnedFd>,
+    door: Option<Door>,
+    poller: Poller,
+    /// A port is an index here.
+    peers: IndexMap<Name, Peer>,
+    /// The peers that are not gone, in the order of their next turns.
+    live: VecDeque<Port>,
+    unreported: Vec<(Port, String)>,
+    retired: Arc<Retired>,
+    inbox: Box<[u8; MAX_MESSAGE]>,
+    mark_page: MarkPage,
+    generation: Generation,
+}
+
+struct Peer {
+    state: State,
+    /// Whether `connect` has returned its port. Until then, no event may name that.
+    known: bool,
+}
+
+enum State {
+    Dialling { dial: Dial, lent: Lent, abandoned: bool },
+    Linked(Box<Link>),
+    Gone(String),
+}
+
+impl ShmRail {
+    /// The rail can be probed from now on, but answers nobody before [`Self::admit`].
+    pub fn open() -> io::Result<Self> {
+        let mut name = Name([0; 16]);
+        getrandom::fill(&mut name.0)?;
+        Ok(Self {
+            name,
+            listener: Some(socket::listen(name)?),
+            door: None,
+            poller: Poller::new()?,
+            peers: IndexMap::new(),
+            live: VecDeque::new(),
+            unreported: Vec::new(),
+            retired: Arc::default(),
+            inbox: Box::new([0; MAX_MESSAGE]),
+            mark_page: MarkPage::new()?,
+            generation: Generation::current(),
+        })
+    }
+
+    /// Starts to accept, and allows connecting to, rails that have the same key. Call it once.
+    pub fn admit(&mut self, job_key: [u8; 32]) -> io::Result<()> {
+        let listener = self.listener.take().expect("a rail is given one key");
+        let listener = self.poller.watch(listener, Source::Door)?;
+        self.door = Some(Door::new(Credentials { name: self.name, job_key }, listener));
+        Ok(())
+    }
+
+    /// Finds whether this process can reach the rail at `address`, which need not be polling.
+    pub fn probe(address: &[u8]) -> Result<(), String> {
+        match socket::connect(Name::parse(address)?) {
+            // Only a listener has a backlog to be full.
+            Ok(_) | Err(Errno::AGAIN) => Ok(()),
+            Err(Errno::CONNREFUSED) => {
+                Err("its Unix socket is not in this network namespace, or it has exited".into())
+            }
+            Err(error) => Err(format!("cannot connect to its Unix socket: {error}")),
+        }
+    }
+
+    fn state(&mut self, port: Port) -> &mut State {
+        &mut self.peers[port.0 as usize].state
+    }
+
+    /// Finds a peer, or adds it as one that is yet to be dialled.
+    fn port_of(&mut self, name: Name) -> Port {
+        let entry = self.peers.entry(name);
+        let port = Port(entry.index() as u32);
+        entry.or_insert_with(|| {
+            self.live.push_back(port);
+            let (dial, lent) = (Dial::default(), Lent::new(&self.retired));
+            Peer { state: State::Dialling { dial, lent, abandoned: false }, known: false }
+        });
+        port
+    }
+
+    /// The link to a peer, for a call that needs one.
+    fn link(&mut self, port: Port) -> Result<&mut Link, Refusal> {
+        match &mut self.peers[port.0 as usize].state {
+            State::Linked(link) => Ok(link),
+            State::Gone(reason) => Err(Refusal::Broken(reason.clone())),
+            State::Dialling { .. } => {
+                self.poller.look_soon();
+                Err(Refusal::Busy)
+            }
+        }
+    }
+
+    fn look_at_sockets(&mut self) {
+        for source in self.poller.look() {
+            match source {
+                Source::Latch => {}
+                Source::Door => self.answer_door(),
+                Source::Peer(port) => match self.state(port) {
+                    State::Linked(link) => link.attend(),
+                    _ => self.advance_dial(port),
+                },
+            }
+        }
+        // Backwards, because a dial that fails leaves the list.
+        for index in (0..self.live.len()).rev() {
+            let port = self.live[index];
+            match self.state(port) {
+                State::Linked(link) => link.flush_if_needed(),
+                State::Dialling { dial, .. } if dial.is_stalled() => self.advance_dial(port),
+                _ => {}
+            }
+        }
+    }
+
+    fn answer_door(&mut self) {
+        let Some(door) = &mut self.door else { return };
+        let credentials = door.credentials;
+        for (name, socket) in door.answer(&self.poller) {
+            let crossed = self.peers.contains_key(&name);
+            let port = self.port_of(name);
+            match self.state(port) {
+                State::Dialling { .. } => {}
+                State::Linked(_) | State::Gone(_) => {
+                    _ = socket::send(&socket, &Packet::Refused, None);
+                    continue;
+                }
+            }
+            // When both ends dial at once, the lower name's dial wins.
+            if crossed && self.name < name {
+                continue;
+            }
+            let assigned = socket.reassign(Source::Peer(port));
+            match assigned.and_then(|()| credentials.welcome(name, &socket)) {
+                Ok(segment) => self.establish(port, socket, segment),
+                Err(error) => self.lose(port, format!("cannot share memory with it: {error}")),
+            }
+        }
+    }
+
+    fn advance_dial(&mut self, port: Port) {
+        let (&name, peer) = self.peers.get_index_mut(port.0 as usize).expect("a port of this rail");
+        let (State::Dialling { dial, .. }, Some(door)) = (&mut peer.state, &self.door) else {
+            return;
+        };
+        match dial.advance(&door.credentials, (name, port), &self.poller) {
+            Ok(Some((socket, segment))) => self.establish(port, socket, segment),
+            Ok(None) => {}
+            Err(reason) => self.lose(port, reason),
+        }
+    }
+
+    fn establish(&mut self, port: Port, socket: Watched, segment: Segment) {
+        let state = mem::replace(self.state(port), State::Gone(String::new()));
+        let State::Dialling { lent, abandoned, .. } = state else { unreachable!("linked twice") };
+        let mut link = Box::new(Link::new(socket, segment, lent, self.mark_page.mark));
+        link.watch_exit(&self.poller, port);
+        if abandoned {
+            link.abandon();
+        }
+        *self.state(port) = State::Linked(link);
+    }
+
+    fn lose(&mut self, port: Port, reason: String) {
+        self.live.retain(|&other| other != port);
+        let peer = &mut self.peers[port.0 as usize];
+        if peer.known {
+            self.unreported.push((port, reason.clone()));
+        }
+        if let State::Linked(link) = mem::replace(&mut peer.state, State::Gone(reason)) {
+            link.close();
+        }
+    }
+
+    fn forget_retired_blocks(&mut self) {
+        while let Some(block) = self.retired.pop() {
+            for port in &self.live {
+                match &mut self.peers[port.0 as usize].state {
+                    State::Dialling { lent, .. } => lent.retire(block),
+                    State::Linked(link) => link.retire(block),
+                    State::Gone(_) => {}
+                }
+            }
+        }
+    }
+
+    /// Gives each link a turn, until a chunk's worth has moved. The next call goes on from there.
+    fn take_turns(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        let mut moved = 0;
+        for (index, &port) in self.live.iter().enumerate() {
+            let State::Linked(link) = &mut self.peers[port.0 as usize].state else { continue };
+            match link.turn(&mut self.inbox, on_event) {
+                Ok(bytes) => moved += bytes,
+                Err(reason) => return self.lose(port, reason),
+            }
+            if moved >= MAX_READ {
+                return self.live.rotate_left(index + 1);
+            }
+        }
+    }
+}
+
+impl Rail for ShmRail {
+    fn sizes(&self) -> Sizes {
+        Sizes { message: MAX_MESSAGE, chunk: MAX_READ }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.name.0.to_vec()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
+        let name = Name::parse(address)?;
+        if self.door.is_none() {
+            return Err("the same-host rail has not been given the job's key".into());
+        }
+        if name == self.name {
+            return Err("the same-host rail cannot connect to itself".into());
+        }
+        let port = self.port_of(name);
+        let peer = &mut self.peers[port.0 as usize];
+        peer.known = true;
+        match &peer.state {
+            State::Gone(reason) => self.unreported.push((port, reason.clone())),
+            _ => self.advance_dial(port),
+        }
+        self.poller.rouse();
+        Ok(port)
+    }
+
+    fn abandon(&mut self, port: Port) {
+        match self.state(port) {
+            State::Dialling { abandoned, .. } => *abandoned = true,
+            State::Linked(link) => link.abandon(),
+            State::Gone(_) => {}
+        }
+    }
+
+    fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
+        // A sleeper has not asked to be woken for room in this ring.
+        self.link(to)?.send(message).inspect_err(|_| self.poller.rouse())
+    }
+
+    fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote> {
+        match self.state(reader) {
+            State::Dialling { lent, .. } => Some(lent.lend(span)),
+            State::Linked(link) => Some(link.lend(span)),
+            State::Gone(_) => None,
+        }
+    }
+
+    fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        // The copying is done by polls.
+        self.poller.rouse();
+        self.link(from)?.read(source, into, token)
+    }
+
+    fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        if self.poller.is_time_to_look() {
+            self.forget_retired_blocks();
+            self.look_at_sockets();
+        }
+        self.take_turns(on_event);
+        while let Some((port, reason)) = self.unreported.pop() {
+            on_event(Event::Broken(port, reason));
+        }
+    }
+
+    /// The peer can read its ring after we are gone.
+    fn is_sending(&self, _port: Port) -> bool {
+        false
+    }
+
+    fn rest(&mut self) -> Rest<'_> {
+        self.forget_retired_blocks();
+        let mut idle = self.unreported.is_empty();
+        let mut stalled = self.door.as_ref().is_some_and(|door| door.jammed);
+        for port in &self.live {
+            match &mut self.peers[port.0 as usize].state {
+                State::Dialling { dial, .. } => stalled |= dial.is_stalled(),
+                State::Linked(link) => {
+                    idle = idle && link.prepare_to_sleep();
+                    stalled |= link.is_stalled();
+                }
+                State::Gone(_) => {}
+            }
+        }
+        if !idle {
+            return Rest::NotYet;
+        }
+        self.poller.look_soon();
+        if stalled { Rest::For(RETRY) } else { Rest::Until(self.poller.prepare_to_sleep()) }
+    }
+}
+
+impl Drop for ShmRail {
+    fn drop(&mut self) {
+        // In a forked child, the sockets and segments are still in use by the parent.
+        if self.generation.check().is_ok() {
+            self.door.iter().for_each(Door::close);
+            for (_, peer) in self.peers.drain(..) {
+                if let State::Linked(link) = peer.state {
+                    link.close();
+                }
+            }
+        }
+    }
+}

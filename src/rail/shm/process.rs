@@ -1,0 +1,81 @@
+//! The process at the other end of a socket: its private memory, and its exit.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    ptr,
+};
+
+use memmap2::MmapMut;
+use rustix::{
+    mm::{Advice, madvise},
+    process::{Pid, PidfdFlags, pidfd_open},
+};
+
+/// A random word at a known address of one process. Process ids recur and `exec` replaces memory,
+/// so a copy counts only if the same call also finds this word.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    pub address: u64,
+    pub value: u64,
+}
+
+/// Keeps this process's [`Mark`].
+pub(super) struct MarkPage {
+    pub mark: Mark,
+    _page: MmapMut,
+}
+
+impl MarkPage {
+    pub fn new() -> io::Result<Self> {
+        let value = getrandom::u64()?;
+        let mut page = MmapMut::map_anon(size_of_val(&value))?;
+        page.copy_from_slice(&value.to_ne_bytes());
+        // So that a descendant cannot pass for us. Without it, one would still need our own id.
+        // SAFETY: the page is ours, and this changes it only in a child, which never reads it.
+        _ = unsafe { madvise(page.as_mut_ptr().cast(), page.len(), Advice::LinuxWipeOnFork) };
+        Ok(Self { mark: Mark { address: page.as_ptr().addr() as u64, value }, _page: page })
+    }
+}
+
+/// A peer's id as this PID namespace sees it, if it sees the peer at all.
+#[derive(Clone, Copy)]
+pub(super) struct Process(Option<Pid>);
+
+impl Process {
+    pub fn behind(socket: BorrowedFd<'_>) -> Self {
+        // Not rustix's call, whose type cannot hold the 0 of a peer outside our namespace.
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: `value` has room for `len` bytes. A failure leaves the id at 0.
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
+        Self(Pid::from_raw(peer.pid))
+    }
+
+    /// A descriptor that becomes readable when the process exits, even if a forked child keeps
+    /// its sockets open. It never does so too early: an id is reused only after that exit.
+    pub fn watch_exit(self) -> Option<OwnedFd> {
+        pidfd_open(self.0?, PidfdFlags::empty()).ok()
+    }
+
+    /// Copies `len` bytes from `address` in the process.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be valid for writes of `len` bytes.
+    pub unsafe fn read(self, mark: Mark, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
+        let pid = self.0.ok_or(io::ErrorKind::NotFound)?.as_raw_pid();
+        let mut found = 0u64;
+        let part = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
+        let remote = |address: u64, len| part(ptr::without_provenance_mut(address as usize), len);
+        let local = [part(to, len), part((&raw mut found).cast(), size_of::<u64>())];
+        let remote = [remote(address, len), remote(mark.address, size_of::<u64>())];
+        // SAFETY: both local parts are writable, and the kernel checks the remote ones.
+        match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
+            -1 => Err(io::Error::last_os_error()),
+            copied if copied as usize == len + size_of::<u64>() && found == mark.value => Ok(()),
+            _ => Err(io::Error::other("the memory is gone")),
+        }
+    }
+}

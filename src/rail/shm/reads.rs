@@ -1,0 +1,155 @@
+//! Our reads from one peer, copied a piece at a time.
+
+use std::io;
+
+use smallvec::SmallVec;
+
+use super::{
+    blocks::Held,
+    board::{Board, Order, Pieces, SLOTS, all_pieces, piece_range},
+    copy::{copy, should_stream},
+    process::{Mark, Process},
+};
+use crate::{
+    memory::{SharedMap, Span},
+    rail::Remote,
+};
+
+/// Where a read's bytes are.
+pub(super) enum Origin {
+    Mapped(Held<SharedMap>),
+    Private { process: Process, mark: Mark, address: u64 },
+}
+
+pub(super) struct Read {
+    origin: Origin,
+    into: Span,
+    token: u64,
+    /// Where it is posted, if it is.
+    slot: Option<usize>,
+    /// Pieces that we have neither copied nor found to be the holder's.
+    untried: Pieces,
+    claimed_by_holder: Pieces,
+}
+
+impl Read {
+    /// `origin` must have as many bytes as `into`. Only trying shows whether private memory may
+    /// be read, so the first piece of that is copied here.
+    pub fn start(origin: Origin, into: &Span, token: u64) -> io::Result<Self> {
+        into.prepare_to_fill();
+        let untried = all_pieces(into.len());
+        let mut read =
+            Self { origin, into: into.clone(), token, slot: None, untried, claimed_by_holder: 0 };
+        if matches!(read.origin, Origin::Private { .. }) {
+            read.copy_piece(0)?;
+            read.untried &= !1;
+        }
+        Ok(read)
+    }
+
+    pub fn has_pieces_left(&self) -> bool {
+        self.untried != 0
+    }
+
+    /// Closes `pieces` to the holder, and returns those that are ours.
+    fn take(&mut self, board: &Board, pieces: Pieces) -> Pieces {
+        let ours = self.slot.map_or(pieces, |slot| board.take(slot, pieces));
+        self.untried &= !pieces;
+        self.claimed_by_holder |= pieces & !ours;
+        ours
+    }
+
+    fn copy_piece(&self, piece: u32) -> io::Result<usize> {
+        let range = piece_range(piece, self.into.len());
+        let (to, len) = (self.into.as_ptr().wrapping_add(range.start), range.len());
+        match &self.origin {
+            // SAFETY: the range is within the span, which is ours to write, and within the
+            // origin, which is a mapping of its own.
+            Origin::Mapped(from) => unsafe {
+                copy(
+                    from.as_ptr().add(range.start),
+                    to,
+                    len,
+                    should_stream(self.into.buffer_len()),
+                );
+            },
+            // SAFETY: the range is within the span, which is ours to write.
+            Origin::Private { process, mark, address } => unsafe {
+                process.read(*mark, address.wrapping_add(range.start as u64), to, len)?;
+            },
+        }
+        Ok(len)
+    }
+
+    /// Whether neither end will write to the span again.
+    fn is_over(&self, board: &Board) -> bool {
+        let unfinished = |slot| self.claimed_by_holder & !board.finished_by_holder(slot);
+        self.untried == 0 && self.slot.map_or(0, unfinished) == 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Reads {
+    /// Oldest first.
+    active: SmallVec<[Read; SLOTS]>,
+    posted: u64,
+}
+
+impl Reads {
+    pub fn is_empty(&self) -> bool {
+        self.active.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.active.len() == SLOTS
+    }
+
+    /// Adds a read that we will copy alone.
+    pub fn push(&mut self, read: Read) {
+        self.active.push(read);
+    }
+
+    /// Adds a read, and invites the holder to copy from `source` to `target` with us.
+    pub fn post(&mut self, mut read: Read, board: &Board, source: Remote, target: Remote) {
+        let is_free = |&slot: &usize| self.active.iter().all(|read| read.slot != Some(slot));
+        let slot = (0..SLOTS).find(is_free).expect("reads are refused when full");
+        let (len, stream) = (read.into.len(), should_stream(read.into.buffer_len()));
+        self.posted += 1;
+        board.post(slot, self.posted, Order { source, target, len, stream }, read.untried);
+        read.slot = Some(slot);
+        self.push(read);
+    }
+
+    /// Copies what is left of the oldest read that has pieces left, and returns the bytes copied.
+    /// Stopping there lets the caller start another while the holder still has work.
+    pub fn advance(&mut self, board: &Board) -> io::Result<usize> {
+        let mut copied = 0;
+        if let Some(read) = self.active.iter_mut().find(|read| read.has_pieces_left()) {
+            while read.has_pieces_left() {
+                let piece = read.untried.trailing_zeros();
+                if read.take(board, 1 << piece) != 0 {
+                    copied += read.copy_piece(piece)?;
+                }
+            }
+        }
+        Ok(copied)
+    }
+
+    /// Drops a read that is over, and returns its token.
+    pub fn pop_over(&mut self, board: &Board) -> Option<u64> {
+        let index = self.active.iter().position(|read| read.is_over(board))?;
+        Some(self.active.remove(index).token)
+    }
+
+    /// Stops every read. Those that remain have a piece which the holder may still write.
+    pub fn withdraw(&mut self, board: &Board) {
+        self.active.retain(|read| {
+            read.take(board, read.untried);
+            !read.is_over(board)
+        });
+    }
+
+    pub fn has_work(&self, board: &Board) -> bool {
+        self.active.iter().any(|read| read.has_pieces_left() || read.is_over(board))
+    }
+}
