@@ -25,6 +25,9 @@ const VENDOR_AMAZON: u16 = 0x1d0f;
 const VENDOR_AMD: u16 = 0x1002;
 const VENDOR_NVIDIA: u16 = 0x10de;
 
+/// The console chip of many older servers.
+const DEVICE_AMD_ES1000: u16 = 0x515e;
+
 const CLASS_NETWORK_FIRST: u16 = 0x0200;
 const CLASS_NETWORK_LAST: u16 = 0x02ff;
 const CLASS_VGA: u16 = 0x0300;
@@ -212,7 +215,8 @@ fn is_gpu(device: &Object) -> bool {
     pci(device).is_some_and(|pci| match pci.class_id() {
         CLASS_3D | CLASS_OTHER_DISPLAY | CLASS_ACCELERATOR => true,
         // A server's console is a VGA device too, and must not shift the GPUs' indices.
-        CLASS_VGA => matches!(pci.vendor_id(), VENDOR_AMD | VENDOR_NVIDIA),
+        CLASS_VGA if pci.vendor_id() == VENDOR_AMD => pci.device_id() != DEVICE_AMD_ES1000,
+        CLASS_VGA => pci.vendor_id() == VENDOR_NVIDIA,
         _ => false,
     })
 }

@@ -27,6 +27,9 @@ pub enum Error {
     #[error("`{text}` is not a PCI address such as 0000:3b:00.0")]
     InvalidPciAddress { text: String },
 
+    #[error("there is no NIC `{name}` (this machine has {})", list_or_none(known))]
+    UnknownNic { name: String, known: Vec<String> },
+
     #[error("there is no GPU `{name}` (this machine has {})", list_or_none(known))]
     UnknownGpu { name: String, known: Vec<String> },
 

@@ -72,6 +72,19 @@ impl Topology {
         self.nics.iter().map(|(nic, _)| nic)
     }
 
+    /// The NIC with this name, or with a domain of this name.
+    pub fn nic(&self, name: &str) -> Result<&Nic, Error> {
+        let named = |name: &str| {
+            let exact = self.nics().find(|nic| nic.name == name);
+            exact.or_else(|| self.nics().find(|nic| nic.name.eq_ignore_ascii_case(name)))
+        };
+        let device = DOMAIN_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix));
+        named(name).or_else(|| named(device?)).ok_or_else(|| Error::UnknownNic {
+            name: name.to_owned(),
+            known: self.nics().map(|nic| nic.name.clone()).collect(),
+        })
+    }
+
     /// The NICs of the fastest kind present: EFA devices, else other RDMA devices, else network
     /// interfaces. It stands in for a fabric's own list where there is no fabric to ask.
     pub fn fabric_nics(&self) -> Vec<Nic> {
@@ -85,11 +98,8 @@ impl Topology {
     ///
     /// The result bears `name`. If nothing matches, it is a usable NIC of unknown position.
     pub fn locate(&self, name: &str, pci: Option<PciAddress>) -> Nic {
-        let named = |name: &str| self.nics().find(|nic| nic.name == name).map(|nic| &nic.position);
-        let position =
-            pci.and_then(|pci| self.adapters.get(&pci)).or_else(|| named(name)).or_else(|| {
-                named(DOMAIN_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix))?)
-            });
+        let by_address = pci.and_then(|pci| self.adapters.get(&pci));
+        let position = by_address.or_else(|| Some(&self.nic(name).ok()?.position));
         Nic {
             name: name.to_owned(),
             position: position.cloned().unwrap_or(Position { pci, ..Position::default() }),
