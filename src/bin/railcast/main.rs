@@ -4,6 +4,7 @@ mod launch;
 mod output;
 mod settings;
 mod signals;
+mod topo;
 
 use std::process::ExitCode;
 
@@ -24,6 +25,8 @@ struct Cli {
 enum Command {
     /// Run a command as the ranks of a job on this machine
     Launch(launch::Args),
+    /// Show which NICs each rank would use, and why
+    Topo(topo::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -32,8 +35,12 @@ async fn main() -> ExitCode {
     output::start_logging();
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,
+        Command::Topo(args) => topo::run(args, cli.json),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if let Some(misuse) = error.downcast_ref::<clap::Error>() {
+        misuse.exit();
+    }
     output::complain(format_args!("{error:#}"));
     match error.downcast_ref() {
         Some(railcast::Error::Setting { .. }) => ExitCode::from(2),

@@ -12,7 +12,6 @@ use serde::Serialize;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// Prints a command's result, as text or as one line of JSON.
-#[allow(dead_code)]
 pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(result)? } else { result.to_string() };
     match io::stdout().write_all(format!("{}\n", text.trim_end()).as_bytes()) {
