@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::error::Error as StdError;
 use std::fs;
+use std::iter::successors;
 use std::path::Path;
 
 use hwlocality::object::TopologyObject as Object;
@@ -44,7 +45,7 @@ impl Topology {
     pub fn discover() -> Result<Self, Error> {
         let mut topology =
             load_this_machine().map_err(|cause| Error::Discovery { cause: cause.to_string() })?;
-        topology.position_software_nics(os::parent_interface);
+        topology.add_software_nics(os::nics(), os::parent_interface);
         Ok(topology)
     }
 
@@ -57,22 +58,26 @@ impl Topology {
         load_xml(&xml).map_err(|_| Error::InvalidXml { path: path.to_owned() })
     }
 
-    /// Puts each NIC that is not hardware, such as Soft-RoCE or a VLAN, where its hardware is.
-    fn position_software_nics(&mut self, parent_of: impl Fn(&str) -> Option<String>) {
+    /// Adds the NICs that hwloc leaves out for not being hardware, such as Soft-RoCE devices and
+    /// VLANs, each at the position of the hardware beneath it.
+    fn add_software_nics(
+        &mut self,
+        mut all: Vec<(String, NicKind)>,
+        parent_of: impl Fn(&str) -> Option<String>,
+    ) {
         /// Enough for Soft-RoCE on a VLAN on a bond on an adapter.
-        const MAX_LAYERS: usize = 4;
+        const MAX_PARENTS: usize = 3;
 
-        for index in 0..self.nics.len() {
-            let name = Some(self.nics[index].0.name.clone());
-            let hardware = std::iter::successors(name, |name| parent_of(name))
-                .take(MAX_LAYERS)
-                .map(|name| self.locate(&name, None))
-                .find(|nic| nic.pci().is_some());
-            let nic = &mut self.nics[index].0;
-            if let (None, Some(hardware)) = (nic.pci(), hardware) {
-                nic.position = hardware.position;
-            }
-        }
+        all.retain(|(name, _)| self.nics().all(|known| known.name != *name));
+        let position = |name: &str| {
+            let mut parents = successors(parent_of(name), |name| parent_of(name)).take(MAX_PARENTS);
+            let hardware = parents.find_map(|parent| self.nic(&parent).ok());
+            hardware.map(|nic| nic.position.clone()).unwrap_or_default()
+        };
+        let software =
+            all.into_iter().map(|(name, kind)| (Nic { position: position(&name), name }, kind));
+        let software: Vec<_> = software.collect();
+        self.nics.extend(software);
         self.nics.sort();
     }
 }
@@ -100,7 +105,7 @@ fn builder() -> HwlocResult<TopologyBuilder> {
         // Caches are most of the files that hwloc would read on a large machine.
         .with_cpu_cache_type_filter(TypeFilter::KeepNone)?
         .with_io_type_filter(TypeFilter::KeepImportant)?
-        // Software devices do not count as important.
+        // GPUs' names do not count as important.
         .with_type_filter(ObjectType::OSDevice, TypeFilter::KeepAll)?)
 }
 
@@ -153,8 +158,6 @@ fn nic(hwloc: &hwlocality::Topology, device: &Object) -> Option<(Nic, NicKind)> 
     let kind = match os_device_type(device)? {
         OSDeviceType::OpenFabrics if vendor == Some(VENDOR_AMAZON) => NicKind::Efa,
         OSDeviceType::OpenFabrics => NicKind::Verbs,
-        OSDeviceType::Network if name == "lo" => NicKind::Loopback,
-        OSDeviceType::Network if parent.parent().is_none() => NicKind::VirtualInterface,
         OSDeviceType::Network => NicKind::Interface,
         _ => return None,
     };
@@ -264,16 +267,19 @@ mod tests {
 
     #[test]
     fn a_software_nic_is_where_the_hardware_beneath_it_is() {
-        let mut topology = load_xml(include_bytes!("../tests/machines/four-packages.xml")).unwrap();
-        assert_eq!(topology.locate("rxe0", None).package(), None);
-
-        topology.position_software_nics(|name| match name {
+        let mut topology = load_xml(include_bytes!("../tests/machines/shared-nodes.xml")).unwrap();
+        let rdma = ["rxe0", "rxe1"].map(|name| (name.to_owned(), NicKind::Verbs));
+        let interfaces = ["eth2", "vlan7"].map(|name| (name.to_owned(), NicKind::VirtualInterface));
+        topology.add_software_nics([rdma, interfaces].concat(), |name| match name {
             "rxe0" => Some("vlan7".to_owned()),
-            "vlan7" => Some("eth0".to_owned()),
-            "lo" => Some("lo".to_owned()),
+            "vlan7" => Some("eth2".to_owned()),
+            "rxe1" => Some("rxe1".to_owned()),
             _ => None,
         });
-        assert_eq!(topology.locate("rxe0", None).package(), Some(2));
-        assert_eq!(topology.locate("lo", None).package(), None);
+
+        let fabric = topology.fabric_nics();
+        let nodes: Vec<_> = fabric.iter().map(|nic| (nic.name(), nic.numa_node())).collect();
+        assert_eq!(nodes, [("rxe1", None), ("rxe0", Some(1))]);
+        assert_eq!(topology.nics().filter(|nic| nic.name() == "eth2").count(), 1);
     }
 }

@@ -47,7 +47,7 @@ fn the_cpus_near_a_nic_are_its_packages_or_its_nodes() {
     };
     assert_eq!(near("four-packages", "mlx5_2").as_deref(), Some("2,6"));
     assert_eq!(near("shared-nodes", "eth2").as_deref(), Some("2-3"));
-    assert_eq!(near("shared-nodes", "docker0"), None);
+    assert_eq!(near("four-packages", "rxe0"), None);
 }
 
 #[test]

@@ -24,6 +24,18 @@ fn every_cpu_we_may_use_is_in_a_package() {
 }
 
 #[test]
+fn software_devices_are_found_and_soft_roce_is_where_its_interface_is() {
+    let topology = Topology::discover().unwrap();
+    assert_eq!(topology.nic("lo").unwrap().pci(), None);
+    for device in fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten() {
+        let nic = topology.nic(&device.file_name().to_string_lossy()).unwrap();
+        if let Ok(parent) = fs::read_to_string(device.path().join("parent")) {
+            assert_eq!(nic.pci(), topology.locate(parent.trim(), None).pci());
+        }
+    }
+}
+
+#[test]
 fn the_machine_id_is_a_stable_uuid() {
     let id = machine_id().unwrap();
     assert_eq!(id.len(), 36);

@@ -8,6 +8,7 @@ use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::CpuList;
+use crate::device::NicKind;
 
 /// The most NUMA nodes that a kernel can be built for.
 const MAX_NUMA_NODES: u32 = 1024;
@@ -61,6 +62,16 @@ pub fn prefer_numa_node(mapping: *const [u8], node: u32) -> io::Result<()> {
     })
 }
 
+/// Every RDMA device and interface in our network namespace, each with its kind if it is software.
+pub fn nics() -> Vec<(String, NicKind)> {
+    let rdma = file_names("/sys/class/infiniband").map(|name| (name, NicKind::Verbs));
+    let interfaces = file_names("/sys/class/net").map(|name| {
+        let kind = if name == "lo" { NicKind::Loopback } else { NicKind::VirtualInterface };
+        (name, kind)
+    });
+    rdma.chain(interfaces).collect()
+}
+
 /// The one interface that a software RDMA device or a stacked interface sends through.
 pub fn parent_interface(name: &str) -> Option<String> {
     parent_interface_in(Path::new("/sys/class"), name)
@@ -70,11 +81,16 @@ fn parent_interface_in(classes: &Path, name: &str) -> Option<String> {
     if let Ok(parent) = fs::read_to_string(classes.join("infiniband").join(name).join("parent")) {
         return Some(parent.trim().to_owned());
     }
-    let entries = fs::read_dir(classes.join("net").join(name)).ok()?.flatten();
-    let mut lower = entries
-        .filter_map(|entry| Some(entry.file_name().to_str()?.strip_prefix("lower_")?.to_owned()));
+    let mut lower = file_names(classes.join("net").join(name))
+        .filter_map(|file| Some(file.strip_prefix("lower_")?.to_owned()));
     // A bond or bridge over several interfaces has no one position.
     lower.next().filter(|_| lower.next().is_none())
+}
+
+/// The names in a directory. One that is missing or unreadable has none.
+fn file_names(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 fn invalid_input(cause: &str) -> io::Error {

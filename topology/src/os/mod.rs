@@ -4,7 +4,7 @@
 #[cfg_attr(not(target_os = "linux"), path = "unsupported.rs")]
 mod sys;
 
-pub(crate) use sys::parent_interface;
+pub(crate) use sys::{nics, parent_interface};
 
 use crate::{CpuList, Error};
 

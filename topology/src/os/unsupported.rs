@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::CpuList;
+use crate::device::NicKind;
 
 pub fn process_cpus() -> io::Result<CpuList> {
     Err(io::ErrorKind::Unsupported.into())
@@ -14,6 +15,10 @@ pub fn bind_this_thread(_: &CpuList) -> io::Result<()> {
 
 pub fn prefer_numa_node(_: *const [u8], _: u32) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn nics() -> Vec<(String, NicKind)> {
+    Vec::new()
 }
 
 pub fn parent_interface(_: &str) -> Option<String> {

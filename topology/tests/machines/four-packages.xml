@@ -39,7 +39,6 @@
       <object type="PU" os_index="3" cpuset="0x8" complete_cpuset="0x8" nodeset="0x8" complete_nodeset="0x8"/>
       <object type="PU" os_index="7" cpuset="0x80" complete_cpuset="0x80" nodeset="0x8" complete_nodeset="0x8"/>
     </object>
-    <object type="OSDev" name="lo" osdev_type="2"/>
     <object type="OSDev" name="rxe0" osdev_type="3"/>
   </object>
   <distances2 type="NUMANode" nbobjs="4" kind="5" indexing="os">

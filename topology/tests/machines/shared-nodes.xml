@@ -36,7 +36,5 @@
         </object>
       </object>
     </object>
-    <object type="OSDev" name="docker0" osdev_type="2"/>
-    <object type="OSDev" name="lo" osdev_type="2"/>
   </object>
 </topology>
