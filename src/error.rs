@@ -27,13 +27,20 @@ pub enum Error {
     #[error("cannot join the job: {0}")]
     Join(String),
     /// Some ranks did not come within the join timeout.
-    #[error("cannot join the job: {} did not come within {after:?}", Ranks(missing))]
+    #[error(
+        "cannot join the job: {} did not come in time ({}{})",
+        Ranks(missing),
+        format_args!("RAILCAST_JOIN_TIMEOUT is {after:?}"),
+        detail.as_ref().map_or(String::new(), |detail| format!("; {detail}"))
+    )]
     #[non_exhaustive]
     JoinTimeout {
         /// The ranks that never came.
         missing: Vec<Rank>,
-        /// How long the others waited.
+        /// This rank's join timeout.
         after: Duration,
+        /// Why rank 0 could not be reached, if that is the trouble.
+        detail: Option<String>,
     },
     /// The operation needs a peer that is gone.
     #[error("rank {peer} {cause}")]

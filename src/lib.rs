@@ -1,15 +1,48 @@
-//! railcast
+//! railcast moves named tensors between processes, and broadcasts them to many: over libfabric
+//! (EFA or verbs on a cluster, tcp anywhere) and by shared memory within a host.
+//!
+//! Each process [`join`]s its job and gets a [`Node`], on which every operation is a method.
+//! `railcast launch -n 4 -- PROGRAM` runs four of them on one machine.
+//!
+//! ```no_run
+//! use railcast::{Tensor, TensorSet};
+//!
+//! # async fn example() -> railcast::Result<()> {
+//! let node = railcast::join().await?;
+//! let weights = TensorSet::from([("bias", Tensor::from(vec![0.5f32; 1024]))]);
+//! let weights = node.broadcast(0, (node.rank() == 0).then_some(weights)).await?;
+//! match node.rank() {
+//!     0 => println!("{:?}", node.recv(1, "loss").await?.to_vec::<f32>()?),
+//!     1 => node.send(0, "loss", &Tensor::scalar(0.25f32)).await?,
+//!     _ => {}
+//! }
+//! node.close().await
+//! # }
+//! ```
 
+mod bootstrap;
+mod config;
+mod driver;
 mod error;
 mod fork;
 mod limits;
 mod memory;
+mod node;
 mod protocol;
 mod rail;
+mod report;
 mod tensor;
 
+pub use config::{Config, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};
+pub use node::{Group, Key, Node, Operation, RequestId};
+pub use report::{RailReport, Report};
 pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};
 
 /// A process's number in its job, from 0.
 pub type Rank = u32;
+
+/// Joins the job that the `RAILCAST_*` variables describe. [`Config`] sets them from code instead.
+pub async fn join() -> Result<Node> {
+    Config::new().join().await
+}

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     ops::Range,
-    sync::Arc,
+    sync::{Arc, Once},
 };
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -84,7 +84,7 @@ impl Pool {
                 break fit;
             }
             let arena = size.max((state.mapped / 2).clamp(MIN_ARENA, MAX_ARENA));
-            let memory = self.map(arena.next_multiple_of(HUGE_PAGE));
+            let memory = self.new_arena(arena.next_multiple_of(HUGE_PAGE));
             state.add_arena(memory.map_err(|e| Error::os(format!("allocate {len} bytes"), e))?);
         };
         state.remove_hole(id, start..start + hole);
@@ -116,6 +116,18 @@ impl Pool {
         } else {
             state.add_hole(id, hole);
         }
+    }
+
+    fn new_arena(&self, len: usize) -> io::Result<Memory> {
+        static REPORTED: Once = Once::new();
+        let memory = self.map(len)?;
+        let mapping = std::ptr::slice_from_raw_parts(memory.as_ptr().cast_const(), len);
+        if let Some(Err(error)) =
+            self.options.numa_node.map(|node| topology::bind_memory(mapping, node))
+        {
+            REPORTED.call_once(|| tracing::warn!("memory may lie far from its NIC: {error}"));
+        }
+        Ok(memory)
     }
 
     fn map(&self, len: usize) -> io::Result<Memory> {

@@ -21,38 +21,82 @@ pub(super) type Violation = &'static str;
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Frame {
     /// A small tensor. The tail is its bytes.
-    Tensor { key: OwnedKey, info: TensorInfo },
+    Tensor {
+        key: OwnedKey,
+        info: TensorInfo,
+    },
     /// A large tensor, which stays with its sender until the receiver is `Done` with it.
-    Offer { key: OwnedKey, info: TensorInfo, number: u64, descriptor: Descriptor },
+    Offer {
+        key: OwnedKey,
+        info: TensorInfo,
+        number: u64,
+        descriptor: Descriptor,
+    },
     /// Gives back credit, for tensors that were delivered or discarded.
     Credit(usize),
     /// Whether tensors are waiting at the sender for lack of credit.
     Starved(bool),
     /// Asks a starved sender for one tensor of a key, beyond its credit.
-    Request { key: OwnedKey, id: u64 },
+    Request {
+        key: OwnedKey,
+        id: u64,
+    },
     /// The request needs no answer any more.
-    Withdraw { key: OwnedKey, id: u64 },
-    EndSteps { steps: RangeInclusive<u64>, reason: String },
+    Withdraw {
+        key: OwnedKey,
+        id: u64,
+    },
+    EndSteps {
+        steps: RangeInclusive<u64>,
+        reason: String,
+    },
 
     /// Asks for part of a transfer, as the holder comes to have it. If `staged`, only as `Bytes`.
-    Pull { id: TransferId, range: Range<usize>, staged: bool },
+    Pull {
+        id: TransferId,
+        range: Range<usize>,
+        staged: bool,
+    },
     /// Says where part of a transfer can be read.
-    Grant { id: TransferId, range: Range<usize>, descriptor: Descriptor },
+    Grant {
+        id: TransferId,
+        range: Range<usize>,
+        descriptor: Descriptor,
+    },
     /// Part of a transfer, in the tail.
-    Bytes { id: TransferId, offset: usize },
+    Bytes {
+        id: TransferId,
+        offset: usize,
+    },
     /// The holder will grant no more of this transfer. What it has granted stays readable.
-    Refuse { id: TransferId },
+    Refuse {
+        id: TransferId,
+    },
     /// The reader has no read of this transfer in flight, and will start none.
-    Done { id: TransferId, complete: bool },
+    Done {
+        id: TransferId,
+        complete: bool,
+    },
 
     /// From a rank that has started a broadcast, to the rank that it takes for the root.
-    Expect { id: BroadcastId },
+    Expect {
+        id: BroadcastId,
+    },
     /// The answer to `Expect` from a rank that is not the root.
-    Disown { id: BroadcastId },
+    Disown {
+        id: BroadcastId,
+    },
     /// From the root to each other rank. The tail is the encoded [`Manifest`].
-    Plan { id: BroadcastId, chunk: usize, stripes: Vec<Stripe> },
+    Plan {
+        id: BroadcastId,
+        chunk: usize,
+        stripes: Vec<Stripe>,
+    },
     /// From each other rank to the root.
-    Report { id: BroadcastId, verdict: Verdict },
+    Report {
+        id: BroadcastId,
+        verdict: Verdict,
+    },
 
     /// The sender will start nothing more and receive nothing more, but still serves what it sent.
     Closing,

@@ -37,9 +37,14 @@ struct Held {
 enum Body {
     /// Here, or lost with its sender. A lost tensor keeps its place, to be reported in turn.
     Settled(Result<Tensor>),
-    Offered { number: u64, descriptor: Descriptor },
+    Offered {
+        number: u64,
+        descriptor: Descriptor,
+    },
     /// On its way, for a receive that was given up.
-    Arriving { number: u64 },
+    Arriving {
+        number: u64,
+    },
 }
 
 struct Waiter {
@@ -196,7 +201,8 @@ impl Inbox {
             Body::Arriving { number } => number,
             Body::Offered { number, ref descriptor } => {
                 let own = waiter.into.take().map(Ok);
-                let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone())) {
+                let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone()))
+                {
                     Ok(into) => into,
                     Err(error) => {
                         cx.ops.finish(waiter.op, Err(error));
@@ -224,9 +230,9 @@ impl Inbox {
         let delivered = tensor.and_then(|tensor| match &mut into {
             Some(into) => into.copy_from(&tensor),
             None => {
- into = Some(tensor);
- Ok(())
- }
+                into = Some(tensor);
+                Ok(())
+            }
         });
         match delivered {
             Ok(()) => _ = self.claims.insert(op, claim),
@@ -291,7 +297,8 @@ impl Inbox {
         match held.body {
             Body::Settled(_) => {}
             Body::Offered { number, .. } => {
-                cx.links.push(self.peer, &Frame::Done { id: self.transfer(number), complete: false });
+                cx.links
+                    .push(self.peer, &Frame::Done { id: self.transfer(number), complete: false });
             }
             Body::Arriving { number } => {
                 self.arriving.remove(&number);
@@ -342,7 +349,12 @@ impl Inbox {
         self.handle_starved(false, cx);
     }
 
-    fn fail_waiting(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+    fn fail_waiting(
+        &mut self,
+        scope: &Scope,
+        error: impl Fn(Option<u64>) -> Error,
+        cx: &mut Common,
+    ) {
         for (key, _, waiter) in self.waiting.extract(scope) {
             self.places.remove(&waiter.op);
             self.withdraw(&key, &waiter, cx);
@@ -356,7 +368,8 @@ impl Inbox {
         for (key, _, held) in self.held.extract(scope) {
             self.discard(&key, held, cx);
         }
-        let steps = self.arriving.iter().map(|(&number, arriving)| (number, arriving.claim.key.step));
+        let steps =
+            self.arriving.iter().map(|(&number, arriving)| (number, arriving.claim.key.step));
         for (number, step) in Vec::from_iter(steps.filter(|(_, step)| scope.contains(*step))) {
             self.handle_arrived(number, Err(error(step)), cx);
         }

@@ -226,7 +226,8 @@ impl Link {
         for index in 0..self.paths.all.len() {
             let path = &mut self.paths.all[index];
             let Some(kind) = path.owed else { continue };
-            let (route, header) = (path.route, Header { kind, rail: path.route.ours, ..self.header });
+            let (route, header) =
+                (path.route, Header { kind, rail: path.route.ours, ..self.header });
             match send(path, &header.encode(), now, wire) {
                 Ok(true) => (path.owed, self.told, self.quiet) = (None, header.ack, Duration::ZERO),
                 Ok(false) => retry_at = retry_at.into_iter().chain([path.backoff.retry_at]).min(),
@@ -279,7 +280,12 @@ impl Link {
 }
 
 /// Says whether the message went.
-fn send(path: &mut Path, message: &[u8], now: Duration, wire: &mut impl Wire) -> Result<bool, Loss> {
+fn send(
+    path: &mut Path,
+    message: &[u8],
+    now: Duration,
+    wire: &mut impl Wire,
+) -> Result<bool, Loss> {
     if now < path.backoff.retry_at {
         return Ok(false);
     }

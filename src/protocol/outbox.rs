@@ -98,7 +98,9 @@ impl Outbox {
         self.requests.pop(&key);
         if is_small(&info) {
             let link = cx.links.open(self.peer);
-            link.push(&Frame::Tensor { key, info }, |tail| tensor.gather(0..tensor.byte_len(), tail));
+            link.push(&Frame::Tensor { key, info }, |tail| {
+                tensor.gather(0..tensor.byte_len(), tail)
+            });
             link.holds_tensors = true;
             return cx.ops.finish(op, Ok(()));
         }

@@ -34,8 +34,9 @@ impl Paths {
             let cards = (0u8..).zip(&roster.member(rank).rails);
             cards.filter(move |(_, card)| card.is_same_host == same_host)
         };
-        let mut pairs: Vec<_> =
-            rails(roster.me).flat_map(|ours| rails(peer).map(move |theirs| (ours, theirs))).collect();
+        let mut pairs: Vec<_> = rails(roster.me)
+            .flat_map(|ours| rails(peer).map(move |theirs| (ours, theirs)))
+            .collect();
         // Symmetric, so that both ends try the same pairs.
         pairs.sort_by_key(|&((i, a), (j, b))| (Reverse(affinity(a, b)), i.abs_diff(j), i + j));
         let path = |((ours, a), (theirs, b)): ((u8, &RailCard), (u8, &RailCard))| Path {

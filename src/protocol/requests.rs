@@ -44,7 +44,9 @@ impl Requests {
             return Ok(Some(*op));
         }
         let (peer, name) = (first.peer, &first.key.name);
-        Err(Error::Invalid(format!("the request id names another receive: {name:?} from rank {peer}")))
+        Err(Error::Invalid(format!(
+            "the request id names another receive: {name:?} from rank {peer}"
+        )))
     }
 
     /// Fails unless `id` is new.

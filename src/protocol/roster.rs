@@ -4,7 +4,7 @@ use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rank;
+use crate::{Error, Rank, Result};
 
 /// The members of the job, in order of rank, as seen by one of them.
 #[derive(Debug)]
@@ -43,12 +43,15 @@ impl Roster {
         &self.members[rank as usize]
     }
 
-    pub fn contains(&self, rank: Rank) -> bool {
-        (rank as usize) < self.members.len()
+    /// Fails unless the job has this rank.
+    pub fn check(&self, rank: Rank) -> Result<()> {
+        let size = self.members.len();
+        let stranger = || Error::Invalid(format!("there is no rank {rank} in a job of {size}"));
+        ((rank as usize) < size).then_some(()).ok_or_else(stranger)
     }
 
     pub fn is_peer(&self, rank: Rank) -> bool {
-        rank != self.me && self.contains(rank)
+        rank != self.me && (rank as usize) < self.members.len()
     }
 
     pub fn are_neighbours(&self, a: Rank, b: Rank) -> bool {

@@ -78,7 +78,8 @@ impl Broadcasts {
     ) -> Result<OpId, Outcome> {
         let is_new = !self.started.contains_key(&group.id);
         let groups = self.started.len() + usize::from(is_new);
-        let id = BroadcastId { group: group.id, number: *self.started.get(&group.id).unwrap_or(&0) };
+        let id =
+            BroadcastId { group: group.id, number: *self.started.get(&group.id).unwrap_or(&0) };
         let role = Error::check_limit(groups, limits::GROUPS, "groups").and_then(|()| {
             if root == cx.me {
                 Root::start(id, group, &mut tensors, cx).map(Role::Root)
@@ -159,7 +160,8 @@ impl Broadcasts {
 
     pub fn handle_notice(&mut self, id: BroadcastId, notice: Notice, cx: &mut Common) {
         self.update(id, cx, |role, cx| {
-            if let (Role::Receiver(receiver), Notice::SourceFailed { peer, missing }) = (role, notice)
+            if let (Role::Receiver(receiver), Notice::SourceFailed { peer, missing }) =
+                (role, notice)
             {
                 receiver.handle_source_failed(peer, &missing, cx);
             }
@@ -216,7 +218,12 @@ impl Broadcasts {
     }
 
     /// Changes a running broadcast, and finishes it if it is then over.
-    fn update(&mut self, id: BroadcastId, cx: &mut Common, change: impl FnOnce(&mut Role, &mut Common)) {
+    fn update(
+        &mut self,
+        id: BroadcastId,
+        cx: &mut Common,
+        change: impl FnOnce(&mut Role, &mut Common),
+    ) {
         let Some((op, role)) = self.running.get_mut(&id) else { return };
         change(role, cx);
         let outcome = match role {

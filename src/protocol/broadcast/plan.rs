@@ -92,7 +92,8 @@ impl Builder {
         let receivers = ranks.len() - 1;
         self.chunk = self.chunk.min(shape.chunk(receivers, self.bytes));
         for (node, &rank) in ranks.iter().enumerate().skip(1) {
-            self.parents.insert(rank, [0, 1].map(|half| ranks[shape.parent(node, receivers, half)]));
+            self.parents
+                .insert(rank, [0, 1].map(|half| ranks[shape.parent(node, receivers, half)]));
         }
     }
 
@@ -145,7 +146,7 @@ pub(super) fn plan(roster: &Roster, group: &[Rank], root: Rank, bytes: usize) ->
         }
     }
 
-        let is_split = builder.parents.values().any(|[a, b]| a != b);
+    let is_split = builder.parents.values().any(|[a, b]| a != b);
     let stripes = builder.parents.keys().map(|&rank| {
         let first = builder.stripe(rank, root, 0, 0..bytes / 2);
         let second = builder.stripe(rank, root, 1, bytes / 2..bytes);

@@ -28,11 +28,7 @@ enum State {
 
 impl Receiver {
     /// Takes the tensors, unless it fails.
-    pub fn start(
-        id: BroadcastId,
-        root: Rank,
-        into: &mut Option<TensorSet>,
-    ) -> Result<Self> {
+    pub fn start(id: BroadcastId, root: Rank, into: &mut Option<TensorSet>) -> Result<Self> {
         for (_, tensor) in into.iter_mut().flat_map(TensorSet::iter_mut) {
             tensor.check_writable()?;
         }
@@ -69,7 +65,9 @@ impl Receiver {
         check_plan(chunk, &stripes, &manifest, cx)?;
         let tensors = match into {
             Some(into) => arrange(into, &manifest, self.root),
-            None => manifest.iter().map(|(_, info)| Tensor::pooled(&cx.pool, info.clone())).collect(),
+            None => {
+                manifest.iter().map(|(_, info)| Tensor::pooled(&cx.pool, info.clone())).collect()
+            }
         };
         let tensors = match tensors {
             Ok(tensors) => tensors,
@@ -100,12 +98,16 @@ impl Receiver {
     fn fetch(&mut self, missing: &RangeSet<usize>, cx: &mut Common) {
         let (id, State::Fetching { stripes, .. }) = (self.transfer(), &self.state) else { return };
         let parts = stripes.iter().flat_map(|stripe| {
-            let clip = |r: &std::ops::Range<_>| stripe.range.start.max(r.start)..stripe.range.end.min(r.end);
+            let clip = |r: &std::ops::Range<_>| {
+                stripe.range.start.max(r.start)..stripe.range.end.min(r.end)
+            };
             missing.overlapping(&stripe.range).map(move |range| (clip(range), &stripe.sources))
         });
         for (range, sources) in Vec::from_iter(parts) {
-            let Some(&source) = sources.iter().find(|&&source| cx.links.check(source).is_ok()) else {
-                let refused = Error::PeerFailed { peer: self.root, reason: "gave up the broadcast".into() };
+            let Some(&source) = sources.iter().find(|&&source| cx.links.check(source).is_ok())
+            else {
+                let refused =
+                    Error::PeerFailed { peer: self.root, reason: "gave up the broadcast".into() };
                 return self.fail(cx.links.check(self.root).err().unwrap_or(refused));
             };
             cx.transfers.fetch(source, (id, range), Descriptor::new(), &mut cx.links);
@@ -119,7 +121,9 @@ impl Receiver {
     pub fn poll_outcome(&mut self, cx: &mut Common) -> Option<Outcome> {
         let id = self.transfer();
         let (names, has_reported) = match &mut self.state {
-            State::Unplanned(into) => return Some(Outcome::failed(self.failure.take()?, into.take())),
+            State::Unplanned(into) => {
+                return Some(Outcome::failed(self.failure.take()?, into.take()));
+            }
             State::Fetching { names, has_reported, .. } => (names, has_reported),
         };
         if let Some(error) = self.failure.take() {
@@ -176,5 +180,6 @@ fn arrange(into: &mut TensorSet, manifest: &Manifest, root: Rank) -> Result<Vec<
 /// Ranks may describe the same bytes in any shape, or as raw bytes.
 fn fits(sent: &TensorInfo, expected: &TensorInfo) -> bool {
     let dtypes = [sent.dtype(), expected.dtype()];
-    sent.byte_len() == expected.byte_len() && (dtypes[0] == dtypes[1] || dtypes.contains(&DType::U8))
+    sent.byte_len() == expected.byte_len()
+        && (dtypes[0] == dtypes[1] || dtypes.contains(&DType::U8))
 }

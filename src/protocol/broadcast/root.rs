@@ -44,9 +44,12 @@ impl Root {
         for (rank, stripes) in plan.stripes {
             match cx.links.check_staying(rank) {
                 Err(error) => root.settle(rank, Err(error)),
-                Ok(()) => cx.links.open(rank).push(&Frame::Plan { id, chunk: plan.chunk, stripes }, |tail| {
-                    tail.extend_from_slice(&manifest);
-                }),
+                Ok(()) => cx.links.open(rank).push(
+                    &Frame::Plan { id, chunk: plan.chunk, stripes },
+                    |tail| {
+                        tail.extend_from_slice(&manifest);
+                    },
+                ),
             }
         }
         Ok(root)
@@ -93,6 +96,10 @@ fn encode_manifest(set: &TensorSet) -> Result<Vec<u8>> {
     Error::check_limit(total, isize::MAX as usize, "bytes in a broadcast")?;
     let manifest: Manifest = set.iter().map(|(name, t)| (name.into(), t.info().clone())).collect();
     let encoded = postcard::to_stdvec(&manifest).expect("a vector can grow");
-    Error::check_limit(encoded.len(), limits::MANIFEST, "bytes of names and shapes in a broadcast")?;
+    Error::check_limit(
+        encoded.len(),
+        limits::MANIFEST,
+        "bytes of names and shapes in a broadcast",
+    )?;
     Ok(encoded)
 }

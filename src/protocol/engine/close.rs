@@ -41,7 +41,8 @@ impl Closing {
 
     /// What we have said so far.
     pub fn frames(&self) -> impl Iterator<Item = Frame> + use<> {
-        let (phase, frames) = (self.phase, [(Phase::Serving, Frame::Closing), (Phase::SaidGoodbye, Frame::Bye)]);
+        let (phase, frames) =
+            (self.phase, [(Phase::Serving, Frame::Closing), (Phase::SaidGoodbye, Frame::Bye)]);
         frames.into_iter().filter_map(move |(since, frame)| (phase >= since).then_some(frame))
     }
 }

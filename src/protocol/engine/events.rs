@@ -74,6 +74,9 @@ impl Engine {
             | Frame::Pull { id: TransferId::Broadcast { .. }, .. } => {
                 self.broadcasts.handle(peer, frame, tail, cx)?;
             }
+            Frame::Pull { id: TransferId::Tensor { sender, .. }, .. } if sender != cx.me => {
+                return Err("a pull is of another rank's tensor");
+            }
             Frame::Pull { id, range, staged } => {
                 cx.transfers.handle_pull(peer, (id, range, staged), &mut cx.links)?;
             }
@@ -142,7 +145,9 @@ impl Engine {
     fn handle_notice(&mut self, id: TransferId, notice: Notice) {
         let cx = &mut self.cx;
         match (id, notice) {
-            (TransferId::Broadcast { id, .. }, notice) => self.broadcasts.handle_notice(id, notice, cx),
+            (TransferId::Broadcast { id, .. }, notice) => {
+                self.broadcasts.handle_notice(id, notice, cx)
+            }
             (TransferId::Tensor { number, .. }, Notice::ReaderDone { peer, complete }) => {
                 self.mailboxes.outbox(peer).handle_taken(number, complete, cx);
             }
@@ -163,8 +168,8 @@ impl Engine {
         let error = Error::PeerLost { peer, cause };
         tracing::info!("{error}");
         if !has_left && cx.links.open(peer).holds_tensors {
- self.closing.note_undelivered(&error);
- }
+            self.closing.note_undelivered(&error);
+        }
         cx.transfers.lose_peer(peer);
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);
         self.broadcasts.handle_departure(peer, &error, cx);

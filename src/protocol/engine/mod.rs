@@ -79,12 +79,10 @@ impl Engine {
     }
 
     fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
-        let (me, ranks) = (self.cx.me, self.cx.links.roster.members.len());
-        if peer == me {
-            return Err(Error::Invalid(format!("rank {me} cannot be its own peer")));
-        } else if peer as usize >= ranks {
-            return Err(Error::Invalid(format!("there is no rank {peer} in a job of {ranks}")));
+        if peer == self.cx.me {
+            return Err(Error::Invalid(format!("rank {peer} cannot be its own peer")));
         }
+        self.cx.links.roster.check(peer)?;
         Error::check_limit(key.name.len(), limits::TEXT, "bytes in a key")
     }
 
@@ -152,7 +150,9 @@ impl Engine {
     pub fn end_step(&mut self, step: u64, reason: &str) {
         if self.cx.check_open(Some(step), self.cx.me).is_ok() {
             let reason = &reason[..reason.floor_char_boundary(limits::TEXT)];
-            self.cx.links.push_to_all(&Frame::EndSteps { steps: step..=step, reason: reason.into() });
+            self.cx
+                .links
+                .push_to_all(&Frame::EndSteps { steps: step..=step, reason: reason.into() });
             self.handle_end_steps(self.cx.me, step..=step, reason);
         }
     }
@@ -161,8 +161,10 @@ impl Engine {
         self.cx.ended.insert(by, steps.clone(), reason);
         let (me, scope) = (self.cx.me, Scope::Steps(steps));
         let is_affected = |peer| by == me || by == peer;
-        let error = |step: Option<u64>| {
-            Error::StepEnded { step: step.expect("within the scope"), by, reason: reason.into() }
+        let error = |step: Option<u64>| Error::StepEnded {
+            step: step.expect("within the scope"),
+            by,
+            reason: reason.into(),
         };
         for (_, (inbox, outbox)) in self.mailboxes.0.iter_mut().filter(|(p, _)| is_affected(**p)) {
             inbox.fail(&scope, error, &mut self.cx);
@@ -214,6 +216,10 @@ impl Engine {
     /// When [`Self::flush`] is next due, if no event comes.
     pub fn deadline(&self, now: Duration) -> Duration {
         let is_polling = self.cx.transfers.is_refused || self.closing.is_lingering();
-        self.cx.links.deadline().min(if is_polling { now + Transfers::RETRY } else { Duration::MAX })
+        self.cx.links.deadline().min(if is_polling {
+            now + Transfers::RETRY
+        } else {
+            Duration::MAX
+        })
     }
 }

@@ -87,7 +87,9 @@ impl Transfers {
             return Ok(None);
         };
         match source.wanted.get(&range.start) {
-            Some(wanted) if range.start < range.end && range.end <= wanted.end => Ok(Some(transfer)),
+            Some(wanted) if range.start < range.end && range.end <= wanted.end => {
+                Ok(Some(transfer))
+            }
             _ => Err("a range came that was not asked for"),
         }
     }
@@ -120,7 +122,8 @@ impl Transfers {
     }
 
     pub fn handle_refuse(&mut self, peer: Rank, id: TransferId, links: &mut Links) {
-        if let Some(missing) = self.table.get_mut(&id).and_then(|t| t.stop_source(id, peer, links)) {
+        if let Some(missing) = self.table.get_mut(&id).and_then(|t| t.stop_source(id, peer, links))
+        {
             self.notify(id, Notice::SourceFailed { peer, missing });
         }
     }

@@ -68,7 +68,8 @@ impl Transfers {
     }
 
     pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool) {
-        if self.table.get_mut(&id).is_some_and(|transfer| transfer.readers.remove(&peer).is_some()) {
+        if self.table.get_mut(&id).is_some_and(|transfer| transfer.readers.remove(&peer).is_some())
+        {
             self.notify(id, Notice::ReaderDone { peer, complete });
         }
     }
@@ -104,7 +105,8 @@ impl Transfers {
             }
             let ready = pull.range.start..pull.range.end.min(held.end);
             let link = links.open(peer);
-            let granted = (!pull.staged).then(|| grant(pull.id, &transfer.payload, &ready, link, wire));
+            let granted =
+                (!pull.staged).then(|| grant(pull.id, &transfer.payload, &ready, link, wire));
             reader.may_be_reading |= granted.flatten().is_some();
             pull.range.start =
                 granted.flatten().unwrap_or_else(|| stage(pull.id, &transfer.payload, ready, link));

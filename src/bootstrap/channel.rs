@@ -1,0 +1,133 @@
+//! An authenticated connection between a rank and the hub.
+//!
+//! Each side sends its protocol version and a nonce, then proves that it holds the token with a
+//! keyed hash of both nonces. The caller proves first, so that a stranger who connects learns
+//! nothing to test guesses against.
+
+use std::io;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::{Provider, Rank, config::Token, protocol::VERSION};
+
+const MAGIC: [u8; 8] = *b"railcast";
+/// Room for all that the largest job's ranks say in one round.
+const MAX_MESSAGE: u64 = 1 << 30;
+
+/// From a rank to the hub.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Call {
+    Hello {
+        rank: Rank,
+        world_size: u32,
+        provider: Provider,
+    },
+    /// This rank's part of the current round.
+    Say(Vec<u8>),
+    /// This rank cannot go on, so the job cannot.
+    Fail(String),
+    /// This rank's time is up. It asks whom it was waiting for.
+    GiveUp,
+}
+
+/// From the hub to a rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Answer {
+    /// What each rank said in this round.
+    All(Vec<Vec<u8>>),
+    Failed(String),
+    Missing(Vec<Rank>),
+    /// A living process has this rank.
+    Taken,
+    /// The hub serves a job that this rank has left, and may soon make way for the next.
+    Later,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Rejection {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it does not speak railcast's protocol")]
+    Stranger,
+    #[error("it speaks version {0} of the protocol, and this process version {VERSION}")]
+    Version(u32),
+    #[error("it does not have the same RAILCAST_TOKEN")]
+    Token,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Rank,
+    Hub,
+}
+
+pub(super) fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
+    let mut bytes = [0; LEN];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A key that only the token's holders can make. Each `purpose` gives another.
+pub(super) fn derive_key(token: Option<&Token>, purpose: &str, salt: &[u8]) -> blake3::Hash {
+    let token = token.map_or("", |token| &token.0);
+    blake3::keyed_hash(&blake3::derive_key(purpose, token.as_bytes()), salt)
+}
+
+pub(super) async fn authenticate(
+    stream: &mut TcpStream,
+    side: Side,
+    token: Option<&Token>,
+) -> Result<(), Rejection> {
+    stream.set_nodelay(true)?;
+    let ours = random::<32>()?;
+    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &ours].concat()).await?;
+    if read_array(stream).await? != MAGIC {
+        return Err(Rejection::Stranger);
+    }
+    let (version, theirs) = (stream.read_u32_le().await?, read_array::<32>(stream).await?);
+    if version != VERSION {
+        return Err(Rejection::Version(version));
+    }
+    let nonces = if side == Side::Rank { [ours, theirs] } else { [theirs, ours] };
+    let rank_proof = derive_key(token, "railcast 1 rank's proof", nonces.as_flattened());
+    let hub_proof = derive_key(token, "railcast 1 hub's proof", nonces.as_flattened());
+    // Hashes compare in constant time.
+    let is_proven = if side == Side::Rank {
+        stream.write_all(rank_proof.as_bytes()).await?;
+        hub_proof == read_array::<32>(stream).await?
+    } else {
+        let is_proven = rank_proof == read_array::<32>(stream).await?;
+        stream.write_all(if is_proven { hub_proof.as_bytes() } else { &[0; 32] }).await?;
+        is_proven
+    };
+    is_proven.then_some(()).ok_or(Rejection::Token)
+}
+
+async fn read_array<const LEN: usize>(stream: &mut TcpStream) -> io::Result<[u8; LEN]> {
+    let mut bytes = [0; LEN];
+    stream.read_exact(&mut bytes).await.map(|_| bytes)
+}
+
+pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(message).expect("a vector can grow")
+}
+
+pub(super) async fn write(
+    stream: &mut (impl AsyncWrite + Unpin),
+    encoded: &[u8],
+) -> io::Result<()> {
+    stream.write_u64_le(encoded.len() as u64).await?;
+    stream.write_all(encoded).await
+}
+
+pub(super) async fn read<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> io::Result<T> {
+    let (len, mut bytes) = (stream.read_u64_le().await?, Vec::new());
+    stream.take(len.min(MAX_MESSAGE)).read_to_end(&mut bytes).await?;
+    postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}

@@ -1,0 +1,123 @@
+//! Chooses this rank's NICs on one fabric, and opens a rail on each.
+
+use std::{net::IpAddr, sync::Arc};
+
+use topology::{CpuList, Nic, PciAddress, Peer, Topology};
+
+use crate::{
+    Provider, RailReport, Rank, limits,
+    memory::{Pool, PoolOptions},
+    rail::{FabricNic, FabricRail, Fabrics},
+};
+
+/// All that the choice depends on.
+pub(super) struct Site {
+    pub rank: Rank,
+    pub topology: Topology,
+    /// The ranks on this machine, this one included.
+    pub peers: Vec<Peer>,
+    /// Our address on the network that reaches rank 0.
+    pub ip: IpAddr,
+    /// `RAILCAST_NICS`.
+    pub named: Vec<String>,
+    pub has_neighbours: bool,
+}
+
+pub(super) struct Opened {
+    pub rails: Vec<(FabricRail, RailReport)>,
+    pub pool: Arc<Pool>,
+    pub cpus: Option<CpuList>,
+    pub reason: String,
+    pub notes: Vec<String>,
+}
+
+impl Site {
+    /// A NIC that placement chose and that does not open is passed over. One that was named, or
+    /// that alone reaches rank 0, is not.
+    pub fn open(
+        &self,
+        fabrics: Fabrics,
+        (provider, fabric): (Provider, ofi::Provider),
+    ) -> Result<Opened, String> {
+        let (mut nics, mut notes) = (fabrics.nics(fabric)?, Vec::new());
+        let is_placed = self.named.is_empty() && provider != Provider::Tcp;
+        'choose: while !nics.is_empty() {
+            let (chosen, reason) = if is_placed { self.place(&nics) } else { self.pick(&nics)? };
+            // On one package there is nowhere better to be.
+            let first = chosen
+                .first()
+                .filter(|_| self.topology.packages().len() > 1)
+                .map(|nic| self.locate(nic));
+            let numa_node = first.as_ref().and_then(Nic::numa_node);
+            let pool = Pool::new(PoolOptions { shareable: self.has_neighbours, numa_node });
+            let mut rails = Vec::new();
+            for nic in chosen.iter().take(limits::RAILS - 1) {
+                let report = RailReport { provider, nic: Some(nic.name().into()), ip: nic.ip() };
+                match FabricRail::open(nic, &pool) {
+                    Ok(rail) => rails.push((rail, report)),
+                    Err(why) if is_placed => {
+                        notes.push(why);
+                        nics.retain(|other| other.name() != nic.name());
+                        continue 'choose;
+                    }
+                    Err(why) => return Err(why),
+                }
+            }
+            let cpus = first.and_then(|nic| self.topology.cpus_near(&nic));
+            return Ok(Opened { rails, pool, cpus, reason, notes });
+        }
+        Err(notes.join("; "))
+    }
+
+    fn locate(&self, nic: &FabricNic) -> Nic {
+        let pci =
+            nic.pci().map(|pci| PciAddress::new(pci.domain, pci.bus, pci.device, pci.function));
+        self.topology.locate(nic.name(), pci)
+    }
+
+    fn place(&self, nics: &[FabricNic]) -> (Vec<FabricNic>, String) {
+        let located: Vec<Nic> = nics.iter().map(|nic| self.locate(nic)).collect();
+        let placements = topology::place(&self.topology, &located, &self.peers);
+        let ours = placements.into_iter().find(|placement| placement.rank == self.rank);
+        let ours = ours.expect("we are one of the peers");
+        let chosen = nics.iter().zip(&located).filter(|(_, located)| ours.nics.contains(located));
+        (chosen.map(|(nic, _)| nic.clone()).collect(), ours.reason)
+    }
+
+    /// The NICs that were named, or else the interface that reaches rank 0.
+    fn pick(&self, nics: &[FabricNic]) -> Result<(Vec<FabricNic>, String), String> {
+        let lacking = |what: String| {
+            let mut names: Vec<_> = nics.iter().map(FabricNic::name).collect();
+            names.sort_unstable();
+            names.dedup();
+            format!("it has no {what}, only {}", names.join(", "))
+        };
+        if self.named.is_empty() {
+            let nic = nics.iter().find(|nic| nic.ip() == Some(self.ip));
+            let nic =
+                nic.ok_or_else(|| lacking(format!("interface with the address {}", self.ip)))?;
+            return Ok((
+                vec![nic.clone()],
+                format!("{} is the interface that reaches rank 0", nic.name()),
+            ));
+        }
+        // An interface can have several addresses. The likeliest to work is like our own.
+        let unlikeness = |nic: &&FabricNic| {
+            (
+                nic.ip() != Some(self.ip),
+                nic.ip().is_some_and(|ip| ip.is_ipv4() != self.ip.is_ipv4()),
+            )
+        };
+        let find = |name: &String| {
+            let nic = nics
+                .iter()
+                .filter(|nic| nic.name().eq_ignore_ascii_case(name))
+                .min_by_key(unlikeness);
+            nic.cloned().ok_or_else(|| lacking(format!("NIC called {name:?}")))
+        };
+        Ok((
+            self.named.iter().map(find).collect::<Result<_, _>>()?,
+            "named by RAILCAST_NICS".into(),
+        ))
+    }
+}

@@ -1,0 +1,280 @@
+//! Settings: from the program, then from `RAILCAST_*` variables, then from the launcher.
+
+mod launcher;
+mod provider;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+pub use provider::Provider;
+
+use crate::{Error, Node, Rank, Result, limits};
+
+const RANK: &str = "RAILCAST_RANK";
+const WORLD_SIZE: &str = "RAILCAST_WORLD_SIZE";
+pub(crate) const ADDR: &str = "RAILCAST_ADDR";
+pub(crate) const TOKEN: &str = "RAILCAST_TOKEN";
+const NO_AUTH: &str = "RAILCAST_NO_AUTH";
+const PROVIDER: &str = "RAILCAST_PROVIDER";
+const NICS: &str = "RAILCAST_NICS";
+pub(crate) const GPU: &str = "RAILCAST_GPU";
+const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
+const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
+const LIBFABRIC: &str = "RAILCAST_LIBFABRIC";
+
+/// Below this, heartbeats cannot be told from scheduling noise.
+const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// How to join a job. Whatever is left unset comes from the variable of the same name, such as
+/// `RAILCAST_PEER_TIMEOUT`.
+///
+/// ```no_run
+/// # async fn example() -> railcast::Result<()> {
+/// let config = railcast::Config::new().rank(1).world_size(2).addr("127.0.0.1:7100");
+/// let node = config.provider(railcast::Provider::Tcp).join().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    rank: Option<Rank>,
+    world_size: Option<u32>,
+    addr: Option<String>,
+    token: Option<Token>,
+    no_auth: Option<bool>,
+    provider: Option<Provider>,
+    nics: Option<Vec<String>>,
+    gpu: Option<String>,
+    peer_timeout: Option<Duration>,
+    join_timeout: Option<Duration>,
+    libfabric: Option<PathBuf>,
+}
+
+/// A [`Config`] with nothing left open, and nothing wrong that can be seen without joining.
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub rank: Rank,
+    pub world_size: u32,
+    /// A job of one needs none.
+    pub addr: Option<(String, u16)>,
+    pub token: Option<Token>,
+    pub no_auth: bool,
+    pub provider: Provider,
+    pub nics: Vec<String>,
+    pub gpu: Option<String>,
+    pub peer_timeout: Duration,
+    pub join_timeout: Duration,
+    pub libfabric: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Token(pub String);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(secret)")
+    }
+}
+
+impl Config {
+    /// A configuration with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This process's number in the job. By default the launcher's, or else 0.
+    pub fn rank(self, rank: Rank) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// How many processes join. By default the launcher's number, or else 1.
+    pub fn world_size(self, world_size: u32) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// The `host:port` where rank 0 listens.
+    pub fn addr(self, addr: impl Into<String>) -> Self {
+        Self { addr: Some(addr.into()), ..self }
+    }
+
+    /// The job's secret, which every rank must hold. It is needed beyond loopback.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(Token(token.into())), ..self }
+    }
+
+    /// Whether rank 0 may listen beyond loopback with no token, for anyone to join.
+    pub fn no_auth(self, no_auth: bool) -> Self {
+        Self { no_auth: Some(no_auth), ..self }
+    }
+
+    /// What carries the traffic. All ranks must say the same.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { provider: Some(provider), ..self }
+    }
+
+    /// The devices or interfaces to use. By default placement chooses, or for tcp the interface
+    /// that reaches rank 0.
+    pub fn nics(self, nics: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { nics: Some(nics.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// The GPU whose nearest NICs are wanted: its index in PCI order, name or PCI address.
+    pub fn gpu(self, gpu: impl Into<String>) -> Self {
+        Self { gpu: Some(gpu.into()), ..self }
+    }
+
+    /// How long a peer may be silent before it is taken for lost. By default 10 s.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// How long to wait for the other ranks to start. By default 300 s.
+    pub fn join_timeout(self, timeout: Duration) -> Self {
+        Self { join_timeout: Some(timeout), ..self }
+    }
+
+    /// The libfabric to load, in place of the system's.
+    pub fn libfabric(self, path: impl Into<PathBuf>) -> Self {
+        Self { libfabric: Some(path.into()), ..self }
+    }
+
+    /// Sets the setting called `name`, such as `peer_timeout`, from text as its variable has it.
+    pub fn set(self, name: &str, text: &str) -> Result<Self> {
+        let text = text.trim();
+        Ok(match &*name.trim().to_lowercase() {
+            "rank" => self.rank(number(RANK, text)?),
+            "world_size" => self.world_size(number(WORLD_SIZE, text)?),
+            "addr" => self.addr(text),
+            "token" => self.token(text),
+            "no_auth" => self.no_auth(switch(NO_AUTH, text)?),
+            "provider" => self.provider(text.parse()?),
+            "nics" => self.nics(text.split(',')),
+            "gpu" => self.gpu(text),
+            "peer_timeout" => self.peer_timeout(seconds(PEER_TIMEOUT, text)?),
+            "join_timeout" => self.join_timeout(seconds(JOIN_TIMEOUT, text)?),
+            "libfabric" => self.libfabric(text),
+            _ => return Err(Error::Invalid(format!("there is no setting called {name:?}"))),
+        })
+    }
+
+    /// Waits for all ranks to start, and joins them. It needs a tokio runtime with I/O and time.
+    pub async fn join(self) -> Result<Node> {
+        let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
+        crate::bootstrap::join(self.resolve(variable)?).await
+    }
+
+    fn resolve(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Settings> {
+        // Scripts write `NAME=` for a variable that they mean to leave unset.
+        let variable = |name: &str| variable(name).filter(|text| !text.trim().is_empty());
+        let unset = [
+            (RANK, self.rank.is_none()),
+            (WORLD_SIZE, self.world_size.is_none()),
+            (ADDR, self.addr.is_none()),
+            (TOKEN, self.token.is_none()),
+            (NO_AUTH, self.no_auth.is_none()),
+            (PROVIDER, self.provider.is_none()),
+            (NICS, self.nics.is_none()),
+            (GPU, self.gpu.is_none()),
+            (PEER_TIMEOUT, self.peer_timeout.is_none()),
+            (JOIN_TIMEOUT, self.join_timeout.is_none()),
+            (LIBFABRIC, self.libfabric.is_none()),
+        ];
+        for (name, is_unset) in unset {
+            if let Some(text) = variable(name).filter(|_| is_unset) {
+                self = self.set(name.trim_start_matches("RAILCAST_"), &text)?;
+            }
+        }
+        let (rank, world_size) = self.rank_and_size(variable)?;
+        let addr = self.addr.as_deref().map(host_and_port).transpose()?;
+        if world_size > 1 && addr.is_none() {
+            return Err(bad(ADDR, "set it to the host:port where rank 0 is to listen"));
+        }
+        let mut nics: Vec<String> = Vec::new();
+        for nic in self.nics.iter().flatten().map(|nic| nic.trim()) {
+            if !nic.is_empty() && !nics.iter().any(|other| other.eq_ignore_ascii_case(nic)) {
+                nics.push(nic.into());
+            }
+        }
+        let provider = self.provider.unwrap_or_default();
+        if provider == Provider::Shm && !nics.is_empty() {
+            return Err(bad(NICS, "the shm provider uses no NIC"));
+        }
+        Ok(Settings {
+            rank,
+            world_size,
+            addr: addr.filter(|_| world_size > 1),
+            token: self
+                .token
+                .map(|Token(token)| Token(token.trim().into()))
+                .filter(|t| !t.0.is_empty()),
+            no_auth: self.no_auth.unwrap_or(false),
+            provider,
+            nics,
+            gpu: self.gpu,
+            peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
+            join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
+            libfabric: self.libfabric,
+        })
+    }
+
+    fn rank_and_size(&self, variable: impl Fn(&str) -> Option<String>) -> Result<(Rank, u32)> {
+        let launched = match (self.rank, self.world_size) {
+            (Some(_), Some(_)) => None,
+            _ => launcher::rank_and_size(variable)?,
+        };
+        let size = self.world_size.or(launched.map(|(_, size)| size)).unwrap_or(1);
+        if !(1..=limits::RANKS).contains(&(size as usize)) {
+            return Err(bad(WORLD_SIZE, format!("{size} is not from 1 to {}", limits::RANKS)));
+        }
+        match self.rank.or(launched.map(|(rank, _)| rank)).or((size == 1).then_some(0)) {
+            Some(rank) if rank < size => Ok((rank, size)),
+            Some(rank) => {
+                Err(bad(RANK, format!("{rank} is not below {WORLD_SIZE}, which is {size}")))
+            }
+            None => {
+                Err(bad(RANK, format!("set it to this process's number, from 0 to {}", size - 1)))
+            }
+        }
+    }
+}
+
+pub(crate) fn bad(name: &'static str, reason: impl Into<String>) -> Error {
+    Error::Setting { name, reason: reason.into() }
+}
+
+fn number(name: &'static str, text: &str) -> Result<u32> {
+    text.trim().parse().map_err(|_| bad(name, format!("{text:?} is not a whole number from 0")))
+}
+
+fn switch(name: &'static str, text: &str) -> Result<bool> {
+    match &*text.to_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(bad(name, format!("{text:?} is neither true nor false"))),
+    }
+}
+
+fn seconds(name: &'static str, text: &str) -> Result<Duration> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or_else(|| bad(name, format!("{text:?} is not a number of seconds, such as 2.5")))
+}
+
+fn timeout(name: &'static str, given: Option<Duration>, default: u64) -> Result<Duration> {
+    let timeout = given.unwrap_or(Duration::from_secs(default));
+    let is_sane = (MIN_TIMEOUT..=MAX_TIMEOUT).contains(&timeout);
+    is_sane
+        .then_some(timeout)
+        .ok_or_else(|| bad(name, format!("{timeout:?} is not from 0.1 s to a year")))
+}
+
+fn host_and_port(addr: &str) -> Result<(String, u16)> {
+    let parsed = addr.trim().rsplit_once(':').and_then(|(host, port)| {
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = bracketed.or((!host.contains([':', '/'])).then_some(host))?.trim();
+        let port = port.trim().parse().ok().filter(|&port| port != 0 && !host.is_empty())?;
+        Some((host.to_lowercase(), port))
+    });
+    parsed.ok_or_else(|| bad(ADDR, format!("{addr:?} is not like host:7100 or [::1]:7100")))
+}

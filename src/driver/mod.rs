@@ -1,0 +1,187 @@
+//! Runs the protocol on rails.
+//!
+//! One lock guards the engine and the rails, and whoever holds it makes progress. While a task is
+//! waiting, that is the task itself (`wait`), so a small message crosses no thread. When none is,
+//! it is the node's own thread (`background`), which sleeps on the rails' descriptors.
+
+mod background;
+mod exit;
+mod rails;
+mod wait;
+
+use std::{
+    os::unix::net::UnixDatagram,
+    sync::Arc,
+    task::Waker,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+use topology::CpuList;
+
+use crate::{
+    Error, Result,
+    fork::Generation,
+    memory::Pool,
+    protocol::{Engine, Flush, Ids, Map, OpId, Roster},
+    rail::Rail,
+};
+use background::Background;
+use rails::Rails;
+pub(crate) use wait::Wait;
+
+/// What a join leaves behind.
+pub(crate) struct Parts {
+    pub roster: Roster,
+    /// In the order of our member's cards.
+    pub rails: Vec<Box<dyn Rail>>,
+    pub pool: Arc<Pool>,
+    /// Where the background thread belongs.
+    pub cpus: Option<CpuList>,
+    /// Kept until the node closes.
+    pub membership: Option<Box<dyn Send>>,
+}
+
+pub(crate) struct Driver {
+    pub roster: Arc<Roster>,
+    pub pool: Arc<Pool>,
+    pub ids: Arc<Ids>,
+    core: Mutex<Core>,
+    /// Wakes the background thread.
+    doorbell: UnixDatagram,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    generation: Generation,
+    epoch: Instant,
+}
+
+struct Core {
+    /// Before the engine, so that the rails are closed before its quarantine is freed.
+    rails: Rails,
+    engine: Engine,
+    membership: Option<Box<dyn Send>>,
+    wakers: Map<OpId, SmallVec<[Waker; 1]>>,
+    background: Background,
+    spinner: wait::Spinner,
+    /// When an operation last started, or a rail last had an event.
+    last_activity: Duration,
+    /// When a waiting task last polled the rails, unless it has since left that to the background.
+    last_attended: Option<Duration>,
+    /// Whether starting an operation has sent a message since anybody last waited.
+    is_in_burst: bool,
+}
+
+impl Driver {
+    pub fn start(Parts { roster, rails, pool, cpus, membership }: Parts) -> Result<Arc<Self>> {
+        let failed = |error| Error::os("start the node's thread", error);
+        let (doorbell, bell) = UnixDatagram::pair().map_err(failed)?;
+        doorbell.set_nonblocking(true).and(bell.set_nonblocking(true)).map_err(failed)?;
+        let (roster, ids) = (Arc::new(roster), Arc::<Ids>::default());
+        let core = Mutex::new(Core {
+            rails: Rails::new(roster.clone(), rails),
+            engine: Engine::new(roster.clone(), pool.clone(), ids.clone()),
+            membership,
+            wakers: Map::default(),
+            background: Background::Awake,
+            spinner: Default::default(),
+            last_activity: Duration::ZERO,
+            last_attended: None,
+            is_in_burst: false,
+        });
+        let (thread, generation, epoch) = (Mutex::default(), Generation::current(), Instant::now());
+        let driver =
+            Arc::new(Self { roster, pool, ids, core, doorbell, thread, generation, epoch });
+        let background = driver.clone();
+        let thread = std::thread::Builder::new().name("railcast".into());
+        let thread =
+            thread.spawn(move || background.run_background(&bell, cpus)).map_err(failed)?;
+        *driver.thread.lock() = Some(thread);
+        exit::shut_down_at_exit(&driver);
+        Ok(driver)
+    }
+
+    fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    /// Fails in a forked child, which must not touch the node.
+    pub fn check(&self) -> Result<()> {
+        self.generation.check()
+    }
+
+    /// Acts on the engine, and sends what comes of it. [`Self::check`] must have passed.
+    ///
+    /// A lone operation goes out at once. Those that follow it with no wait in between share
+    /// messages, and the last of them leaves with the next wait or the background's next look.
+    pub fn call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> T) -> T {
+        let mut guard = self.core.lock();
+        let (core, now) = (&mut *guard, self.now());
+        let (sent, result) = (core.rails.sent, act(&mut core.engine, &mut core.rails));
+        core.flush(now, if core.is_in_burst { Flush::FullMessages } else { Flush::Everything });
+        core.is_in_burst |= core.rails.sent != sent;
+        core.last_activity = now;
+        self.unlock(guard);
+        result
+    }
+
+    /// Unlocks, and wakes those who wait for what has finished. Says whether there were any.
+    fn unlock(&self, mut core: MutexGuard<'_, Core>) -> bool {
+        // The background thread chose what to sleep on, and how long, before this change.
+        let must_ring = match core.background {
+            Background::Asleep => true,
+            Background::Dozing => core.last_attended.is_none(),
+            Background::Awake | Background::Gone => false,
+        };
+        if must_ring {
+            core.background = Background::Awake;
+            // If the socket is full, it has been rung already.
+            _ = self.doorbell.send(&[0]);
+        }
+        wake_finished(core)
+    }
+
+    /// Closes without waiting for any peer's application, and ends the background thread.
+    pub fn shut_down(&self) {
+        if self.check().is_ok() {
+            self.call(|engine, _| engine.close_now());
+            let mut core = self.core.lock();
+            core.last_attended = None;
+            self.unlock(core);
+            // A waker that it runs can drop the last handle, and it then ends by itself.
+            let is_other =
+                |thread: &mut JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+            if let Some(thread) = self.thread.lock().take_if(is_other) {
+                _ = thread.join();
+            }
+        }
+    }
+}
+
+/// Wakers run foreign code, so they are called without the lock.
+fn wake_finished(mut guard: MutexGuard<'_, Core>) -> bool {
+    let core = &mut *guard;
+    let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
+    let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();
+    drop(guard);
+    wakers.into_iter().map(Waker::wake).count() > 0
+}
+
+impl Core {
+    fn flush(&mut self, now: Duration, flush: Flush) {
+        self.engine.flush(now, flush, &mut self.rails);
+        if self.engine.is_closed() {
+            self.rails.close();
+            self.membership = None;
+        }
+    }
+
+    /// One turn of the loop: takes in what the rails have, and sends what there is to send.
+    fn turn(&mut self, now: Duration) {
+        if self.rails.poll(&mut self.engine) {
+            self.last_activity = now;
+        }
+        self.flush(now, Flush::Everything);
+        self.is_in_burst = false;
+    }
+}

@@ -1,0 +1,114 @@
+//! A node's rails, as the protocol's wire.
+
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+
+use crate::{
+    memory::Span,
+    protocol::{Engine, Map, Refusal, Remote, Roster, Route, Wire},
+    rail::{Event, Port, Rail, Rest},
+};
+
+pub(crate) struct Rails {
+    roster: Arc<Roster>,
+    rails: Vec<Box<dyn Rail>>,
+    /// Peers are made known to a rail at first use, so these grow with the peers in use.
+    ports: Map<Route, Port>,
+    routes: Map<(u8, Port), Route>,
+    /// Our own copies of the rails' descriptors, which a sleeper can hold without the rails.
+    descriptors: Vec<Option<Arc<OwnedFd>>>,
+    /// How many messages the rails have accepted.
+    pub sent: u64,
+}
+
+impl Rails {
+    pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
+        let descriptors = vec![None; rails.len()];
+        Self { roster, rails, ports: Map::default(), routes: Map::default(), descriptors, sent: 0 }
+    }
+
+    pub fn close(&mut self) {
+        *self = Self::new(self.roster.clone(), Vec::new());
+    }
+
+    fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
+        let rail = self.rails.get_mut(usize::from(route.ours));
+        let rail = &mut **rail.ok_or_else(|| Refusal::Broken("this node is closed".into()))?;
+        if let Some(&port) = self.ports.get(&route) {
+            return Ok((rail, port));
+        }
+        let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
+        let port = rail.connect(&card.address);
+        let port = port.map_err(|why| Refusal::Broken(format!("{}: {why}", card.label)))?;
+        self.ports.insert(route, port);
+        self.routes.insert((route.ours, port), route);
+        Ok((rail, port))
+    }
+
+    /// Feeds the engine what has happened, and says whether anything has.
+    pub fn poll(&mut self, engine: &mut Engine) -> bool {
+        let mut is_eventful = false;
+        for (index, rail) in (0..).zip(&mut self.rails) {
+            rail.poll(&mut |event| {
+                is_eventful = true;
+                match event {
+                    Event::Message(message) => engine.handle_message(index, message),
+                    Event::Read(token) => engine.handle_read(token),
+                    Event::Broken(port, why) => {
+                        if let Some(&route) = self.routes.get(&(index, port)) {
+                            let card =
+                                &self.roster.member(route.peer).rails[usize::from(route.theirs)];
+                            engine.handle_broken(route, format!("{}: {why}", card.label));
+                        }
+                    }
+                }
+            });
+        }
+        is_eventful
+    }
+
+    /// Prepares to sleep: adds what to wait on to `descriptors`, and returns for how long at most.
+    pub fn rest(&mut self, descriptors: &mut Vec<Arc<OwnedFd>>) -> Duration {
+        let limits = self.rails.iter_mut().zip(&mut self.descriptors).map(|(rail, copy)| {
+            match rail.rest() {
+                Rest::NotYet => Duration::ZERO,
+                Rest::For(nap) => nap,
+                Rest::Until(descriptor) => {
+                    *copy =
+                        copy.take().or_else(|| Some(descriptor.try_clone_to_owned().ok()?.into()));
+                    descriptors.extend(copy.clone());
+                    // Out of descriptors, we can still poll.
+                    if copy.is_some() { Duration::MAX } else { Duration::from_millis(1) }
+                }
+            }
+        });
+        limits.min().unwrap_or(Duration::MAX)
+    }
+}
+
+impl Wire for Rails {
+    fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
+        let (rail, port) = self.resolve(route)?;
+        rail.send(port, message).map(|()| self.sent += 1)
+    }
+
+    fn expose(&mut self, route: Route, span: &Span) -> Option<Remote> {
+        let (rail, port) = self.resolve(route).ok()?;
+        rail.expose(port, span)
+    }
+
+    fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        let (rail, port) = self.resolve(route)?;
+        rail.read(port, from, into, token)
+    }
+
+    fn is_sending(&self, route: Route) -> bool {
+        let port = self.ports.get(&route);
+        port.is_some_and(|&port| self.rails[usize::from(route.ours)].is_sending(port))
+    }
+
+    fn abandon(&mut self, route: Route) {
+        if let Some(&port) = self.ports.get(&route) {
+            self.rails[usize::from(route.ours)].abandon(port);
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Ranks that broadcast among themselves.
+
+use super::{Node, Operation};
+use crate::{Failed, Rank, TensorSet, protocol::Members};
+
+/// Some of a job's ranks, made by [`Node::group`]. A group is known by its ranks alone, so making
+/// one takes no communication, and two with the same ranks are the same.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub(super) node: Node,
+    pub(super) members: Members,
+}
+
+impl Group {
+    /// The group's ranks, in order.
+    pub fn ranks(&self) -> &[Rank] {
+        &self.members.ranks
+    }
+
+    /// As [`Node::broadcast`], among this group's ranks. `root` is a rank of the job.
+    pub fn broadcast(
+        &self,
+        root: Rank,
+        tensors: impl Into<Option<TensorSet>>,
+    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
+        self.node.broadcast_among(&self.members, root, tensors.into())
+    }
+}

@@ -1,0 +1,261 @@
+//! A process's handle on its job.
+
+mod group;
+mod key;
+mod operation;
+
+use std::{fmt, sync::Arc};
+
+pub use group::Group;
+pub use key::{Key, RequestId};
+pub use operation::Operation;
+
+use crate::{
+    DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo, TensorSet,
+    driver::{Driver, Parts},
+    protocol::{Handle, Members, Outcome},
+};
+
+/// A process's handle on its job, from [`join`](crate::join). Clones are the same node.
+///
+/// Operations start when they are called, and any number can be in flight. None waits for a peer
+/// that is dead, frozen or cut off: it fails with [`Error::PeerLost`] within the peer timeout. A
+/// peer that is only busy is waited for, until the caller's own [`Operation::timeout`].
+///
+/// Dropping the last clone, or exiting, closes the node. That waits for completed sends to reach
+/// their peers, but unlike [`close`](Self::close) it gives up the unfinished ones.
+#[derive(Clone)]
+pub struct Node(Arc<Inner>);
+
+struct Inner {
+    driver: Arc<Driver>,
+    world: Members,
+    report: Report,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // In a forked child this frees nothing, as the parent's thread still counts as an owner.
+        self.driver.shut_down();
+    }
+}
+
+impl Node {
+    pub(crate) fn start(parts: Parts, report: Report) -> Result<Self> {
+        let world = Members::new((0..).take(parts.roster.members.len()).collect());
+        Ok(Self(Arc::new(Inner { driver: Driver::start(parts)?, world, report })))
+    }
+
+    fn driver(&self) -> &Driver {
+        &self.0.driver
+    }
+
+    /// This process's number in the job.
+    pub fn rank(&self) -> Rank {
+        self.driver().roster.me
+    }
+
+    /// How many ranks the job has.
+    pub fn world_size(&self) -> u32 {
+        self.0.world.ranks.len() as u32
+    }
+
+    /// Which provider and NICs this node uses, and why.
+    pub fn report(&self) -> &Report {
+        &self.0.report
+    }
+
+    /// A tensor of zeros in the node's pool, which is the fastest memory to send from and receive
+    /// into.
+    pub fn alloc(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let info = TensorInfo::new(dtype, shape)?;
+        Tensor::over(self.driver().pool.alloc_zeroed(info.byte_len())?, info)
+    }
+
+    /// Sends `tensor` to `peer` under `key`. Each peer and key is first in, first out.
+    ///
+    /// The send completes when the tensor can be written again: at once for a small one, unless
+    /// the peer already holds 4 MiB that it has not received, and otherwise when the peer has
+    /// received it. So two ranks that both send must start their receives before they wait.
+    ///
+    /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
+    pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
+        let (Key(key), driver) = (key.into(), self.driver());
+        let started = driver.check().map_err(Outcome::from);
+        let started =
+            started.and_then(|()| driver.call(|e, rails| e.send(peer, key, tensor, rails)));
+        Operation::new(self, started, operation::nothing)
+    }
+
+    /// Receives the next tensor that `peer` sends under `key`, with the sender's type and shape.
+    ///
+    /// Dropping the operation loses nothing: its tensor goes to the next receive of that key.
+    pub fn recv(&self, peer: Rank, key: impl Into<Key>) -> Operation<Result<Tensor>> {
+        Operation::new(
+            self,
+            self.start_recv(None, peer, key.into(), &mut None),
+            operation::new_tensor,
+        )
+    }
+
+    /// As [`recv`](Self::recv), into `tensor`, which must share its memory with nothing.
+    ///
+    /// If the sender's type or shape differs, the error is [`Error::Mismatch`], `tensor` comes
+    /// back untouched, and the sender's can still be received. Gaps between the elements of a
+    /// strided tensor are never written.
+    ///
+    /// Dropping the operation loses nothing but `tensor`.
+    pub fn recv_into(
+        &self,
+        peer: Rank,
+        key: impl Into<Key>,
+        tensor: Tensor,
+    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        self.start_recv_into(None, peer, key.into(), tensor)
+    }
+
+    /// A new id for [`recv_as`](Self::recv_as). Use it before about 130,000 later receives have
+    /// started, or it expires. Once in use, it never does.
+    pub fn request_id(&self) -> RequestId {
+        RequestId { incarnation: self.incarnation(), counter: self.driver().ids.mint() }
+    }
+
+    /// As [`recv`](Self::recv), but safe to repeat. A repeat with the same `id` joins the receive
+    /// in progress, gets the result that nobody has collected, or fails at once with
+    /// [`Error::DuplicateRequest`]. It never takes the next tensor.
+    ///
+    /// Dropping the operation leaves the request in its place in line, and its tensor is kept for
+    /// a repeat until its step ends or the node is dropped.
+    pub fn recv_as(
+        &self,
+        id: RequestId,
+        peer: Rank,
+        key: impl Into<Key>,
+    ) -> Operation<Result<Tensor>> {
+        Operation::new(
+            self,
+            self.start_recv(Some(id), peer, key.into(), &mut None),
+            operation::new_tensor,
+        )
+    }
+
+    /// As [`recv_into`](Self::recv_into), but safe to repeat like [`recv_as`](Self::recv_as).
+    /// The request keeps its first tensor; a repeat can bring another like it, or use `recv_as`.
+    pub fn recv_into_as(
+        &self,
+        id: RequestId,
+        peer: Rank,
+        key: impl Into<Key>,
+        tensor: Tensor,
+    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        self.start_recv_into(Some(id), peer, key.into(), tensor)
+    }
+
+    fn incarnation(&self) -> u64 {
+        self.driver().roster.member(self.rank()).incarnation
+    }
+
+    fn start_recv(
+        &self,
+        id: Option<RequestId>,
+        peer: Rank,
+        Key(key): Key,
+        into: &mut Option<Tensor>,
+    ) -> Result<Handle, Outcome> {
+        self.driver().check()?;
+        if id.is_some_and(|id| id.incarnation != self.incarnation()) {
+            return Err(Error::Invalid("the request id is another node's".into()).into());
+        }
+        Ok(self
+            .driver()
+            .call(|engine, _| engine.recv((peer, key), id.map(|id| id.counter), into))?)
+    }
+
+    fn start_recv_into(
+        &self,
+        id: Option<RequestId>,
+        peer: Rank,
+        key: Key,
+        tensor: Tensor,
+    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        let mut into = Some(tensor);
+        let started = self.start_recv(id, peer, key, &mut into);
+        Operation::new(self, started, operation::own_tensor).with_spare(into)
+    }
+
+    /// Ends `step` between this rank and every other. On both sides, its pending and later
+    /// operations fail with [`Error::StepEnded`], and its undelivered tensors are freed.
+    pub fn abort_step(&self, step: u64, reason: &str) {
+        if self.driver().check().is_ok() {
+            self.driver().call(|engine, _| engine.end_step(step, reason));
+        }
+    }
+
+    /// As [`abort_step`](Self::abort_step), for a step that is over. Call it once the peers have
+    /// received what they need of it.
+    pub fn close_step(&self, step: u64) {
+        self.abort_step(step, "closed");
+    }
+
+    /// Gives every rank the tensors of `root`. Every rank must call this, and calls match by the
+    /// order in which they were started.
+    ///
+    /// The root passes its tensors, and gets them back when all ranks have reported. The others
+    /// pass `None` for new ones, or their own to fill: the same names, each with the same element
+    /// type and count in any shape, or as raw bytes. They get them back in the root's order.
+    ///
+    /// A rank that is lost or mismatched holds up no other. It alone fails, and the root gets
+    /// [`Error::Incomplete`]. If a lost rank could still touch a receiver's tensor, that stays in
+    /// quarantine and the receiver gets a copy; the root's tensors stay shared.
+    ///
+    /// Dropping the operation does not stop it, since other ranks count on this one.
+    pub fn broadcast(
+        &self,
+        root: Rank,
+        tensors: impl Into<Option<TensorSet>>,
+    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
+        self.broadcast_among(&self.0.world, root, tensors.into())
+    }
+
+    fn broadcast_among(
+        &self,
+        members: &Members,
+        root: Rank,
+        tensors: Option<TensorSet>,
+    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
+        let started = match self.driver().check() {
+            Ok(()) => self.driver().call(|engine, _| engine.broadcast(members, root, tensors)),
+            Err(error) => Err(Outcome::failed(error, tensors)),
+        };
+        Operation::new(self, started, operation::set)
+    }
+
+    /// The group of `ranks`, in any order, which must include this one.
+    pub fn group(&self, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
+        let check = |rank| self.driver().roster.check(rank).map(|()| rank);
+        let members = Members::new(ranks.into_iter().map(check).collect::<Result<_>>()?);
+        if !members.contains(self.rank()) {
+            return Err(Error::Invalid(format!("rank {} is not in its own group", self.rank())));
+        }
+        Ok(Group { node: self.clone(), members })
+    }
+
+    /// Leaves the job. Pending receives fail with [`Error::Closed`], and peers' operations that
+    /// need this rank with [`Loss::Left`](crate::Loss::Left).
+    ///
+    /// It completes when every send and broadcast of this rank has, and the peers hold the small
+    /// tensors that they have yet to receive. It fails if a peer was lost that may lack one.
+    ///
+    /// Dropping the operation does not stop it.
+    pub fn close(&self) -> Operation<Result<()>> {
+        let started = self.driver().check().map_err(Outcome::from);
+        let started = started.and_then(|()| self.driver().call(|engine, _| engine.close()));
+        Operation::new(self, started, operation::nothing)
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank(), self.world_size())
+    }
+}

@@ -1,0 +1,163 @@
+//! The future of every operation.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use super::Node;
+use crate::{
+    Error, Failed, Result, Tensor, TensorSet,
+    driver::Wait,
+    protocol::{Goods, Handle, Outcome},
+};
+
+/// An operation that has started. Await it for its result.
+///
+/// It makes progress whether or not it is polled, and keeps its node open. Each method that
+/// starts one says what dropping it does.
+#[must_use = "the operation has started, but only awaiting it tells whether it succeeded"]
+pub struct Operation<T> {
+    node: Node,
+    state: State,
+    timeout: Option<Timeout>,
+    /// The tensor of a retry, whose request already had one.
+    spare: Option<Tensor>,
+    conclude: Conclude<T>,
+}
+
+enum State {
+    Running(Wait),
+    Refused(Box<Outcome>),
+    Over,
+}
+
+struct Timeout {
+    after: Duration,
+    deadline: Instant,
+    /// Set only when the operation has to wait.
+    timer: Option<Pin<Box<tokio::time::Sleep>>>,
+}
+
+/// Turns an outcome into what the caller was promised. It runs without the node's lock.
+type Conclude<T> = fn(Outcome, &Node) -> T;
+
+impl<T> Operation<T> {
+    pub(super) fn new(node: &Node, start: Result<Handle, Outcome>, conclude: Conclude<T>) -> Self {
+        let state = match start {
+            Ok(handle) => State::Running(handle.into()),
+            Err(outcome) => State::Refused(outcome.into()),
+        };
+        Self { node: node.clone(), state, timeout: None, spare: None, conclude }
+    }
+
+    pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
+        self.spare = spare;
+        self
+    }
+
+    /// Fails with [`Error::Timeout`] unless the operation finishes within `after` from now. The
+    /// effect on the operation is that of dropping it.
+    ///
+    /// Unlike `tokio::time::timeout`, this returns a `recv_into`'s tensor if it is still unused.
+    pub fn timeout(mut self, after: Duration) -> Self {
+        let deadline = Instant::now().checked_add(after);
+        self.timeout = deadline.map(|deadline| Timeout { after, deadline, timer: None });
+        self
+    }
+
+    fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+        let mut wait = match std::mem::replace(&mut self.state, State::Over) {
+            State::Running(wait) => wait,
+            State::Refused(outcome) => return Poll::Ready(*outcome),
+            State::Over => panic!("an operation was polled after it had finished"),
+        };
+        let driver = self.node.driver();
+        if let Poll::Ready(outcome) = driver.poll(&mut wait, cx) {
+            return Poll::Ready(outcome);
+        }
+        if let Some(Timeout { after, deadline, timer }) = &mut self.timeout {
+            let timer =
+                timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until((*deadline).into())));
+            if Instant::now() >= *deadline || timer.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(Outcome::failed(
+                    Error::Timeout { after: *after },
+                    driver.give_up(&wait),
+                ));
+            }
+        }
+        self.state = State::Running(wait);
+        Poll::Pending
+    }
+}
+
+impl<T> Future for Operation<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let mut outcome = std::task::ready!(self.poll_outcome(cx));
+        if let Some(mut spare) = self.spare.take() {
+            if let (Ok(()), Goods::Tensor(received)) = (&outcome.result, &outcome.goods) {
+                outcome.result = spare.copy_from(received);
+            }
+            outcome.goods = Goods::Tensor(spare);
+        }
+        Poll::Ready((self.conclude)(outcome, &self.node))
+    }
+}
+
+impl<T> Drop for Operation<T> {
+    fn drop(&mut self) {
+        if let State::Running(wait) = &self.state {
+            self.node.driver().give_up(wait);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Operation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").field("node", &self.node).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
+    outcome.result
+}
+
+pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
+    Ok(own_tensor(outcome, node)?)
+}
+
+pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
+    let tensor = if let Goods::Tensor(tensor) = outcome.goods { Some(tensor) } else { None };
+    hand_back(outcome.result, tensor)
+}
+
+pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<TensorSet>> {
+    let (mut result, goods) = (outcome.result, outcome.goods);
+    let set = match goods {
+        Goods::None | Goods::Tensor(_) => None,
+        Goods::Set(set) => Some(set),
+        Goods::Sink(names, payload) => {
+            let tensors = if result.is_ok() {
+                payload
+                    .reclaim_or_copy(&node.driver().pool)
+                    .map_err(|error| result = Err(error))
+                    .ok()
+            } else {
+                payload.reclaim()
+            };
+            tensors.map(|tensors| names.into_iter().zip(tensors).collect())
+        }
+    };
+    hand_back(result, set)
+}
+
+fn hand_back<T>(result: Result<()>, goods: Option<T>) -> Result<T, Failed<T>> {
+    match result {
+        Ok(()) => Ok(goods.expect("an operation that succeeds has its goods")),
+        Err(error) => Err(Failed { error, returned: goods }),
+    }
+}
