@@ -31,7 +31,13 @@ mod node;
 mod protocol;
 mod rail;
 mod report;
+#[cfg(test)]
+mod simulation;
 mod tensor;
+
+// The conformance suite is written as any client is.
+#[cfg(test)]
+extern crate self as railcast;
 
 pub use config::{Config, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};

@@ -8,6 +8,8 @@ mod fabric;
 #[cfg(target_os = "linux")]
 mod shm;
 #[cfg(test)]
+pub(crate) mod simulated;
+#[cfg(test)]
 mod tests;
 
 use std::{os::fd::BorrowedFd, time::Duration};

@@ -1,0 +1,128 @@
+//! Checks of `broadcast`.
+
+use anyhow::{Result, bail, ensure};
+use railcast::{DType, Error, Failed, Rank, Tensor, TensorSet};
+
+use super::{Job, LARGE, SMALL, patterned};
+
+/// Enough for a plan with relays.
+const PIPELINED: usize = 2 << 20;
+
+fn one(tensor: Tensor) -> TensorSet {
+    TensorSet::from([("data", tensor)])
+}
+
+impl Job {
+    /// Broadcasts `set` from `root` into new memory, and checks it.
+    async fn spread(&self, root: Rank, set: TensorSet) -> Result<()> {
+        let received = self.node.broadcast(root, (self.me == root).then(|| set.clone())).await?;
+        ensure!(received.iter().eq(set.iter()), "the set from rank {root} arrived wrong");
+        Ok(())
+    }
+}
+
+pub async fn broadcasts_from_all_roots_run_at_once(job: &Job) -> Result<()> {
+    let roots = (0..job.size).step_by(job.size.div_ceil(4) as usize);
+    let cases =
+        roots.flat_map(|root| [SMALL, PIPELINED].map(|len| (root, one(patterned(root, len)))));
+    let start = |(root, set): (Rank, TensorSet)| {
+        (job.node.broadcast(root, (job.me == root).then(|| set.clone())), set)
+    };
+    for (broadcast, set) in Vec::from_iter(cases.map(start)).into_iter().rev() {
+        ensure!(broadcast.await? == set);
+    }
+    Ok(())
+}
+
+pub async fn empty_and_tiny_tensors_arrive_by_name(job: &Job) -> Result<()> {
+    let empties = TensorSet::from([
+        ("none", job.node.alloc(DType::BF16, &[0])?),
+        ("", job.node.alloc(DType::F8E4M3, &[4, 0, 2])?),
+    ]);
+    let len = |n: u32| if n % 500 == 7 { LARGE } else { n as usize % 40 };
+    let tiny = (0..2000).map(|n| (format!("layer.{n}"), patterned(n, len(n))));
+    job.spread(0, TensorSet::new()).await?;
+    job.spread(0, empties.clone()).await?;
+    job.spread(job.size - 1, empties.into_iter().chain(tiny).collect()).await
+}
+
+pub async fn ranks_may_describe_the_bytes_differently(job: &Job) -> Result<()> {
+    for (turn, rows) in [(0, 1), (1, 819), (2, 820), (3, 1_639), (4, 30_000)] {
+        let values = Vec::from_iter(0..rows as i32 * 10);
+        let ours = if job.me == 0 { values.clone() } else { vec![0; values.len()] };
+        let spaced = Tensor::from(Vec::from_iter(ours.iter().flat_map(|&value| [value, -1])));
+        let described = match (job.me + turn) % 5 {
+            0 => Tensor::from(ours),
+            1 => Tensor::from(ours).reshape(&[rows, 10])?,
+            2 => Tensor::from(ours).reshape(&[1, rows * 10])?,
+            3 => spaced.as_strided(&[rows, 10], &[20, 2], 0)?,
+            _ => Tensor::from(ours).reinterpret(DType::U8, &[rows * 40])?,
+        };
+        let info = described.info().clone();
+        let received = job.node.broadcast(0, one(described)).await?;
+        ensure!(*received["data"].info() == info);
+        ensure!(received["data"].to_bytes() == Tensor::from(values).to_bytes(), "{info} is wrong");
+    }
+    Ok(())
+}
+
+/// Rank 1 is the first relay, if there are any.
+pub async fn a_mismatched_receiver_fails_alone(job: &Job) -> Result<()> {
+    for expected in [PIPELINED - 1, PIPELINED + 1] {
+        let ours = patterned(job.me, if job.me == 1 { expected } else { PIPELINED });
+        match (job.me, job.node.broadcast(0, one(ours)).await) {
+            (0, Err(Failed { error: Error::Incomplete { failures, .. }, .. })) => {
+                ensure!(matches!(failures[..], [(1, Error::PeerFailed { .. })]), "{failures:?}");
+            }
+            (1, Err(Failed { error: error @ Error::Mismatch(_), returned: Some(ours), .. })) => {
+                ensure!(
+                    [expected, PIPELINED]
+                        .iter()
+                        .all(|n| error.to_string().contains(&n.to_string()))
+                );
+                ensure!(ours == one(patterned(job.me, expected)), "the buffer was touched");
+            }
+            (2.., Ok(received)) => ensure!(received == one(patterned(0u8, PIPELINED))),
+            (_, outcome) => bail!("unexpected: {outcome:?}"),
+        }
+    }
+    Ok(())
+}
+
+pub async fn a_late_rank_holds_up_only_the_root(job: &Job) -> Result<()> {
+    if job.me == 1 {
+        for other in 2..job.size {
+            job.node.recv(other, "finished").await?;
+        }
+    }
+    job.spread(0, one(patterned(5u8, PIPELINED))).await?;
+    if job.me > 1 {
+        job.node.send(1, "finished", &Tensor::scalar(0u8)).await?;
+    }
+    Ok(())
+}
+
+pub async fn ranks_that_disagree_about_the_root_are_told(job: &Job) -> Result<()> {
+    let nobody = job.node.broadcast(job.next, None).await.map_err(Error::from);
+    ensure!(matches!(nobody, Err(Error::WrongRoot { .. })), "with no root: {nobody:?}");
+    let everybody =
+        job.node.broadcast(job.me, one(patterned(job.me, SMALL))).await.map_err(Error::from);
+    let Err(Error::Incomplete { failures, .. }) = everybody else {
+        bail!("with many roots: {everybody:?}")
+    };
+    let is_told = |(_, error): &&(Rank, Error)| matches!(error, Error::WrongRoot { .. });
+    ensure!(failures.iter().filter(is_told).count() as u32 == job.size - 1);
+    job.spread(0, one(patterned(6u8, SMALL))).await
+}
+
+pub async fn groups_broadcast_independently(job: &Job) -> Result<()> {
+    let parity = job.me % 2;
+    let group = job.node.group((parity..job.size).step_by(2).rev())?;
+    // The two groups do not even agree on how many there are.
+    for round in 0..=parity {
+        let (root, set) =
+            (group.ranks()[group.ranks().len() - 1], one(patterned(parity + round, LARGE)));
+        ensure!(group.broadcast(root, (job.me == root).then(|| set.clone())).await? == set);
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Whole jobs on simulated rails. These add to the tests on real providers, and replace none.
+
+#[path = "../bin/railcast/conformance/mod.rs"]
+mod conformance;
+
+use std::time::Duration;
+
+use crate::{
+    Node, Provider, RailReport, Rank, Report, bootstrap,
+    driver::Parts,
+    memory::{Pool, PoolOptions},
+    protocol::{Member, Roster},
+    rail::{Rail, simulated::Network},
+};
+
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What each rank of a job would have after its join. Ranks have one to three rails.
+fn join(seed: u64, size: u32) -> Vec<Parts> {
+    let (network, report) =
+        (Network::new(seed), RailReport { provider: Provider::Efa, nic: None, ip: None });
+    let open = |rank| {
+        (0..=(seed + u64::from(rank)) % 3).map(|_| Box::new(network.rail()) as Box<dyn Rail>)
+    };
+    let rails: Vec<Vec<_>> = (0..size).map(|rank: Rank| open(rank).collect()).collect();
+    let member = |(rank, rails): (Rank, &Vec<Box<dyn Rail>>)| Member {
+        incarnation: u64::from(rank) + 1,
+        host: rank,
+        rails: rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect(),
+        peer_timeout: PEER_TIMEOUT,
+        ..Member::default()
+    };
+    let members: Vec<_> = (0..).zip(&rails).map(member).collect();
+    let parts = |(me, rails)| Parts {
+        roster: Roster { me, members: members.clone() },
+        rails,
+        pool: Pool::new(PoolOptions::default()),
+        cpus: None,
+        membership: None,
+    };
+    (0..).zip(rails).map(parts).collect()
+}
+
+#[test]
+fn the_simulated_rail_conforms() {
+    for (seed, size) in [(1, 2), (2, 3), (3, 6)] {
+        let run = |parts| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+            runtime.unwrap().block_on(async {
+                let node = Node::start(parts, Report::default()).unwrap();
+                conformance::run(&node, drop)
+                    .await
+                    .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));
+                node.close().await.unwrap();
+            });
+        };
+        std::thread::scope(|scope| {
+            join(seed, size).into_iter().for_each(|parts| _ = scope.spawn(move || run(parts)));
+        });
+    }
+}
