@@ -1,5 +1,6 @@
 //! The `railcast` command, a thin client of the library.
 
+mod cast;
 mod launch;
 mod output;
 mod settings;
@@ -27,6 +28,8 @@ enum Command {
     Launch(launch::Args),
     /// Show which NICs each rank would use, and why
     Topo(topo::Args),
+    /// Copy rank 0's file or directory to every rank
+    Cast(cast::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -36,6 +39,7 @@ async fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,
         Command::Topo(args) => topo::run(args, cli.json),
+        Command::Cast(args) => cast::run(args, cli.json).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if let Some(misuse) = error.downcast_ref::<clap::Error>() {

@@ -1,8 +1,43 @@
 //! The flags that stand for the `RAILCAST_*` variables. The library parses their values.
 
+use anyhow::Result;
+use railcast::{Config, Node};
+
+use crate::launch::pulse;
+
+const HEADING: &str = "Settings (each overrides its RAILCAST_* variable)";
+
+/// The settings of a command that runs as a rank.
+#[derive(clap::Args)]
+#[command(next_help_heading = HEADING)]
+pub struct JobSettings {
+    /// This process's number in the job [default: the launcher's, else 0]
+    #[arg(long, allow_negative_numbers = true)]
+    rank: Option<String>,
+    /// How many ranks the job has [default: the launcher's, else 1]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    world_size: Option<String>,
+    #[command(flatten)]
+    shared: Settings,
+}
+
+impl JobSettings {
+    pub fn config(&self) -> railcast::Result<Config> {
+        let own = [("rank", self.rank.as_deref()), ("world_size", self.world_size.as_deref())];
+        given(own).try_fold(self.shared.config()?, |config, (name, value)| config.set(name, value))
+    }
+
+    /// Joins the job, and from then on shows `launch` that this rank is at work.
+    pub async fn join(&self) -> Result<Node> {
+        let node = self.config()?.join().await?;
+        pulse::start();
+        Ok(node)
+    }
+}
+
 /// The settings that all ranks of a job can share.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Settings (each overrides its RAILCAST_* variable)")]
+#[command(next_help_heading = HEADING)]
 pub struct Settings {
     /// Where rank 0 listens
     #[arg(long, value_name = "HOST:PORT")]
@@ -34,9 +69,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The name and value of each setting that was given.
+    pub fn config(&self) -> railcast::Result<Config> {
+        self.given().try_fold(Config::new(), |config, (name, value)| config.set(name, value))
+    }
+
     fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let flags = [
+        given([
             ("addr", self.addr.as_deref()),
             ("token", self.token.as_deref()),
             ("no_auth", self.no_auth.then_some("true")),
@@ -46,12 +84,18 @@ impl Settings {
             ("peer_timeout", self.peer_timeout.as_deref()),
             ("join_timeout", self.join_timeout.as_deref()),
             ("libfabric", self.libfabric.as_deref()),
-        ];
-        flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
+        ])
     }
 
     /// The same settings as environment variables.
     pub fn variables(&self) -> impl Iterator<Item = (String, &str)> {
         self.given().map(|(name, value)| (format!("RAILCAST_{}", name.to_uppercase()), value))
     }
+}
+
+/// The name and value of each flag that has one.
+fn given<'a>(
+    flags: impl IntoIterator<Item = (&'static str, Option<&'a str>)>,
+) -> impl Iterator<Item = (&'static str, &'a str)> {
+    flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
 }

@@ -1,6 +1,6 @@
 //! The signals that ask a command to stop.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
@@ -19,6 +19,15 @@ impl Interrupts {
         tokio::select! {
             _ = self.int.recv() => Signal::INT,
             _ = self.term.recv() => Signal::TERM,
+        }
+    }
+
+    /// Runs `work`, but drops it and fails if a signal comes first.
+    pub async fn guard<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            _ = self.next() => bail!("interrupted"),
+            result = work => result,
         }
     }
 }

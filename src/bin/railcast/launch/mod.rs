@@ -40,6 +40,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    // A bad flag is refused once here, rather than by every rank.
+    args.settings.config()?;
     let supervisor = Supervisor::new(args.grace())?;
     let port = reserve_port().context("cannot find a free port on loopback")?;
     let group = Group::new().await.context("cannot start /bin/sh to watch over the ranks")?;

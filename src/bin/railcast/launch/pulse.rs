@@ -9,11 +9,14 @@ pub const VARIABLE: &str = "RAILCAST_LAUNCHER";
 /// Ignored by default, so it is harmless if that id has come to mean another process.
 pub const SIGNAL: Signal = Signal::URG;
 
-/// Signals the `launch` that started this process, if one did, for as long as the runtime runs.
-#[allow(dead_code)]
+/// The `launch` that started this process, if one did.
+pub fn launcher() -> Option<Pid> {
+    std::env::var(VARIABLE).ok()?.parse().ok().filter(|&id| id > 0).and_then(Pid::from_raw)
+}
+
+/// Sends pulses for as long as the runtime runs.
 pub fn start() {
-    let id = std::env::var(VARIABLE).ok().and_then(|id| id.parse().ok());
-    let Some(launcher) = id.filter(|&id| id > 0).and_then(Pid::from_raw) else { return };
+    let Some(launcher) = launcher() else { return };
     tokio::spawn(async move {
         while kill_process(launcher, SIGNAL).is_ok() {
             tokio::time::sleep(Duration::from_millis(250)).await;

@@ -1,0 +1,179 @@
+//! Where a rank's copy goes, and how it gets there without harm to what is there already.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File, Metadata},
+    io::{self, ErrorKind},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::MetadataExt,
+    },
+    path::{self, Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bstr::ByteSlice;
+use railcast::Rank;
+use rustix::{fs::Access, io::Errno, process::geteuid};
+
+use super::{
+    Manifest,
+    manifest::{Entry, FileId},
+    modify, set_mode,
+    staging::{self, Staging},
+};
+
+pub struct Destination {
+    /// Absolute. Symbolic links are followed on the way here, and never from here on.
+    pub path: PathBuf,
+    pub(super) manifest: Arc<Manifest>,
+    /// Whether to flush the copy to disk.
+    pub(super) sync: bool,
+}
+
+impl Destination {
+    /// Interprets the user's DEST.
+    pub fn new(dest: &Path, rank: Rank, manifest: Arc<Manifest>, sync: bool) -> Result<Self> {
+        let dest = dest.as_os_str().as_bytes().replace("{rank}", rank.to_string());
+        let is_inside = dest.ends_with(b"/");
+        let dest = PathBuf::from(OsString::from_vec(dest));
+        let cannot_use = || format!("cannot use {dest:?}");
+        let mut path: PathBuf =
+            path::absolute(&dest).with_context(cannot_use)?.components().collect();
+        if is_inside {
+            path.push(manifest.name.as_ref().context("the source has no name to give its copy")?);
+        } else if path.is_dir() {
+            path = path.canonicalize().with_context(cannot_use)?;
+        }
+        Ok(Self { path, manifest, sync })
+    }
+
+    /// Whether this is the very file or directory that the root reads.
+    pub fn is_source(&self) -> bool {
+        let id = fs::metadata(&self.path).ok().and_then(|metadata| FileId::of(&metadata));
+        id.is_some() && id == self.manifest.origin
+    }
+
+    /// Looks for anything that would stop an installation halfway.
+    pub(super) fn check(&self) -> Result<()> {
+        self.manifest.walk(|entry| {
+            let path = entry.under(&self.path);
+            self.check_entry(entry, &path).with_context(|| format!("cannot write {path:?}"))
+        })
+    }
+
+    /// Returns whether there is a directory to merge with.
+    fn check_entry(&self, entry: &Entry, path: &Path) -> Result<bool> {
+        let Some(found) = look(path)? else { return Ok(false) };
+        if !entry.is_dir() {
+            ensure!(!found.is_dir(), "it is a directory, but the source has a file there");
+            ensure!(found.is_file() || found.is_symlink(), "it is a pipe, socket or device");
+            return Ok(false);
+        }
+        ensure!(!found.is_symlink(), "it is a symbolic link, but the source has a directory there");
+        ensure!(found.is_dir(), "it is a file, but the source has a directory there");
+        ensure!(is_same_mount(&self.path, path), "it is a mount point within the destination");
+        match rustix::fs::access(path, Access::WRITE_OK | Access::EXEC_OK) {
+            Err(Errno::ACCESS) if found.uid() == geteuid().as_raw() => Ok(true),
+            Err(errno) => bail!(errno),
+            Ok(()) => Ok(true),
+        }
+    }
+
+    /// Makes a staging directory from which a rename reaches the destination: outside that if
+    /// possible, so that nobody who looks there sees a partial file.
+    pub(super) fn stage(&self) -> Result<Staging> {
+        let cast = self.manifest.id;
+        // Earlier casts staged higher up if fewer of these existed then.
+        self.path.ancestors().for_each(|dir| staging::sweep(dir, cast));
+        let outside = self.path.ancestors().skip(1).find(|dir| dir.is_dir()).unwrap_or(&self.path);
+        let inside = || modify(&self.path, || Staging::create(&self.path, cast));
+        let staging = if !self.path.is_dir() || self.path.is_symlink() {
+            Staging::create(outside, cast)
+        } else if is_same_mount(outside, &self.path) {
+            Staging::create(outside, cast).or_else(|_| inside())
+        } else {
+            inside()
+        };
+        staging.with_context(|| format!("cannot write {:?}", self.path))
+    }
+
+    /// Moves the tree at `copy` into place. A directory that is new here takes a single rename.
+    pub(super) fn install(&self, copy: &Path) -> Result<()> {
+        // The transfer may have taken a long time.
+        self.check()?;
+        let new_parents: Vec<_> =
+            self.path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
+        let is_new = self.merge(copy).inspect_err(|_| {
+            new_parents.iter().for_each(|dir| _ = fs::remove_dir(dir));
+        })?;
+        for entry in self.manifest.entries.iter().rev().filter(|entry| entry.is_dir()) {
+            let path = entry.under(&self.path);
+            // The user's own directory, which may be /tmp, keeps its mode.
+            let mode = (is_new || path != self.path).then(|| entry.permissions());
+            self.finish(&path, mode).with_context(|| format!("cannot finish {path:?}"))?;
+        }
+        for dir in self.path.ancestors().skip(1).take(new_parents.len() + 1) {
+            self.finish(dir, None).with_context(|| format!("cannot finish {dir:?}"))?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the whole copy went in one rename.
+    fn merge(&self, copy: &Path) -> Result<bool> {
+        if let Some(parent) = self.path.parent() {
+            fs::create_dir_all(parent).with_context(|| format!("cannot create {parent:?}"))?;
+        }
+        let mut is_whole = true;
+        self.manifest.walk(|entry| {
+            let (from, to) = (entry.under(copy), entry.under(&self.path));
+            let must_merge = || entry.is_dir() && to.symlink_metadata().is_ok_and(|to| to.is_dir());
+            if !must_merge() {
+                let rename = || fs::rename(&from, &to);
+                let parent = to.parent().filter(|_| to != self.path);
+                match parent.map_or_else(rename, |parent| modify(parent, rename)) {
+                    // A rank that shares the destination has just put the directory there.
+                    Err(_) if must_merge() => {}
+                    renamed => {
+                        return renamed
+                            .map(|()| false)
+                            .with_context(|| format!("cannot write {to:?}"));
+                    }
+                }
+            }
+            is_whole = false;
+            Ok(true)
+        })?;
+        Ok(is_whole)
+    }
+
+    fn finish(&self, dir: &Path, mode: Option<u32>) -> io::Result<()> {
+        if let Some(mode) = mode
+            && fs::symlink_metadata(dir)?.mode() & 0o7777 != mode
+            && let Err(error) = set_mode(dir, mode)
+        {
+            // It was there before, and is someone else's. The files in it are complete.
+            tracing::warn!("cannot set the permissions of {dir:?}: {error}");
+        }
+        if self.sync { File::open(dir)?.sync_all() } else { Ok(()) }
+    }
+}
+
+/// What is at `path`, without following a link.
+fn look(path: &Path) -> io::Result<Option<Metadata>> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// Whether a rename can lead from one directory to the other.
+fn is_same_mount(a: &Path, b: &Path) -> bool {
+    // A bind mount keeps its device number, but Linux refuses to cross into it even before it
+    // looks for the file.
+    const ABSENT: &str = ".railcast-no-such-file";
+    let probe = fs::rename(a.join(ABSENT), b.join(ABSENT));
+    let device = |dir: &Path| fs::metadata(dir).ok().map(|dir| dir.dev());
+    device(a) == device(b) && !probe.is_err_and(|error| error.kind() == ErrorKind::CrossesDevices)
+}

@@ -1,0 +1,130 @@
+//! The root's list of what it is about to send.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{self, Metadata},
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    /// Random, to tell this cast's staging directories from others'.
+    pub id: u64,
+    /// The last component of the source's path. The root directory has none.
+    pub name: Option<OsString>,
+    pub origin: Option<FileId>,
+    /// The source itself, under an empty path, then all that is in it, depth first and by name.
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub path: OsString,
+    pub kind: Kind,
+    pub mode: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Directory,
+    File { len: u64 },
+}
+
+/// Tells a file from any other, on any host.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct FileId {
+    boot: String,
+    device: u64,
+    inode: u64,
+}
+
+impl Manifest {
+    pub fn name(&self) -> &Path {
+        self.name.as_deref().map_or(Path::new("/"), Path::new)
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        self.entries.iter().map(Entry::len).sum()
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.entries.iter().filter(|entry| !entry.is_dir()).count()
+    }
+
+    /// Refuses a manifest that is not a tree, or has a name that could lead out of one.
+    pub fn validate(&self) -> Result<()> {
+        if let Some(name) = &self.name {
+            ensure!(is_plain_name(name.as_bytes()), "{name:?} is not a file name");
+        }
+        let top = self.entries.first().context("it is empty")?;
+        ensure!(top.path.is_empty(), "it starts with {:?}", top.path);
+        for (previous, entry) in self.entries.iter().zip(&self.entries[1..]) {
+            let path = entry.path();
+            let mut names = entry.path.as_bytes().split(|&byte| byte == b'/');
+            ensure!(names.all(is_plain_name), "{path:?} is not a plain relative path");
+            ensure!(previous.path() < path, "{path:?} is repeated or out of order");
+            let parent = path.parent().expect("it ends in a name");
+            let is_listed = previous.path().starts_with(parent)
+                && (previous.is_dir() || previous.path() != parent);
+            ensure!(is_listed, "{path:?} is in no directory");
+        }
+        let total = self.entries.iter().try_fold(0, |sum: u64, entry| sum.checked_add(entry.len()));
+        total.map(drop).context("its sizes overflow")
+    }
+
+    /// Visits entries in order, passing over what is inside any for which `enter` returns false.
+    pub fn walk(&self, mut enter: impl FnMut(&Entry) -> Result<bool>) -> Result<()> {
+        let mut passed = None;
+        for entry in &self.entries {
+            if !passed.is_some_and(|passed| entry.path().starts_with(passed)) && !enter(entry)? {
+                passed = Some(entry.path());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    pub fn path(&self) -> &Path {
+        Path::new(&self.path)
+    }
+
+    /// Where the entry lies when the source, or a copy of it, is at `top`.
+    pub fn under(&self, top: &Path) -> PathBuf {
+        // Joining an empty path would add a slash, which a file's path cannot have.
+        if self.path.is_empty() { top.to_owned() } else { top.join(&self.path) }
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.kind == Kind::Directory
+    }
+
+    pub fn len(&self) -> u64 {
+        match self.kind {
+            Kind::Directory => 0,
+            Kind::File { len } => len,
+        }
+    }
+
+    /// A copy has another owner, so it must not run with its owner's or group's rights.
+    pub fn permissions(&self) -> u32 {
+        self.mode & if self.is_dir() { 0o3777 } else { 0o777 }
+    }
+}
+
+impl FileId {
+    /// Nothing, on a system that does not identify its boots.
+    pub fn of(file: &Metadata) -> Option<Self> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(Self { boot, device: file.dev(), inode: file.ino() })
+    }
+}
+
+fn is_plain_name(name: &[u8]) -> bool {
+    !name.contains(&0)
+        && Path::new(OsStr::from_bytes(name)).file_name().map(OsStr::as_bytes) == Some(name)
+}

@@ -1,0 +1,56 @@
+//! Cuts the files, laid end to end, into windows. Every rank works out the same cuts.
+
+use std::{iter, ops::Range};
+
+use railcast::Tensor;
+
+use super::{Manifest, manifest::Entry};
+
+/// Large enough to hide a broadcast's fixed cost. A rank holds about ten windows at once.
+pub(super) const MAX_BYTES: usize = 8 << 20;
+/// Keeps a window of tiny files about as quick to read and write as any other.
+pub(super) const MAX_PIECES: usize = 1024;
+
+pub struct Window {
+    pub pieces: Vec<Piece>,
+    pub data: Tensor,
+    /// The root's checksum of each entry that ends in this window.
+    pub checksums: Vec<blake3::Hash>,
+}
+
+/// The part of an entry that lies in one window. A directory has one piece, of no bytes.
+pub struct Piece {
+    /// An index into the manifest.
+    entry: usize,
+    /// Where the piece lies in the window.
+    pub bytes: Range<usize>,
+    pub is_last: bool,
+}
+
+impl Piece {
+    pub fn entry<'a>(&self, manifest: &'a Manifest) -> &'a Entry {
+        &manifest.entries[self.entry]
+    }
+
+    /// The size of the window that `pieces` make up.
+    pub fn span(pieces: &[Self]) -> usize {
+        pieces.last().map_or(0, |piece| piece.bytes.end)
+    }
+}
+
+/// The pieces of each window in turn.
+pub fn plan(manifest: &Manifest) -> impl Iterator<Item = Vec<Piece>> {
+    let (mut entry, mut offset) = (0, 0);
+    iter::from_fn(move || {
+        let (mut pieces, mut filled) = (Vec::new(), 0);
+        while entry < manifest.entries.len() && filled < MAX_BYTES && pieces.len() < MAX_PIECES {
+            let left = manifest.entries[entry].len() - offset;
+            let len = left.min((MAX_BYTES - filled) as u64);
+            let (bytes, is_last) = (filled..filled + len as usize, len == left);
+            filled = bytes.end;
+            pieces.push(Piece { entry, bytes, is_last });
+            (entry, offset) = if is_last { (entry + 1, 0) } else { (entry, offset + len) };
+        }
+        (!pieces.is_empty()).then_some(pieces)
+    })
+}

@@ -1,0 +1,135 @@
+//! `railcast cast`, disturbed halfway.
+
+#![cfg(feature = "cli")]
+
+mod command;
+
+use std::{fs::File, net::Ipv4Addr};
+
+use command::{Process, railcast, run, tree::Tree, wait_until};
+use railcast::{Config, Node};
+use rustix::process::Signal;
+use tokio::{net::TcpSocket, runtime::Runtime};
+
+/// More than the root reads ahead of its slowest receiver.
+const LEN: u64 = 100 << 20;
+
+/// A cast by three processes that stands still, because the test is a fourth rank that takes
+/// the manifest and nothing more. So the root always ends by reporting rank 3.
+struct HeldCast {
+    ranks: [Process; 3],
+    hold: Hold,
+}
+
+struct Hold {
+    node: Node,
+    runtime: Runtime,
+}
+
+impl HeldCast {
+    fn start(dir: &Tree, dest: &str) -> Self {
+        let port = TcpSocket::new_v4().unwrap();
+        port.set_reuseaddr(true).unwrap();
+        port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let addr = port.local_addr().unwrap().to_string();
+        let job = format!("cast src {dest} --world-size 4 --addr {addr} --token test");
+        let ranks = [0, 1, 2]
+            .map(|rank| Process::start(&mut railcast(dir, &format!("{job} --rank {rank}"))));
+
+        let provider = command::provider();
+        let settings = [
+            ("rank", "3"),
+            ("world_size", "4"),
+            ("addr", &addr),
+            ("token", "test"),
+            ("provider", &provider),
+        ];
+        let config = settings
+            .iter()
+            .try_fold(Config::new(), |config, (name, value)| config.set(name, value));
+        let runtime = Runtime::new().unwrap();
+        let node = runtime.block_on(async {
+            let node = config.unwrap().join().await.unwrap();
+            node.broadcast(0, None).await.unwrap();
+            node
+        });
+        wait_until("every rank has a staging directory", || dir.staging().len() == 3);
+        Self { ranks, hold: Hold { node, runtime } }
+    }
+}
+
+impl Hold {
+    fn release(self) {
+        _ = self.runtime.block_on(async { self.node.close().await });
+    }
+}
+
+fn source() -> Tree {
+    let dir = Tree::new();
+    dir.file("src/first", 10);
+    dir.sparse("src/large", LEN);
+    dir
+}
+
+#[test]
+fn an_interrupt_leaves_everything_as_it_was() {
+    for (signal, dest) in [(Signal::INT, "out/{rank}"), (Signal::TERM, "new/parents/{rank}")] {
+        let dir = source();
+        dir.file("out/1/first", 3);
+        let (before, dest_before) = (dir.snapshot(""), dir.snapshot("out/1"));
+        let HeldCast { ranks: [root, first, second], hold: _hold } = HeldCast::start(&dir, dest);
+        assert_eq!(dir.snapshot("out/1"), dest_before);
+        first.signal(signal);
+        first.wait().exited(1, &["interrupted"]);
+        root.signal(signal);
+        root.wait().exited(1, &["interrupted"]);
+        second.wait().exited(1, &["rank 0"]);
+        assert_eq!(dir.snapshot(""), before);
+    }
+}
+
+#[test]
+fn survivors_finish_and_the_next_cast_sweeps_up() {
+    let dir = source();
+    let HeldCast { ranks: [root, victim, survivor], hold } = HeldCast::start(&dir, "out/{rank}");
+    victim.signal(Signal::KILL);
+    victim.wait();
+    hold.release();
+    survivor.wait().succeeded();
+    root.wait().exited(1, &["did not reach ranks 1, 3\n"]);
+    assert_eq!(
+        [dir.snapshot("out/0"), dir.snapshot("out/2")],
+        [(); 2].map(|()| dir.snapshot("src"))
+    );
+    assert!(!dir.join("out/1").exists());
+
+    assert_eq!(dir.staging().len(), 1);
+    run(&mut railcast(&dir, "cast src/first out/1/")).succeeded();
+    assert!(dir.staging().is_empty());
+}
+
+#[test]
+fn a_killed_root_fails_the_others() {
+    let dir = source();
+    let HeldCast { ranks: [root, others @ ..], hold: _hold } = HeldCast::start(&dir, "out/{rank}");
+    root.signal(Signal::KILL);
+    for rank in others {
+        rank.wait().exited(1, &["rank 0"]);
+    }
+    assert!(!dir.join("out").exists());
+    assert_eq!(dir.staging().len(), 1);
+}
+
+#[test]
+fn a_source_that_changes_size_fails_every_rank() {
+    for len in [LEN - 1, LEN + 1] {
+        let dir = source();
+        let HeldCast { ranks, hold } = HeldCast::start(&dir, "out/{rank}");
+        File::options().write(true).open(dir.join("src/large")).unwrap().set_len(len).unwrap();
+        hold.release();
+        for rank in ranks {
+            rank.wait().exited(1, &["\"src/large\": it changed during the cast"]);
+        }
+        assert!(!dir.join("out").exists() && dir.staging().is_empty());
+    }
+}
