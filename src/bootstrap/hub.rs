@@ -48,7 +48,7 @@ struct Meeting {
     has_begun: bool,
     /// The answer to everything, once the join cannot succeed.
     failure: Option<Answer>,
-    /// The ranks that have had the chance to hear of a failure.
+    /// The ranks that have come at some time.
     seen: BTreeSet<Rank>,
     /// The answers that some connection has yet to write.
     unwritten: Vec<Weak<[u8]>>,
@@ -192,8 +192,7 @@ impl Meeting {
             Call::Say(word) => _ = self.said.insert(rank, word),
             Call::Fail(why) => self.fail(Answer::Failed(format!("rank {rank}: {why}"))),
             Call::GiveUp | Call::Hello { .. } => {
-                let is_missing = |other: &Rank| *other != rank && !self.said.contains_key(other);
-                let missing = Answer::Missing((0..self.world_size).filter(is_missing).collect());
+                let missing = Answer::Missing(self.missing(rank));
                 if rank == 0 {
                     self.seen.extend(0..self.world_size);
                     self.fail(missing);
@@ -204,6 +203,15 @@ impl Meeting {
             }
         }
         self.settle();
+    }
+
+    /// The ranks that never came. Only if there are none is it those that came and went, since
+    /// they have most likely just run out of patience before `asker`.
+    fn missing(&self, asker: Rank) -> Vec<Rank> {
+        let silent =
+            (0..self.world_size).filter(|rank| *rank != asker && !self.said.contains_key(rank));
+        let (came, never_came): (Vec<_>, _) = silent.partition(|rank| self.seen.contains(rank));
+        if never_came.is_empty() { came } else { never_came }
     }
 
     fn leave(&mut self, rank: Rank) {

@@ -1,0 +1,332 @@
+//! The promises, with real processes that die, freeze, stall, fork and exit.
+
+mod ranks;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use railcast::{DType, Error, Failed, Loss, Node, Rank, Tensor, TensorSet};
+use ranks::{Job, die_or_freeze, peer_timeout, round, signal_self};
+use rustix::process::{Pid, Signal, kill_process};
+
+const MIB: usize = 1 << 20;
+
+fn filled(node: &Node, byte: u8, len: usize) -> Result<Tensor> {
+    let mut tensor = node.alloc(DType::U8, &[len])?;
+    tensor.as_bytes_mut()?.fill(byte);
+    Ok(tensor)
+}
+
+fn is_all(tensor: &Tensor, byte: u8) -> bool {
+    tensor.as_bytes().unwrap().chunks(4096).all(|chunk| chunk == &[byte; 4096][..chunk.len()])
+}
+
+/// Returns once each of the two has seen the other come here.
+async fn meet(node: &Node, peer: Rank) -> Result<()> {
+    node.send(peer, "meet", &Tensor::scalar(0u8)).await?;
+    node.recv(peer, "meet").await?;
+    Ok(())
+}
+
+#[track_caller]
+fn assert_lost<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, rank: Rank) {
+    let result = result.map_err(Into::into);
+    assert!(matches!(result, Err(Error::PeerLost { peer, .. }) if peer == rank), "{result:?}");
+}
+
+/// Field case 1.
+#[test]
+fn a_peer_lost_with_our_queue_full_fails_every_operation_on_it_and_no_other() {
+    Job::of(3).rounds(2).victim(|_| Some(1)).run(async |node| {
+        match node.rank() {
+            0 => {
+                let (small, large) = (filled(&node, 1, 32 << 10)?, filled(&node, 2, MIB)?);
+                let mut sends: Vec<_> = (0..400).map(|_| node.send(1, "small", &small)).collect();
+                sends.extend((0..20).map(|_| node.send(1, "large", &large)));
+                let (receive, broadcast) = (node.recv(1, "never"), node.broadcast(1, None));
+                node.send(1, "die", &Tensor::scalar(0u8)).await?;
+                let since = Instant::now();
+                // Those within the credit completed at once.
+                for send in sends.drain(128..) {
+                    assert_lost(send.await, 1);
+                }
+                assert!(since.elapsed() < peer_timeout() + Duration::from_secs(2));
+                assert_lost(receive.await, 1);
+                assert_lost(broadcast.await, 1);
+                assert_lost(node.send(1, "new", &small).timeout(Duration::ZERO).await, 1);
+                assert_lost(node.recv(1, "new").timeout(Duration::ZERO).await, 1);
+                node.send(2, "large", &large).await?;
+            }
+            1 => {
+                node.recv(0, "die").await?;
+                die_or_freeze();
+            }
+            _ => ensure!(is_all(&node.recv(0, "large").await?, 2)),
+        }
+        Ok(())
+    });
+}
+
+/// Field case 6.
+#[test]
+fn a_tensor_of_more_than_4_gib_arrives() {
+    const LEN: usize = (4 << 30) + 3;
+    let marks = || (0..LEN).step_by(MIB + 4099).chain([(1 << 31) - 1, 1 << 32, LEN - 1]);
+    let mark = |at: usize| (at % 251) as u8 + 1;
+    Job::of(2).run(async |node| {
+        if node.rank() == 0 {
+            // Pages that are never written take no memory.
+            let mut bytes = vec![0u8; LEN];
+            marks().for_each(|at| bytes[at] = mark(at));
+            return Ok(node.send(1, "huge", &bytes.into()).await?);
+        }
+        let mut huge = node.recv(0, "huge").await?;
+        ensure!(huge.shape() == [LEN]);
+        let bytes = huge.as_bytes_mut()?;
+        ensure!(marks().all(|at| std::mem::take(&mut bytes[at]) == mark(at)) && is_all(&huge, 0));
+        Ok(())
+    });
+}
+
+/// Field case 15.
+#[test]
+fn a_busy_peer_is_alive_and_its_memory_stays_readable() {
+    Job::of(2).run(async |node| {
+        if node.rank() == 0 {
+            let sent = node.send(1, "large", &filled(&node, 3, 8 * MIB)?);
+            thread::sleep(peer_timeout() * 2);
+            // Both were done with no help from this thread.
+            sent.timeout(Duration::ZERO).await?;
+            node.recv(1, "got it").timeout(Duration::ZERO).await?;
+        } else {
+            ensure!(is_all(&node.recv(0, "large").await?, 3));
+            node.send(0, "got it", &Tensor::scalar(0u8)).await?;
+        }
+        meet(&node, 1 - node.rank()).await
+    });
+}
+
+#[test]
+fn a_rank_that_exits_does_not_lose_what_it_sent() {
+    Job::of(2).rounds(3).run(async |node| {
+        if node.rank() == 1 {
+            for n in 0..100 {
+                node.send(0, "last words", &filled(&node, n, 20_000)?).await?;
+            }
+            match round() {
+                0 => node.close().await?,
+                1 => drop(node),
+                _ => ranks::pass(),
+            }
+            return Ok(());
+        }
+        let gone = node.recv(1, "never").await;
+        ensure!(matches!(gone, Err(Error::PeerLost { cause: Loss::Left, .. })), "{gone:?}");
+        for n in 0..100 {
+            ensure!(is_all(&node.recv(1, "last words").await?, n));
+        }
+        assert_lost(node.recv(1, "last words").await, 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn closing_waits_for_what_was_sent_but_not_for_a_peer_that_closes_too() {
+    Job::of(2).run(async |node| {
+        let peer = 1 - node.rank();
+        let unwanted = node.send(peer, "unwanted", &filled(&node, 4, MIB)?);
+        if node.rank() == 0 {
+            drop(node.send(1, "wanted", &filled(&node, 5, MIB)?));
+        } else {
+            assert_lost(node.recv(0, "never").await, 0);
+            ensure!(is_all(&node.recv(0, "wanted").await?, 5));
+        }
+        node.close().await?;
+        assert_lost(unwanted.await, peer);
+        ensure!(matches!(node.recv(peer, "late").await, Err(Error::Closed)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tensor_lost_with_its_sender_is_reported_in_its_turn() {
+    Job::of(2).victim(|_| Some(1)).run(async |node| {
+        if node.rank() == 1 {
+            for len in [10, MIB, 20] {
+                drop(node.send(0, "key", &filled(&node, 6, len)?));
+            }
+            meet(&node, 0).await?;
+            die_or_freeze();
+        }
+        node.recv(1, "meet").await?;
+        node.send(1, "meet", &Tensor::scalar(0u8)).await?;
+        assert_lost(node.recv(1, "never").await, 1);
+        ensure!(node.recv(1, "key").await?.shape() == [10]);
+        assert_lost(node.recv(1, "key").await, 1);
+        ensure!(node.recv(1, "key").await?.shape() == [20]);
+        Ok(())
+    });
+}
+
+/// Field case 3: the sender freezes with reads outstanding, is given up on, and then wakes.
+#[test]
+fn a_peer_that_wakes_cannot_touch_memory_that_was_handed_back() {
+    const LEN: usize = 64 * MIB;
+    Job::of(2).run(async |node| {
+        if node.rank() == 1 {
+            node.send(0, "pid", &Tensor::scalar(std::process::id())).await?;
+            let sent = node.send(0, "large", &filled(&node, 7, LEN)?);
+            meet(&node, 0).await?;
+            signal_self(Signal::STOP);
+            assert_lost(sent.await.and(node.recv(0, "never").await), 0);
+            return Ok(());
+        }
+        let pid = Pid::from_raw(node.recv(1, "pid").await?.to_vec::<u32>()?[0] as i32).unwrap();
+        let into = node.alloc(DType::U8, &[LEN])?;
+        meet(&node, 1).await?;
+        let outcome = node.recv_into(1, "large", into).await;
+        assert_lost(node.recv(1, "never").await, 1);
+        let mut ours = Vec::from_iter(outcome.map_or_else(|failed| failed.returned, Some));
+        ours.push(node.alloc(DType::U8, &[LEN])?);
+        for tensor in &mut ours {
+            tensor.as_bytes_mut()?.fill(8);
+        }
+        kill_process(pid, Signal::CONT)?;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        ensure!(ours.iter().all(|tensor| is_all(tensor, 8)));
+        Ok(())
+    });
+}
+
+/// Field case 2.
+#[test]
+fn a_broadcast_finishes_on_the_survivors_of_a_relay() {
+    Job::of(4).rounds(2).victim(|_| Some(1)).run(async |node| {
+        let ours = filled(&node, 9 + node.rank() as u8, 128 * MIB)?;
+        node.broadcast(0, TensorSet::new()).await?;
+        if node.rank() == 1 {
+            // Long enough to be passing data on; and the root waits for it in the next one.
+            _ = node.broadcast(0, None).timeout(Duration::from_millis(15)).await;
+            die_or_freeze();
+        }
+        let mut set = Some(TensorSet::from([("w", ours)]));
+        for is_first in [true, false] {
+            let data = match node.broadcast(0, set.take()).await {
+                Ok(data) if node.rank() > 0 || is_first => data,
+                Err(Failed {
+                    error: Error::Incomplete { failures, .. },
+                    returned: Some(data),
+                    ..
+                }) => {
+                    ensure!(matches!(failures[..], [(1, Error::PeerLost { peer: 1, .. })]));
+                    data
+                }
+                outcome => bail!("{outcome:?}"),
+            };
+            ensure!(is_all(&data["w"], 9));
+            set = Some(data);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_broadcast_whose_root_is_lost_fails_everywhere() {
+    Job::of(4).rounds(2).victim(|_| Some(0)).run(async |node| {
+        if node.rank() == 0 {
+            // Strided, so that nobody can read it without the root's help.
+            let endless = Tensor::from(vec![1u8; 4096]).as_strided(&[1 << 20, 4096], &[0, 1], 0)?;
+            let endless = TensorSet::from([("w", endless)]);
+            _ = node.broadcast(0, endless).timeout(Duration::from_millis(50)).await;
+            die_or_freeze();
+        }
+        assert_lost(node.broadcast(0, None).await, 0);
+        Ok(())
+    });
+}
+
+/// Field case 9.
+#[test]
+fn a_fork_during_a_transfer_harms_neither_side() {
+    Job::of(2).run(async |node| {
+        let peer = 1 - node.rank();
+        let sent = node.send(peer, "large", &filled(&node, 10, 32 * MIB)?);
+        let received = node.recv(peer, "large");
+        // SAFETY: the child only uses and drops the node's handles, which must take no lock.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let mut outcome = std::pin::pin!(node.recv(peer, "large"));
+            let outcome = outcome
+                .as_mut()
+                .poll(&mut std::task::Context::from_waker(std::task::Waker::noop()));
+            let is_refused = matches!(outcome, std::task::Poll::Ready(Err(Error::Forked)))
+                && matches!(node.alloc(DType::U8, &[1]), Err(Error::Forked));
+            drop((sent, received, node));
+            // SAFETY: this ends the child without running the parent's exit handlers.
+            unsafe { libc::_exit(i32::from(!is_refused)) };
+        }
+        let exit =
+            rustix::process::waitpid(Pid::from_raw(child), rustix::process::WaitOptions::empty())?;
+        ensure!(exit.unwrap().1.exit_status() == Some(0));
+        ensure!(is_all(&received.await?, 10));
+        sent.await?;
+        meet(&node, peer).await
+    });
+}
+
+/// `RAILCAST_TEST_TRIALS=200` runs more.
+#[test]
+fn two_ranks_go_on_talking_whenever_the_third_is_lost() {
+    let trials = std::env::var("RAILCAST_TEST_TRIALS").map_or(6, |trials| trials.parse().unwrap());
+    Job::of(3).rounds(trials).victim(|round| Some(round % 3)).run(async |node| {
+        let (me, victim) = (node.rank(), round() % 3);
+        node.broadcast(0, TensorSet::new()).await?;
+        node.broadcast(0, TensorSet::new()).await?;
+        if me == victim {
+            let moment = fastrand::Rng::with_seed(round().into()).u64(20_000..80_000);
+            thread::spawn(move || {
+                thread::sleep(Duration::from_micros(moment));
+                die_or_freeze()
+            });
+            _ = tokio::join!(
+                chatter(&node, (me + 1) % 3, None),
+                chatter(&node, (me + 2) % 3, None)
+            );
+            bail!("the victim has outlived its peers");
+        }
+        let (friend, is_lost) = (3 - me - victim, std::cell::Cell::new(false));
+        let (lost, went_on) = tokio::join!(
+            async { chatter(&node, victim, None).await.inspect_err(|_| is_lost.set(true)) },
+            chatter(&node, friend, Some(&is_lost))
+        );
+        assert_lost(lost, victim);
+        Ok(went_on?)
+    });
+}
+
+/// Exchanges tensors of many sizes with `peer`, until both ends say that they have had enough.
+async fn chatter(
+    node: &Node,
+    peer: Rank,
+    enough: Option<&std::cell::Cell<bool>>,
+) -> Result<(), Error> {
+    for (turn, len) in (0u64..).zip([8, 4 * MIB, 20_000, 300_000].into_iter().cycle()) {
+        let has_enough = enough.is_some_and(std::cell::Cell::get);
+        let received = [node.recv(peer, "data"), node.recv(peer, "enough")];
+        let sent = node.send(peer, "data", &filled(node, turn as u8, len).unwrap());
+        node.send(peer, "enough", &Tensor::scalar(u8::from(has_enough))).await?;
+        let [data, theirs] = received;
+        assert!(is_all(&data.await?, turn as u8));
+        let both_have_enough = is_all(&theirs.await?, 1) && has_enough;
+        sent.await?;
+        if both_have_enough {
+            break;
+        }
+        // Lets the other conversation in, however fast this one goes.
+        tokio::task::yield_now().await;
+    }
+    Ok(())
+}

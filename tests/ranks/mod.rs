@@ -1,0 +1,133 @@
+//! Runs a test's body as the ranks of a real job: the test binary starts itself once per rank.
+//!
+//! Jobs use loopback, once with tcp and once with shm, or only `RAILCAST_PROVIDER` if that is set.
+//! To spread them over hosts, put a command prefix for rank R in `RAILCAST_TEST_HOST_R`, and rank
+//! 0's address in `RAILCAST_TEST_IP`.
+
+#![allow(dead_code, reason = "each test file uses a part")]
+
+use std::{
+    env,
+    net::{IpAddr, SocketAddr},
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use railcast::{Node, Rank};
+use rustix::process::{Signal, getpid, kill_process};
+
+/// Ranks exit with this, which shows that their body ran and was not filtered out.
+const PASSED: i32 = 42;
+/// Only ever reached by a job that has hung.
+const PATIENCE: Duration = Duration::from_secs(240);
+const ROUND: &str = "RAILCAST_TEST_ROUND";
+
+pub struct Job {
+    size: u32,
+    rounds: u32,
+    victim: fn(u32) -> Option<Rank>,
+}
+
+/// A rank's process, which does not outlive its test.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+impl Job {
+    pub fn of(size: u32) -> Self {
+        Self { size, rounds: 1, victim: |_| None }
+    }
+
+    /// Runs that many jobs, one after another. See [`round`].
+    pub fn rounds(self, rounds: u32) -> Self {
+        Self { rounds, ..self }
+    }
+
+    /// Names the rank of each round that is not expected to finish.
+    pub fn victim(self, victim: fn(u32) -> Option<Rank>) -> Self {
+        Self { victim, ..self }
+    }
+
+    pub fn run(self, body: impl AsyncFnOnce(Node) -> anyhow::Result<()>) {
+        if env::var_os(ROUND).is_some() {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.unwrap().block_on(async { body(railcast::join().await?).await }).unwrap();
+            pass();
+        }
+        let providers = env::var("RAILCAST_PROVIDER").unwrap_or("tcp shm".into());
+        for provider in providers.split_whitespace() {
+            (0..self.rounds).for_each(|round| self.supervise(provider, round));
+        }
+    }
+
+    fn supervise(&self, provider: &str, round: u32) {
+        let (_reservation, mut addr) = reserve_port();
+        addr.set_ip(env::var("RAILCAST_TEST_IP").map_or(addr.ip(), |ip| ip.parse().unwrap()));
+        let start = |rank: Rank| {
+            let host = env::var(format!("RAILCAST_TEST_HOST_{rank}")).unwrap_or_default();
+            let mut command = Command::new("env");
+            command.args(host.split_whitespace()).arg(env::current_exe().unwrap());
+            command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+            command.env("RAILCAST_RANK", rank.to_string()).env(ROUND, round.to_string());
+            command.env("RAILCAST_WORLD_SIZE", self.size.to_string());
+            command.env("RAILCAST_ADDR", addr.to_string()).env("RAILCAST_TOKEN", "test");
+            command.env("RAILCAST_PROVIDER", provider).env(ofi::SMALL_POOLS.0, ofi::SMALL_POOLS.1);
+            command.env("RAILCAST_PEER_TIMEOUT", peer_timeout().as_secs_f64().to_string());
+            Process(command.stdout(Stdio::null()).spawn().unwrap())
+        };
+        let (mut ranks, started) = (Vec::from_iter((0..self.size).map(start)), Instant::now());
+        let mut running: Vec<_> =
+            (0..self.size).filter(|&r| Some(r) != (self.victim)(round)).collect();
+        while !running.is_empty() {
+            let job = format!("over {provider}, in round {round}");
+            assert!(started.elapsed() < PATIENCE, "ranks {running:?} hang {job}");
+            running.retain(|&rank| {
+                let Some(status) = ranks[rank as usize].0.try_wait().unwrap() else { return true };
+                assert_eq!(status.code(), Some(PASSED), "rank {rank} failed {job}: {status}");
+                false
+            });
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+/// A port that nothing else is given while the socket lives, yet at which rank 0 can listen.
+pub fn reserve_port() -> (tokio::net::TcpSocket, SocketAddr) {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind((IpAddr::from([127, 0, 0, 1]), 0).into()).unwrap();
+    let addr = socket.local_addr().unwrap();
+    (socket, addr)
+}
+
+pub fn peer_timeout() -> Duration {
+    Duration::from_secs_f64(env::var("RAILCAST_PEER_TIMEOUT").map_or(2.0, |s| s.parse().unwrap()))
+}
+
+/// Which of its test's jobs this rank is in.
+pub fn round() -> u32 {
+    env::var(ROUND).unwrap().parse().unwrap()
+}
+
+/// Ends this rank as a success, running no destructor.
+pub fn pass() -> ! {
+    std::process::exit(PASSED)
+}
+
+/// Kills this rank in even rounds, and freezes it in odd ones.
+pub fn die_or_freeze() -> ! {
+    signal_self(if round().is_multiple_of(2) { Signal::KILL } else { Signal::STOP });
+    loop {
+        thread::park();
+    }
+}
+
+pub fn signal_self(signal: Signal) {
+    kill_process(getpid(), signal).unwrap();
+}
