@@ -1,5 +1,6 @@
 //! The `railcast` command, a thin client of the library.
 
+mod bench;
 mod cast;
 mod launch;
 mod output;
@@ -30,6 +31,8 @@ enum Command {
     Topo(topo::Args),
     /// Copy rank 0's file or directory to every rank
     Cast(cast::Args),
+    /// Measure latency, bandwidth and broadcast between ranks, as JSON lines
+    Bench(bench::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -39,6 +42,7 @@ async fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,
         Command::Topo(args) => topo::run(args, cli.json),
+        Command::Bench(args) => bench::run(args).await,
         Command::Cast(args) => cast::run(args, cli.json).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

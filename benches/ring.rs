@@ -1,0 +1,63 @@
+//! The request ring, beside the obvious alternative: a mutex around a set and a queue.
+
+#[path = "../src/protocol/ring.rs"]
+mod ring;
+
+use std::{
+    collections::{HashSet, VecDeque},
+    hint::black_box,
+    sync::{Mutex, atomic::AtomicU64},
+    thread,
+    time::{Duration, Instant},
+};
+
+use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+
+#[derive(Default)]
+struct LockedSet(Mutex<(HashSet<u64>, VecDeque<u64>)>);
+
+impl LockedSet {
+    fn admit(&self, id: u64) -> bool {
+        let (set, order) = &mut *self.0.lock().unwrap();
+        order.push_back(id);
+        if order.len() > 100_000 {
+            set.remove(&order.pop_front().unwrap());
+        }
+        set.insert(id)
+    }
+}
+
+/// Admits `count` ids, which the threads take in turns, as they would from one counter.
+fn time<T>(threads: u64, count: u64, admit: impl Fn(u64) -> T + Sync) -> Duration {
+    let (start, admit) = (Instant::now(), &admit);
+    thread::scope(|scope| {
+        for first in 0..threads {
+            scope.spawn(move || {
+                (first..count).step_by(threads as usize).for_each(|id| drop(black_box(admit(id))))
+            });
+        }
+    });
+    start.elapsed()
+}
+
+fn admission(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("admit an id");
+    group.warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
+    for threads in [1, 2] {
+        group.bench_function(BenchmarkId::new("ring", threads), |bencher| {
+            bencher.iter_custom(|count| {
+                let ring: ring::Ring = ring::Ring::default();
+                time(threads, count, |id| ring.admit(id))
+            });
+        });
+        group.bench_function(BenchmarkId::new("mutex and set", threads), |bencher| {
+            bencher.iter_custom(|count| {
+                let set = LockedSet::default();
+                time(threads, count, |id| set.admit(id))
+            });
+        });
+    }
+}
+
+criterion_group!(benches, admission);
+criterion_main!(benches);

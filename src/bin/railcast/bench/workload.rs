@@ -1,0 +1,131 @@
+//! What is measured. A round moves a workload's pieces from rank 0, and ends when rank 0 holds an
+//! 8-byte acknowledgement from every other rank.
+
+use anyhow::{Context, Result, ensure};
+use railcast::{DType, Node, Operation, Tensor, TensorSet};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Workload {
+    /// That many tensors of that many bytes, from rank 0 to rank 1.
+    Send {
+        pieces: usize,
+        bytes: usize,
+    },
+    Broadcast {
+        bytes: usize,
+    },
+}
+
+impl Workload {
+    /// The number of pieces, and the bytes in each.
+    pub fn shape(self) -> (usize, usize) {
+        match self {
+            Self::Send { pieces, bytes } => (pieces, bytes),
+            Self::Broadcast { bytes } => (1, bytes),
+        }
+    }
+}
+
+/// One rank's part in the rounds of a workload.
+pub struct Rounds {
+    node: Node,
+    workload: Workload,
+    pieces: Vec<Tensor>,
+    /// One for each rank that acknowledges to this one, or the one that it acknowledges with.
+    acks: Vec<Tensor>,
+    sends: Vec<Operation<railcast::Result<()>>>,
+    receives: Vec<Operation<Result<Tensor, railcast::Failed<Tensor>>>>,
+}
+
+fn pattern(piece: usize, bytes: usize) -> impl Iterator<Item = u64> {
+    let first = (piece * bytes / 8) as u64;
+    (first + 1..).take(bytes / 8).map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+impl Rounds {
+    pub fn new(node: &Node, workload: Workload) -> Result<Self> {
+        let (count, bytes) = workload.shape();
+        let piece = |piece| {
+            let mut tensor = node.alloc(DType::U64, &[bytes / 8])?;
+            if node.rank() == 0 {
+                let words = tensor.as_mut_slice()?.iter_mut();
+                words.zip(pattern(piece, bytes)).for_each(|(word, value)| *word = value);
+            }
+            Ok(tensor)
+        };
+        let acks = if node.rank() == 0 { node.world_size() - 1 } else { 1 };
+        Ok(Self {
+            node: node.clone(),
+            workload,
+            pieces: (0..count).map(piece).collect::<Result<_>>()?,
+            acks: (0..acks).map(|_| node.alloc(DType::U64, &[1])).collect::<Result<_, _>>()?,
+            sends: Vec::new(),
+            receives: Vec::new(),
+        })
+    }
+
+    pub async fn run_one(&mut self) -> Result<()> {
+        let Self { node, pieces, acks, sends, receives, .. } = self;
+        match (self.workload, node.rank()) {
+            (Workload::Send { .. }, 0) => {
+                sends.extend(pieces.iter().map(|piece| node.send(1, "piece", piece)));
+                for send in sends.drain(..) {
+                    send.await?;
+                }
+            }
+            (Workload::Send { .. }, _) => {
+                receives.extend(pieces.drain(..).map(|piece| node.recv_into(0, "piece", piece)));
+                for receive in receives.drain(..) {
+                    pieces.push(receive.await?);
+                }
+            }
+            (Workload::Broadcast { .. }, _) => {
+                let set = TensorSet::from([("piece", pieces.pop().context("a round has failed")?)]);
+                pieces.extend(node.broadcast(0, set).await?.swap_remove("piece"));
+            }
+        }
+        if node.rank() > 0 {
+            return Ok(node.send(0, "ack", &acks[0]).await?);
+        }
+        receives
+            .extend((1..).zip(acks.drain(..)).map(|(peer, ack)| node.recv_into(peer, "ack", ack)));
+        for receive in receives.drain(..) {
+            acks.push(receive.await?);
+        }
+        Ok(())
+    }
+
+    /// Rank 0 says how many rounds come next. Every rank gets that number back.
+    pub async fn agree(&self, rounds: u64) -> Result<u64> {
+        if self.node.rank() > 0 {
+            return Ok(self.node.recv(0, "rounds").await?.to_vec()?[0]);
+        }
+        for peer in 1..self.node.world_size() {
+            self.node.send(peer, "rounds", &Tensor::scalar(rounds)).await?;
+        }
+        Ok(rounds)
+    }
+
+    /// Takes part in the rounds that rank 0 asks for, until it asks for none. Then checks the data.
+    pub async fn follow(&mut self) -> Result<()> {
+        while let rounds @ 1.. = self.agree(0).await? {
+            for _ in 0..rounds {
+                self.run_one().await?;
+            }
+        }
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let is_right = piece.as_slice()?.iter().copied().eq(pattern(index, piece.byte_len()));
+            ensure!(is_right, "rank {} received wrong data", self.node.rank());
+        }
+        Ok(self.node.send(0, "verified", &self.acks[0]).await?)
+    }
+
+    /// On rank 0, ends the rounds, and waits for the others to vouch for their data.
+    pub async fn finish(self) -> Result<()> {
+        self.agree(0).await?;
+        for peer in 1..self.node.world_size() {
+            self.node.recv(peer, "verified").await?;
+        }
+        Ok(())
+    }
+}
