@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion};
 
 #[derive(Default)]
 struct LockedSet(Mutex<(HashSet<u64>, VecDeque<u64>)>);
@@ -59,5 +59,8 @@ fn admission(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, admission);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    admission(&mut criterion);
+    criterion.final_summary();
+}

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion, Throughput};
 use railcast::{Config, Provider};
 use tokio::runtime::{Builder, Runtime};
 use workload::{Rounds, Workload};
@@ -82,5 +82,8 @@ fn transport(criterion: &mut Criterion) {
     );
 }
 
-criterion_group!(benches, transport);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    transport(&mut criterion);
+    criterion.final_summary();
+}

@@ -12,7 +12,7 @@ pub(crate) const DIMENSIONS: usize = 64;
 /// Bytes of names and shapes in one broadcast.
 pub(crate) const MANIFEST: usize = 64 << 20;
 /// Bytes in one frame. The longest is a manifest with its plan.
-pub(crate) const FRAME: usize = MANIFEST + 4096;
+pub(crate) const FRAME: usize = MANIFEST + (1 << 20);
 /// Groups that one node broadcasts in.
 pub(crate) const GROUPS: usize = 1 << 16;
 /// Runs of consecutive ended steps that are remembered, per rank.

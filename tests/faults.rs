@@ -234,6 +234,28 @@ fn a_broadcast_finishes_on_the_survivors_of_a_relay() {
 }
 
 #[test]
+fn a_late_rank_does_not_wait_for_relays_that_have_left() {
+    Job::of(4).run(async |node| {
+        if node.rank() == 3 {
+            node.recv(0, "the relays have left").await?;
+        }
+        let ours = TensorSet::from([("w", filled(&node, node.rank() as u8, 8 * MIB)?)]);
+        let broadcast = node.broadcast(0, ours);
+        if node.rank() == 0 {
+            assert_lost(node.recv(1, "never").await, 1);
+            assert_lost(node.recv(2, "never").await, 2);
+            node.send(3, "the relays have left", &Tensor::scalar(0u8)).await?;
+        }
+        ensure!(is_all(&broadcast.await?["w"], 0));
+        if node.rank() == 3 && node.report().neighbours.is_empty() {
+            let relay = node.recv(2, "never").await;
+            ensure!(matches!(relay, Err(Error::PeerLost { cause: Loss::Left, .. })), "{relay:?}");
+        }
+        Ok(node.close().await?)
+    });
+}
+
+#[test]
 fn a_broadcast_whose_root_is_lost_fails_everywhere() {
     Job::of(4).rounds(2).victim(|_| Some(0)).run(async |node| {
         if node.rank() == 0 {

@@ -29,7 +29,7 @@ use crate::{
     rail::Rail,
 };
 use background::Background;
-use rails::Rails;
+pub(crate) use rails::Rails;
 pub(crate) use wait::Wait;
 
 /// What a join leaves behind.

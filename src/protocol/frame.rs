@@ -90,7 +90,7 @@ pub(super) enum Frame {
     Plan {
         id: BroadcastId,
         chunk: usize,
-        stripes: Vec<Stripe>,
+        part: Part,
     },
     /// From each other rank to the root.
     Report {
@@ -124,7 +124,15 @@ pub(super) struct BroadcastId {
     pub number: u64,
 }
 
-/// A part of a broadcast, and whom one rank should ask for it, in order.
+/// One rank's part in a broadcast.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub stripes: Vec<Stripe>,
+    /// The ranks that have this one among their sources.
+    pub dependants: Vec<Rank>,
+}
+
+/// Some bytes of a broadcast, and whom one rank should ask for it, in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Stripe {
     pub range: Range<usize>,

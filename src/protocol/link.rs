@@ -98,9 +98,15 @@ impl Link {
         self.stream.len() - self.cursor
     }
 
-    /// Whether the peer has handled every frame, or never will.
-    pub fn is_drained(&self) -> bool {
-        self.lost.is_some() || (self.backlog() == 0 && self.acked == self.header.sequence)
+    fn is_drained(&self) -> bool {
+        self.backlog() == 0 && self.acked == self.header.sequence
+    }
+
+    /// Whether closing need not wait for this peer: it has handled every frame, or never will, or
+    /// is owed nothing and has most likely exited before we first called.
+    pub fn is_settled(&self) -> bool {
+        let is_absent = self.paths.up().next().is_none() && self.silence >= LINGER;
+        self.lost.is_some() || self.is_drained() || (is_absent && !self.holds_tensors)
     }
 
     /// Whether closing the rails now would keep something from a peer that may be waiting for it.

@@ -2,6 +2,7 @@
 
 #[path = "../bin/railcast/conformance/mod.rs"]
 mod conformance;
+mod faults;
 
 use std::time::Duration;
 

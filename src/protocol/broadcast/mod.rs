@@ -127,8 +127,8 @@ impl Broadcasts {
             (Frame::Pull { id, range, staged }, _) => {
                 return cx.transfers.handle_pull(peer, (id, range, staged), &mut cx.links);
             }
-            (Frame::Plan { chunk, stripes, .. }, Some(Role::Receiver(r))) if r.root == peer => {
-                r.handle_plan(chunk, stripes, tail, cx)?;
+            (Frame::Plan { chunk, part, .. }, Some(Role::Receiver(r))) if r.root == peer => {
+                r.handle_plan(chunk, part, tail, cx)?;
                 self.replay(id, cx);
             }
             (Frame::Disown { .. }, Some(Role::Receiver(r))) if r.root == peer => {

@@ -10,7 +10,10 @@ use smallvec::SmallVec;
 
 use crate::{
     Rank,
-    protocol::{Roster, frame::Stripe},
+    protocol::{
+        Roster,
+        frame::{Part, Stripe},
+    },
 };
 
 /// A hop's latency, as the bytes that a link carries in that time: 20 µs at 25 Gbit/s.
@@ -22,7 +25,7 @@ const MIN_CHUNK: usize = 64 << 10;
 pub(super) struct Plan {
     pub chunk: usize,
     /// For each rank but the root.
-    pub stripes: BTreeMap<Rank, Vec<Stripe>>,
+    pub parts: BTreeMap<Rank, Part>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,15 +150,19 @@ pub(super) fn plan(roster: &Roster, group: &[Rank], root: Rank, bytes: usize) ->
     }
 
     let is_split = builder.parents.values().any(|[a, b]| a != b);
-    let stripes = builder.parents.keys().map(|&rank| {
+    let mut parts = BTreeMap::<Rank, Part>::new();
+    for &rank in builder.parents.keys() {
         let first = builder.stripe(rank, root, 0, 0..bytes / 2);
         let second = builder.stripe(rank, root, 1, bytes / 2..bytes);
         let mut stripes =
             if is_split { vec![first, second] } else { vec![Stripe { range: 0..bytes, ..first }] };
         stripes.retain(|stripe| !stripe.range.is_empty());
-        (rank, stripes)
-    });
-    Plan { chunk: builder.chunk, stripes: stripes.collect() }
+        for &source in stripes.iter().flat_map(|stripe| &stripe.sources).filter(|&&s| s != root) {
+            parts.entry(source).or_default().dependants.push(rank);
+        }
+        parts.entry(rank).or_default().stripes = stripes;
+    }
+    Plan { chunk: builder.chunk, parts }
 }
 
 #[cfg(test)]
@@ -181,10 +188,10 @@ mod tests {
     /// How many hops `byte` takes to reach `rank`.
     fn depth(plan: &Plan, mut rank: Rank, byte: usize) -> usize {
         let mut hops = 0;
-        while let Some(stripes) = plan.stripes.get(&rank) {
+        while let Some(Part { stripes, .. }) = plan.parts.get(&rank) {
             rank = stripes.iter().find(|stripe| stripe.range.contains(&byte)).unwrap().sources[0];
             hops += 1;
-            assert!(hops <= plan.stripes.len(), "the plan has a cycle");
+            assert!(hops <= plan.parts.len(), "the plan has a cycle");
         }
         hops
     }
@@ -197,9 +204,9 @@ mod tests {
             let (root, bytes) = (random.u32(..hosts * each), 1 << random.u32(..34));
             let roster = roster(hosts, each);
             let plan = plan_for(&roster, root, bytes);
-            assert_eq!(plan.stripes.len() as u32, hosts * each - 1);
+            assert_eq!(plan.parts.len() as u32, hosts * each - 1);
             let mut crossing = 0;
-            for (&rank, stripes) in &plan.stripes {
+            for (&rank, Part { stripes, .. }) in &plan.parts {
                 assert!(depth(&plan, rank, 0) > 0 && depth(&plan, rank, bytes - 1) > 0);
                 assert_eq!(stripes.iter().map(|s| s.range.len()).sum::<usize>(), bytes);
                 assert!(stripes.iter().all(|stripe| stripe.sources.last() == Some(&root)));
@@ -215,7 +222,7 @@ mod tests {
         let bytes = 1 << 30;
         let plan = plan_for(&roster(1024, 1), 5, bytes);
         let mut sent = BTreeMap::<Rank, usize>::new();
-        for (&rank, stripes) in &plan.stripes {
+        for (&rank, Part { stripes, .. }) in &plan.parts {
             assert!(depth(&plan, rank, 0).max(depth(&plan, rank, bytes - 1)) <= 10);
             stripes.iter().for_each(|s| *sent.entry(s.sources[0]).or_default() += s.range.len());
         }
@@ -225,6 +232,6 @@ mod tests {
     #[test]
     fn little_data_takes_one_hop() {
         let plan = plan_for(&roster(64, 1), 0, 8);
-        assert!(plan.stripes.keys().all(|&rank| depth(&plan, rank, 0) == 1));
+        assert!(plan.parts.keys().all(|&rank| depth(&plan, rank, 0) == 1));
     }
 }

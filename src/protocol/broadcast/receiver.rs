@@ -7,7 +7,9 @@ use crate::{
     DType, Error, Mismatch, Rank, Result, Tensor, TensorInfo, TensorSet,
     protocol::{
         Common, Goods, Outcome,
-        frame::{BroadcastId, Descriptor, Frame, Manifest, Stripe, TransferId, Verdict, Violation},
+        frame::{
+            BroadcastId, Descriptor, Frame, Manifest, Part, Stripe, TransferId, Verdict, Violation,
+        },
     },
     tensor::Payload,
 };
@@ -56,13 +58,17 @@ impl Receiver {
     pub fn handle_plan(
         &mut self,
         chunk: usize,
-        stripes: Vec<Stripe>,
+        Part { stripes, dependants }: Part,
         manifest: &[u8],
         cx: &mut Common,
     ) -> Result<(), Violation> {
         let State::Unplanned(into) = &mut self.state else { return Err("a second plan") };
         let manifest: Manifest = postcard::from_bytes(manifest).map_err(|_| "a bad manifest")?;
         check_plan(chunk, &stripes, &manifest, cx)?;
+        // With a link, one that comes late hears that we have left, and need not wait to find out.
+        for rank in dependants {
+            cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
+        }
         let tensors = match into {
             Some(into) => arrange(into, &manifest, self.root),
             None => {

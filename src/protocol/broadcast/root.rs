@@ -36,20 +36,19 @@ impl Root {
         let mut root = Self {
             transfer: TransferId::Broadcast { id, root: cx.me },
             tensors: tensors.take(),
-            unreported: plan.stripes.keys().copied().collect(),
+            unreported: plan.parts.keys().copied().collect(),
             failures: Vec::new(),
             is_aborted: false,
         };
         cx.transfers.hold(root.transfer, payload);
-        for (rank, stripes) in plan.stripes {
+        for (rank, part) in plan.parts {
             match cx.links.check_staying(rank) {
                 Err(error) => root.settle(rank, Err(error)),
-                Ok(()) => cx.links.open(rank).push(
-                    &Frame::Plan { id, chunk: plan.chunk, stripes },
-                    |tail| {
+                Ok(()) => {
+                    cx.links.open(rank).push(&Frame::Plan { id, chunk: plan.chunk, part }, |tail| {
                         tail.extend_from_slice(&manifest);
-                    },
-                ),
+                    })
+                }
             }
         }
         Ok(root)

@@ -95,7 +95,7 @@ impl Engine {
 
     pub(super) fn finish_closing(&mut self, wire: &impl Wire) {
         let (closing, links) = (&mut self.closing, &self.cx.links);
-        if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_drained()) {
+        if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_settled()) {
             closing.phase = Phase::Lingering;
         }
         if closing.phase == Phase::Lingering && !links.iter().any(|link| link.is_lingering(wire)) {

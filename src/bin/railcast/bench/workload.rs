@@ -114,7 +114,8 @@ impl Rounds {
             }
         }
         for (index, piece) in self.pieces.iter().enumerate() {
-            let is_right = piece.as_slice()?.iter().copied().eq(pattern(index, piece.byte_len()));
+            let is_right =
+                piece.as_slice::<u64>()?.iter().copied().eq(pattern(index, piece.byte_len()));
             ensure!(is_right, "rank {} received wrong data", self.node.rank());
         }
         Ok(self.node.send(0, "verified", &self.acks[0]).await?)
