@@ -1,4 +1,4 @@
-//! Rank 0 broadcasts some weights, and every other rank sends back a number.
+//! The README's example: rank 0 broadcasts some weights, and rank 1 sends them back.
 //!
 //! ```sh
 //! cargo build --examples && cargo run -- launch -n 4 -- target/debug/examples/hello
@@ -9,15 +9,13 @@ use railcast::{Tensor, TensorSet};
 #[tokio::main]
 async fn main() -> railcast::Result<()> {
     let node = railcast::join().await?;
-    let ours = TensorSet::from([("w", Tensor::from(vec![node.rank() as f32 + 0.5; 1 << 20]))]);
-    let weights = node.broadcast(0, ours).await?;
-    let sum: f32 = weights["w"].as_slice::<f32>()?.iter().sum();
-    if node.rank() > 0 {
-        node.send(0, "sum", &Tensor::scalar(sum)).await?;
-    } else {
-        for peer in 1..node.world_size() {
-            println!("rank {peer} got {:?}", node.recv(peer, "sum").await?.to_vec::<f32>()?);
-        }
+    let ours = TensorSet::from([("w", Tensor::from(vec![node.rank() as f32; 1 << 20]))]);
+    let weights = node.broadcast(0, ours).await?; // every rank now has rank 0's
+    if node.rank() == 1 {
+        node.send(0, "echo", &weights["w"]).await?;
+    }
+    if node.rank() == 0 {
+        println!("{:?}", node.recv(1, "echo").await?);
     }
     node.close().await
 }
