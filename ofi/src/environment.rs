@@ -3,7 +3,9 @@
 //! The environment is shared with other threads, other users of libfabric and child processes. So
 //! we change it once, only on hosts with RDMA devices, and never over a value of the user's.
 
-use std::{env, fs, path::Path};
+use std::env;
+
+use crate::{Device, Provider};
 
 /// A variable for a launcher to give its ranks, since we set none on a host with only tcp.
 ///
@@ -17,7 +19,10 @@ const DEFAULT_RXM_BUFFER: usize = 16 << 10;
 
 /// Over verbs, rxm locks 2048 buffers for each endpoint, however short its queues: 33 MiB at the
 /// default size. Below this limit, a few endpoints would leave nothing for the user's memory.
-const ROOMY_LOCK_LIMIT: usize = 256 << 20;
+pub const ROOMY_LOCK_LIMIT: usize = 256 << 20;
+/// What to tell a user who has met the limit.
+pub const LOCK_LIMIT_CURE: &str = "raise that with `ulimit -l unlimited`, memlock in \
+    /etc/security/limits.conf, systemd's LimitMEMLOCK=infinity or Docker's --ulimit memlock=-1";
 /// Brings an endpoint down to 3 MiB, so that two fit the common limit of 8 MiB.
 const SMALL_RXM_BUFFER: usize = 1 << 10;
 
@@ -34,17 +39,10 @@ pub(crate) struct Host {
 
 impl Host {
     pub fn probe() -> Self {
-        let mut host = Self { lock_limit: locked_memory_limit(), ..Self::default() };
-        let devices = fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
-        // A container sees all of its host's devices in sysfs, but can open only those in /dev.
-        for device in devices.filter(|d| Path::new("/dev/infiniband").join(d.file_name()).exists())
-        {
-            match fs::read_link(device.path().join("device/driver")) {
-                Ok(driver) if driver.ends_with("efa") => host.efa = true,
-                _ => host.verbs = true,
-            }
-        }
-        host
+        let devices = Device::all();
+        let has = |provider| devices.iter().any(|d| d.provider == provider && d.is_present());
+        let lock_limit = locked_memory_limit();
+        Self { efa: has(Provider::Efa), verbs: has(Provider::Verbs), lock_limit }
     }
 
     /// The variables to set for a job of `processes`.

@@ -20,6 +20,7 @@
 //! ```
 
 mod completion;
+mod device;
 mod domain;
 mod endpoint;
 mod environment;
@@ -32,9 +33,10 @@ mod provider;
 mod region;
 
 pub use completion::{Completion, Wait};
+pub use device::Device;
 pub use domain::Domain;
 pub use endpoint::{Endpoint, Peer};
-pub use environment::{SMALL_POOLS, locked_memory_limit};
+pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, SMALL_POOLS, locked_memory_limit};
 pub use error::{CallError, Error, Result};
 pub use libfabric::Libfabric;
 pub use offer::{Limits, Modes, Offer, PciAddress};

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::environment::Host;
 use crate::info::Infos;
-use crate::{Error, Offer, Provider, Result, Version};
+use crate::{Device, Error, Offer, Provider, Result, Version};
 
 /// The process's libfabric.
 #[derive(Clone, Copy, Debug)]
@@ -46,30 +46,35 @@ impl Libfabric {
         Ok(offers)
     }
 
-    fn why_missing(self, provider: Provider) -> String {
-        let host = Host::probe();
-        let filter = env::var("FI_PROVIDER").unwrap_or_default();
-        let (has_device, needs) = match provider {
-            Provider::Efa => (host.efa, "rdma-core's efa driver installed"),
-            Provider::Verbs => (
-                host.verbs,
-                "an active port with an IP address, and rdma-core's driver for it installed",
-            ),
-            Provider::Tcp => {
-                (true, "an interface that is up, has an address and matches any FI_TCP_IFACE")
-            }
+    /// For each of the provider's RDMA devices that is not among `offers`, why not.
+    pub fn passed_over(self, provider: Provider, offers: &[Offer]) -> Vec<String> {
+        let is_left_out = |device: &Device| {
+            device.provider == provider && offers.iter().all(|offer| offer.nic() != device.name)
         };
-        match (has_device, provider.is_hidden_by(&filter)) {
+        Device::all().into_iter().filter(is_left_out).map(|d| d.why_not_offered()).collect()
+    }
+
+    fn why_missing(self, provider: Provider) -> String {
+        let mut causes = self.passed_over(provider, &[]);
+        if provider == Provider::Tcp {
+            causes.push(
+                "it must be built with that provider, and needs an interface that is up, has an \
+                 address and matches any FI_TCP_IFACE; FI_LOG_LEVEL=info shows more"
+                    .into(),
+            );
+        }
+        let filter = env::var("FI_PROVIDER").unwrap_or_default();
+        match (!causes.is_empty(), provider.is_hidden_by(&filter)) {
             (true, true) => format!("FI_PROVIDER={filter} hides {provider}; unset it"),
             (false, true) => format!(
                 "/dev/infiniband has no {provider} device, and FI_PROVIDER={filter} would hide one"
             ),
             (false, false) => format!("/dev/infiniband has no {provider} device"),
             (true, false) => format!(
-                "libfabric {} ({}) offers no {provider} endpoint: it must be built with that \
-                 provider, and needs {needs}; FI_LOG_LEVEL=info shows more",
+                "libfabric {} ({}) offers no {provider} endpoint: {}",
                 self.version(),
-                self.path().display()
+                self.path().display(),
+                causes.join("; ")
             ),
         }
     }

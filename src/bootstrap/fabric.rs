@@ -39,10 +39,14 @@ impl Site {
         fabrics: Fabrics,
         (provider, fabric): (Provider, ofi::Provider),
     ) -> Result<Opened, String> {
-        let (mut nics, mut notes) = (fabrics.nics(fabric)?, Vec::new());
+        let (mut nics, mut notes) = fabrics.nics(fabric)?;
         let is_placed = self.named.is_empty() && provider != Provider::Tcp;
         'choose: while !nics.is_empty() {
-            let (chosen, reason) = if is_placed { self.place(&nics) } else { self.pick(&nics)? };
+            let (chosen, reason) = if is_placed {
+                self.place(&nics)
+            } else {
+                self.pick(&nics).map_err(|why| [&[why], &notes[..]].concat().join("; "))?
+            };
             // On one package there is nowhere better to be.
             let first = chosen
                 .first()
@@ -56,6 +60,7 @@ impl Site {
                 match FabricRail::open(nic, &pool) {
                     Ok(rail) => rails.push((rail, report)),
                     Err(why) if is_placed => {
+                        tracing::warn!("{why}");
                         notes.push(why);
                         nics.retain(|other| other.name() != nic.name());
                         continue 'choose;

@@ -227,7 +227,6 @@ async fn agree_on_fabric(
             (Err(why), _) => (settings.rank, why),
             (Ok(_), Some(failure)) => failure,
             (Ok(mut opened), None) => {
-                opened.notes.iter().for_each(|note| tracing::warn!("{note}"));
                 report.notes.extend(refusals.into_iter().chain(opened.notes.drain(..)));
                 report.placement = std::mem::take(&mut opened.reason);
                 return Ok(opened);

@@ -30,11 +30,12 @@ impl Fabrics {
     }
 
     /// One entry for each device, or with tcp for each address, or else why there is none. IPv4
-    /// comes first, then IPv6, then loopback.
-    pub fn nics(self, provider: Provider) -> Result<Vec<FabricNic>, String> {
+    /// comes first, then IPv6, then loopback. With them come the reasons for any device left out.
+    pub fn nics(self, provider: Provider) -> Result<(Vec<FabricNic>, Vec<String>), String> {
         let offers = self.0.offers(provider).map_err(|error| error.to_string())?;
+        let passed_over = self.0.passed_over(provider, &offers);
         let nic = |offer| FabricNic { libfabric: self.0, offer };
-        Ok(offers.into_iter().map(nic).collect())
+        Ok((offers.into_iter().map(nic).collect(), passed_over))
     }
 }
 

@@ -14,10 +14,7 @@ static CLAIMED: AtomicUsize = AtomicUsize::new(0);
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Unregistered {
     #[error(
-        "it would pass the locked-memory limit of {} KiB; raise that with `ulimit -l unlimited`, \
-         memlock in /etc/security/limits.conf, systemd's LimitMEMLOCK=infinity or Docker's \
-         --ulimit memlock=-1",
-        limit >> 10
+        "it would pass the locked-memory limit of {} KiB; {}", limit >> 10, ofi::LOCK_LIMIT_CURE
     )]
     OverLimit { limit: usize },
     #[error(transparent)]

@@ -20,7 +20,7 @@ fn nics() -> Vec<FabricNic> {
     let named = env::var("RAILCAST_PROVIDER").unwrap_or_default();
     let provider = Provider::ALL.into_iter().find(|provider| provider.name() == named);
     let fabrics = Fabrics::discover(library.as_deref(), 2).unwrap();
-    let mut nics = fabrics.nics(provider.unwrap_or(Provider::Tcp)).unwrap();
+    let (mut nics, _) = fabrics.nics(provider.unwrap_or(Provider::Tcp)).unwrap();
     nics.retain(|nic| match (nic.provider(), env::var("RAILCAST_NICS")) {
         (Provider::Tcp, _) => nic.ip() == Some(Ipv4Addr::LOCALHOST.into()),
         (_, Ok(names)) => names.split(',').any(|name| name == nic.name()),
