@@ -37,11 +37,23 @@ impl Rails {
             return Ok((rail, port));
         }
         let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
-        let port = rail.connect(&card.address);
-        let port = port.map_err(|why| Refusal::Broken(format!("{}: {why}", card.label)))?;
+        let port = rail.connect(&card.address).map_err(Refusal::Broken)?;
         self.ports.insert(route, port);
         self.routes.insert((route.ours, port), route);
         Ok((rail, port))
+    }
+
+    fn post(
+        &mut self,
+        route: Route,
+        post: impl FnOnce(&mut dyn Rail, Port) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        match self.resolve(route).and_then(|(rail, port)| post(rail, port)) {
+            Err(Refusal::Broken(why)) => {
+                Err(Refusal::Broken(at_far_end(&self.roster, route, &why)))
+            }
+            answer => answer,
+        }
     }
 
     /// Feeds the engine what has happened, and says whether anything has.
@@ -55,9 +67,7 @@ impl Rails {
                     Event::Read(token) => engine.handle_read(token),
                     Event::Broken(port, why) => {
                         if let Some(&route) = self.routes.get(&(index, port)) {
-                            let card =
-                                &self.roster.member(route.peer).rails[usize::from(route.theirs)];
-                            engine.handle_broken(route, format!("{}: {why}", card.label));
+                            engine.handle_broken(route, at_far_end(&self.roster, route, &why));
                         }
                     }
                 }
@@ -85,10 +95,14 @@ impl Rails {
     }
 }
 
+/// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
+fn at_far_end(roster: &Roster, route: Route, why: &str) -> String {
+    format!("{}: {why}", roster.member(route.peer).rails[usize::from(route.theirs)].label)
+}
+
 impl Wire for Rails {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
-        let (rail, port) = self.resolve(route)?;
-        rail.send(port, message).map(|()| self.sent += 1)
+        self.post(route, |rail, port| rail.send(port, message)).map(|()| self.sent += 1)
     }
 
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote> {
@@ -97,8 +111,7 @@ impl Wire for Rails {
     }
 
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
-        let (rail, port) = self.resolve(route)?;
-        rail.read(port, from, into, token)
+        self.post(route, |rail, port| rail.read(port, from, into, token))
     }
 
     fn is_sending(&self, route: Route) -> bool {
