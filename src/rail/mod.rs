@@ -5,7 +5,7 @@
 //! so no peer is ever told where it could write.
 
 mod fabric;
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), path = "no_shm.rs")]
 mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -17,7 +17,6 @@ use std::{os::fd::BorrowedFd, time::Duration};
 use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
-#[cfg(target_os = "linux")]
 pub(crate) use shm::ShmRail;
 
 /// A rail's own number for the endpoint of a peer.

@@ -7,11 +7,19 @@ use std::{fs, io};
 use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::CpuList;
 use crate::device::NicKind;
+use crate::{CpuList, Error};
 
 /// The most NUMA nodes that a kernel can be built for.
 const MAX_NUMA_NODES: u32 = 1024;
+
+pub fn machine_id() -> Result<String, Error> {
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    match fs::read_to_string(BOOT_ID) {
+        Ok(id) => Ok(id.trim().to_owned()),
+        Err(cause) => Err(Error::Read { path: BOOT_ID.into(), cause }),
+    }
+}
 
 pub fn process_cpus() -> io::Result<CpuList> {
     let set = sched_getaffinity(Some(getpid()))?;

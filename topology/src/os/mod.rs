@@ -9,13 +9,9 @@ pub(crate) use sys::{nics, parent_interface};
 use crate::{CpuList, Error};
 
 /// Identifies the running kernel: the same in all containers and network namespaces of a machine,
-/// and different on two machines, whatever their hostnames.
+/// and different on two machines, whatever their hostnames. Beyond Linux it is the hostname.
 pub fn machine_id() -> Result<String, Error> {
-    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-    match std::fs::read_to_string(BOOT_ID) {
-        Ok(id) => Ok(id.trim().to_owned()),
-        Err(cause) => Err(Error::Read { path: BOOT_ID.into(), cause }),
-    }
+    sys::machine_id()
 }
 
 /// The CPUs that this process is bound to, as `taskset -p` shows them: those of its main thread.

@@ -2,8 +2,12 @@
 
 use std::io;
 
-use crate::CpuList;
 use crate::device::NicKind;
+use crate::{CpuList, Error};
+
+pub fn machine_id() -> Result<String, Error> {
+    Ok(rustix::system::uname().nodename().to_string_lossy().into_owned())
+}
 
 pub fn process_cpus() -> io::Result<CpuList> {
     Err(io::ErrorKind::Unsupported.into())
