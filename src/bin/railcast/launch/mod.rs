@@ -41,7 +41,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     // A bad flag is refused once here, rather than by every rank.
-    args.settings.config()?;
+    _ = args.settings.config()?;
     let supervisor = Supervisor::new(args.grace())?;
     let port = reserve_port().context("cannot find a free port on loopback")?;
     let group = Group::new().await.context("cannot start /bin/sh to watch over the ranks")?;
@@ -62,6 +62,10 @@ impl Args {
             .env("RAILCAST_TOKEN", fresh_token()?)
             .env(pulse::VARIABLE, process::id().to_string())
             .envs(self.settings.variables());
+        let (small_pools, size) = ofi::SMALL_POOLS;
+        if env::var_os(small_pools).is_none() {
+            command.env(small_pools, size);
+        }
         let spawn = |rank: u32| {
             // Reading the terminal would stop the ranks, whose group is in the background.
             let reads = rank == 0 && !io::stdin().is_terminal();
