@@ -2,12 +2,12 @@
 
 use std::{fmt, net::IpAddr};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Provider, Rank};
 
 /// Which provider and NICs a node uses, and why.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// The node's rails.
@@ -25,7 +25,7 @@ pub struct Report {
 }
 
 /// One of a node's endpoints.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RailReport {
     /// Its provider, which is never [`Provider::Auto`].

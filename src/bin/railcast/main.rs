@@ -2,6 +2,8 @@
 
 mod bench;
 mod cast;
+mod conformance;
+mod doctor;
 mod launch;
 mod output;
 mod settings;
@@ -33,6 +35,8 @@ enum Command {
     Cast(cast::Args),
     /// Measure latency, bandwidth and broadcast between ranks, as JSON lines
     Bench(bench::Args),
+    /// Check this host and, run as a job, the paths between ranks
+    Doctor(doctor::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -44,6 +48,7 @@ async fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args, cli.json),
         Command::Bench(args) => bench::run(args).await,
         Command::Cast(args) => cast::run(args, cli.json).await,
+        Command::Doctor(args) => doctor::run(args, cli.json).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if let Some(misuse) = error.downcast_ref::<clap::Error>() {

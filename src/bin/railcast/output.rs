@@ -21,9 +21,20 @@ pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     }
 }
 
+/// Says how far a command has come.
+pub fn progress(message: impl Display) {
+    _ = io::stderr().write_all(format!("{message}\n").as_bytes());
+}
+
 /// Reports a failure, whatever the log level.
 pub fn complain(message: impl Display) {
-    _ = io::stderr().write_all(format!("railcast: {message}\n").as_bytes());
+    progress(format_args!("railcast: {message}"));
+}
+
+/// Wrong usage that only shows once the command is running.
+pub fn misuse(setting: &str, problem: impl Display) -> anyhow::Error {
+    let kind = clap::error::ErrorKind::ValueValidation;
+    clap::Error::raw(kind, format!("{setting}: {problem}\n")).into()
 }
 
 /// Logs warnings, or what `RUST_LOG` asks for.

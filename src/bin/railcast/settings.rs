@@ -27,6 +27,14 @@ impl JobSettings {
         given(own).try_fold(self.shared.config()?, |config, (name, value)| config.set(name, value))
     }
 
+    /// The text of a shared setting, from its flag or else its variable.
+    pub fn value(&self, name: &str) -> Option<String> {
+        let flag = self.shared.given().find(|(given, _)| *given == name);
+        let text =
+            flag.map(|(_, text)| text.into()).or_else(|| std::env::var(variable(name)).ok())?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
     /// Joins the job, and from then on shows `launch` that this rank is at work.
     pub async fn join(&self) -> Result<Node> {
         let node = self.config()?.join().await?;
@@ -89,8 +97,12 @@ impl Settings {
 
     /// The same settings as environment variables.
     pub fn variables(&self) -> impl Iterator<Item = (String, &str)> {
-        self.given().map(|(name, value)| (format!("RAILCAST_{}", name.to_uppercase()), value))
+        self.given().map(|(name, value)| (variable(name), value))
     }
+}
+
+fn variable(name: &str) -> String {
+    format!("RAILCAST_{}", name.to_uppercase())
 }
 
 /// The name and value of each flag that has one.

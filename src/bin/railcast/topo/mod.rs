@@ -2,14 +2,14 @@
 
 mod report;
 
-use std::{collections::BTreeMap, fmt::Display, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result};
 use railcast::Rank;
 use topology::{CpuList, Nic, Peer, Topology};
 
 use self::report::Report;
-use crate::output;
+use crate::output::{self, misuse};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -93,12 +93,6 @@ fn named_nics(topology: &Topology, args: &Args) -> Result<Option<(&'static str, 
         }
     }
     Ok((!nics.is_empty()).then_some((setting, nics)))
-}
-
-/// Wrong usage that only shows once the machine is known.
-fn misuse(setting: &str, problem: impl Display) -> anyhow::Error {
-    let kind = clap::error::ErrorKind::ValueValidation;
-    clap::Error::raw(kind, format!("{setting}: {problem}\n")).into()
 }
 
 fn parse_assignment(text: &str) -> Result<(Rank, String)> {

@@ -1,0 +1,176 @@
+//! What the ranks of a job chose, and how they reach each other. Rank 0 reports for all.
+
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow};
+use indexmap::IndexMap;
+use indicatif::DecimalBytes;
+use railcast::{Node, Provider, Rank, Report, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Args,
+    finding::{self, Finding},
+    limits::Limits,
+    probe::{self, Speed},
+};
+use crate::{conformance, output};
+
+const KEY: &str = "doctor/member";
+
+#[derive(Serialize)]
+struct Job {
+    ranks: Vec<Member>,
+    /// The checks that passed, if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conformance: Option<Vec<&'static str>>,
+    findings: Vec<Finding>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Member {
+    rank: Rank,
+    host: String,
+    #[serde(flatten)]
+    report: Report,
+    limits: Limits,
+    path: Path,
+}
+
+/// The way to the next rank.
+#[derive(Serialize, Deserialize)]
+struct Path {
+    to: Rank,
+    provider: Provider,
+    #[serde(flatten)]
+    speed: Option<Speed>,
+    error: Option<String>,
+}
+
+pub async fn run(node: &Node, args: &Args, json: bool) -> Result<()> {
+    let ours = Member::examine(node).await;
+    let outcome = match node.rank() {
+        0 => lead(node, ours, args, json).await,
+        _ => follow(node, ours, args).await,
+    };
+    let closed = node.close().await;
+    outcome.and(closed.map_err(Into::into))
+}
+
+async fn lead(node: &Node, ours: Member, args: &Args, json: bool) -> Result<()> {
+    let mut job = Job { ranks: vec![ours], conformance: None, findings: Vec::new() };
+    // Started together, so that lost ranks time out together.
+    let receives = Vec::from_iter((1..node.world_size()).map(|rank| node.recv(rank, KEY)));
+    for receive in receives {
+        match receive.await {
+            Ok(said) => job.ranks.push(serde_json::from_slice(said.as_bytes()?)?),
+            Err(error) => job.findings.push(Finding::problem(format!("no report: {error}"))),
+        }
+    }
+    let asked = args.settings.value("provider").map(|name| name.parse()).transpose()?;
+    job.diagnose(node.world_size(), asked.unwrap_or_default());
+    if args.conformance && finding::verdict(&job.findings).is_ok() {
+        let passed = job.conformance.insert(Vec::new());
+        let checked = conformance::run(node, |name| {
+            output::progress(format_args!("passed {name}"));
+            passed.push(name);
+        });
+        let failure = checked.await.err();
+        job.findings.extend(failure.map(|error| Finding::problem(format!("{error:#}"))));
+    }
+    output::print(&job, json)?;
+    finding::verdict(&job.findings)
+}
+
+async fn follow(node: &Node, ours: Member, args: &Args) -> Result<()> {
+    let sent = node.send(0, KEY, &Tensor::from(serde_json::to_vec(&ours)?)).await;
+    if let Some(why) = ours.broken_path() {
+        return Err(anyhow!(why));
+    }
+    sent.context("cannot report to rank 0")?;
+    if args.conformance { conformance::run(node, |_| ()).await } else { Ok(()) }
+}
+
+impl Member {
+    async fn examine(node: &Node) -> Self {
+        let (to, report) = (probe::next(node), node.report().clone());
+        let provider = match report.rails.last() {
+            Some(fabric) if !report.neighbours.contains(&to) => fabric.provider,
+            _ => Provider::Shm,
+        };
+        let speed = probe::ring(node).await;
+        let error = speed.as_ref().err().map(ToString::to_string);
+        Self {
+            rank: node.rank(),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            report,
+            limits: Limits::read(),
+            path: Path { to, provider, speed: speed.ok(), error },
+        }
+    }
+
+    fn broken_path(&self) -> Option<String> {
+        let Path { to, error, .. } = &self.path;
+        Some(format!("rank {} cannot reach rank {to}: {}", self.rank, error.as_ref()?))
+    }
+}
+
+impl Job {
+    fn diagnose(&mut self, world_size: u32, asked: Provider) {
+        // Hosts tend to be set up alike, so each finding is given once, with all its ranks.
+        let mut shared: IndexMap<Finding, Vec<String>> = IndexMap::new();
+        for member in &self.ranks {
+            self.findings.extend(member.broken_path().map(|why| {
+                Finding::problem(why).cured_by(
+                    "name NICs that reach each other in RAILCAST_NICS, and let any firewall pass \
+                     all ports between the ranks",
+                )
+            }));
+            let fell_back = asked == Provider::Auto && member.path.provider == Provider::Tcp;
+            let fallback = fell_back.then(|| {
+                Finding::warning("traffic to the next rank fell back to tcp").cured_by(
+                    "the notes say why nothing faster was used. With RAILCAST_PROVIDER set, a job \
+                     uses that provider or fails",
+                )
+            });
+            for finding in member.limits.findings(world_size).chain(fallback) {
+                shared.entry(finding).or_default().push(member.rank.to_string());
+            }
+        }
+        for (mut finding, ranks) in shared {
+            let whose = match &ranks[..] {
+                all if all.len() == world_size as usize => "every rank".into(),
+                [one] => format!("rank {one}"),
+                some => format!("ranks {}", some.join(", ")),
+            };
+            finding.what = format!("on {whose}, {}", finding.what);
+            self.findings.push(finding);
+        }
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for Member { rank, host, report, .. } in &self.ranks {
+            write!(f, "rank {rank} on {host}")?;
+            report.package.iter().try_for_each(|package| write!(f, ", package {package}"))?;
+            report.libfabric.iter().try_for_each(|library| write!(f, ", libfabric {library}"))?;
+            writeln!(f, "\n  {}", report.to_string().replace('\n', "\n  note: "))?;
+        }
+        writeln!(f, "\nfrom    to  provider      latency      bandwidth")?;
+        for Member { rank, path: Path { to, provider, speed, .. }, .. } in &self.ranks {
+            write!(f, "{rank:4}  {to:4}  {provider:8}")?;
+            match speed {
+                Some(Speed { latency_us, bytes_per_second }) => {
+                    let rate = DecimalBytes(*bytes_per_second).to_string();
+                    writeln!(f, "{latency_us:10.1} µs{rate:>13}/s")?;
+                }
+                None => writeln!(f, "{:>13}", "failed")?,
+            }
+        }
+        if let Some(passed) = &self.conformance {
+            writeln!(f, "\n{} conformance checks passed", passed.len())?;
+        }
+        finding::write_all(f, &self.findings)
+    }
+}
