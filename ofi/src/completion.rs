@@ -96,6 +96,11 @@ impl Completions {
         self.free.len()
     }
 
+    /// Whether an operation that `call` started has yet to complete.
+    pub fn has_pending(&self, call: &str) -> bool {
+        self.pending.iter().flatten().any(|(started_by, _)| *started_by == call)
+    }
+
     /// Lends `post` a context, which stays taken if it succeeds.
     pub fn track(
         &mut self,

@@ -1,13 +1,18 @@
 //! Reliable datagram endpoints.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use sys::Padded;
 
 use crate::completion::Completions;
 use crate::fid::{Fid, call};
-use crate::{CallError, Completion, Domain, Error, Local, Remote, Result, Wait};
+use crate::{CallError, Completion, Domain, Error, Local, Provider, Remote, Result, Version, Wait};
+
+/// How long a drop waits for reads that it dare not cut short. Only a frozen peer takes as long.
+const LAST_READS: Duration = Duration::from_millis(100);
 
 /// Room for an address. Ours take from 16 bytes to 48.
 #[repr(C, align(8))]
@@ -34,14 +39,18 @@ pub struct Peer(sys::fi_addr_t);
 ///   endpoint is dropped.
 #[doc(alias("fid_ep", "FI_EP_RDM"))]
 pub struct Endpoint {
-    // Fields drop in order: the endpoint, then what is bound to it, then their parent.
+    objects: ManuallyDrop<Objects>,
+    address: Vec<u8>,
+}
+
+/// Fields drop in order: the endpoint, then what is bound to it, then their parent.
+struct Objects {
     fid: Fid<sys::fid_ep>,
     completions: Completions,
     peers: Fid<sys::fid_av>,
     /// efa aborts the process if it has an internal error and nowhere to report it.
     events: Fid<sys::fid_eq>,
     domain: Domain,
-    address: Vec<u8>,
 }
 
 impl Endpoint {
@@ -77,7 +86,8 @@ impl Endpoint {
             let (name, mut len) = (buffer.0.as_mut_ptr().cast(), buffer.0.len());
             call!("fi_getname", fid.as_ptr(), cm.getname(name, &mut len))?;
             let address = buffer.0[..len].to_vec();
-            Ok(Self { fid, completions, peers, events, domain: domain.clone(), address })
+            let objects = Objects { fid, completions, peers, events, domain: domain.clone() };
+            Ok(Self { objects: ManuallyDrop::new(objects), address })
         }
     }
 
@@ -101,7 +111,7 @@ impl Endpoint {
         let added = unsafe {
             call!(
                 "fi_av_insert",
-                self.peers.as_ptr(),
+                self.objects.peers.as_ptr(),
                 ops.insert(address, 1, &mut peer, 0, null_mut())
             )
         }?;
@@ -110,7 +120,7 @@ impl Endpoint {
 
     /// How many more operations can be pending.
     pub fn room(&self) -> usize {
-        self.completions.room()
+        self.objects.completions.room()
     }
 
     /// Sends a copy of a message that is within [`Limits::inject`](crate::Limits::inject). Neither
@@ -120,12 +130,13 @@ impl Endpoint {
     /// `to` must be from this endpoint.
     #[doc(alias = "fi_inject")]
     pub unsafe fn inject(&mut self, to: Peer, message: &[u8]) -> Result<(), CallError> {
-        if message.len() > self.domain.offer().limits.inject {
+        if message.len() > self.objects.domain.offer().limits.inject {
             return Err(CallError::new("fi_inject", libc::EMSGSIZE));
         }
         let (start, len) = (message.as_ptr().cast(), message.len());
         // SAFETY: the provider has finished with the bytes when it returns.
-        unsafe { call!("fi_inject", self.fid.as_ptr(), msg.inject(start, len, to.0)) }.map(drop)
+        unsafe { call!("fi_inject", self.objects.fid.as_ptr(), msg.inject(start, len, to.0)) }
+            .map(drop)
     }
 
     /// Sends a message. Its completion frees the buffer, and says nothing about the receiver.
@@ -134,9 +145,9 @@ impl Endpoint {
     /// See [Posting](Self#posting).
     #[doc(alias = "fi_send")]
     pub unsafe fn send(&mut self, to: Peer, from: Local<'_>, token: u64) -> Result<(), CallError> {
-        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), from);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.objects.fid.as_ptr(), from);
         // SAFETY: the caller's promise.
-        self.completions.track("fi_send", token, |context| unsafe {
+        self.objects.completions.track("fi_send", token, |context| unsafe {
             call!("fi_send", endpoint, msg.send(start, len, descriptor, to.0, context))
         })
     }
@@ -147,10 +158,10 @@ impl Endpoint {
     /// See [Posting](Self#posting).
     #[doc(alias = "fi_recv")]
     pub unsafe fn receive(&mut self, into: Local<'_>, token: u64) -> Result<(), CallError> {
-        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), into);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.objects.fid.as_ptr(), into);
         let anyone = sys::FI_ADDR_UNSPEC;
         // SAFETY: the caller's promise.
-        self.completions.track("fi_recv", token, |context| unsafe {
+        self.objects.completions.track("fi_recv", token, |context| unsafe {
             call!("fi_recv", endpoint, msg.recv(start, len, descriptor, anyone, context))
         })
     }
@@ -168,9 +179,9 @@ impl Endpoint {
         into: Local<'_>,
         token: u64,
     ) -> Result<(), CallError> {
-        let (endpoint, Local { start, len, descriptor, .. }) = (self.fid.as_ptr(), into);
+        let (endpoint, Local { start, len, descriptor, .. }) = (self.objects.fid.as_ptr(), into);
         // SAFETY: the caller's promise.
-        self.completions.track("fi_read", token, |context| unsafe {
+        self.objects.completions.track("fi_read", token, |context| unsafe {
             call!(
                 "fi_read",
                 endpoint,
@@ -192,10 +203,10 @@ impl Endpoint {
         mut from: Local<'_>,
         token: u64,
     ) -> Result<(), CallError> {
-        let endpoint = self.fid.as_ptr();
+        let endpoint = self.objects.fid.as_ptr();
         let source = libc::iovec { iov_base: from.start, iov_len: from.len };
         let target = sys::fi_rma_iov { addr: target.address, len: from.len, key: target.key };
-        self.completions.track("fi_writemsg", token, |context| {
+        self.objects.completions.track("fi_writemsg", token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: &source,
                 desc: &mut from.descriptor,
@@ -217,13 +228,13 @@ impl Endpoint {
     #[doc(alias = "fi_cq_read")]
     pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
         let before = out.len();
-        self.completions.poll(out)?;
+        self.objects.completions.poll(out)?;
         if out.len() == before { self.check_events() } else { Ok(()) }
     }
 
     /// Only errors ever come to a connectionless endpoint's event queue.
     fn check_events(&mut self) -> Result<(), CallError> {
-        let events = self.events.as_ptr();
+        let events = self.objects.events.as_ptr();
         // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
         unsafe {
             let mut entry = Padded::<sys::fi_eq_err_entry>::new(mem::zeroed());
@@ -240,6 +251,32 @@ impl Endpoint {
     /// nothing pending must wake by itself to try again.
     #[doc(alias = "fi_trywait")]
     pub fn prepare_to_wait(&mut self) -> Wait<'_> {
-        self.completions.prepare_to_wait()
+        self.objects.completions.prepare_to_wait()
+    }
+
+    /// On closing, 1.17's tcp provider frees a half-received read twice, and crashes.
+    fn must_stay_open(&self) -> bool {
+        let Objects { domain, completions, .. } = &*self.objects;
+        domain.offer().provider == Provider::Tcp
+            && sys::Library::loaded().is_some_and(|library| library.version < Version::new(1, 18))
+            && completions.has_pending("fi_read")
+            // That gives the endpoint a thread, which only closing stops.
+            && env::var_os("FI_OFI_RXM_DATA_AUTO_PROGRESS").is_none()
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + LAST_READS;
+        while self.must_stay_open() {
+            if Instant::now() > deadline {
+                // Never polled again, it touches its buffers no more than if it were closed.
+                return tracing::debug!("leaking an endpoint whose reads have stalled");
+            }
+            _ = self.poll(&mut Vec::new());
+            thread::yield_now();
+        }
+        // SAFETY: nothing uses them after this.
+        unsafe { ManuallyDrop::drop(&mut self.objects) };
     }
 }

@@ -27,15 +27,15 @@ struct Side {
 }
 
 impl Side {
-    fn new(fill: u8, remote: Access) -> Self {
+    fn new(fill: u8, len: usize, remote: Access) -> Self {
         let offers = libfabric().offers(Provider::Tcp).unwrap();
         let offer = offers.iter().find(|offer| offer.ip == Some(Ipv4Addr::LOCALHOST.into()));
         let domain = Domain::open(libfabric(), offer.unwrap()).unwrap();
-        let mut bytes = vec![fill; LEN];
+        let mut bytes = vec![fill; len];
         let access = remote | Access::MESSAGES | Access::READ_INTO | Access::WRITE_FROM;
         // SAFETY: the bytes outlive the endpoint and the region.
         let region =
-            unsafe { Region::register(&domain, bytes.as_mut_ptr(), LEN, access, u64::MAX - 7) };
+            unsafe { Region::register(&domain, bytes.as_mut_ptr(), len, access, u64::MAX - 7) };
         let endpoint = Endpoint::open(&domain, DEPTH).unwrap();
         Self { endpoint, region: region.unwrap(), bytes, done: Vec::new() }
     }
@@ -50,7 +50,11 @@ struct Pair {
 
 impl Pair {
     fn new(remote: Access) -> Self {
-        let (mut near, mut far) = (Side::new(1, remote), Side::new(2, remote));
+        Self::of(LEN, remote)
+    }
+
+    fn of(len: usize, remote: Access) -> Self {
+        let (mut near, mut far) = (Side::new(1, len, remote), Side::new(2, len, remote));
         let peer = near.endpoint.add_peer(far.endpoint.address()).unwrap();
         far.endpoint.add_peer(near.endpoint.address()).unwrap();
         Self { near, far, peer }
@@ -101,6 +105,28 @@ fn messages_complete_with_their_tokens_and_lengths() {
     assert_eq!(pair.far.bytes[2000..3500], [1; 1500]);
 }
 
+/// Closing it would crash libfabric 1.17.
+#[test]
+fn an_endpoint_dropped_halfway_through_a_read_writes_no_more() {
+    // Far more than sockets hold, so the read stops short when its source stops polling.
+    const LONG: usize = 256 << 20;
+    let mut pair = Pair::of(LONG, Access::REMOTE_READ);
+    let remote = pair.far.region.remote(0);
+    // SAFETY: the bytes outlive the endpoint, and are looked at only between its polls.
+    pair.post(|near, peer| unsafe {
+        near.endpoint.read(peer, remote, near.region.local(0..LONG), 1)
+    });
+    pair.poll_until(|pair| (pair.near.bytes[0] == 2).then_some(()));
+    drop(pair.near.endpoint);
+
+    let arrived = || pair.near.bytes.partition_point(|&byte| byte == 2);
+    let before = arrived();
+    for _ in 0..1000 {
+        _ = pair.far.endpoint.poll(&mut pair.far.done);
+    }
+    assert!(before < LONG && arrived() == before);
+}
+
 #[test]
 fn reads_and_writes_touch_only_their_range() {
     let mut pair = Pair::new(Access::REMOTE_READ | Access::REMOTE_WRITE);
@@ -137,7 +163,7 @@ fn a_write_to_readable_memory_fails_and_names_its_call() {
 
 #[test]
 fn an_endpoint_is_busy_at_its_depth() {
-    let mut side = Side::new(0, Access::REMOTE_READ);
+    let mut side = Side::new(0, LEN, Access::REMOTE_READ);
     // SAFETY: the ranges are distinct, and outlive the endpoint.
     let mut receive = |at| unsafe { side.endpoint.receive(side.region.local(at..at + 1), 0) };
     (0..DEPTH).try_for_each(&mut receive).unwrap();
@@ -146,7 +172,7 @@ fn an_endpoint_is_busy_at_its_depth() {
 
 #[test]
 fn malformed_addresses_are_refused() {
-    let mut side = Side::new(0, Access::REMOTE_READ);
+    let mut side = Side::new(0, LEN, Access::REMOTE_READ);
     for address in [&[][..], &[0; 16], &[0xff; 16], &[2; 500]] {
         assert!(matches!(side.endpoint.add_peer(address), Err(Error::ForeignAddress)));
     }
