@@ -15,6 +15,7 @@ const TAKING_TURNS: u32 = 16;
 /// How long to repeat a round for.
 const SAMPLING: Duration = Duration::from_millis(100);
 /// The tensor grows until a round takes half of that, so that a slow path is not kept for minutes.
+/// Only the last counts: a small one can ride on a link's burst allowance.
 const BULK_SIZES: [usize; 5] = [128 << 10, 512 << 10, 2 << 20, 8 << 20, 32 << 20];
 
 #[derive(Serialize, Deserialize)]
@@ -45,15 +46,15 @@ pub async fn ring(node: &Node) -> Result<Speed> {
 async fn measure(node: &Node, peer: Rank) -> Result<Speed> {
     let speed = async {
         let round_trip = median_round(node, peer, &Tensor::scalar(0u64)).await?;
-        let mut best = 0.0_f64;
+        let mut bytes_per_second = 0;
         for size in BULK_SIZES {
             let round = median_round(node, peer, &node.alloc(DType::U8, &[size])?).await?;
-            best = best.max(size as f64 / round.as_secs_f64());
+            bytes_per_second = (size as f64 / round.as_secs_f64()) as u64;
             if round > SAMPLING / 2 {
                 break;
             }
         }
-        Ok(Speed { latency_us: round_trip.as_nanos() as f64 / 2e3, bytes_per_second: best as u64 })
+        Ok(Speed { latency_us: round_trip.as_nanos() as f64 / 2e3, bytes_per_second })
     };
     let speed = speed.await;
     let ended = node.send(peer, PROBE, &Tensor::from(Vec::<u8>::new())).await;
