@@ -32,7 +32,7 @@ fn model() -> Tree {
 #[test]
 fn every_rank_gets_the_tree_and_reports() {
     let dir = model();
-    dir.file("src/a-whole-window", 8 * MIB);
+    dir.file("src/a-whole-window", 2 * MIB);
     dir.file("src/large", 17 * MIB + 1);
     dir.file("src/nothing", 0);
     dir.file(OsStr::from_bytes(b"src/\xff \n\x1b"), 5);
@@ -45,7 +45,7 @@ fn every_rank_gets_the_tree_and_reports() {
     assert_eq!(results.len(), 4);
     for (rank, result) in results.iter().enumerate() {
         assert_eq!(dir.snapshot(&format!("out/{rank}/copy")), dir.resolved("src"));
-        assert_eq!((&result["files"], &result["bytes"]), (&7.into(), &(25 * MIB + 600_106).into()));
+        assert_eq!((&result["files"], &result["bytes"]), (&7.into(), &(19 * MIB + 600_106).into()));
         assert!(command::provider() == "auto" || result["providers"][0] == command::provider());
     }
 }

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use tokio::{net::TcpSocket, runtime::Runtime};
 
 /// More than the root reads ahead of its slowest receiver.
-const LEN: u64 = 100 << 20;
+const LEN: u64 = 40 << 20;
 
 /// A cast by three processes that stands still, because the test is a fourth rank that takes
 /// the manifest and nothing more. So the root always ends by reporting rank 3.

@@ -16,7 +16,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use files::{Destination, Manifest, Window};
 use pipeline::Staged;
 use railcast::Node;
@@ -58,9 +58,13 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
     let node = interrupts.guard(args.settings.join()).await?;
     let cast = Cast { args, json, node, started: Instant::now() };
     // Dropping the node leaves the job. `close` would wait for an interrupted cast's broadcasts.
-    match cast.node.rank() {
+    let outcome = match cast.node.rank() {
         message::ROOT => root::run(&cast, &mut interrupts).await,
         _ => receiver::run(&cast, &mut interrupts).await,
+    };
+    match cast.node.world_size() {
+        1 => outcome,
+        _ => outcome.with_context(|| format!("rank {}", cast.node.rank())),
     }
 }
 

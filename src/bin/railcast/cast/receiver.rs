@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 use futures_util::{StreamExt, stream};
 use railcast::{Node, TensorSet};
 
@@ -23,7 +23,7 @@ pub async fn run(cast: &Cast, interrupts: &mut Interrupts) -> Result<()> {
     let placed: Result<_> = placed.await;
     let told = cast.node.send(ROOT, OUTCOME, &message::encode(placed.as_ref().map(|_| &())));
     let told = interrupts.guard(async { Ok(told.await?) }).await;
-    let (manifest, path) = placed.with_context(|| format!("rank {}", cast.node.rank()))?;
+    let (manifest, path) = placed?;
     if let Err(error) = told {
         tracing::warn!("the files are in place, but the root could not be told: {error:#}");
     }
