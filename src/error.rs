@@ -52,17 +52,19 @@ pub enum Error {
         cause: Loss,
     },
     /// The caller's deadline passed.
-    #[error("timed out after {after:?}")]
+    #[error("timed out after {after:?}{}", if *goes_on { ", but the operation goes on" } else { "" })]
     #[non_exhaustive]
     Timeout {
         /// The time that the caller allowed.
         after: Duration,
+        /// Whether the operation still runs, so that starting it again would do it twice.
+        goes_on: bool,
     },
     /// The tensor that was sent does not fit the one that was to receive it.
     #[error(transparent)]
     Mismatch(Box<Mismatch>),
-    /// The request id has had its result.
-    #[error("the request is a duplicate: its result was already delivered")]
+    /// The request id has had its result, or been cancelled.
+    #[error("the request is a duplicate: it has been delivered or cancelled")]
     DuplicateRequest,
     /// The request id is too old for the node to know whether it was used.
     #[error("the request id has expired: too many newer ones have been used")]
@@ -94,6 +96,27 @@ pub enum Error {
         /// Each rank that lacks the data, and why. All others have it.
         failures: Vec<(Rank, Error)>,
     },
+    /// The region has been revoked, or its owner replaced by a new process.
+    #[error("the handle is stale: rank {peer} does not expose that region any more")]
+    #[non_exhaustive]
+    StaleHandle {
+        /// The region's owner.
+        peer: Rank,
+    },
+    /// The version has been withdrawn, or was passed over.
+    #[error("rank {publisher} does not publish version {version} of {name:?}")]
+    #[non_exhaustive]
+    NoSuchVersion {
+        /// The rank that publishes the name.
+        publisher: Rank,
+        /// The name.
+        name: String,
+        /// The version that was asked for.
+        version: u64,
+    },
+    /// What was fetched does not have its publisher's checksum.
+    #[error("the fetched tensors do not have their publisher's checksum")]
+    Corrupt,
     /// A peer could not do its part of the operation.
     #[error("rank {peer} failed: {}", reason.escape_debug())]
     #[non_exhaustive]
@@ -165,6 +188,9 @@ pub enum Loss {
     /// It took this rank for lost.
     #[error("has given up on this rank")]
     GaveUp,
+    /// A new process has taken its rank.
+    #[error("has been replaced by a new process")]
+    Replaced,
     /// It sent something that the protocol does not allow.
     #[error("broke the protocol: {0}")]
     Protocol(&'static str),
@@ -196,7 +222,7 @@ pub struct Mismatch {
 pub struct Failed<T> {
     /// Why the operation failed.
     pub error: Error,
-    /// What the operation was given, unless the fabric may still write to it.
+    /// What the operation was given, unless the operation or the fabric still has it.
     pub returned: Option<T>,
 }
 

@@ -41,7 +41,10 @@ extern crate self as railcast;
 
 pub use config::{Config, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};
-pub use node::{Group, Key, Node, Operation, RequestId};
+pub use half::{bf16, f16};
+pub use node::{
+    Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version,
+};
 pub use report::{RailReport, Report};
 pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};
 

@@ -9,10 +9,14 @@ pub(crate) const OPERATIONS: usize = 1 << 20;
 /// Bytes in a key, a tensor's name or a reason.
 pub(crate) const TEXT: usize = 4096;
 pub(crate) const DIMENSIONS: usize = 64;
-/// Bytes of names and shapes in one broadcast.
+/// Bytes of names and shapes in one broadcast or version.
 pub(crate) const MANIFEST: usize = 64 << 20;
 /// Bytes in one frame. The longest is a manifest with its plan.
 pub(crate) const FRAME: usize = MANIFEST + (1 << 20);
+/// Pages in one batch.
+pub(crate) const PAGES: usize = 1 << 20;
+/// Regions that one node exposes, and names and versions that it publishes.
+pub(crate) const EXPOSURES: usize = 1 << 16;
 /// Groups that one node broadcasts in.
 pub(crate) const GROUPS: usize = 1 << 16;
 /// Runs of consecutive ended steps that are remembered, per rank.

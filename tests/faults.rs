@@ -8,7 +8,9 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use railcast::{DType, Error, Failed, Loss, Node, Rank, Tensor, TensorSet};
+use railcast::{
+    Access, DType, Error, Failed, Loss, Node, Pages, Rank, RegionHandle, Tensor, TensorSet,
+};
 use ranks::{Job, die_or_freeze, peer_timeout, round, signal_self};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -152,6 +154,69 @@ fn closing_waits_for_what_was_sent_but_not_for_a_peer_that_closes_too() {
 }
 
 #[test]
+fn a_closing_sender_without_credit_says_what_it_lacks_and_reports_what_was_not_taken() {
+    Job::of(2).run(async |node| {
+        if node.rank() == 0 {
+            let small = filled(&node, 1, 32 << 10)?;
+            (0..200).for_each(|_| drop(node.send(1, "unread", &small)));
+            assert_lost(node.close().await, 1);
+        } else {
+            assert_lost(node.recv(0, "never").await, 0);
+            ensure!(is_all(&node.recv(0, "unread").await?, 1));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_owner_of_a_tensor_may_use_the_node_as_it_is_dropped() {
+    struct Owner(Node, Vec<u8>);
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            &self.1
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            drop(self.0.send(1, "freed", &Tensor::scalar(0u8)));
+        }
+    }
+    Job::of(2).run(async |node| {
+        if node.rank() == 0 {
+            let owner = Owner(node.clone(), vec![1; MIB]);
+            drop(node.send(1, "owned", &Tensor::from_owner(owner, DType::U8, &[MIB])?));
+        } else {
+            node.recv(0, "owned").await?;
+            node.recv(0, "freed").await?;
+        }
+        meet(&node, 1 - node.rank()).await
+    });
+}
+
+#[test]
+fn a_region_is_not_handed_back_while_a_lost_peer_can_write_to_it() {
+    const LEN: usize = 256 * MIB;
+    Job::of(2).victim(|_| Some(1)).run(async |node| {
+        if node.rank() == 1 {
+            let region = RegionHandle::from_bytes(node.recv(0, "handle").await?.as_bytes()?)?;
+            let batch =
+                node.write_pages(&region, Pages::new().add(0, 0, LEN), &filled(&node, 1, LEN)?);
+            _ = batch.timeout(Duration::from_millis(5)).await;
+            signal_self(Signal::STOP);
+        }
+        let region = node.expose(node.alloc(DType::U8, &[LEN])?, Access::ReadWrite)?;
+        node.send(1, "handle", &region.handle().to_bytes().into()).await?;
+        assert_lost(node.recv(1, "never").await, 1);
+        // Over shm the owner can finish the batch by itself, unless the peer froze mid-piece.
+        match region.revoke().await {
+            Ok(tensor) => ensure!(is_all(&tensor, 1) || is_all(&tensor, 0), "it was half written"),
+            Err(error) => ensure!(matches!(error, Error::Shared), "{error}"),
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_tensor_lost_with_its_sender_is_reported_in_its_turn() {
     Job::of(2).victim(|_| Some(1)).run(async |node| {
         if node.rank() == 1 {
@@ -165,6 +230,8 @@ fn a_tensor_lost_with_its_sender_is_reported_in_its_turn() {
         node.send(1, "meet", &Tensor::scalar(0u8)).await?;
         assert_lost(node.recv(1, "never").await, 1);
         ensure!(node.recv(1, "key").await?.shape() == [10]);
+        // Nor can a receive that is dropped swallow the report.
+        drop(node.recv(1, "key"));
         assert_lost(node.recv(1, "key").await, 1);
         ensure!(node.recv(1, "key").await?.shape() == [20]);
         Ok(())

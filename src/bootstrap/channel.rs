@@ -12,22 +12,52 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{Provider, Rank, config::Token, protocol::VERSION};
+use crate::{
+    Provider, Rank,
+    config::{Settings, Token},
+    protocol::VERSION,
+};
 
 const MAGIC: [u8; 8] = *b"railcast";
 /// Room for all that the largest job's ranks say in one round.
 const MAX_MESSAGE: u64 = 1 << 30;
 
+/// The settings on which the founders of a job must agree.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Terms {
+    pub world_size: u32,
+    pub provider: Provider,
+    pub is_elastic: bool,
+}
+
+impl Terms {
+    pub fn of(&Settings { world_size, provider, is_elastic, .. }: &Settings) -> Self {
+        Self { world_size, provider, is_elastic }
+    }
+
+    /// The first way in which `rank`'s terms do not fit these, which are rank 0's.
+    pub fn difference(&self, theirs: &Self, rank: Rank) -> Option<String> {
+        let values = |terms: &Self| {
+            [terms.world_size.to_string(), terms.provider.to_string(), terms.is_elastic.to_string()]
+        };
+        let mut all =
+            ["WORLD_SIZE", "PROVIDER", "ELASTIC"].into_iter().zip(values(theirs)).zip(values(self));
+        let differing =
+            all.find(|((_, theirs), ours)| theirs != ours).map(|((name, theirs), ours)| {
+                format!("RAILCAST_{name} is {theirs} on rank {rank}, but {ours} on rank 0")
+            });
+        differing.or((rank >= self.world_size)
+            .then(|| format!("rank {rank} is not below RAILCAST_WORLD_SIZE")))
+    }
+}
+
 /// From a rank to the hub.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Call {
-    Hello {
-        rank: Rank,
-        world_size: u32,
-        provider: Provider,
-    },
-    /// This rank's part of the current round.
-    Say(Vec<u8>),
+    /// With no rank, asks for one in a job that is running.
+    Hello { rank: Option<Rank>, terms: Terms },
+    /// This rank's part of the current round. The last word is what peers are to know of it.
+    Say { word: Vec<u8>, is_last: bool },
     /// This rank cannot go on, so the job cannot.
     Fail(String),
     /// This rank's time is up. It asks whom it was waiting for.
@@ -43,8 +73,16 @@ pub(super) enum Answer {
     Missing(Vec<Rank>),
     /// A living process has this rank.
     Taken,
-    /// The hub serves a job that this rank has left, and may soon make way for the next.
+    /// The job there cannot take this rank now: it is still starting, or is an earlier one.
     Later,
+    /// The job is running. The directory has the last word of each member that is still there.
+    Welcome {
+        rank: Rank,
+        world_size: u32,
+        directory: Vec<(Rank, Vec<u8>)>,
+    },
+    /// The last word of a member that has just joined.
+    Arrived(Rank, Vec<u8>),
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -14,10 +14,11 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, Rejection, Side},
+    channel::{self, Answer, Call, Rejection, Side, Terms},
     hub::Hub,
+    membership::{Membership, News},
 };
-use crate::{Error, Result, config::Settings};
+use crate::{Error, Rank, Result, config::Settings, protocol::Member};
 
 /// The pause between attempts to reach rank 0 is a tenth of the wait so far, within these bounds.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
@@ -30,6 +31,19 @@ const GRACE: Duration = Duration::from_secs(1);
 pub(super) struct Ends {
     pub rank: IpAddr,
     pub hub: IpAddr,
+}
+
+impl Ends {
+    pub const LOOPBACK: Self =
+        Self { rank: IpAddr::V4(Ipv4Addr::LOCALHOST), hub: IpAddr::V4(Ipv4Addr::LOCALHOST) };
+}
+
+/// How a process has got in.
+pub(super) enum Entry<T> {
+    /// With what each rank said in the first round.
+    Founding(Vec<T>),
+    /// With its own address on the way to the hub.
+    Late { rank: Rank, world_size: u32, members: Vec<(Rank, Member)>, ip: IpAddr },
 }
 
 pub(super) struct Rounds {
@@ -48,22 +62,33 @@ enum Setback {
 }
 
 impl Rounds {
+    /// Rounds in which nobody else has a say.
+    pub fn alone() -> Self {
+        Self { stream: None, hub: None, patience: Duration::ZERO, deadline: Instant::now() }
+    }
+
     /// Enters the job's first round, trying until the hub is there. `word` is what this rank says
     /// in it, given the ends of its connection, or why the rank cannot join.
     pub async fn enter<T: Serialize + DeserializeOwned>(
         settings: &Settings,
         word: impl Fn(Ends) -> Result<T>,
-    ) -> Result<(Self, Vec<T>)> {
+    ) -> Result<(Self, Entry<T>)> {
         let (start, patience) = (Instant::now(), settings.join_timeout);
         let mut rounds = Self { stream: None, hub: None, patience, deadline: start + patience };
         let Some(addr) = &settings.addr else {
-            let loopback = Ipv4Addr::LOCALHOST.into();
-            return Ok((rounds, vec![word(Ends { rank: loopback, hub: loopback })?]));
+            let (word, rank, world_size) =
+                (word(Ends::LOOPBACK)?, settings.rank, settings.world_size);
+            let standalone =
+                Entry::Late { rank, world_size, members: Vec::new(), ip: Ends::LOOPBACK.rank };
+            return Ok((
+                rounds,
+                if settings.is_elastic { standalone } else { Entry::Founding(vec![word]) },
+            ));
         };
         let mut taken_since = None;
         loop {
             let why = match rounds.try_enter(addr, settings, &word).await {
-                Ok(words) => return Ok((rounds, words)),
+                Ok(entry) => return Ok((rounds, entry)),
                 Err(Setback::Final(error)) => return Err(error),
                 Err(Setback::Passing(why)) => why,
                 Err(Setback::Taken) => {
@@ -91,8 +116,9 @@ impl Rounds {
         addr: &(String, u16),
         settings: &Settings,
         word: impl Fn(Ends) -> Result<T>,
-    ) -> Result<Vec<T>, Setback> {
-        if settings.rank == 0 && self.hub.is_none() {
+    ) -> Result<Entry<T>, Setback> {
+        let rank = (!settings.is_late).then_some(settings.rank);
+        if rank == Some(0) && self.hub.is_none() {
             let hub = Hub::start(address::listen(addr, settings).await??, settings);
             self.hub = Some(hub.map_err(|error| Error::os("start the job's hub", error))?);
         }
@@ -109,27 +135,66 @@ impl Rounds {
                 return Err(Error::Join(format!("rank 0 at {}:{}: {why}", addr.0, addr.1)).into());
             }
         };
-        let (rank, hub) = (stream.local_addr()?.ip(), stream.peer_addr()?.ip());
-        let Settings { world_size, provider, .. } = *settings;
-        self.call(&Call::Hello { rank: settings.rank, world_size, provider }).await?;
-        let word = word(Ends { rank: rank.to_canonical(), hub: hub.to_canonical() });
-        let word = self.share_failure(word).await?;
-        match self.ask(&word).await? {
+        let [ours, hub] =
+            [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
+        self.call(&Call::Hello { rank, terms: Terms::of(settings) }).await?;
+        let word = self.share_failure(word(Ends { rank: ours, hub })).await?;
+        match self.ask(&word, false).await? {
             Answer::Taken => Err(Setback::Taken),
-            Answer::Later => Err(Setback::Passing("an earlier job is still running there".into())),
-            answer => Ok(self.decode(answer)?),
+            Answer::Later => {
+                Err(Setback::Passing("the job there is still starting, or an earlier one".into()))
+            }
+            Answer::Welcome { rank, world_size, directory } => {
+                let members = directory.iter().map(|(rank, word)| Ok((*rank, decode(word)?)));
+                Ok(Entry::Late {
+                    rank,
+                    world_size,
+                    members: members.collect::<Result<_>>()?,
+                    ip: ours,
+                })
+            }
+            answer => Ok(Entry::Founding(self.words(answer)?)),
         }
     }
 
     /// Says `word`, and returns what every rank has said, in order of rank.
     pub async fn exchange<T: Serialize + DeserializeOwned>(&mut self, word: T) -> Result<Vec<T>> {
+        self.round(word, false).await
+    }
+
+    /// The last round, after which the job is running.
+    pub async fn conclude(&mut self, ours: Member) -> Result<Vec<Member>> {
+        self.round(ours, true).await
+    }
+
+    async fn round<T: Serialize + DeserializeOwned>(
+        &mut self,
+        word: T,
+        is_last: bool,
+    ) -> Result<Vec<T>> {
         if self.stream.is_none() {
             return Ok(vec![word]);
         }
         // Everybody is here now, so a rank that came just in time gets its time again.
         self.deadline = Instant::now() + self.patience;
-        let answer = self.ask(&word).await;
-        self.decode(answer.map_err(|error| Error::Join(format!("rank 0 has gone: {error}")))?)
+        let answer = self.ask(&word, is_last).await.map_err(gone)?;
+        self.words(answer)
+    }
+
+    /// Has the hub of a running job, if there is one, introduce us to its members.
+    pub async fn enrol(&mut self, ours: &Member) -> Result<()> {
+        if self.stream.is_some() {
+            self.call(&Call::Say { word: channel::encode(ours), is_last: true })
+                .await
+                .map_err(gone)?;
+        }
+        Ok(())
+    }
+
+    /// Whether ranks on other hosts may come later.
+    pub fn is_open_to_other_hosts(&self, settings: &Settings) -> bool {
+        let hub = self.stream.as_ref().and_then(|stream| stream.peer_addr().ok());
+        settings.is_elastic && hub.is_some_and(|hub| !hub.ip().is_loopback())
     }
 
     /// If `result` is an error, ends the join for every rank with it.
@@ -143,9 +208,15 @@ impl Rounds {
         result
     }
 
-    /// What must be kept for as long as this process holds its rank.
-    pub fn into_membership(self) -> Option<Box<dyn Send>> {
-        Some(Box::new((self.stream?.into_std().ok(), self.hub)))
+    /// What must be kept for as long as this process holds its rank, and in an elastic job where
+    /// to hear of arrivals.
+    pub fn into_membership(self, is_elastic: bool) -> Result<(Option<Membership>, Option<News>)> {
+        let Some(stream) = self.stream else { return Ok((None, None)) };
+        let failed = |error| Error::os("keep the connection to rank 0", error);
+        let stream = stream.into_std().map_err(failed)?;
+        stream.set_nonblocking(false).map_err(failed)?;
+        let news = is_elastic.then(|| stream.try_clone().map(News)).transpose().map_err(failed)?;
+        Ok((Some(Membership { stream, _hub: self.hub }), news))
     }
 
     fn stream(&mut self) -> io::Result<&mut TcpStream> {
@@ -160,9 +231,9 @@ impl Rounds {
         channel::read(self.stream()?).await
     }
 
-    async fn ask(&mut self, word: &impl Serialize) -> io::Result<Answer> {
+    async fn ask(&mut self, word: &impl Serialize, is_last: bool) -> io::Result<Answer> {
         // The hub may have failed the job and gone, leaving its reason for us to read.
-        _ = self.call(&Call::Say(channel::encode(word))).await;
+        _ = self.call(&Call::Say { word: channel::encode(word), is_last }).await;
         let deadline = self.deadline;
         if timeout_at(deadline, self.stream()?.peek(&mut [0])).await.is_err() {
             self.call(&Call::GiveUp).await?;
@@ -170,19 +241,28 @@ impl Rounds {
         timeout_at(deadline + GRACE, self.answer()).await?
     }
 
-    fn decode<T: DeserializeOwned>(&self, answer: Answer) -> Result<Vec<T>> {
-        let garbled = || Error::Join("rank 0 has broken the protocol".into());
+    fn words<T: DeserializeOwned>(&self, answer: Answer) -> Result<Vec<T>> {
         match answer {
-            Answer::All(words) => {
-                words.iter().map(|word| postcard::from_bytes(word).map_err(|_| garbled())).collect()
-            }
+            Answer::All(words) => words.iter().map(|word| decode(word)).collect(),
             Answer::Failed(why) => Err(Error::Join(why)),
             Answer::Missing(missing) => {
                 Err(Error::JoinTimeout { missing, after: self.patience, detail: None })
             }
-            Answer::Taken | Answer::Later => Err(garbled()),
+            _ => Err(garbled()),
         }
     }
+}
+
+fn decode<T: DeserializeOwned>(word: &[u8]) -> Result<T> {
+    postcard::from_bytes(word).map_err(|_| garbled())
+}
+
+fn garbled() -> Error {
+    Error::Join("rank 0 has broken the protocol".into())
+}
+
+fn gone(error: io::Error) -> Error {
+    Error::Join(format!("rank 0 has gone: {error}"))
 }
 
 impl From<Error> for Setback {

@@ -16,6 +16,7 @@ const WORLD_SIZE: &str = "RAILCAST_WORLD_SIZE";
 pub(crate) const ADDR: &str = "RAILCAST_ADDR";
 pub(crate) const TOKEN: &str = "RAILCAST_TOKEN";
 const NO_AUTH: &str = "RAILCAST_NO_AUTH";
+const ELASTIC: &str = "RAILCAST_ELASTIC";
 const PROVIDER: &str = "RAILCAST_PROVIDER";
 const NICS: &str = "RAILCAST_NICS";
 pub(crate) const GPU: &str = "RAILCAST_GPU";
@@ -44,6 +45,8 @@ pub struct Config {
     addr: Option<String>,
     token: Option<Token>,
     no_auth: Option<bool>,
+    elastic: Option<bool>,
+    is_late: bool,
     provider: Option<Provider>,
     nics: Option<Vec<String>>,
     gpu: Option<String>,
@@ -53,14 +56,17 @@ pub struct Config {
 }
 
 /// A [`Config`] with nothing left open, and nothing wrong that can be seen without joining.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub rank: Rank,
     pub world_size: u32,
-    /// A job of one needs none.
+    /// A job of one needs none, unless others are to find it.
     pub addr: Option<(String, u16)>,
     pub token: Option<Token>,
     pub no_auth: bool,
+    pub is_elastic: bool,
+    /// If so, the rank and size are for the running job to say.
+    pub is_late: bool,
     pub provider: Provider,
     pub nics: Vec<String>,
     pub gpu: Option<String>,
@@ -109,6 +115,15 @@ impl Config {
         Self { no_auth: Some(no_auth), ..self }
     }
 
+    /// Whether processes may join after the start: new ones by [`join_late`](Self::join_late), and
+    /// a restarted rank by joining as it did before. All founding ranks must say the same.
+    ///
+    /// With no address, the node starts alone under any rank, to [`Node::connect`] to others. For
+    /// tcp it then needs [`nics`](Self::nics) to be reached from beyond loopback.
+    pub fn elastic(self, elastic: bool) -> Self {
+        Self { elastic: Some(elastic), ..self }
+    }
+
     /// What carries the traffic. All ranks must say the same.
     pub fn provider(self, provider: Provider) -> Self {
         Self { provider: Some(provider), ..self }
@@ -149,6 +164,7 @@ impl Config {
             "addr" => self.addr(text),
             "token" => self.token(text),
             "no_auth" => self.no_auth(switch(NO_AUTH, text)?),
+            "elastic" => self.elastic(switch(ELASTIC, text)?),
             "provider" => self.provider(text.parse()?),
             "nics" => self.nics(text.split(',')),
             "gpu" => self.gpu(text),
@@ -165,6 +181,11 @@ impl Config {
         crate::bootstrap::join(self.resolve(variable)?).await
     }
 
+    /// Joins an [elastic](Self::elastic) job once it is running, under a rank that it assigns.
+    pub async fn join_late(self) -> Result<Node> {
+        Self { is_late: true, ..self }.rank(0).world_size(1).join().await
+    }
+
     fn resolve(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Settings> {
         // Scripts write `NAME=` for a variable that they mean to leave unset.
         let variable = |name: &str| variable(name).filter(|text| !text.trim().is_empty());
@@ -174,6 +195,7 @@ impl Config {
             (ADDR, self.addr.is_none()),
             (TOKEN, self.token.is_none()),
             (NO_AUTH, self.no_auth.is_none()),
+            (ELASTIC, self.elastic.is_none()),
             (PROVIDER, self.provider.is_none()),
             (NICS, self.nics.is_none()),
             (GPU, self.gpu.is_none()),
@@ -188,8 +210,9 @@ impl Config {
         }
         let (rank, world_size) = self.rank_and_size(variable)?;
         let addr = self.addr.as_deref().map(host_and_port).transpose()?;
-        if world_size > 1 && addr.is_none() {
-            return Err(bad(ADDR, "set it to the host:port where rank 0 is to listen"));
+        let is_elastic = self.elastic.unwrap_or(false);
+        if (world_size > 1 || self.is_late) && addr.is_none() {
+            return Err(bad(ADDR, "set it to the host:port where rank 0 listens"));
         }
         let mut nics: Vec<String> = Vec::new();
         for nic in self.nics.iter().flatten().map(|nic| nic.trim()) {
@@ -204,12 +227,14 @@ impl Config {
         Ok(Settings {
             rank,
             world_size,
-            addr: addr.filter(|_| world_size > 1),
+            addr: addr.filter(|_| world_size > 1 || is_elastic || self.is_late),
             token: self
                 .token
                 .map(|Token(token)| Token(token.trim().into()))
                 .filter(|t| !t.0.is_empty()),
             no_auth: self.no_auth.unwrap_or(false),
+            is_elastic,
+            is_late: self.is_late,
             provider,
             nics,
             gpu: self.gpu,
@@ -228,8 +253,11 @@ impl Config {
         if !(1..=limits::RANKS).contains(&(size as usize)) {
             return Err(bad(WORLD_SIZE, format!("{size} is not from 1 to {}", limits::RANKS)));
         }
+        let is_standalone = self.elastic == Some(true) && self.addr.is_none();
         match self.rank.or(launched.map(|(rank, _)| rank)).or((size == 1).then_some(0)) {
-            Some(rank) if rank < size => Ok((rank, size)),
+            Some(rank) if rank < size || (is_standalone && (rank as usize) < limits::RANKS) => {
+                Ok((rank, size))
+            }
             Some(rank) => {
                 Err(bad(RANK, format!("{rank} is not below {WORLD_SIZE}, which is {size}")))
             }

@@ -27,7 +27,7 @@ struct Farewell<'a>(&'a Driver);
 
 impl Drop for Farewell<'_> {
     fn drop(&mut self) {
-        let mut core = self.0.core.lock();
+        let mut core = self.0.lock();
         core.background = Background::Gone;
         let wakers = std::mem::take(&mut core.wakers);
         drop(core);
@@ -43,7 +43,7 @@ impl Driver {
         }
         let mut descriptors = Vec::new();
         loop {
-            let (mut core, now) = (self.core.lock(), self.now());
+            let (mut core, now) = (self.lock(), self.now());
             if core.engine.is_closed() {
                 return;
             }

@@ -10,6 +10,7 @@ mod rails;
 mod wait;
 
 use std::{
+    ops::{Deref, DerefMut},
     os::unix::net::UnixDatagram,
     sync::Arc,
     task::Waker,
@@ -22,10 +23,10 @@ use smallvec::SmallVec;
 use topology::CpuList;
 
 use crate::{
-    Error, Result,
+    Error, Rank, Result,
     fork::Generation,
-    memory::Pool,
-    protocol::{Engine, Flush, Ids, Map, OpId, Roster},
+    memory::{Deferral, Pool},
+    protocol::{Engine, Flush, Ids, Map, Member, OpId, Roster},
     rail::Rail,
 };
 use background::Background;
@@ -45,7 +46,6 @@ pub(crate) struct Parts {
 }
 
 pub(crate) struct Driver {
-    pub roster: Arc<Roster>,
     pub pool: Arc<Pool>,
     pub ids: Arc<Ids>,
     core: Mutex<Core>,
@@ -72,6 +72,26 @@ struct Core {
     is_in_burst: bool,
 }
 
+/// The lock. Callers' destructors that fall due under it run when it has been released.
+struct Locked<'a> {
+    core: MutexGuard<'a, Core>,
+    _deferral: Deferral,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        &self.core
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Core {
+        &mut self.core
+    }
+}
+
 impl Driver {
     pub fn start(Parts { roster, rails, pool, cpus, membership }: Parts) -> Result<Arc<Self>> {
         let failed = |error| Error::os("start the node's thread", error);
@@ -80,7 +100,7 @@ impl Driver {
         let (roster, ids) = (Arc::new(roster), Arc::<Ids>::default());
         let core = Mutex::new(Core {
             rails: Rails::new(roster.clone(), rails),
-            engine: Engine::new(roster.clone(), pool.clone(), ids.clone()),
+            engine: Engine::new(roster, pool.clone(), ids.clone()),
             membership,
             wakers: Map::default(),
             background: Background::Awake,
@@ -90,8 +110,7 @@ impl Driver {
             is_in_burst: false,
         });
         let (thread, generation, epoch) = (Mutex::default(), Generation::current(), Instant::now());
-        let driver =
-            Arc::new(Self { roster, pool, ids, core, doorbell, thread, generation, epoch });
+        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, generation, epoch });
         let background = driver.clone();
         let thread = std::thread::Builder::new().name("railcast".into());
         let thread =
@@ -99,6 +118,10 @@ impl Driver {
         *driver.thread.lock() = Some(thread);
         exit::shut_down_at_exit(&driver);
         Ok(driver)
+    }
+
+    fn lock(&self) -> Locked<'_> {
+        Locked { core: self.core.lock(), _deferral: Deferral::begin() }
     }
 
     fn now(&self) -> Duration {
@@ -110,12 +133,28 @@ impl Driver {
         self.generation.check()
     }
 
-    /// Acts on the engine, and sends what comes of it. [`Self::check`] must have passed.
+    /// As [`Self::try_call`], for what cannot fail but in a forked child.
+    pub fn tell<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        self.try_call(|engine, _| Ok(act(engine)))
+    }
+
+    /// As [`Self::call`], but fails in a forked child.
+    pub fn try_call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> Result<T>) -> Result<T> {
+        self.check()?;
+        self.call(act)
+    }
+
+    /// Makes `member` the process of that rank, and says whether that is news.
+    pub fn admit(&self, rank: Rank, member: Member) -> Result<bool> {
+        self.try_call(|engine, rails| engine.admit(rank, member, self.now(), rails))
+    }
+
+    /// Acts on the engine, and sends what comes of it.
     ///
     /// A lone operation goes out at once. Those that follow it with no wait in between share
     /// messages, and the last of them leaves with the next wait or the background's next look.
-    pub fn call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> T) -> T {
-        let mut guard = self.core.lock();
+    fn call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> T) -> T {
+        let mut guard = self.lock();
         let (core, now) = (&mut *guard, self.now());
         let (sent, result) = (core.rails.sent, act(&mut core.engine, &mut core.rails));
         core.flush(now, if core.is_in_burst { Flush::FullMessages } else { Flush::Everything });
@@ -126,7 +165,7 @@ impl Driver {
     }
 
     /// Unlocks, and wakes those who wait for what has finished. Says whether there were any.
-    fn unlock(&self, mut core: MutexGuard<'_, Core>) -> bool {
+    fn unlock(&self, mut core: Locked<'_>) -> bool {
         // The background thread chose what to sleep on, and how long, before this change.
         let must_ring = match core.background {
             Background::Asleep => true,
@@ -145,7 +184,7 @@ impl Driver {
     pub fn shut_down(&self) {
         if self.check().is_ok() {
             self.call(|engine, _| engine.close_now());
-            let mut core = self.core.lock();
+            let mut core = self.lock();
             core.last_attended = None;
             self.unlock(core);
             // A waker that it runs can drop the last handle, and it then ends by itself.
@@ -159,7 +198,7 @@ impl Driver {
 }
 
 /// Wakers run foreign code, so they are called without the lock.
-fn wake_finished(mut guard: MutexGuard<'_, Core>) -> bool {
+fn wake_finished(mut guard: Locked<'_>) -> bool {
     let core = &mut *guard;
     let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
     let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();

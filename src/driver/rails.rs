@@ -3,6 +3,7 @@
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use crate::{
+    Rank,
     memory::Span,
     protocol::{Engine, Map, Refusal, Remote, Roster, Route, Wire},
     rail::{Event, Port, Rail, Rest},
@@ -117,6 +118,12 @@ impl Wire for Rails {
     fn is_sending(&self, route: Route) -> bool {
         let port = self.ports.get(&route);
         port.is_some_and(|&port| self.rails[usize::from(route.ours)].is_sending(port))
+    }
+
+    fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
+        self.roster = roster;
+        self.ports.retain(|route, _| route.peer != peer);
+        self.routes.retain(|_, route| route.peer != peer);
     }
 
     fn abandon(&mut self, route: Route) {

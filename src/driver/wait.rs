@@ -45,6 +45,13 @@ impl From<Handle> for Wait {
     }
 }
 
+impl Wait {
+    /// Whether the operation goes on when its caller gives up.
+    pub fn outlives_caller(&self) -> bool {
+        self.handle.outlives_caller()
+    }
+}
+
 impl Driver {
     pub fn poll(&self, wait: &mut Wait, cx: &mut Context<'_>) -> Poll<Outcome> {
         if let Err(error) = self.check() {
@@ -52,7 +59,7 @@ impl Driver {
         }
         let (op, start) = (wait.handle.op, self.now());
         let (mut now, mut is_contended, mut has_woken) = (start, false, false);
-        let mut core = self.core.lock();
+        let mut core = self.lock();
         if core.last_attended.is_none_or(|attended| now > attended + FRESH) {
             core.attend(now);
         } else if std::mem::take(&mut core.is_in_burst) {
@@ -85,7 +92,7 @@ impl Driver {
                 std::thread::yield_now();
                 is_contended = self.now() > before + CONTENDED;
             }
-            core = self.core.lock();
+            core = self.lock();
             now = self.now();
             core.attend(now);
         }
@@ -96,7 +103,7 @@ impl Driver {
         if self.check().is_err() {
             return Goods::None;
         }
-        let mut core = self.core.lock();
+        let mut core = self.lock();
         let wakers = core.wakers.remove(&wait.handle.op);
         let successor = core.retire(wait.handle.op).and_then(|next| core.wakers.remove(&next));
         drop(core);

@@ -86,6 +86,12 @@ impl Memory {
     }
 }
 
+impl Drop for Memory {
+    fn drop(&mut self) {
+        super::deferral::defer(&self.owner);
+    }
+}
+
 /// Names a block for ever. Addresses recur, so registrations are looked up by this instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct BlockId(pub u64);

@@ -24,6 +24,15 @@ impl Buffer {
         self.range.len()
     }
 
+    pub fn is_pooled(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    /// Fails in a forked child, whose writes to pool memory could reach its parent.
+    pub fn check_ours(&self) -> crate::Result<()> {
+        self.pool.as_ref().map_or(Ok(()), |pool| pool.generation.check())
+    }
+
     pub fn is_writable(&self) -> bool {
         self.block.memory().is_writable()
     }

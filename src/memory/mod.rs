@@ -9,12 +9,14 @@
 
 mod block;
 mod buffer;
+mod deferral;
 mod pool;
 #[cfg(target_os = "linux")]
 mod shared;
 
 pub(crate) use block::{Block, BlockId, Memory, Retired};
 pub(crate) use buffer::{Buffer, Span};
+pub(crate) use deferral::Deferral;
 pub(crate) use pool::{Pool, PoolOptions};
 #[cfg(target_os = "linux")]
 pub(crate) use shared::{SharedMap, sealed_file};

@@ -33,7 +33,7 @@ pub(crate) struct PoolOptions {
 pub(crate) struct Pool {
     options: PoolOptions,
     /// A forked child shares our mappings but not our books, so it must not use them.
-    generation: crate::fork::Generation,
+    pub(super) generation: crate::fork::Generation,
     state: Mutex<State>,
 }
 

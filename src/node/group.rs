@@ -3,8 +3,8 @@
 use super::{Node, Operation};
 use crate::{Failed, Rank, TensorSet, protocol::Members};
 
-/// Some of a job's ranks, made by [`Node::group`]. A group is known by its ranks alone, so making
-/// one takes no communication, and two with the same ranks are the same.
+/// Some of a job's ranks, made by [`Node::group`]. A group is known by the processes that have
+/// those ranks at the time, so making one takes no communication, and two alike are the same.
 #[derive(Clone, Debug)]
 pub struct Group {
     pub(super) node: Node,
@@ -23,6 +23,6 @@ impl Group {
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
     ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        self.node.broadcast_among(&self.members, root, tensors.into())
+        self.node.broadcast_among(Ok(&self.members), root, tensors.into())
     }
 }

@@ -2,18 +2,24 @@
 
 mod group;
 mod key;
+mod members;
 mod operation;
+mod region;
+mod version;
 
 use std::{fmt, sync::Arc};
 
 pub use group::Group;
 pub use key::{Key, RequestId};
+pub(crate) use members::Door;
 pub use operation::Operation;
+pub use region::{Access, Pages, Region, RegionHandle};
+pub use version::Version;
 
 use crate::{
     DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo, TensorSet,
     driver::{Driver, Parts},
-    protocol::{Handle, Members, Outcome},
+    protocol::{Handle, Member, Members, Outcome},
 };
 
 /// A process's handle on its job, from [`join`](crate::join). Clones are the same node.
@@ -29,7 +35,12 @@ pub struct Node(Arc<Inner>);
 
 struct Inner {
     driver: Arc<Driver>,
-    world: Members,
+    rank: Rank,
+    member: Member,
+    world_size: u32,
+    /// The processes that started the job, if this is one of them.
+    founders: Option<Members>,
+    arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
     report: Report,
 }
 
@@ -41,9 +52,19 @@ impl Drop for Inner {
 }
 
 impl Node {
-    pub(crate) fn start(parts: Parts, report: Report) -> Result<Self> {
-        let world = Members::new((0..).take(parts.roster.members.len()).collect());
-        Ok(Self(Arc::new(Inner { driver: Driver::start(parts)?, world, report })))
+    pub(crate) fn start(
+        parts: Parts,
+        report: Report,
+        (world_size, is_founder): (u32, bool),
+    ) -> Result<(Self, Door)> {
+        let (rank, member) = (parts.roster.me, parts.roster.member(parts.roster.me).clone());
+        let founders =
+            is_founder.then(|| Members::new(&parts.roster, 0..world_size)).transpose()?;
+        let driver = Driver::start(parts)?;
+        let (door, arrivals) = Door::new(&driver);
+        let inner =
+            Inner { driver, rank, member, world_size, founders, arrivals: arrivals.into(), report };
+        Ok((Self(Arc::new(inner)), door))
     }
 
     fn driver(&self) -> &Driver {
@@ -52,12 +73,12 @@ impl Node {
 
     /// This process's number in the job.
     pub fn rank(&self) -> Rank {
-        self.driver().roster.me
+        self.0.rank
     }
 
-    /// How many ranks the job has.
+    /// How many ranks started the job.
     pub fn world_size(&self) -> u32 {
-        self.0.world.ranks.len() as u32
+        self.0.world_size
     }
 
     /// Which provider and NICs this node uses, and why.
@@ -80,10 +101,8 @@ impl Node {
     ///
     /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
     pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
-        let (Key(key), driver) = (key.into(), self.driver());
-        let started = driver.check().map_err(Outcome::from);
-        let started =
-            started.and_then(|()| driver.call(|e, rails| e.send(peer, key, tensor, rails)));
+        let Key(key) = key.into();
+        let started = self.driver().try_call(|engine, rails| engine.send(peer, key, tensor, rails));
         Operation::new(self, started, operation::nothing)
     }
 
@@ -117,7 +136,7 @@ impl Node {
     /// A new id for [`recv_as`](Self::recv_as). Use it before about 130,000 later receives have
     /// started, or it expires. Once in use, it never does.
     pub fn request_id(&self) -> RequestId {
-        RequestId { incarnation: self.incarnation(), counter: self.driver().ids.mint() }
+        RequestId { incarnation: self.0.member.incarnation, counter: self.driver().ids.mint() }
     }
 
     /// As [`recv`](Self::recv), but safe to repeat. A repeat with the same `id` joins the receive
@@ -125,7 +144,7 @@ impl Node {
     /// [`Error::DuplicateRequest`]. It never takes the next tensor.
     ///
     /// Dropping the operation leaves the request in its place in line, and its tensor is kept for
-    /// a repeat until its step ends or the node is dropped.
+    /// a repeat until its step ends or it is [cancelled](Self::cancel).
     pub fn recv_as(
         &self,
         id: RequestId,
@@ -151,8 +170,16 @@ impl Node {
         self.start_recv_into(Some(id), peer, key.into(), tensor)
     }
 
-    fn incarnation(&self) -> u64 {
-        self.driver().roster.member(self.rank()).incarnation
+    /// Ends the request `id`. If it has a tensor that nobody has collected, that goes to the next
+    /// receive of its key. Operations that wait on it fail with [`Error::DuplicateRequest`].
+    pub fn cancel(&self, id: RequestId) -> Result<()> {
+        let id = self.counter(id)?;
+        self.driver().tell(|engine| engine.cancel(id))
+    }
+
+    fn counter(&self, id: RequestId) -> Result<u64> {
+        let foreign = || Error::Invalid("the request id is another node's".into());
+        (id.incarnation == self.0.member.incarnation).then_some(id.counter).ok_or_else(foreign)
     }
 
     fn start_recv(
@@ -161,14 +188,9 @@ impl Node {
         peer: Rank,
         Key(key): Key,
         into: &mut Option<Tensor>,
-    ) -> Result<Handle, Outcome> {
-        self.driver().check()?;
-        if id.is_some_and(|id| id.incarnation != self.incarnation()) {
-            return Err(Error::Invalid("the request id is another node's".into()).into());
-        }
-        Ok(self
-            .driver()
-            .call(|engine, _| engine.recv((peer, key), id.map(|id| id.counter), into))?)
+    ) -> Result<Handle> {
+        let id = id.map(|id| self.counter(id)).transpose()?;
+        self.driver().try_call(|engine, _| engine.recv((peer, key), id, into))
     }
 
     fn start_recv_into(
@@ -186,9 +208,8 @@ impl Node {
     /// Ends `step` between this rank and every other. On both sides, its pending and later
     /// operations fail with [`Error::StepEnded`], and its undelivered tensors are freed.
     pub fn abort_step(&self, step: u64, reason: &str) {
-        if self.driver().check().is_ok() {
-            self.driver().call(|engine, _| engine.end_step(step, reason));
-        }
+        // A forked child has no steps to end.
+        _ = self.driver().tell(|engine| engine.end_step(step, reason));
     }
 
     /// As [`abort_step`](Self::abort_step), for a step that is over. Call it once the peers have
@@ -197,8 +218,8 @@ impl Node {
         self.abort_step(step, "closed");
     }
 
-    /// Gives every rank the tensors of `root`. Every rank must call this, and calls match by the
-    /// order in which they were started.
+    /// Gives every rank the tensors of `root`. Every rank that started the job must call
+    /// this, and calls match by the order in which they were started, whether or not they fail.
     ///
     /// The root passes its tensors, and gets them back when all ranks have reported. The others
     /// pass `None` for new ones, or their own to fill: the same names, each with the same element
@@ -214,43 +235,44 @@ impl Node {
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
     ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        self.broadcast_among(&self.0.world, root, tensors.into())
+        let late =
+            || Error::Invalid("a rank that joined late can broadcast only in a group".into());
+        self.broadcast_among(self.0.founders.as_ref().ok_or_else(late), root, tensors.into())
     }
 
     fn broadcast_among(
         &self,
-        members: &Members,
+        members: Result<&Members>,
         root: Rank,
-        tensors: Option<TensorSet>,
+        mut tensors: Option<TensorSet>,
     ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        let started = match self.driver().check() {
-            Ok(()) => self.driver().call(|engine, _| engine.broadcast(members, root, tensors)),
-            Err(error) => Err(Outcome::failed(error, tensors)),
-        };
-        Operation::new(self, started, operation::set)
+        let started =
+            self.driver().try_call(|engine, _| engine.broadcast(members?, root, &mut tensors));
+        Operation::new(
+            self,
+            started.map_err(|error| Outcome::failed(error, tensors)),
+            operation::set,
+        )
     }
 
     /// The group of `ranks`, in any order, which must include this one.
     pub fn group(&self, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
-        let check = |rank| self.driver().roster.check(rank).map(|()| rank);
-        let members = Members::new(ranks.into_iter().map(check).collect::<Result<_>>()?);
-        if !members.contains(self.rank()) {
-            return Err(Error::Invalid(format!("rank {} is not in its own group", self.rank())));
-        }
+        let ranks = Vec::from_iter(ranks);
+        let members = self.driver().try_call(|engine, _| Members::new(engine.roster(), ranks))?;
         Ok(Group { node: self.clone(), members })
     }
 
-    /// Leaves the job. Pending receives fail with [`Error::Closed`], and peers' operations that
-    /// need this rank with [`Loss::Left`](crate::Loss::Left).
+    /// Leaves the job. Pending receives, fetches and batches of pages fail with [`Error::Closed`],
+    /// as do broadcasts from other roots. Peers' operations that need this rank fail with
+    /// [`Loss::Left`](crate::Loss::Left).
     ///
-    /// It completes when every send and broadcast of this rank has, and the peers hold the small
-    /// tensors that they have yet to receive. It fails if a peer was lost that may lack one.
+    /// It completes when this rank's own sends and broadcasts have, and the peers hold the small
+    /// tensors that they have yet to receive. It fails if a peer may have been left without a
+    /// tensor whose send had completed or been dropped.
     ///
     /// Dropping the operation does not stop it.
     pub fn close(&self) -> Operation<Result<()>> {
-        let started = self.driver().check().map_err(Outcome::from);
-        let started = started.and_then(|()| self.driver().call(|engine, _| engine.close()));
-        Operation::new(self, started, operation::nothing)
+        Operation::new(self, self.driver().tell(|engine| engine.close()), operation::nothing)
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Operation<T> {
     node: Node,
     state: State,
     timeout: Option<Timeout>,
-    /// The tensor of a retry, whose request already had one.
+    /// A tensor that the engine did not take: it refused the operation, or a retry brought it.
     spare: Option<Tensor>,
     conclude: Conclude<T>,
 }
@@ -45,10 +45,14 @@ struct Timeout {
 type Conclude<T> = fn(Outcome, &Node) -> T;
 
 impl<T> Operation<T> {
-    pub(super) fn new(node: &Node, start: Result<Handle, Outcome>, conclude: Conclude<T>) -> Self {
+    pub(super) fn new(
+        node: &Node,
+        start: Result<Handle, impl Into<Outcome>>,
+        conclude: Conclude<T>,
+    ) -> Self {
         let state = match start {
             Ok(handle) => State::Running(handle.into()),
-            Err(outcome) => State::Refused(outcome.into()),
+            Err(outcome) => State::Refused(Box::new(outcome.into())),
         };
         Self { node: node.clone(), state, timeout: None, spare: None, conclude }
     }
@@ -62,6 +66,7 @@ impl<T> Operation<T> {
     /// effect on the operation is that of dropping it.
     ///
     /// Unlike `tokio::time::timeout`, this returns a `recv_into`'s tensor if it is still unused.
+    /// Like that, it panics if it has to wait outside a tokio runtime with time enabled.
     pub fn timeout(mut self, after: Duration) -> Self {
         let deadline = Instant::now().checked_add(after);
         self.timeout = deadline.map(|deadline| Timeout { after, deadline, timer: None });
@@ -69,27 +74,38 @@ impl<T> Operation<T> {
     }
 
     fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
-        let mut wait = match std::mem::replace(&mut self.state, State::Over) {
-            State::Running(wait) => wait,
-            State::Refused(outcome) => return Poll::Ready(*outcome),
-            State::Over => panic!("an operation was polled after it had finished"),
+        let State::Running(wait) = &mut self.state else {
+            let State::Refused(outcome) = std::mem::replace(&mut self.state, State::Over) else {
+                panic!("an operation was polled after it had finished");
+            };
+            return Poll::Ready(*outcome);
         };
         let driver = self.node.driver();
-        if let Poll::Ready(outcome) = driver.poll(&mut wait, cx) {
-            return Poll::Ready(outcome);
-        }
-        if let Some(Timeout { after, deadline, timer }) = &mut self.timeout {
-            let timer =
-                timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until((*deadline).into())));
-            if Instant::now() >= *deadline || timer.as_mut().poll(cx).is_ready() {
-                return Poll::Ready(Outcome::failed(
-                    Error::Timeout { after: *after },
-                    driver.give_up(&wait),
-                ));
+        let outcome = match (driver.poll(wait, cx), &mut self.timeout) {
+            (Poll::Ready(outcome), _) => outcome,
+            (Poll::Pending, None) => return Poll::Pending,
+            (Poll::Pending, Some(timeout)) => {
+                std::task::ready!(timeout.poll(cx));
+                let error =
+                    Error::Timeout { after: timeout.after, goes_on: wait.outlives_caller() };
+                Outcome::failed(error, driver.give_up(wait))
             }
+        };
+        self.state = State::Over;
+        Poll::Ready(outcome)
+    }
+}
+
+impl Timeout {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if Instant::now() >= self.deadline {
+            return Poll::Ready(());
         }
-        self.state = State::Running(wait);
-        Poll::Pending
+        let deadline = self.deadline.into();
+        self.timer
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)))
+            .as_mut()
+            .poll(cx)
     }
 }
 
@@ -97,13 +113,21 @@ impl<T> Future for Operation<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        let mut outcome = std::task::ready!(self.poll_outcome(cx));
-        if let Some(mut spare) = self.spare.take() {
-            if let (Ok(()), Goods::Tensor(received)) = (&outcome.result, &outcome.goods) {
-                outcome.result = spare.copy_from(received);
+        let Outcome { mut result, goods } = std::task::ready!(self.poll_outcome(cx));
+        // A tensor that came elsewhere than to its receive's own is copied here, off the lock.
+        let goods = match (goods, self.spare.take()) {
+            (Goods::Pair(came, _), Some(mut into)) | (Goods::Pair(came, mut into), None) => {
+                result = into.copy_from(&came);
+                Goods::Tensor(into)
             }
-            outcome.goods = Goods::Tensor(spare);
-        }
+            (Goods::Tensor(came), Some(mut into)) => {
+                result = result.and_then(|()| into.copy_from(&came));
+                Goods::Tensor(into)
+            }
+            (_, Some(unused)) => Goods::Tensor(unused),
+            (goods, None) => goods,
+        };
+        let outcome = Outcome { result, goods };
         Poll::Ready((self.conclude)(outcome, &self.node))
     }
 }
@@ -127,7 +151,8 @@ pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
 }
 
 pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
-    Ok(own_tensor(outcome, node)?)
+    // What came may lie in the memory of an earlier receive that was given up.
+    own_tensor(outcome, node)?.into_pooled(&node.driver().pool)
 }
 
 pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
@@ -138,7 +163,7 @@ pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Te
 pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<TensorSet>> {
     let (mut result, goods) = (outcome.result, outcome.goods);
     let set = match goods {
-        Goods::None | Goods::Tensor(_) => None,
+        Goods::None | Goods::Tensor(_) | Goods::Pair(..) | Goods::Version(_) => None,
         Goods::Set(set) => Some(set),
         Goods::Sink(names, payload) => {
             let tensors = if result.is_ok() {

@@ -41,6 +41,10 @@ pub(super) enum Frame {
         key: OwnedKey,
         id: u64,
     },
+    /// The answer of a closing sender to a request that it will never fill.
+    Lacks {
+        key: OwnedKey,
+    },
     /// The request needs no answer any more.
     Withdraw {
         key: OwnedKey,
@@ -82,20 +86,55 @@ pub(super) enum Frame {
     Expect {
         id: BroadcastId,
     },
-    /// The answer to `Expect` from a rank that is not the root.
+    /// From a rank that will send no plan: it is not the root, or it is and has a `failure`.
     Disown {
         id: BroadcastId,
+        failure: Option<String>,
     },
-    /// From the root to each other rank. The tail is the encoded [`Manifest`].
+    /// From the root to each other rank. The tail is the manifest.
     Plan {
         id: BroadcastId,
         chunk: usize,
         part: Part,
     },
+    /// From the root: this rank is gone, so do not wait for it to relay.
+    Bypass {
+        id: BroadcastId,
+        rank: Rank,
+    },
     /// From each other rank to the root.
     Report {
         id: BroadcastId,
         verdict: Verdict,
+    },
+
+    /// Starts the transfer of these ranges of a region: to its owner if `is_write`, else from it.
+    Access {
+        number: u64,
+        region: u64,
+        is_write: bool,
+        ranges: Vec<Range<usize>>,
+    },
+
+    /// The sender is the one to ask for versions of this name.
+    Publishes {
+        name: SmolStr,
+    },
+    /// Asks for a version, or the latest, when there is one.
+    Fetch {
+        number: u64,
+        name: SmolStr,
+        version: Option<u64>,
+    },
+    /// The answer to `Fetch`. With a loan, the tail is the manifest.
+    Lend {
+        number: u64,
+        loan: Option<Loan>,
+    },
+    /// To the publisher: the sender now has the whole version, or serves it no more.
+    Holds {
+        serial: u64,
+        holds: bool,
     },
 
     /// The sender will start nothing more and receive nothing more, but still serves what it sent.
@@ -107,14 +146,37 @@ pub(super) enum Frame {
 /// Where some bytes can be read, for each of their holder's rails that has exposed them.
 pub(super) type Descriptor = SmallVec<[(u8, Remote); 2]>;
 
-/// The name, type and shape of each tensor of a broadcast, in the order of their bytes.
-pub(super) type Manifest = Vec<(SmolStr, TensorInfo)>;
-
 /// The same on every rank that takes part in a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum TransferId {
     Tensor { sender: Rank, number: u64 },
     Broadcast { id: BroadcastId, root: Rank },
+    Pages { initiator: Rank, number: u64 },
+    Version(VersionId),
+}
+
+impl TransferId {
+    /// Whether anyone may pull it from anyone, as opposed to one reader from one holder.
+    pub fn is_relayed(self) -> bool {
+        matches!(self, Self::Broadcast { .. } | Self::Version(_))
+    }
+}
+
+/// One publication. The serial is random, so a restarted publisher's are not taken for the old.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct VersionId {
+    pub publisher: Rank,
+    pub serial: u64,
+}
+
+/// A publisher's answer to a fetch.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Loan {
+    pub serial: u64,
+    pub version: u64,
+    pub digest: blake3::Hash,
+    /// Who is to serve it. The publisher is the last resort.
+    pub source: Rank,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -132,7 +194,7 @@ pub(super) struct Part {
     pub dependants: Vec<Rank>,
 }
 
-/// Some bytes of a broadcast, and whom one rank should ask for it, in order.
+/// Some bytes of a transfer, and whom one rank should ask for it, in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Stripe {
     pub range: Range<usize>,

@@ -20,8 +20,13 @@ pub(super) struct Inbox {
     /// Where each unfinished receive is.
     places: Map<OpId, Place>,
     arriving: Map<u64, Arriving>,
+    /// Receives that the sender has not been asked for, and would be if it starved.
+    unrequested: Vec<OpId>,
+    requests_sent: u64,
     /// Numbers both arrivals and receives, which keeps each queue in order.
     next_ticket: u64,
+    /// Tickets up to this are from earlier processes of the sender's rank, and cost this one nothing.
+    inherited: u64,
     /// Credit that we have yet to give back.
     owed: usize,
     is_sender_starved: bool,
@@ -80,7 +85,10 @@ impl Inbox {
             claims: Map::default(),
             places: Map::default(),
             arriving: Map::default(),
+            unrequested: Vec::new(),
+            requests_sent: 0,
             next_ticket: 0,
+            inherited: 0,
             owed: 0,
             is_sender_starved: false,
             end: None,
@@ -97,7 +105,7 @@ impl Inbox {
     }
 
     pub fn recv(&mut self, op: OpId, key: OwnedKey, into: Option<Tensor>, cx: &mut Common) {
-        let mut waiter = Waiter { op, into, request: None };
+        let waiter = Waiter { op, into, request: None };
         if let Some((ticket, held)) = self.held.pop(&key) {
             if let Some(held) = self.pair(&key, ticket, held, waiter, cx) {
                 self.held.insert(key, ticket, held);
@@ -110,18 +118,38 @@ impl Inbox {
         }
         // Opened so that the peer is watched while we wait for it.
         cx.links.open(self.peer);
-        if self.is_sender_starved {
-            request(self.peer, &key, &mut waiter, cx);
-        }
+
         let ticket = self.ticket();
         self.places.insert(op, Place::Waiting(key.clone(), ticket));
         self.waiting.insert(key, ticket, waiter);
+        // Most of these have long finished. Clearing them out now and then keeps the cost linear.
+        if self.unrequested.len() > 2 * self.waiting.len() + 64 {
+            self.unrequested.retain(|op| self.places.contains_key(op));
+        }
+        self.unrequested.push(op);
+        if self.is_sender_starved {
+            self.request_waiting(cx);
+        }
+    }
+
+    fn request_waiting(&mut self, cx: &mut Common) {
+        for op in self.unrequested.drain(..) {
+            if let Some(Place::Waiting(key, ticket)) = self.places.get(&op)
+                && let Some(waiter) = self.waiting.get_mut(key, *ticket)
+            {
+                // Not the receive's own id, which may be older than the sender's ring can vouch for.
+                self.requests_sent += 1;
+                waiter.request = Some(self.requests_sent);
+                cx.links
+                    .push(self.peer, &Frame::Request { key: key.clone(), id: self.requests_sent });
+            }
+        }
     }
 
     /// Asks the sender again for a receive that its caller has retried.
     pub fn retry(&mut self, op: OpId, cx: &mut Common) {
         if let Some(Place::Waiting(key, ticket)) = self.places.get(&op)
-            && let Some(&Waiter { request: Some(id), .. }) = self.waiting.get(key, *ticket)
+            && let Some(&mut Waiter { request: Some(id), .. }) = self.waiting.get_mut(key, *ticket)
         {
             cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
         }
@@ -166,7 +194,7 @@ impl Inbox {
     /// Gives a tensor to the first receive that can take it, or else holds it.
     fn place(&mut self, key: OwnedKey, ticket: u64, mut held: Held, cx: &mut Common) {
         if cx.check_open(key.step, self.peer).is_err() {
-            return self.discard(&key, held, cx);
+            return self.discard(&key, ticket, held, cx);
         }
         while let Some((_, waiter)) = self.waiting.pop(&key) {
             self.places.remove(&waiter.op);
@@ -210,7 +238,7 @@ impl Inbox {
                     }
                 };
                 let (id, all) = (self.transfer(number), 0..into.byte_len());
-                cx.transfers.expect(id, Payload::sink(vec![into]), usize::MAX);
+                cx.transfers.expect(id, Payload::sink(vec![into]), usize::MAX, &mut cx.links);
                 cx.transfers.fetch(self.peer, (id, all), descriptor.clone(), &mut cx.links);
                 number
             }
@@ -223,22 +251,17 @@ impl Inbox {
     fn finish(
         &mut self,
         claim: Claim,
-        Waiter { op, mut into, .. }: Waiter,
+        Waiter { op, into, .. }: Waiter,
         tensor: Result<Tensor>,
         cx: &mut Common,
     ) {
-        let delivered = tensor.and_then(|tensor| match &mut into {
-            Some(into) => into.copy_from(&tensor),
-            None => {
-                into = Some(tensor);
-                Ok(())
-            }
-        });
-        match delivered {
-            Ok(()) => _ = self.claims.insert(op, claim),
-            Err(_) => self.repay(cost(&claim.key, &claim.info), cx),
-        }
-        cx.ops.finish(op, Outcome { result: delivered, goods: into.into() });
+        self.claims.insert(op, claim);
+        let outcome = match (tensor, into) {
+            (Ok(tensor), Some(into)) => Outcome::ok(Goods::Pair(tensor, into)),
+            (Ok(tensor), None) => Outcome::ok(Some(tensor)),
+            (Err(error), into) => Outcome::failed(error, into),
+        };
+        cx.ops.finish(op, outcome);
     }
 
     /// A large tensor has come whole, or with `Err` never will.
@@ -252,7 +275,7 @@ impl Inbox {
             waiter.into = waiter.into.or(tensor);
             self.finish(claim, waiter, result, cx);
         } else if let Some(mut held) = self.held.remove(&claim.key, claim.ticket) {
-            held.body = Body::Settled(result.and_then(|tensor| tensor.into_contiguous(&cx.pool)));
+            held.body = Body::Settled(result);
             self.held.insert(claim.key, claim.ticket, held);
         }
     }
@@ -260,7 +283,7 @@ impl Inbox {
     /// The caller has collected the outcome, so its tensor is delivered.
     pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
         if let Some(claim) = self.claims.remove(&op) {
-            self.repay(cost(&claim.key, &claim.info), cx);
+            self.repay(claim.ticket, cost(&claim.key, &claim.info), cx);
         }
     }
 
@@ -278,9 +301,16 @@ impl Inbox {
                 (arriving.claim.clone(), Body::Arriving { number }, arriving.waiter.take()?.into)
             }
             (None, claim) => {
-                let Goods::Tensor(tensor) = outcome?.goods else { return None };
-                let Some(claim) = claim else { return Some(tensor) };
-                (claim, Body::Settled(tensor.into_contiguous(&cx.pool)), None)
+                let (tensor, unused) = match outcome? {
+                    Outcome { goods: Goods::Pair(tensor, into), .. } => (Ok(tensor), Some(into)),
+                    Outcome { result, goods } => {
+                        let mut tensor =
+                            if let Goods::Tensor(tensor) = goods { Some(tensor) } else { None };
+                        (result.map(|()| tensor.take().expect("a receive ends with one")), tensor)
+                    }
+                };
+                let Some(claim) = claim else { return unused };
+                (claim, Body::Settled(tensor), unused)
             }
         };
         self.place(claim.key, claim.ticket, Held { info: claim.info, body }, cx);
@@ -293,7 +323,7 @@ impl Inbox {
         }
     }
 
-    fn discard(&mut self, key: &OwnedKey, held: Held, cx: &mut Common) {
+    fn discard(&mut self, key: &OwnedKey, ticket: u64, held: Held, cx: &mut Common) {
         match held.body {
             Body::Settled(_) => {}
             Body::Offered { number, .. } => {
@@ -305,12 +335,12 @@ impl Inbox {
                 cx.transfers.discard(self.transfer(number), &mut cx.links);
             }
         }
-        self.repay(cost(key, &held.info), cx);
+        self.repay(ticket, cost(key, &held.info), cx);
     }
 
     /// Credit goes back in batches, unless the sender is waiting for it.
-    fn repay(&mut self, credit: usize, cx: &mut Common) {
-        self.owed += credit;
+    fn repay(&mut self, ticket: u64, credit: usize, cx: &mut Common) {
+        self.owed += if ticket > self.inherited { credit } else { 0 };
         if self.owed >= if self.is_sender_starved { 1 } else { limits::CREDIT / 4 } {
             cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.owed)));
         }
@@ -319,10 +349,8 @@ impl Inbox {
     pub fn handle_starved(&mut self, is_starved: bool, cx: &mut Common) {
         self.is_sender_starved = is_starved;
         if is_starved {
-            self.repay(0, cx);
-            for (key, waiter) in self.waiting.iter_mut().filter(|(_, w)| w.request.is_none()) {
-                request(self.peer, key, waiter, cx);
-            }
+            self.repay(0, 0, cx);
+            self.request_waiting(cx);
         } else if let Some(error) = self.exhausted() {
             self.fail_waiting(&Scope::Everything, |_| error.clone(), cx);
         }
@@ -338,6 +366,16 @@ impl Inbox {
         self.handle_starved(self.is_sender_starved, cx);
     }
 
+    /// The sender is closing, and has no more of this key.
+    pub fn handle_lacks(&mut self, key: &OwnedKey, cx: &mut Common) {
+        while let Some(error) = self.end.clone()
+            && let Some((_, waiter)) = self.waiting.pop(key)
+        {
+            self.places.remove(&waiter.op);
+            cx.ops.finish(waiter.op, Outcome::failed(error, waiter.into));
+        }
+    }
+
     /// The sender is gone. What has already come can still be received.
     pub fn handle_loss(&mut self, error: Error, cx: &mut Common) {
         for (_, held) in self.held.iter_mut() {
@@ -347,6 +385,11 @@ impl Inbox {
         }
         self.end = Some(error);
         self.handle_starved(false, cx);
+    }
+
+    /// A new process has the lost sender's rank. What the old one left comes first.
+    pub fn renew(&mut self) {
+        (self.inherited, self.owed, self.end) = (self.next_ticket, 0, None);
     }
 
     fn fail_waiting(
@@ -365,8 +408,8 @@ impl Inbox {
     /// Fails the unfinished receives in `scope`, and discards the tensors that nobody has claimed.
     pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
         self.fail_waiting(scope, &error, cx);
-        for (key, _, held) in self.held.extract(scope) {
-            self.discard(&key, held, cx);
+        for (key, ticket, held) in self.held.extract(scope) {
+            self.discard(&key, ticket, held, cx);
         }
         let steps =
             self.arriving.iter().map(|(&number, arriving)| (number, arriving.claim.key.step));
@@ -382,11 +425,4 @@ impl Inbox {
             cx.ops.overrule(op, error);
         }
     }
-}
-
-fn request(peer: Rank, key: &OwnedKey, waiter: &mut Waiter, cx: &mut Common) {
-    // A fresh id, since the receive's own may be older than the sender's ring can vouch for.
-    let id = cx.ids.mint();
-    waiter.request = Some(id);
-    cx.links.push(peer, &Frame::Request { key: key.clone(), id });
 }

@@ -71,8 +71,8 @@ impl<T> Queues<T> {
         (found == key).then_some(value)
     }
 
-    pub fn get(&self, key: &OwnedKey, ticket: u64) -> Option<&T> {
-        self.0.get(&(key.clone(), ticket))
+    pub fn get_mut(&mut self, key: &OwnedKey, ticket: u64) -> Option<&mut T> {
+        self.0.get_mut(&(key.clone(), ticket))
     }
 
     pub fn pop(&mut self, key: &OwnedKey) -> Option<(u64, T)> {

@@ -28,6 +28,20 @@ pub(super) struct Timing {
     pub peer_timeout: Duration,
 }
 
+impl Timing {
+    pub fn new(roster: &Roster) -> Self {
+        let peer_timeout = roster.member(roster.me).peer_timeout;
+        // Members may differ in patience, and heartbeats must satisfy the least patient.
+        let shortest =
+            roster.iter().map(|(_, member)| member.peer_timeout).fold(peer_timeout, Duration::min);
+        Self {
+            tick: (shortest / 20).min(Duration::from_millis(100)),
+            heartbeat: shortest / 8,
+            peer_timeout,
+        }
+    }
+}
+
 /// Which bytes a transmission sends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flush {

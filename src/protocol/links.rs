@@ -32,14 +32,7 @@ struct Entry {
 
 impl Links {
     pub fn new(roster: Arc<Roster>) -> Self {
-        // Members may differ in patience, and heartbeats must satisfy the least patient.
-        let shortest = roster.members.iter().map(|member| member.peer_timeout).min();
-        let shortest = shortest.expect("we are a member");
-        let timing = Timing {
-            tick: (shortest / 20).min(Duration::from_millis(100)),
-            heartbeat: shortest / 8,
-            peer_timeout: roster.member(roster.me).peer_timeout,
-        };
+        let timing = Timing::new(&roster);
         Self {
             roster,
             events: VecDeque::new(),
@@ -49,6 +42,17 @@ impl Links {
             last_tick: Duration::ZERO,
             retry_at: None,
         }
+    }
+
+    /// Takes a roster in which `peer` is a new process. Its predecessor must have been lost.
+    pub fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
+        (self.timing, self.roster) = (Timing::new(&roster), roster);
+        self.links.remove(&peer);
+        self.awake.retain(|&awake| awake != peer);
+    }
+
+    pub fn is_open(&self, peer: Rank) -> bool {
+        self.links.contains_key(&peer)
     }
 
     /// The link to `peer`, which the next transmission will look at.
@@ -126,7 +130,7 @@ impl Links {
         let mut broken = Vec::new();
         self.retry_at = None;
         self.awake.retain(|peer| {
-            let entry = self.links.get_mut(peer).expect("links are never removed");
+            let entry = self.links.get_mut(peer).expect("only links that exist are awake");
             let retry_at = entry.link.transmit(now, flush, wire).unwrap_or_else(|cause| {
                 broken.push((*peer, cause));
                 None

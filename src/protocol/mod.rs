@@ -6,7 +6,7 @@
 //! - `link`: an ordered stream of `frame`s to each peer, over `paths`, with heartbeats;
 //! - `transfer`: bulk data, in chunks, by reading;
 //! - `outbox` and `inbox`: keyed tensors, with `steps` and `requests`;
-//! - `broadcast`.
+//! - `broadcast`, `versions` and `regions`, which differ in who holds a transfer and who pulls.
 
 #![forbid(unsafe_code)]
 
@@ -18,14 +18,17 @@ mod inbox;
 mod keyed;
 mod link;
 mod links;
+mod manifest;
 mod ops;
 mod outbox;
 mod paths;
+mod regions;
 mod requests;
 mod ring;
 mod roster;
 mod steps;
 mod transfer;
+mod versions;
 mod wire;
 
 use std::{
@@ -35,12 +38,14 @@ use std::{
 
 pub(crate) use broadcast::Members;
 pub(crate) use engine::{Engine, Handle};
-pub(crate) use frame::VERSION;
+pub(crate) use frame::{VERSION, VersionId};
 pub(crate) use keyed::OwnedKey;
 pub(crate) use link::Flush;
 pub(crate) use ops::{Goods, OpId, Outcome};
+pub(crate) use regions::{Access, Notification};
 pub(crate) use requests::Ids;
 pub(crate) use roster::{Member, RailCard, Roster};
+pub(crate) use versions::Lease;
 pub(crate) use wire::{Refusal, Remote, Route, Wire};
 
 use crate::{Error, Rank, Result, memory::Pool};
@@ -58,9 +63,17 @@ struct Common {
     ids: Arc<Ids>,
     pool: Arc<Pool>,
     is_closing: bool,
+    /// The first loss of a tensor whose send could not report it, for `close` to report.
+    undelivered: Option<Error>,
 }
 
 impl Common {
+    /// The error for a peer that has not done its part: its loss if it is gone, else `reason`.
+    fn blame(&mut self, peer: Rank, reason: &str) -> Error {
+        let failed = || Error::PeerFailed { peer, reason: reason.into() };
+        self.links.check_staying(peer).err().unwrap_or_else(failed)
+    }
+
     /// Fails if nothing more of `step` may pass between us and `peer`.
     fn check_open(&self, step: Option<u64>, peer: Rank) -> Result<()> {
         if self.is_closing {

@@ -3,6 +3,7 @@
 use slotmap::SlotMap;
 use smol_str::SmolStr;
 
+use super::Lease;
 use crate::{Error, Result, Tensor, TensorSet, limits, tensor::Payload};
 
 slotmap::new_key_type! {
@@ -20,10 +21,13 @@ pub(crate) enum Goods {
     #[default]
     None,
     Tensor(Tensor),
+    /// A tensor that has come, and the receive's own, into which it has yet to be copied.
+    Pair(Tensor, Tensor),
     /// A set that nothing was received into.
     Set(TensorSet),
     /// Tensors that were received into, some of which may be in quarantine.
     Sink(Vec<SmolStr>, Payload),
+    Version(Box<Lease>),
 }
 
 impl Outcome {
@@ -61,7 +65,8 @@ impl From<Option<TensorSet>> for Goods {
 }
 
 enum State {
-    Running,
+    /// With the goods that it will end with, if it has them early.
+    Running(Goods),
     /// Running, though nobody will collect it. It still counts toward the limit.
     Detached,
     Finished(Outcome),
@@ -80,15 +85,23 @@ impl Ops {
     }
 
     pub fn start(&mut self) -> OpId {
-        self.states.insert(State::Running)
+        self.states.insert(State::Running(Goods::None))
+    }
+
+    pub fn set_aside(&mut self, op: OpId, goods: Goods) {
+        if let State::Running(aside) = &mut self.states[op] {
+            *aside = goods;
+        }
     }
 
     pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
         match &mut self.states[op] {
             State::Detached => _ = self.states.remove(op),
             State::Finished(_) => unreachable!("an operation finishes once"),
-            running => {
-                *running = State::Finished(outcome.into());
+            State::Running(aside) => {
+                let Outcome { result, goods } = outcome.into();
+                let goods = if let Goods::None = goods { std::mem::take(aside) } else { goods };
+                self.states[op] = State::Finished(Outcome { result, goods });
                 self.finished.push(op);
             }
         }
@@ -115,10 +128,14 @@ impl Ops {
         }
     }
 
+    pub fn is_detached(&self, op: OpId) -> bool {
+        matches!(self.states[op], State::Detached)
+    }
+
     /// Lets the operation run on, to be dropped when it finishes.
     pub fn detach(&mut self, op: OpId) {
         match self.states.get_mut(op) {
-            Some(running @ State::Running) => *running = State::Detached,
+            Some(running @ State::Running(_)) => *running = State::Detached,
             _ => _ = self.states.remove(op),
         }
     }

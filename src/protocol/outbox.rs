@@ -48,6 +48,13 @@ pub(super) fn cost(key: &OwnedKey, info: &TensorInfo) -> usize {
     BOOKKEEPING + key.name.len() + if is_small(info) { info.byte_len() } else { 0 }
 }
 
+fn fail(op: OpId, error: Error, cx: &mut Common) {
+    if cx.ops.is_detached(op) && matches!(error, Error::PeerLost { .. }) {
+        cx.undelivered.get_or_insert_with(|| error.clone());
+    }
+    cx.ops.finish(op, error);
+}
+
 impl Outbox {
     pub fn new(peer: Rank) -> Self {
         Self {
@@ -66,14 +73,20 @@ impl Outbox {
         !self.waiting.is_empty()
     }
 
-    pub fn send(&mut self, key: OwnedKey, send: Send, cx: &mut Common, wire: &mut impl Wire) {
+    pub fn send(
+        &mut self,
+        key: OwnedKey,
+        send: Send,
+        cx: &mut Common,
+        wire: Option<&mut dyn Wire>,
+    ) {
         let is_requested = self.requests.first(&key).is_some();
         let is_next = self.waiting.first(&key).is_none();
         if is_requested || (is_next && self.can_afford(&key, &send)) {
             // Saying now where a large tensor lies spares its receiver the round trip of a pull.
             let peer = self.peer;
             self.dispatch(key, send, cx, |payload, cx| {
-                Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire))
+                Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire?))
             });
         } else {
             self.order.insert(send.number, key.clone());
@@ -154,10 +167,19 @@ impl Outbox {
         }
         if self.release(&key, cx) {
             self.announce(cx);
+        } else if cx.is_closing {
+            cx.links.push(self.peer, &Frame::Lacks { key });
         } else {
             self.requests.insert(key, id, ());
         }
         (self.requests.len() <= limits::OPERATIONS).then_some(()).ok_or("too many requests")
+    }
+
+    /// We are closing, so a request that has found nothing never will.
+    pub fn refuse_requests(&mut self, cx: &mut Common) {
+        for (key, ..) in self.requests.extract(&Scope::Everything) {
+            cx.links.push(self.peer, &Frame::Lacks { key });
+        }
     }
 
     pub fn handle_withdraw(&mut self, key: &OwnedKey, id: u64) {
@@ -178,10 +200,10 @@ impl Outbox {
     pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
         for (key, number, send) in self.waiting.extract(scope) {
             self.order.remove(&number);
-            cx.ops.finish(send.op, Err(error(key.step)));
+            fail(send.op, error(key.step), cx);
         }
         for (_, (step, op)) in self.offered.extract_if(.., |_, (step, _)| scope.contains(*step)) {
-            cx.ops.finish(op, Err(error(step)));
+            fail(op, error(step), cx);
         }
         self.requests.extract(scope);
         self.announce(cx);

@@ -6,7 +6,7 @@
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
 use super::{RailCard, Roster, Route, header::Kind};
-use crate::Rank;
+use crate::{Provider, Rank};
 
 pub(super) struct Path {
     pub route: Route,
@@ -23,7 +23,7 @@ pub(super) struct Path {
 /// Every possible path to one peer, the likeliest first.
 pub(super) struct Paths {
     pub all: Vec<Path>,
-    /// The one that carries the link: the first to come up, or the only one.
+    /// The one that carries the link: the first to come up.
     control: Option<usize>,
 }
 
@@ -32,7 +32,7 @@ impl Paths {
         let same_host = roster.are_neighbours(roster.me, peer);
         let rails = |rank| {
             let cards = (0u8..).zip(&roster.member(rank).rails);
-            cards.filter(move |(_, card)| card.is_same_host == same_host)
+            cards.filter(move |(_, card)| (card.provider == Provider::Shm) == same_host)
         };
         let mut pairs: Vec<_> = rails(roster.me)
             .flat_map(|ours| rails(peer).map(move |theirs| (ours, theirs)))
@@ -48,14 +48,17 @@ impl Paths {
             owed: None,
             backoff: Backoff::default(),
         };
-        let all: Vec<_> = pairs.into_iter().map(path).collect();
-        let mut paths = Self { control: (all.len() == 1).then_some(0), all };
+        let mut paths = Self { all: pairs.into_iter().map(path).collect(), control: None };
         paths.try_more();
         paths
     }
 
     /// Probes one more partner for each rail that has none, preferring partners that have none.
     pub fn try_more(&mut self) {
+        // A peer drops what comes before it has heard of us.
+        for path in self.all.iter_mut().filter(|path| path.is_tried && self.control.is_none()) {
+            path.owed = Some(Kind::Probe);
+        }
         let (mut ours, mut theirs) = (0u64, 0u64);
         for route in self.up().map(|path| path.route) {
             (ours, theirs) = (ours | 1 << route.ours, theirs | 1 << route.theirs);
@@ -131,16 +134,18 @@ mod tests {
 
     fn paths(ours: &[&str], theirs: &[&str]) -> Paths {
         let card = |ip: &&str| RailCard {
-            is_same_host: false,
+            provider: Provider::Tcp,
             address: Vec::new(),
             ip: ip.parse().ok(),
             label: String::new(),
-            max_message: 1,
+            max_message: 256,
             max_chunk: 1,
         };
-        let member =
-            |ips: &[&str]| Member { rails: ips.iter().map(card).collect(), ..Member::default() };
-        Paths::new(&Roster { me: 0, members: vec![member(ours), member(theirs)] }, 1)
+        let member = |(rank, ips): (Rank, &[&str])| {
+            let rails = ips.iter().map(card).collect();
+            (rank, Member { neighbourhood: rank.into(), rails, ..Member::default() })
+        };
+        Paths::new(&Roster::new(0, [(0, ours), (1, theirs)].map(member)).unwrap(), 1)
     }
 
     fn tried(paths: &Paths) -> Vec<(u8, u8)> {

@@ -1,6 +1,10 @@
 //! Request ids: what a repeated receive means.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::{
+    collections::BTreeSet,
+    ops::RangeInclusive,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 use super::{
     Map, OpId,
@@ -27,26 +31,43 @@ pub(super) struct Request {
     pub into: Option<TensorInfo>,
 }
 
+/// A request that its caller has named and not yet collected.
+pub(super) struct Live {
+    pub op: OpId,
+    pub request: Request,
+    /// How many futures wait for it.
+    pub futures: usize,
+}
+
 #[derive(Default)]
 pub(super) struct Requests {
     seen: Ring,
-    /// The requests that callers have named and not yet collected. These are looked up before the
-    /// ring, so that a long wait never expires.
-    live: Map<u64, (OpId, Request)>,
+    /// These are looked up before the ring, so that a long wait never expires.
+    live: Map<u64, Live>,
+    /// The steps and ids of those that have a step.
+    by_step: BTreeSet<(u64, u64)>,
 }
 
 impl Requests {
-    /// The live request that `id` names, if any.
-    pub fn find(&self, id: u64, retry: &Request) -> Result<Option<OpId>> {
-        let Some((op, first)) = self.live.get(&id) else { return Ok(None) };
-        let fits = retry.into.is_none() || retry.into == first.into;
-        if (first.peer, &first.key) == (retry.peer, &retry.key) && fits {
+    /// Joins the live request that `id` names, if there is one.
+    pub fn join(&mut self, id: u64, retry: &Request) -> Result<Option<OpId>> {
+        let Some(Live { op, request: first, futures }) = self.live.get_mut(&id) else {
+            return Ok(None);
+        };
+        let difference = if (first.peer, &first.key) != (retry.peer, &retry.key) {
+            "it is for another peer, key or step"
+        } else if retry.into.is_some() && retry.into != first.into {
+            "it was not started with a tensor like this one; retry it with `recv_as`"
+        } else {
+            *futures += 1;
             return Ok(Some(*op));
-        }
-        let (peer, name) = (first.peer, &first.key.name);
-        Err(Error::Invalid(format!(
-            "the request id names another receive: {name:?} from rank {peer}"
-        )))
+        };
+        Err(Error::Invalid(format!("the request id is in use, and {difference}")))
+    }
+
+    /// Notes that a future has stopped waiting, and says whether the request is still live.
+    pub fn leave(&mut self, id: u64) -> bool {
+        self.live.get_mut(&id).map(|live| live.futures -= 1).is_some()
     }
 
     /// Fails unless `id` is new.
@@ -59,14 +80,25 @@ impl Requests {
     }
 
     pub fn keep(&mut self, id: u64, op: OpId, request: Request) {
-        self.live.insert(id, (op, request));
+        self.by_step.extend(request.key.step.map(|step| (step, id)));
+        self.live.insert(id, Live { op, request, futures: 1 });
     }
 
-    pub fn forget(&mut self, id: u64) {
-        self.live.remove(&id);
+    pub fn forget(&mut self, id: u64) -> Option<Live> {
+        let live = self.live.remove(&id)?;
+        live.request.key.step.map(|step| self.by_step.remove(&(step, id)));
+        Some(live)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &(OpId, Request)> {
-        self.live.values()
+    /// Takes out the requests in `steps` whose peers are `affected`.
+    pub fn extract(
+        &mut self,
+        steps: RangeInclusive<u64>,
+        affected: impl Fn(Rank) -> bool,
+    ) -> Vec<Live> {
+        let ids =
+            self.by_step.range((*steps.start(), 0)..=(*steps.end(), u64::MAX)).map(|&(_, id)| id);
+        let ids = Vec::from_iter(ids.filter(|id| affected(self.live[id].request.peer)));
+        ids.into_iter().filter_map(|id| self.forget(id)).collect()
     }
 }

@@ -1,16 +1,17 @@
 //! Who is in the job, and where.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Rank, Result};
+use crate::{Error, Provider, Rank, Result, limits};
 
-/// The members of the job, in order of rank, as seen by one of them.
-#[derive(Debug)]
+/// The members of the job that one of them knows of. It is replaced whole when another comes.
+#[derive(Clone, Debug)]
 pub(crate) struct Roster {
     pub me: Rank,
-    pub members: Vec<Member>,
+    /// By rank.
+    members: Vec<Option<Arc<Member>>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,10 +19,10 @@ pub(crate) struct Member {
     /// Random, to tell this process from any other that has had its rank or addresses.
     pub incarnation: u64,
     /// Equal for members whose traffic to each other stays off the network.
-    pub host: u32,
+    pub host: u64,
+    /// Equal for members that reach each other on their same-host rails.
+    pub neighbourhood: u64,
     pub package: Option<u32>,
-    /// The members that this one can reach on its same-host rail, in order.
-    pub neighbours: Vec<Rank>,
     pub rails: Vec<RailCard>,
     pub peer_timeout: Duration,
 }
@@ -29,7 +30,7 @@ pub(crate) struct Member {
 /// What peers know of a rail.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RailCard {
-    pub is_same_host: bool,
+    pub provider: Provider,
     pub address: Vec<u8>,
     pub ip: Option<IpAddr>,
     /// The rail as a person would name it.
@@ -38,25 +39,57 @@ pub(crate) struct RailCard {
     pub max_chunk: usize,
 }
 
+impl Member {
+    /// The provider that it uses between hosts.
+    pub fn fabric(&self) -> Option<Provider> {
+        self.rails.iter().map(|card| card.provider).find(|&provider| provider != Provider::Shm)
+    }
+}
+
 impl Roster {
+    /// `members` must include `me`.
+    pub fn new(me: Rank, members: impl IntoIterator<Item = (Rank, Member)>) -> Result<Self> {
+        let mut roster = Self { me, members: Vec::new() };
+        members.into_iter().try_for_each(|(rank, member)| roster.insert(rank, member))?;
+        roster.check(me).map(|()| roster)
+    }
+
+    pub fn insert(&mut self, rank: Rank, member: Member) -> Result<()> {
+        let is_usable = |card: &RailCard| card.max_message >= 256 && card.max_chunk > 0;
+        let has_rails = member.rails.len() <= limits::RAILS && member.rails.iter().all(is_usable);
+        let rank = rank as usize;
+        if rank >= limits::RANKS || !has_rails {
+            return Err(Error::Invalid(format!("rank {rank} has described itself wrongly")));
+        }
+        self.members.resize(self.members.len().max(rank + 1), None);
+        self.members[rank] = Some(member.into());
+        Ok(())
+    }
+
+    pub fn get(&self, rank: Rank) -> Option<&Member> {
+        self.members.get(rank as usize)?.as_deref()
+    }
+
     pub fn member(&self, rank: Rank) -> &Member {
-        &self.members[rank as usize]
+        self.get(rank).expect("ranks are checked on their way in")
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Rank, &Member)> {
+        (0..).zip(&self.members).filter_map(|(rank, member)| Some((rank, member.as_deref()?)))
     }
 
     /// Fails unless the job has this rank.
     pub fn check(&self, rank: Rank) -> Result<()> {
-        let size = self.members.len();
-        let stranger = || Error::Invalid(format!("there is no rank {rank} in a job of {size}"));
-        ((rank as usize) < size).then_some(()).ok_or_else(stranger)
+        let stranger = || Error::Invalid(format!("no rank {rank} has joined the job"));
+        self.get(rank).map(drop).ok_or_else(stranger)
     }
 
     pub fn is_peer(&self, rank: Rank) -> bool {
-        rank != self.me && (rank as usize) < self.members.len()
+        rank != self.me && self.get(rank).is_some()
     }
 
     pub fn are_neighbours(&self, a: Rank, b: Rank) -> bool {
-        let reaches = |from, to| self.member(from).neighbours.binary_search(&to).is_ok();
-        reaches(a, b) && reaches(b, a)
+        self.member(a).neighbourhood == self.member(b).neighbourhood
     }
 
     /// What every message from `from` to `to` carries, and no stranger's or earlier job's does.

@@ -23,6 +23,10 @@ impl EndedSteps {
         }
     }
 
+    pub fn forget(&mut self, by: Rank) {
+        self.0.remove(&by);
+    }
+
     /// Fails if one of `ranks` has ended `step`.
     pub fn check(&self, step: Option<u64>, ranks: [Rank; 2]) -> Result<()> {
         let Some(step) = step else { return Ok(()) };

@@ -1,7 +1,10 @@
 //! What the protocol asks of the network.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
+use super::Roster;
 use crate::{Rank, memory::Span};
 
 /// One of our rails and one of a peer's, each by its place in its member's list.
@@ -37,4 +40,6 @@ pub(crate) trait Wire {
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
     fn is_sending(&self, route: Route) -> bool;
     fn abandon(&mut self, route: Route);
+    /// Takes a roster in which `peer` is a new process, with new addresses.
+    fn renew(&mut self, peer: Rank, roster: Arc<Roster>);
 }

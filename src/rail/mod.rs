@@ -2,7 +2,7 @@
 //!
 //! A rail promises no more than EFA does. Messages are small and arrive once, in any order; any
 //! call may be refused for now; and a peer may die in silence. Bulk data moves only by reading,
-//! so no peer is ever told where it could write.
+//! so it is the reader's own rail that knows when its memory is quiet.
 
 mod fabric;
 #[cfg_attr(not(target_os = "linux"), path = "no_shm.rs")]

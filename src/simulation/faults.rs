@@ -163,9 +163,9 @@ impl World {
         }
         let (root, len) = self.broadcasts[number];
         let ours = if rank == root { Some(number) } else { self.die.bool().then_some(usize::MAX) };
-        let set = ours.map(|number| TensorSet::from([("w", numbered(number, len))]));
-        let world = Members::new((0..self.size()).collect());
-        let handle = process.engine.broadcast(&world, root, set).ok().expect("it is valid");
+        let mut set = ours.map(|number| TensorSet::from([("w", numbered(number, len))]));
+        let world = Members::new(process.engine.roster(), 0..self.size()).unwrap();
+        let handle = process.engine.broadcast(&world, root, &mut set).unwrap();
         process.pending.push((handle, Task::Broadcast(number)));
         process.broadcasts += 1;
     }
@@ -182,7 +182,7 @@ impl World {
         }
         match (task, result.is_ok(), goods) {
             (Task::Send(tensor), ..) => self.lent.push(tensor),
-            (Task::Receive(peer, key), true, Goods::Tensor(tensor)) => {
+            (Task::Receive(peer, key), true, Goods::Tensor(tensor) | Goods::Pair(tensor, _)) => {
                 let number = (tensor.as_slice::<u64>().unwrap()[0] >> 32) as usize;
                 let sent = &mut self.sent[number];
                 sent.deliveries += 1;
@@ -280,9 +280,7 @@ impl World {
                 if world.die.u8(..4) == 0
                     && !process.pending.iter().any(|(_, task)| matches!(task, Task::Close))
                 {
-                    process
-                        .pending
-                        .push((process.engine.close().ok().expect("there is room"), Task::Close));
+                    process.pending.push((process.engine.close(), Task::Close));
                 }
             },
         );

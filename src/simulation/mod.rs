@@ -26,14 +26,15 @@ fn join(seed: u64, size: u32) -> Vec<Parts> {
     let rails: Vec<Vec<_>> = (0..size).map(|rank: Rank| open(rank).collect()).collect();
     let member = |(rank, rails): (Rank, &Vec<Box<dyn Rail>>)| Member {
         incarnation: u64::from(rank) + 1,
-        host: rank,
+        host: rank.into(),
+        neighbourhood: rank.into(),
         rails: rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect(),
         peer_timeout: PEER_TIMEOUT,
         ..Member::default()
     };
     let members: Vec<_> = (0..).zip(&rails).map(member).collect();
     let parts = |(me, rails)| Parts {
-        roster: Roster { me, members: members.clone() },
+        roster: Roster::new(me, (0..).zip(members.clone())).unwrap(),
         rails,
         pool: Pool::new(PoolOptions::default()),
         cpus: None,
@@ -48,7 +49,7 @@ fn the_simulated_rail_conforms() {
         let run = |parts| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
-                let node = Node::start(parts, Report::default()).unwrap();
+                let (node, _) = Node::start(parts, Report::default(), (size, true)).unwrap();
                 conformance::run(&node, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));

@@ -6,6 +6,7 @@ mod layout;
 mod payload;
 mod set;
 mod view;
+mod window;
 
 use std::{fmt, ops::Range, slice, sync::Arc};
 
@@ -14,6 +15,7 @@ pub use info::TensorInfo;
 use layout::Layout;
 pub(crate) use payload::Payload;
 pub use set::TensorSet;
+pub(crate) use window::Window;
 
 use crate::{
     Error, Result,
@@ -176,6 +178,7 @@ impl Tensor {
     }
 
     pub(crate) fn check_writable(&mut self) -> Result<()> {
+        self.buffer.check_ours()?;
         if !self.buffer.is_writable() {
             Err(Error::Invalid("the tensor's memory is read-only".into()))
         } else if !self.layout.is_injective() {
@@ -216,8 +219,9 @@ impl Tensor {
         }
     }
 
-    pub(crate) fn into_contiguous(self, pool: &Arc<Pool>) -> Result<Self> {
-        if self.is_contiguous() {
+    /// The tensor as [`Self::pooled`] would have made it: a copy, unless it is that already.
+    pub(crate) fn into_pooled(self, pool: &Arc<Pool>) -> Result<Self> {
+        if self.buffer.is_pooled() && self.is_contiguous() && self.byte_len() == self.buffer.len() {
             return Ok(self);
         }
         let mut copy = Self::pooled(pool, self.info().clone())?;

@@ -16,6 +16,8 @@ pub(crate) struct Payload {
     /// Whether the tensors were ours alone to write when we took them. If so they do not leave
     /// until they are again, so nobody can hold a reference to their bytes.
     is_sink: bool,
+    /// Tensors that copies have replaced. Readers may have been told where these lie.
+    displaced: Vec<Tensor>,
 }
 
 impl Payload {
@@ -25,13 +27,18 @@ impl Payload {
             *end += tensor.byte_len();
             Some(*end)
         });
-        Self { ends: ends.collect(), tensors, is_sink: false }
+        Self { ends: ends.collect(), tensors, is_sink: false, displaced: Vec::new() }
     }
 
     /// Bytes to be received. The tensors must have passed [`Tensor::check_writable`].
     pub fn sink(mut tensors: Vec<Tensor>) -> Self {
         assert!(tensors.iter_mut().all(|tensor| tensor.check_writable().is_ok()));
         Self { is_sink: true, ..Self::source(tensors) }
+    }
+
+    /// Views of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
+    pub(super) fn of_window(views: Vec<Tensor>, is_sink: bool) -> Self {
+        Self { is_sink, ..Self::source(views) }
     }
 
     pub fn len(&self) -> usize {
@@ -84,7 +91,10 @@ impl Payload {
 
     /// Keeps every buffer as it is, for as long as the result lives.
     pub fn pin(&self) -> impl Iterator<Item = Span> {
-        self.tensors.iter().map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
+        self.tensors
+            .iter()
+            .chain(&self.displaced)
+            .map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
     }
 
     /// The tensors, unless the fabric may still write to one.
@@ -94,6 +104,12 @@ impl Payload {
 
     /// The tensors, with a copy standing in for each that a lost peer has left in quarantine.
     pub fn reclaim_or_copy(mut self, pool: &Arc<Pool>) -> Result<Vec<Tensor>> {
+        self.freeze(pool)?;
+        Ok(self.tensors)
+    }
+
+    /// Turns a whole sink into a source, whose tensors can be shared.
+    pub fn freeze(&mut self, pool: &Arc<Pool>) -> Result<&[Tensor]> {
         for tensor in &mut self.tensors {
             if self.is_sink && !tensor.is_exclusive() {
                 let len = tensor.buffer.len();
@@ -101,9 +117,11 @@ impl Payload {
                 // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read
                 // can only put into the original the bytes that it already has.
                 unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
+                self.displaced.push(tensor.clone());
                 tensor.buffer = Arc::new(copy);
             }
         }
-        Ok(self.tensors)
+        self.is_sink = false;
+        Ok(&self.tensors)
     }
 }

@@ -9,39 +9,49 @@ mod plan;
 mod receiver;
 mod root;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    Common, Map, OpId, Outcome,
+    Common, Map, OpId, Roster,
     frame::{BroadcastId, Frame, TransferId, Verdict, Violation},
     transfer::Notice,
 };
-use crate::{Error, Rank, Result, TensorSet, limits};
+use crate::{Error, Loss, Rank, Result, TensorSet, limits};
 use receiver::Receiver;
 use root::Root;
 
-/// How long a pull waits for its relay to start the broadcast before it is sent elsewhere.
-/// Short of this, waiting is better than loading the root with a second copy.
-const LATENESS: Duration = Duration::from_millis(500);
-
-/// The ranks of a broadcast, in order.
+/// The processes of a broadcast. One that takes a member's rank later is not a member.
 #[derive(Clone, Debug)]
 pub(crate) struct Members {
     id: u64,
+    /// In order.
     pub ranks: Arc<[Rank]>,
+    incarnations: Arc<[u64]>,
 }
 
 impl Members {
-    pub fn new(mut ranks: Vec<Rank>) -> Self {
-        ranks.sort_unstable();
-        ranks.dedup();
-        let hash = blake3::hash(&Vec::from_iter(ranks.iter().flat_map(|rank| rank.to_le_bytes())));
+    pub fn new(roster: &Roster, ranks: impl IntoIterator<Item = Rank>) -> Result<Self> {
+        let ranks = ranks.into_iter().map(|rank| roster.check(rank).map(|()| rank));
+        let ranks: Arc<[Rank]> = ranks.collect::<Result<BTreeSet<_>>>()?.into_iter().collect();
+        if ranks.binary_search(&roster.me).is_err() {
+            return Err(Error::Invalid(format!("rank {} is not in its own group", roster.me)));
+        }
+        let incarnations: Arc<[u64]> =
+            ranks.iter().map(|&rank| roster.member(rank).incarnation).collect();
+        let hash = blake3::hash(&Vec::from_iter(incarnations.iter().flat_map(|n| n.to_le_bytes())));
         let id = u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"));
-        Self { id, ranks: ranks.into() }
+        Ok(Self { id, ranks, incarnations })
     }
 
-    pub fn contains(&self, rank: Rank) -> bool {
-        self.ranks.binary_search(&rank).is_ok()
+    /// Fails unless the process that has that rank now is a member.
+    fn check(&self, peer: Rank, roster: &Roster) -> Result<()> {
+        let stranger = |_| Error::Invalid(format!("rank {peer} is not in the group"));
+        let index = self.ranks.binary_search(&peer).map_err(stranger)?;
+        if self.incarnations[index] == roster.member(peer).incarnation {
+            Ok(())
+        } else {
+            Err(Error::PeerLost { peer, cause: Loss::Replaced })
+        }
     }
 }
 
@@ -55,7 +65,6 @@ struct Early {
     peer: Rank,
     frame: Frame,
     tail: Vec<u8>,
-    since: Duration,
 }
 
 #[derive(Default)]
@@ -64,32 +73,33 @@ pub(super) struct Broadcasts {
     started: Map<u64, u64>,
     running: Map<BroadcastId, (OpId, Role)>,
     early: Map<BroadcastId, Vec<Early>>,
-    now: Duration,
 }
 
 impl Broadcasts {
-    /// A call that is refused here does not count as one of the group's broadcasts.
+    /// A call that is refused still counts as one of the group's broadcasts, and its peers are
+    /// told. Otherwise this rank's later ones would be matched with the wrong data.
     pub fn start(
         &mut self,
         group: &Members,
         root: Rank,
-        mut tensors: Option<TensorSet>,
+        tensors: &mut Option<TensorSet>,
         cx: &mut Common,
-    ) -> Result<OpId, Outcome> {
+    ) -> Result<OpId> {
         let is_new = !self.started.contains_key(&group.id);
-        let groups = self.started.len() + usize::from(is_new);
-        let id =
-            BroadcastId { group: group.id, number: *self.started.get(&group.id).unwrap_or(&0) };
-        let role = Error::check_limit(groups, limits::GROUPS, "groups").and_then(|()| {
+        Error::check_limit(self.started.len() + usize::from(is_new), limits::GROUPS, "groups")?;
+        let started = self.started.entry(group.id).or_default();
+        let id = BroadcastId { group: group.id, number: *started };
+        *started += 1;
+        let role = cx.ops.check_room().and(group.check(root, &cx.links.roster)).and_then(|()| {
             if root == cx.me {
-                Root::start(id, group, &mut tensors, cx).map(Role::Root)
+                Root::start(id, group, tensors, cx).map(Role::Root)
             } else {
-                Receiver::start(id, root, &mut tensors).map(Role::Receiver)
+                Receiver::start(id, root, tensors).map(Role::Receiver)
             }
         });
-        let role = role.map_err(|error| Outcome::failed(error, tensors))?;
+        let role = role.inspect_err(|error| self.refuse(id, group, root, error, cx))?;
         let op = cx.ops.start();
-        self.started.insert(group.id, id.number + 1);
+
         self.running.insert(id, (op, role));
         self.replay(id, cx);
         self.update(id, cx, |role, cx| {
@@ -100,6 +110,25 @@ impl Broadcasts {
         Ok(op)
     }
 
+    fn refuse(
+        &mut self,
+        id: BroadcastId,
+        group: &Members,
+        root: Rank,
+        error: &Error,
+        cx: &mut Common,
+    ) {
+        let (me, why) = (cx.me, error.to_string());
+        if root == me {
+            for &rank in group.ranks.iter().filter(|&&rank| rank != me) {
+                cx.links.push(rank, &Frame::Disown { id, failure: Some(why.clone()) });
+            }
+        } else if cx.links.roster.is_peer(root) {
+            cx.links.push(root, &Frame::Report { id, verdict: Verdict::Failed(why) });
+        }
+        self.replay(id, cx);
+    }
+
     pub fn handle(
         &mut self,
         peer: Rank,
@@ -108,31 +137,28 @@ impl Broadcasts {
         cx: &mut Common,
     ) -> Result<(), Violation> {
         let (Frame::Expect { id }
-        | Frame::Disown { id }
+        | Frame::Disown { id, .. }
         | Frame::Plan { id, .. }
-        | Frame::Report { id, .. }
-        | Frame::Pull { id: TransferId::Broadcast { id, .. }, .. }) = frame
+        | Frame::Bypass { id, .. }
+        | Frame::Report { id, .. }) = frame
         else {
             unreachable!("the engine passes on only the frames of broadcasts");
         };
-        let role = self.running.get_mut(&id).map(|(_, role)| role);
-        let is_future = id.number >= *self.started.get(&id.group).unwrap_or(&0);
-        let is_unplanned = matches!(&role, Some(Role::Receiver(r)) if !r.has_plan());
-        if (is_future && !cx.is_closing) || (is_unplanned && matches!(frame, Frame::Pull { .. })) {
-            let early = Early { peer, frame, tail: tail.to_vec(), since: self.now };
+        if self.is_future(id) && !cx.is_closing {
+            let early = Early { peer, frame, tail: tail.to_vec() };
             self.early.entry(id).or_default().push(early);
             return (self.early.len() <= limits::OPERATIONS).then_some(()).ok_or("too far ahead");
         }
-        match (frame, role) {
-            (Frame::Pull { id, range, staged }, _) => {
-                return cx.transfers.handle_pull(peer, (id, range, staged), &mut cx.links);
-            }
+        match (frame, self.running.get_mut(&id).map(|(_, role)| role)) {
             (Frame::Plan { chunk, part, .. }, Some(Role::Receiver(r))) if r.root == peer => {
                 r.handle_plan(chunk, part, tail, cx)?;
-                self.replay(id, cx);
             }
-            (Frame::Disown { .. }, Some(Role::Receiver(r))) if r.root == peer => {
-                r.fail(Error::WrongRoot { root: peer, peer });
+            (Frame::Disown { failure, .. }, Some(Role::Receiver(r))) if r.root == peer => {
+                let failed = |reason| Error::PeerFailed { peer, reason };
+                r.fail(failure.map_or(Error::WrongRoot { root: peer, peer }, failed));
+            }
+            (Frame::Bypass { rank, .. }, Some(Role::Receiver(r))) if r.root == peer => {
+                cx.transfers.bypass(TransferId::Broadcast { id, root: peer }, rank, &mut cx.links);
             }
             (Frame::Report { verdict, .. }, Some(Role::Root(root))) => {
                 root.handle_report(peer, verdict, cx.me);
@@ -140,7 +166,7 @@ impl Broadcasts {
             (Frame::Expect { .. }, Some(Role::Root(_))) => {}
             // Our `Closing` is the answer to these.
             (Frame::Expect { .. } | Frame::Plan { .. }, _) if cx.is_closing => {}
-            (Frame::Expect { .. }, _) => cx.links.push(peer, &Frame::Disown { id }),
+            (Frame::Expect { .. }, _) => cx.links.push(peer, &Frame::Disown { id, failure: None }),
             (Frame::Plan { .. }, _) => {
                 cx.links.push(peer, &Frame::Report { id, verdict: Verdict::WrongRoot });
             }
@@ -150,58 +176,51 @@ impl Broadcasts {
         Ok(())
     }
 
+    fn is_future(&self, id: BroadcastId) -> bool {
+        id.number >= *self.started.get(&id.group).unwrap_or(&0)
+    }
+
+    /// Whether we may yet come to have this broadcast's bytes.
+    pub fn may_come(&self, id: BroadcastId) -> bool {
+        self.is_future(id) || self.running.contains_key(&id)
+    }
+
     fn replay(&mut self, id: BroadcastId, cx: &mut Common) {
         for Early { peer, frame, tail, .. } in self.early.remove(&id).unwrap_or_default() {
             if let Err(violation) = self.handle(peer, frame, &tail, cx) {
-                cx.links.lose(peer, crate::Loss::Protocol(violation));
+                cx.links.lose(peer, Loss::Protocol(violation));
             }
         }
     }
 
     pub fn handle_notice(&mut self, id: BroadcastId, notice: Notice, cx: &mut Common) {
         self.update(id, cx, |role, cx| {
-            if let (Role::Receiver(receiver), Notice::SourceFailed { peer, missing }) =
-                (role, notice)
-            {
-                receiver.handle_source_failed(peer, &missing, cx);
+            if let (Role::Receiver(receiver), Notice::Stranded { .. }) = (role, notice) {
+                receiver.fail(cx.blame(receiver.root, "gave up the broadcast"));
             }
         });
     }
 
     /// The peer is closing or lost, so it will neither plan nor report.
     pub fn handle_departure(&mut self, peer: Rank, error: &Error, cx: &mut Common) {
-        self.update_all(cx, |role| match role {
-            Role::Root(root) => root.settle(peer, Err(error.clone())),
+        self.update_all(cx, |role, cx| match role {
+            Role::Root(root) => root.handle_departure(peer, error, cx),
             Role::Receiver(r) if r.root == peer && !r.has_plan() => r.fail(error.clone()),
             Role::Receiver(_) => {}
         });
     }
 
-    /// Forgets the early pulls of a peer that is done without an answer.
-    pub fn forget_pulls(&mut self, peer: Rank, id: BroadcastId) {
-        if let Some(early) = self.early.get_mut(&id) {
-            early.retain(|early| early.peer != peer || !matches!(early.frame, Frame::Pull { .. }));
-        }
-    }
-
-    /// Sends the pulls that have waited too long for us to their next source.
-    pub fn tick(&mut self, now: Duration, cx: &mut Common) {
-        self.now = now;
+    /// Forgets what a process said, now that another has its rank.
+    pub fn forget(&mut self, peer: Rank) {
         self.early.retain(|_, early| {
-            early.retain(|early| match early.frame {
-                Frame::Pull { id, .. } if now >= early.since + LATENESS => {
-                    cx.links.push(early.peer, &Frame::Refuse { id });
-                    false
-                }
-                _ => true,
-            });
+            early.retain(|early| early.peer != peer);
             !early.is_empty()
         });
     }
 
     /// Fails the broadcasts that we receive, and with `even_as_root` the others too.
     pub fn close(&mut self, even_as_root: bool, cx: &mut Common) {
-        self.update_all(cx, |role| match role {
+        self.update_all(cx, |role, _| match role {
             Role::Receiver(receiver) => receiver.fail(Error::Closed),
             Role::Root(root) if even_as_root => root.abort(),
             Role::Root(_) => {}
@@ -211,9 +230,9 @@ impl Broadcasts {
         }
     }
 
-    fn update_all(&mut self, cx: &mut Common, change: impl Fn(&mut Role)) {
+    fn update_all(&mut self, cx: &mut Common, change: impl Fn(&mut Role, &mut Common)) {
         for id in Vec::from_iter(self.running.keys().copied()) {
-            self.update(id, cx, |role, _| change(role));
+            self.update(id, cx, &change);
         }
     }
 
@@ -233,7 +252,6 @@ impl Broadcasts {
         if let Some(outcome) = outcome {
             cx.ops.finish(*op, outcome);
             self.running.remove(&id);
-            self.replay(id, cx);
         }
     }
 }

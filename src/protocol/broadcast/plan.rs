@@ -173,16 +173,16 @@ mod tests {
     /// `hosts` hosts of `each` ranks, which alternate between two packages.
     fn roster(hosts: u32, each: u32) -> Roster {
         let member = |rank: Rank| Member {
-            host: rank / each,
+            host: (rank / each).into(),
             package: Some(rank % 2),
-            neighbours: (rank / each * each..).take(each as usize).collect(),
+            neighbourhood: (rank / each).into(),
             ..Member::default()
         };
-        Roster { me: 0, members: (0..hosts * each).map(member).collect() }
+        Roster::new(0, (0..hosts * each).map(|rank| (rank, member(rank)))).unwrap()
     }
 
     fn plan_for(roster: &Roster, root: Rank, bytes: usize) -> Plan {
-        plan(roster, &Vec::from_iter(0..roster.members.len() as Rank), root, bytes)
+        plan(roster, &Vec::from_iter(roster.iter().map(|(rank, _)| rank)), root, bytes)
     }
 
     /// How many hops `byte` takes to reach `rank`.

@@ -1,15 +1,13 @@
 //! The part in a broadcast of every rank but the root.
 
-use rangemap::RangeSet;
 use smol_str::SmolStr;
 
 use crate::{
     DType, Error, Mismatch, Rank, Result, Tensor, TensorInfo, TensorSet,
     protocol::{
         Common, Goods, Outcome,
-        frame::{
-            BroadcastId, Descriptor, Frame, Manifest, Part, Stripe, TransferId, Verdict, Violation,
-        },
+        frame::{BroadcastId, Frame, Part, Stripe, TransferId, Verdict, Violation},
+        manifest::Manifest,
     },
     tensor::Payload,
 };
@@ -24,8 +22,10 @@ pub(super) struct Receiver {
 enum State {
     /// Waiting for the plan, with the caller's tensors if it gave any.
     Unplanned(Option<TensorSet>),
-    /// Each stripe's sources start with the one in use.
-    Fetching { names: Vec<SmolStr>, stripes: Vec<Stripe>, has_reported: bool },
+    Fetching {
+        names: Vec<SmolStr>,
+        has_reported: bool,
+    },
 }
 
 impl Receiver {
@@ -63,17 +63,15 @@ impl Receiver {
         cx: &mut Common,
     ) -> Result<(), Violation> {
         let State::Unplanned(into) = &mut self.state else { return Err("a second plan") };
-        let manifest: Manifest = postcard::from_bytes(manifest).map_err(|_| "a bad manifest")?;
-        check_plan(chunk, &stripes, &manifest, cx)?;
+        let manifest = Manifest::decode(manifest)?;
+        check_plan(chunk, &stripes, manifest.byte_len())?;
         // With a link, one that comes late hears that we have left, and need not wait to find out.
         for rank in dependants {
             cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
         }
         let tensors = match into {
             Some(into) => arrange(into, &manifest, self.root),
-            None => {
-                manifest.iter().map(|(_, info)| Tensor::pooled(&cx.pool, info.clone())).collect()
-            }
+            None => manifest.allocate(&cx.pool),
         };
         let tensors = match tensors {
             Ok(tensors) => tensors,
@@ -84,40 +82,11 @@ impl Receiver {
                 return Ok(());
             }
         };
-        cx.transfers.expect(self.transfer(), Payload::sink(tensors), chunk);
-        let everything = stripes.iter().map(|stripe| stripe.range.clone()).collect();
-        let names = manifest.into_iter().map(|(name, _)| name).collect();
-        self.state = State::Fetching { names, stripes, has_reported: false };
-        self.fetch(&everything, cx);
+        cx.transfers.expect(self.transfer(), Payload::sink(tensors), chunk, &mut cx.links);
+        cx.transfers.fetch_striped(self.transfer(), stripes, self.root, &mut cx.links);
+        let names = manifest.into_names();
+        self.state = State::Fetching { names, has_reported: false };
         Ok(())
-    }
-
-    pub fn handle_source_failed(&mut self, peer: Rank, missing: &RangeSet<usize>, cx: &mut Common) {
-        if let State::Fetching { stripes, .. } = &mut self.state {
-            tracing::debug!(peer, "a source of a broadcast has failed; turning to the next");
-            stripes.iter_mut().for_each(|stripe| stripe.sources.retain(|source| *source != peer));
-            self.fetch(missing, cx);
-        }
-    }
-
-    /// Asks for each part of `missing` from its stripe's first source that is not lost.
-    fn fetch(&mut self, missing: &RangeSet<usize>, cx: &mut Common) {
-        let (id, State::Fetching { stripes, .. }) = (self.transfer(), &self.state) else { return };
-        let parts = stripes.iter().flat_map(|stripe| {
-            let clip = |r: &std::ops::Range<_>| {
-                stripe.range.start.max(r.start)..stripe.range.end.min(r.end)
-            };
-            missing.overlapping(&stripe.range).map(move |range| (clip(range), &stripe.sources))
-        });
-        for (range, sources) in Vec::from_iter(parts) {
-            let Some(&source) = sources.iter().find(|&&source| cx.links.check(source).is_ok())
-            else {
-                let refused =
-                    Error::PeerFailed { peer: self.root, reason: "gave up the broadcast".into() };
-                return self.fail(cx.links.check(self.root).err().unwrap_or(refused));
-            };
-            cx.transfers.fetch(source, (id, range), Descriptor::new(), &mut cx.links);
-        }
     }
 
     pub fn fail(&mut self, error: Error) {
@@ -128,7 +97,9 @@ impl Receiver {
         let id = self.transfer();
         let (names, has_reported) = match &mut self.state {
             State::Unplanned(into) => {
-                return Some(Outcome::failed(self.failure.take()?, into.take()));
+                let error = self.failure.take()?;
+                cx.transfers.answer_early_pulls(id, &mut cx.links);
+                return Some(Outcome::failed(error, into.take()));
             }
             State::Fetching { names, has_reported, .. } => (names, has_reported),
         };
@@ -148,19 +119,12 @@ impl Receiver {
     }
 }
 
-/// Checks that the stripes tile the manifest's bytes, and that their sources exist.
-fn check_plan(
-    chunk: usize,
-    stripes: &[Stripe],
-    manifest: &Manifest,
-    cx: &Common,
-) -> Result<(), Violation> {
-    let bytes = manifest.iter().try_fold(0usize, |sum, (_, info)| sum.checked_add(info.byte_len()));
-    let covered = stripes.iter().try_fold(0, |end, Stripe { range, sources }| {
-        let has_sources = sources.iter().all(|&source| cx.links.roster.is_peer(source));
-        (range.start == end && !range.is_empty() && has_sources).then_some(range.end)
+/// Checks that the stripes tile the bytes.
+fn check_plan(chunk: usize, stripes: &[Stripe], bytes: usize) -> Result<(), Violation> {
+    let covered = stripes.iter().try_fold(0, |end, Stripe { range, .. }| {
+        (range.start == end && !range.is_empty()).then_some(range.end)
     });
-    (chunk > 0 && bytes.is_some() && covered == bytes).then_some(()).ok_or("a bad plan")
+    (chunk > 0 && covered == Some(bytes)).then_some(()).ok_or("a bad plan")
 }
 
 /// Takes the caller's tensors in the manifest's order, or leaves them all if any does not fit.
@@ -170,12 +134,12 @@ fn arrange(into: &mut TensorSet, manifest: &Manifest, root: Rank) -> Result<Vec<
         let mismatch = Mismatch { peer: root, name: name.into(), sent: sent.cloned(), expected };
         Err(Error::Mismatch(mismatch.into()))
     };
-    for (name, sent) in manifest {
+    for (name, sent) in manifest.iter() {
         if !into.get(name).is_some_and(|tensor| fits(sent, tensor.info())) {
             return mismatch(name, Some(sent));
         }
     }
-    let sent: std::collections::HashSet<_> = manifest.iter().map(|(name, _)| &**name).collect();
+    let sent: std::collections::HashSet<_> = manifest.iter().map(|(name, _)| name).collect();
     if let Some((extra, _)) = into.iter().find(|(name, _)| !sent.contains(name)) {
         return mismatch(extra, None);
     }

@@ -1,19 +1,22 @@
 //! The root's part in a broadcast.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Members, plan::plan};
 use crate::{
-    Error, Rank, Result, TensorSet, limits,
+    Error, Rank, Result, TensorSet,
     protocol::{
         Common, Outcome,
-        frame::{BroadcastId, Frame, Manifest, TransferId, Verdict},
+        frame::{BroadcastId, Frame, TransferId, Verdict},
+        manifest::Manifest,
     },
     tensor::Payload,
 };
 
 pub(super) struct Root {
+    id: BroadcastId,
     transfer: TransferId,
+    dependants: BTreeMap<Rank, Vec<Rank>>,
     tensors: Option<TensorSet>,
     unreported: BTreeSet<Rank>,
     failures: Vec<(Rank, Error)>,
@@ -30,28 +33,36 @@ impl Root {
     ) -> Result<Self> {
         let nothing = || Error::Invalid("the root of a broadcast must pass its tensors".into());
         let set = tensors.as_ref().ok_or_else(nothing)?;
-        let manifest = encode_manifest(set)?;
+        let (manifest, roster) = (Manifest::encode(set)?, cx.links.roster.clone());
         let payload = Payload::source(set.iter().map(|(_, tensor)| tensor.clone()).collect());
-        let plan = plan(&cx.links.roster, &group.ranks, cx.me, payload.len());
-        let mut root = Self {
-            transfer: TransferId::Broadcast { id, root: cx.me },
-            tensors: tensors.take(),
-            unreported: plan.parts.keys().copied().collect(),
-            failures: Vec::new(),
-            is_aborted: false,
-        };
-        cx.transfers.hold(root.transfer, payload);
-        for (rank, part) in plan.parts {
-            match cx.links.check_staying(rank) {
-                Err(error) => root.settle(rank, Err(error)),
-                Ok(()) => {
-                    cx.links.open(rank).push(&Frame::Plan { id, chunk: plan.chunk, part }, |tail| {
-                        tail.extend_from_slice(&manifest);
-                    })
-                }
+        // Ranks that are known to be gone are left out, so that nobody waits for them to relay.
+        let (me, mut ranks, mut failures) = (cx.me, Vec::new(), Vec::new());
+        for &rank in group.ranks.iter() {
+            let check = |()| if rank == me { Ok(()) } else { cx.links.check_staying(rank) };
+            match group.check(rank, &roster).and_then(check) {
+                Ok(()) => ranks.push(rank),
+                Err(error) => failures.push((rank, error)),
             }
         }
-        Ok(root)
+        let plan = plan(&roster, &ranks, me, payload.len());
+        let (transfer, unreported) =
+            (TransferId::Broadcast { id, root: me }, plan.parts.keys().copied().collect());
+        cx.transfers.hold(transfer, payload);
+        let mut dependants = BTreeMap::new();
+        for (rank, part) in plan.parts {
+            dependants.insert(rank, part.dependants.clone());
+            let frame = Frame::Plan { id, chunk: plan.chunk, part };
+            cx.links.open(rank).push(&frame, |tail| tail.extend_from_slice(&manifest));
+        }
+        Ok(Self {
+            id,
+            transfer,
+            dependants,
+            tensors: tensors.take(),
+            unreported,
+            failures,
+            is_aborted: false,
+        })
     }
 
     pub fn handle_report(&mut self, peer: Rank, verdict: Verdict, me: Rank) {
@@ -63,8 +74,18 @@ impl Root {
         self.settle(peer, result);
     }
 
+    /// Those who were to fetch from a rank that has gone may have no link to hear that by.
+    pub fn handle_departure(&mut self, rank: Rank, error: &Error, cx: &mut Common) {
+        self.settle(rank, Err(error.clone()));
+        for dependant in self.dependants.remove(&rank).unwrap_or_default() {
+            if self.unreported.contains(&dependant) {
+                cx.links.push(dependant, &Frame::Bypass { id: self.id, rank });
+            }
+        }
+    }
+
     /// Records a rank's outcome. Only its first counts.
-    pub fn settle(&mut self, rank: Rank, result: Result<()>) {
+    fn settle(&mut self, rank: Rank, result: Result<()>) {
         if self.unreported.remove(&rank) {
             self.failures.extend(result.err().map(|error| (rank, error)));
         }
@@ -86,19 +107,4 @@ impl Root {
         };
         Some(Outcome { result, goods: self.tensors.take().into() })
     }
-}
-
-fn encode_manifest(set: &TensorSet) -> Result<Vec<u8>> {
-    let longest = set.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-    Error::check_limit(longest, limits::TEXT, "bytes in a tensor's name")?;
-    let total = set.iter().fold(0usize, |sum, (_, tensor)| sum.saturating_add(tensor.byte_len()));
-    Error::check_limit(total, isize::MAX as usize, "bytes in a broadcast")?;
-    let manifest: Manifest = set.iter().map(|(name, t)| (name.into(), t.info().clone())).collect();
-    let encoded = postcard::to_stdvec(&manifest).expect("a vector can grow");
-    Error::check_limit(
-        encoded.len(),
-        limits::MANIFEST,
-        "bytes of names and shapes in a broadcast",
-    )?;
-    Ok(encoded)
 }

@@ -7,7 +7,7 @@
 use super::{Engine, Handle};
 use crate::{
     Error,
-    protocol::{OpId, Outcome, Wire, frame::Frame, keyed::Scope},
+    protocol::{OpId, Wire, frame::Frame, keyed::Scope},
 };
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,17 +26,11 @@ pub(super) struct Closing {
     phase: Phase,
     is_hurried: bool,
     callers: Vec<OpId>,
-    /// The first loss of a peer that may have lacked a tensor whose send had completed.
-    undelivered: Option<Error>,
 }
 
 impl Closing {
     pub fn is_lingering(&self) -> bool {
         self.phase == Phase::Lingering
-    }
-
-    pub fn note_undelivered(&mut self, error: &Error) {
-        self.undelivered.get_or_insert_with(|| error.clone());
     }
 
     /// What we have said so far.
@@ -49,12 +43,11 @@ impl Closing {
 
 impl Engine {
     /// Closes once all that we have sent is taken.
-    pub fn close(&mut self) -> Result<Handle, Outcome> {
-        self.cx.ops.check_room()?;
+    pub fn close(&mut self) -> Handle {
         self.stop_receiving();
         let op = self.cx.ops.start();
         self.closing.callers.push(op);
-        Ok(op.into())
+        op.into()
     }
 
     /// Closes without waiting for any peer's application. Sends that have completed still arrive.
@@ -76,10 +69,13 @@ impl Engine {
             self.react();
             (self.closing.phase, self.cx.is_closing) = (Phase::Serving, true);
             self.cx.links.push_to_all(&Frame::Closing);
-            for (inbox, _) in self.mailboxes.0.values_mut() {
+            for (inbox, outbox) in self.mailboxes.0.values_mut() {
+                outbox.refuse_requests(&mut self.cx);
                 inbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.cx);
             }
             self.broadcasts.close(false, &mut self.cx);
+            self.regions.close(&mut self.cx);
+            self.versions.close(&mut self.cx);
         }
     }
 
@@ -103,7 +99,7 @@ impl Engine {
         }
         if closing.phase == Phase::Closed {
             for op in closing.callers.drain(..) {
-                self.cx.ops.finish(op, closing.undelivered.clone().map_or(Ok(()), Err));
+                self.cx.ops.finish(op, self.cx.undelivered.clone().map_or(Ok(()), Err));
             }
         }
     }

@@ -6,12 +6,12 @@ use super::Engine;
 use crate::{
     Error, Loss, Rank, limits,
     protocol::{
-        Flush, Route, Wire,
+        Access, Flush, Route, Wire,
         frame::{Frame, TransferId, Violation},
         header::Header,
         keyed::Scope,
         links::LinkEvent,
-        transfer::Notice,
+        transfer::{Notice, Pull},
     },
 };
 
@@ -57,6 +57,7 @@ impl Engine {
                 inbox.handle_offer((key, info), number, descriptor, cx)?;
             }
             Frame::Starved(is_starved) => inbox.handle_starved(is_starved, cx),
+            Frame::Lacks { key } => inbox.handle_lacks(&key, cx),
             Frame::Credit(credit) => outbox.handle_credit(credit, cx)?,
             Frame::Request { key, id } => outbox.handle_request(key, id, cx)?,
             Frame::Withdraw { key, id } => outbox.handle_withdraw(&key, id),
@@ -70,15 +71,35 @@ impl Engine {
             Frame::Expect { .. }
             | Frame::Disown { .. }
             | Frame::Plan { .. }
-            | Frame::Report { .. }
-            | Frame::Pull { id: TransferId::Broadcast { .. }, .. } => {
+            | Frame::Bypass { .. }
+            | Frame::Report { .. } => {
                 self.broadcasts.handle(peer, frame, tail, cx)?;
             }
-            Frame::Pull { id: TransferId::Tensor { sender, .. }, .. } if sender != cx.me => {
-                return Err("a pull is of another rank's tensor");
+            Frame::Access { number, region, is_write, ranges } => {
+                self.regions.handle_access(
+                    peer,
+                    number,
+                    Access { region, is_write, ranges },
+                    cx,
+                )?;
             }
+            Frame::Publishes { name } => self.versions.handle_publishes(peer, name, cx),
+            Frame::Fetch { number, name, version } => {
+                self.versions.handle_fetch(peer, number, name, version, cx);
+            }
+            Frame::Lend { number, loan } => {
+                self.versions.handle_lend(peer, number, loan, tail, cx)?
+            }
+            Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
+
             Frame::Pull { id, range, staged } => {
-                cx.transfers.handle_pull(peer, (id, range, staged), &mut cx.links)?;
+                let may_come = match id {
+                    TransferId::Broadcast { id, .. } => self.broadcasts.may_come(id),
+                    TransferId::Version(_) => self.versions.is_asking(),
+                    TransferId::Tensor { .. } | TransferId::Pages { .. } => false,
+                };
+                let (pull, may_come) = (Pull { id, range, staged }, may_come && !cx.is_closing);
+                cx.transfers.handle_pull(peer, pull, may_come, &mut cx.links);
             }
             Frame::Grant { id, range, descriptor } => {
                 cx.transfers.handle_grant(peer, (id, range), descriptor)?;
@@ -86,19 +107,15 @@ impl Engine {
             Frame::Bytes { id, offset } => {
                 cx.transfers.handle_bytes(peer, (id, offset), tail, &mut cx.links)?;
             }
-            Frame::Refuse { id } => cx.transfers.handle_refuse(peer, id, &mut cx.links),
-            Frame::Done { id, complete } => {
-                if let TransferId::Broadcast { id, .. } = id {
-                    self.broadcasts.forget_pulls(peer, id);
-                }
-                cx.transfers.handle_done(peer, id, complete);
-            }
+            Frame::Refuse { id } => cx.transfers.bypass(id, peer, &mut cx.links),
+            Frame::Done { id, complete } => cx.transfers.handle_done(peer, id, complete),
 
             Frame::Closing => {
                 let error = Error::PeerLost { peer, cause: Loss::Left };
                 cx.links.open(peer).is_peer_closing = true;
                 outbox.fail(&Scope::Everything, |_| error.clone(), cx);
                 self.broadcasts.handle_departure(peer, &error, cx);
+                self.versions.handle_departure(peer, &error, cx);
                 inbox.handle_closing(error, cx);
             }
             Frame::Bye => cx.links.lose(peer, Loss::Left),
@@ -137,7 +154,13 @@ impl Engine {
 
     /// Tells a new peer what the others have been told.
     fn greet(&mut self, peer: Rank) {
-        for frame in self.cx.ended.frames(self.cx.me).chain(self.closing.frames()) {
+        for frame in self
+            .cx
+            .ended
+            .frames(self.cx.me)
+            .chain(self.versions.frames())
+            .chain(self.closing.frames())
+        {
             self.cx.links.push(peer, &frame);
         }
     }
@@ -154,10 +177,16 @@ impl Engine {
             (TransferId::Tensor { sender, number }, Notice::Progress) => {
                 self.mailboxes.inbox(sender).handle_arrived(number, Ok(()), cx);
             }
-            (TransferId::Tensor { number, .. }, Notice::SourceFailed { peer, .. }) => {
-                let refused = Error::PeerFailed { peer, reason: "withdrew the tensor".into() };
-                let error = cx.links.check(peer).err().unwrap_or(refused);
+            (TransferId::Tensor { number, .. }, Notice::Stranded { peer }) => {
+                let error = cx.blame(peer, "withdrew the tensor");
                 self.mailboxes.inbox(peer).handle_arrived(number, Err(error), cx);
+            }
+            (TransferId::Version(id), notice) => self.versions.handle_notice(id, notice, cx),
+            (TransferId::Pages { .. }, notice) => {
+                if let Some((op, owner, notification)) = self.regions.handle_notice(id, notice, cx)
+                {
+                    self.finish_batch(op, owner, notification);
+                }
             }
         }
     }
@@ -168,18 +197,20 @@ impl Engine {
         let error = Error::PeerLost { peer, cause };
         tracing::info!("{error}");
         if !has_left && cx.links.open(peer).holds_tensors {
-            self.closing.note_undelivered(&error);
+            cx.undelivered.get_or_insert_with(|| error.clone());
         }
-        cx.transfers.lose_peer(peer);
+        cx.transfers.lose_peer(peer, &mut cx.links);
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);
         self.broadcasts.handle_departure(peer, &error, cx);
+        self.versions.handle_departure(peer, &error, cx);
         inbox.handle_loss(error, cx);
     }
 
     /// Does what is due by `now`, and puts all that it can on the wire.
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         if self.cx.links.tick(now) {
-            self.broadcasts.tick(now, &mut self.cx);
+            self.cx.transfers.tick(now, &mut self.cx.links);
+            self.versions.sweep(&mut self.cx);
         }
         loop {
             self.react();

@@ -2,6 +2,8 @@
 
 mod close;
 mod events;
+mod lending;
+mod membership;
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,8 +15,10 @@ use super::{
     keyed::Scope,
     links::Links,
     outbox::{Outbox, Send},
-    requests::{Request, Requests},
+    regions::Regions,
+    requests::{Live, Request, Requests},
     transfer::Transfers,
+    versions::Versions,
 };
 use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
 use close::Closing;
@@ -23,6 +27,8 @@ pub(crate) struct Engine {
     cx: Common,
     mailboxes: Mailboxes,
     broadcasts: Broadcasts,
+    regions: Regions,
+    versions: Versions,
     requests: Requests,
     closing: Closing,
     sends: u64,
@@ -44,6 +50,13 @@ impl From<OpId> for Handle {
     }
 }
 
+impl Handle {
+    /// Only a receive with no id of its caller's is undone by giving it up.
+    pub fn outlives_caller(&self) -> bool {
+        self.sender.is_none() || self.request.is_some()
+    }
+}
+
 #[derive(Default)]
 struct Mailboxes(Map<Rank, (Inbox, Outbox)>);
 
@@ -61,7 +74,7 @@ impl Mailboxes {
     }
 }
 
-/// An operation that is refused has its outcome at once, in place of a handle.
+/// A call that takes memory through `&mut Option` leaves it there if the call is refused.
 impl Engine {
     pub fn new(roster: Arc<Roster>, pool: Arc<Pool>, ids: Arc<Ids>) -> Self {
         let cx = Common {
@@ -73,16 +86,21 @@ impl Engine {
             ids,
             pool,
             is_closing: false,
+            undelivered: None,
         };
-        let (mailboxes, broadcasts, requests, closing) = Default::default();
-        Self { cx, mailboxes, broadcasts, requests, closing, sends: 0 }
+        let (mailboxes, broadcasts, regions, versions, requests, closing) = Default::default();
+        Self { cx, mailboxes, broadcasts, regions, versions, requests, closing, sends: 0 }
     }
 
-    fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
+    fn check_peer(&self, peer: Rank) -> Result<()> {
         if peer == self.cx.me {
             return Err(Error::Invalid(format!("rank {peer} cannot be its own peer")));
         }
-        self.cx.links.roster.check(peer)?;
+        self.cx.links.roster.check(peer)
+    }
+
+    fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
+        self.check_peer(peer)?;
         Error::check_limit(key.name.len(), limits::TEXT, "bytes in a key")
     }
 
@@ -92,16 +110,26 @@ impl Engine {
         key: OwnedKey,
         tensor: &Tensor,
         wire: &mut impl Wire,
-    ) -> Result<Handle, Outcome> {
+    ) -> Result<Handle> {
         self.check_keyed(peer, &key)?;
         self.cx.check_open(key.step, peer)?;
         self.cx.links.check_staying(peer)?;
         self.cx.ops.check_room()?;
-        self.sends += 1;
         let op = self.cx.ops.start();
-        let send = Send { op, number: self.sends, tensor: tensor.clone() };
-        self.mailboxes.outbox(peer).send(key, send, &mut self.cx, wire);
+        self.enqueue(op, (peer, key), tensor.clone(), Some(wire));
         Ok(op.into())
+    }
+
+    fn enqueue(
+        &mut self,
+        op: OpId,
+        (peer, key): (Rank, OwnedKey),
+        tensor: Tensor,
+        wire: Option<&mut dyn Wire>,
+    ) {
+        self.sends += 1;
+        let send = Send { op, number: self.sends, tensor };
+        self.mailboxes.outbox(peer).send(key, send, &mut self.cx, wire);
     }
 
     /// Starts a receive, or joins the one that `id` names. Joining leaves `into` with the caller.
@@ -115,7 +143,7 @@ impl Engine {
         into.as_mut().map_or(Ok(()), Tensor::check_writable)?;
         let request = Request { peer, key, into: into.as_ref().map(|into| into.info().clone()) };
         let handle = |op| Handle { op, sender: Some(peer), request: id };
-        if let Some(op) = id.map_or(Ok(None), |id| self.requests.find(id, &request))? {
+        if let Some(op) = id.map_or(Ok(None), |id| self.requests.join(id, &request))? {
             self.mailboxes.inbox(peer).retry(op, &mut self.cx);
             return Ok(handle(op));
         }
@@ -130,20 +158,23 @@ impl Engine {
         Ok(handle(op))
     }
 
+    /// Ends a named request as if it had been an ordinary receive that was given up.
+    pub fn cancel(&mut self, id: u64) {
+        _ = self.requests.admit(id);
+        if let Some(Live { op, request, .. }) = self.requests.forget(id) {
+            self.mailboxes.inbox(request.peer).give_up(op, &mut self.cx);
+            self.cx.ops.finished.push(op);
+        }
+    }
+
     pub fn broadcast(
         &mut self,
         group: &Members,
         root: Rank,
-        tensors: Option<TensorSet>,
-    ) -> Result<Handle, Outcome> {
-        let checked = self.cx.check_open(None, root).and(self.cx.ops.check_room()).and_then(|()| {
-            let stranger = || Error::Invalid(format!("the root, rank {root}, is not in the group"));
-            group.contains(root).then_some(()).ok_or_else(stranger)
-        });
-        match checked {
-            Ok(()) => Ok(self.broadcasts.start(group, root, tensors, &mut self.cx)?.into()),
-            Err(error) => Err(Outcome::failed(error, tensors)),
-        }
+        tensors: &mut Option<TensorSet>,
+    ) -> Result<Handle> {
+        self.cx.check_open(None, root)?;
+        self.broadcasts.start(group, root, tensors, &mut self.cx).map(Handle::from)
     }
 
     /// Ends a step between us and every peer. Only the first reason counts.
@@ -159,7 +190,7 @@ impl Engine {
 
     fn handle_end_steps(&mut self, by: Rank, steps: std::ops::RangeInclusive<u64>, reason: &str) {
         self.cx.ended.insert(by, steps.clone(), reason);
-        let (me, scope) = (self.cx.me, Scope::Steps(steps));
+        let (me, scope) = (self.cx.me, Scope::Steps(steps.clone()));
         let is_affected = |peer| by == me || by == peer;
         let error = |step: Option<u64>| Error::StepEnded {
             step: step.expect("within the scope"),
@@ -170,9 +201,11 @@ impl Engine {
             inbox.fail(&scope, error, &mut self.cx);
             outbox.fail(&scope, error, &mut self.cx);
         }
-        for (op, Request { peer, key, .. }) in self.requests.iter() {
-            if is_affected(*peer) && scope.contains(key.step) {
-                self.mailboxes.inbox(*peer).revoke(*op, error(key.step), &mut self.cx);
+        for Live { op, request, futures } in self.requests.extract(steps, is_affected) {
+            let inbox = self.mailboxes.inbox(request.peer);
+            inbox.revoke(op, error(request.key.step), &mut self.cx);
+            if futures == 0 {
+                inbox.give_up(op, &mut self.cx);
             }
         }
     }
@@ -193,7 +226,7 @@ impl Engine {
     pub fn give_up(&mut self, handle: Handle) -> Goods {
         match handle {
             // It stays for a retry.
-            Handle { request: Some(_), .. } => {}
+            Handle { request: Some(id), .. } if self.requests.leave(id) => {}
             Handle { op, sender: Some(peer), .. } => {
                 return self.mailboxes.inbox(peer).give_up(op, &mut self.cx).into();
             }

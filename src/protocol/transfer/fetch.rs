@@ -121,13 +121,6 @@ impl Transfers {
         Ok(())
     }
 
-    pub fn handle_refuse(&mut self, peer: Rank, id: TransferId, links: &mut Links) {
-        if let Some(missing) = self.table.get_mut(&id).and_then(|t| t.stop_source(id, peer, links))
-        {
-            self.notify(id, Notice::SourceFailed { peer, missing });
-        }
-    }
-
     pub fn handle_read(&mut self, token: u64, links: &mut Links) {
         let Some(Read { id, route, range }) = self.reads.remove(KeyData::from_ffi(token).into())
         else {

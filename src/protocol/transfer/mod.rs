@@ -10,6 +10,7 @@
 
 mod fetch;
 mod serve;
+mod sources;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -22,21 +23,22 @@ use slotmap::{DefaultKey, SlotMap};
 
 use super::{
     Map, Wire,
-    frame::{Frame, TransferId, Violation},
+    frame::{Frame, Stripe, TransferId, Violation},
     links::Links,
 };
 use crate::{Rank, memory::Span, tensor::Payload};
 use fetch::{Grant, Load, Read, Source};
+pub(super) use serve::Pull;
+use serve::Reader;
 pub(super) use serve::expose;
-use serve::{Pull, Reader};
 
 pub(super) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
     Progress,
     /// A reader is done, with all that it asked for or not.
     ReaderDone { peer: Rank, complete: bool },
-    /// A source will not supply these ranges after all.
-    SourceFailed { peer: Rank, missing: RangeSet<usize> },
+    /// Some bytes have no source left. This peer was the last.
+    Stranded { peer: Rank },
 }
 
 struct Transfer {
@@ -45,6 +47,8 @@ struct Transfer {
     /// The longest read. A relay can pass on nothing smaller.
     chunk: usize,
     sources: BTreeMap<Rank, Source>,
+    /// Whom to ask for what, if a source fails.
+    stripes: Vec<Stripe>,
     readers: BTreeMap<Rank, Reader>,
     /// Pulls that wait for us to have more.
     stalled: Vec<(Rank, Pull)>,
@@ -62,6 +66,9 @@ struct Lane {
 pub(super) struct Transfers {
     pub notices: VecDeque<(TransferId, Notice)>,
     table: Map<TransferId, Transfer>,
+    /// Pulls of transfers that we are yet to have, and when they came.
+    early: Map<TransferId, Vec<(Rank, Pull, Duration)>>,
+    now: Duration,
     lanes: Map<Rank, Lane>,
     /// The lanes that may have work.
     busy: Vec<Rank>,
@@ -81,14 +88,23 @@ impl Transfers {
     }
 
     /// Adds a transfer whose bytes are to be fetched.
-    pub fn expect(&mut self, id: TransferId, payload: Payload, chunk: usize) {
+    pub fn expect(&mut self, id: TransferId, payload: Payload, chunk: usize, links: &mut Links) {
         self.insert(id, payload, RangeSet::new(), chunk);
+        self.answer_early_pulls(id, links);
     }
 
     fn insert(&mut self, id: TransferId, payload: Payload, have: RangeSet<usize>, chunk: usize) {
-        let (sources, readers, stalled) = Default::default();
-        let transfer =
-            Transfer { payload, have, chunk, sources, readers, stalled, is_stopped: false };
+        let (sources, stripes, readers, stalled) = Default::default();
+        let transfer = Transfer {
+            payload,
+            have,
+            chunk,
+            sources,
+            stripes,
+            readers,
+            stalled,
+            is_stopped: false,
+        };
         self.table.insert(id, transfer);
     }
 
@@ -103,6 +119,13 @@ impl Transfers {
     /// Whether we have every byte.
     pub fn is_whole(&self, id: TransferId) -> bool {
         self.table.get(&id).is_some_and(|t| t.have.gaps(&(0..t.payload.len())).next().is_none())
+    }
+
+    /// The payload, once we have every byte and no read of ours is in flight.
+    pub fn filled(&mut self, id: TransferId) -> Option<&mut Payload> {
+        let is_whole = self.is_whole(id);
+        let transfer = self.table.get_mut(&id).filter(|t| is_whole && t.sources.is_empty())?;
+        Some(&mut transfer.payload)
     }
 
     /// Removes the transfer, if no peer is involved in it any more.
@@ -134,23 +157,22 @@ impl Transfers {
         }
     }
 
-    pub fn lose_peer(&mut self, peer: Rank) {
+    pub fn lose_peer(&mut self, peer: Rank, links: &mut Links) {
         self.lanes.remove(&peer);
+        self.busy.retain(|&busy| busy != peer);
         self.reads.retain(|_, read| read.route.peer != peer);
-        let mut notices = Vec::new();
-        for (&id, transfer) in &mut self.table {
-            if let Some(reader) = transfer.readers.remove(&peer) {
-                if reader.may_be_reading {
-                    self.quarantine.extend(transfer.payload.pin());
-                }
-                notices.push((id, Notice::ReaderDone { peer, complete: false }));
+        self.loads.retain(|route, _| route.peer != peer);
+        self.early.values_mut().for_each(|early| early.retain(|(reader, ..)| *reader != peer));
+        for id in Vec::from_iter(self.table.keys().copied()) {
+            let transfer = self.table.get_mut(&id).expect("only its own notice removes one");
+            let (reader, source) = (transfer.readers.remove(&peer), transfer.sources.remove(&peer));
+            if let Some(reader) = reader {
+                self.quarantine.extend(transfer.payload.pin().filter(|_| reader.may_be_reading));
+                self.notify(id, Notice::ReaderDone { peer, complete: false });
             }
-            if let Some(source) = transfer.sources.remove(&peer) {
-                notices.push((id, Notice::SourceFailed { peer, missing: source.wanted }));
+            if let Some(source) = source {
+                self.replace_source(id, peer, &source.wanted, links);
             }
-        }
-        for (id, notice) in notices {
-            self.notify(id, notice);
         }
     }
 

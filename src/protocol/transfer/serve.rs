@@ -4,11 +4,11 @@ use std::{ops::Range, time::Duration};
 
 use super::{Notice, Transfers};
 use crate::{
-    Rank, limits,
+    Loss, Rank,
     memory::Span,
     protocol::{
         Flush, Wire,
-        frame::{Descriptor, Frame, TransferId, Violation},
+        frame::{Descriptor, Frame, TransferId},
         link::Link,
         links::Links,
     },
@@ -18,6 +18,11 @@ use crate::{
 /// The most bytes staged in one frame, and the backlog at which staging pauses: so about as much
 /// as a control frame can have to wait behind.
 const STAGED_FRAME: usize = 64 << 10;
+/// Anything shorter is staged, since it costs less to copy than to read.
+const MIN_READ: usize = 16 << 10;
+/// How long a pull waits for its relay to start before it is sent elsewhere. Short of this,
+/// waiting is better than loading the origin with a second copy.
+const LATENESS: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Reader {
@@ -25,14 +30,14 @@ pub(super) struct Reader {
 }
 
 /// What remains to be answered of a reader's request.
-pub(super) struct Pull {
-    id: TransferId,
-    range: Range<usize>,
-    staged: bool,
+pub(in crate::protocol) struct Pull {
+    pub id: TransferId,
+    pub range: Range<usize>,
+    pub staged: bool,
 }
 
 /// Exposes `span` on each of our rails that may reach the link's peer.
-pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut impl Wire) -> Descriptor {
+pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Descriptor {
     let mut descriptor = Descriptor::new();
     for route in link.paths.tried().map(|path| path.route) {
         if descriptor.iter().all(|(rail, _)| *rail != route.ours) {
@@ -49,27 +54,49 @@ impl Transfers {
         transfer.readers.insert(peer, Reader { may_be_reading });
     }
 
-    pub fn handle_pull(
-        &mut self,
-        peer: Rank,
-        (id, range, staged): (TransferId, Range<usize>, bool),
-        links: &mut Links,
-    ) -> Result<(), Violation> {
-        let transfer = self.table.get_mut(&id).filter(|transfer| !transfer.is_stopped);
-        // A pull that waited for its broadcast to start may have outlived its peer.
-        let Some(transfer) = transfer.filter(|_| links.check(peer).is_ok()) else {
-            links.push(peer, &Frame::Refuse { id });
-            return Ok(());
+    /// If we lack the transfer but it `may_come`, the pull waits a little for it.
+    pub fn handle_pull(&mut self, peer: Rank, pull: Pull, may_come: bool, links: &mut Links) {
+        let id = pull.id;
+        let Some(transfer) = self.table.get_mut(&id) else {
+            if may_come {
+                return self.early.entry(id).or_default().push((peer, pull, self.now));
+            }
+            return links.push(peer, &Frame::Refuse { id });
         };
-        transfer.check_range(&range)?;
-        transfer.readers.entry(peer).or_default();
-        self.lane(peer).pulls.push_back(Pull { id, range, staged });
-        Ok(())
+        if let Err(violation) = transfer.check_range(&pull.range) {
+            links.lose(peer, Loss::Protocol(violation));
+        } else if transfer.is_stopped || !(id.is_relayed() || transfer.readers.contains_key(&peer))
+        {
+            links.push(peer, &Frame::Refuse { id });
+        } else {
+            transfer.readers.entry(peer).or_default();
+            self.lane(peer).pulls.push_back(pull);
+        }
+    }
+
+    /// The transfer has come, or never will.
+    pub fn answer_early_pulls(&mut self, id: TransferId, links: &mut Links) {
+        for (peer, pull, _) in self.early.remove(&id).unwrap_or_default() {
+            self.handle_pull(peer, pull, false, links);
+        }
+    }
+
+    /// Sends the pulls that have waited too long for us to their next source.
+    pub fn tick(&mut self, now: Duration, links: &mut Links) {
+        self.now = now;
+        self.early.retain(|&id, early| {
+            for (peer, ..) in early.extract_if(.., |(.., since)| now >= *since + LATENESS) {
+                links.push(peer, &Frame::Refuse { id });
+            }
+            !early.is_empty()
+        });
     }
 
     pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool) {
-        if self.table.get_mut(&id).is_some_and(|transfer| transfer.readers.remove(&peer).is_some())
-        {
+        if let Some(early) = self.early.get_mut(&id) {
+            early.retain(|(reader, ..)| *reader != peer);
+        }
+        if self.table.get_mut(&id).is_some_and(|t| t.readers.remove(&peer).is_some()) {
             self.notify(id, Notice::ReaderDone { peer, complete });
         }
     }
@@ -143,5 +170,5 @@ fn stage(id: TransferId, payload: &Payload, ready: Range<usize>, link: &mut Link
 }
 
 fn is_large(piece: &Range<usize>) -> bool {
-    piece.len() > limits::SMALL_TENSOR
+    piece.len() >= MIN_READ
 }

@@ -126,3 +126,18 @@ pub async fn groups_broadcast_independently(job: &Job) -> Result<()> {
     }
     Ok(())
 }
+
+pub async fn a_refused_call_still_counts(job: &Job) -> Result<()> {
+    // Rank 1 keeps a clone, so its tensor cannot be filled.
+    let ours = patterned(job.me, SMALL);
+    let _clone = (job.me == 1).then(|| ours.clone());
+    match (job.me, job.node.broadcast(0, one(ours)).await.map_err(Error::from)) {
+        (0, Err(Error::Incomplete { .. })) | (1, Err(Error::Shared)) | (2.., Ok(_)) => {}
+        (_, outcome) => bail!("with a refused receiver: {outcome:?}"),
+    }
+    match (job.me, job.node.broadcast(0, None).await.map_err(Error::from)) {
+        (0, Err(Error::Invalid(_))) | (1.., Err(Error::PeerFailed { peer: 0, .. })) => {}
+        (_, outcome) => bail!("with a refused root: {outcome:?}"),
+    }
+    job.spread(0, one(patterned(8u8, SMALL))).await
+}

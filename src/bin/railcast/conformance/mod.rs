@@ -5,7 +5,9 @@
 
 mod broadcast;
 mod keyed;
+mod pages;
 mod retries;
+mod versions;
 
 use std::{pin::Pin, time::Duration};
 
@@ -48,6 +50,7 @@ checks! {
     keyed::an_ended_step_fails_on_both_sides,
     retries::a_receive_that_is_given_up_loses_nothing,
     retries::a_retry_never_takes_the_next_tensor,
+    retries::a_cancelled_request_gives_up_its_tensor,
     retries::a_request_that_reaches_the_sender_twice_is_answered_once,
     broadcast::broadcasts_from_all_roots_run_at_once,
     broadcast::empty_and_tiny_tensors_arrive_by_name,
@@ -55,7 +58,13 @@ checks! {
     broadcast::a_mismatched_receiver_fails_alone,
     broadcast::a_late_rank_holds_up_only_the_root,
     broadcast::ranks_that_disagree_about_the_root_are_told,
+    broadcast::a_refused_call_still_counts,
     broadcast::groups_broadcast_independently,
+    pages::each_batch_notifies_once_after_all_its_bytes,
+    pages::scattered_pages_are_read,
+    pages::ranges_rights_and_stale_handles_are_refused,
+    versions::a_fetch_gets_one_whole_version,
+    versions::withdrawing_waits_for_readers_or_fails_them,
 }
 
 /// Runs every check, and stops at the first that fails on this rank.

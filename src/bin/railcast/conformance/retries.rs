@@ -89,3 +89,16 @@ pub async fn a_request_that_reaches_the_sender_twice_is_answered_once(job: &Job)
     }
     Ok(())
 }
+
+pub async fn a_cancelled_request_gives_up_its_tensor(job: &Job) -> Result<()> {
+    let Job { node, next, previous, .. } = job;
+    let id = node.request_id();
+    let request = node.recv_as(id, *previous, "cancelled");
+    node.send(*next, "cancelled", &patterned(7u8, SMALL)).await?;
+    job.sync().await?;
+    node.cancel(id)?;
+    ensure!(matches!(request.await, Err(Error::DuplicateRequest)));
+    ensure!(matches!(node.recv_as(id, *previous, "cancelled").await, Err(Error::DuplicateRequest)));
+    ensure!(node.recv(*previous, "cancelled").await? == patterned(7u8, SMALL));
+    Ok(())
+}

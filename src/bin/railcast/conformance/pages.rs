@@ -1,0 +1,92 @@
+//! Checks of one-sided access.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use railcast::{Access, Error, Failed, Pages, Region, RegionHandle, Tensor};
+
+use super::{BRIEFLY, Job, pattern, patterned};
+
+impl Job {
+    /// Exposes `tensor` to the previous rank, and returns the next rank's handle too.
+    async fn swap_regions(&self, tensor: Tensor, access: Access) -> Result<(Region, RegionHandle)> {
+        let region = self.node.expose(tensor, access)?;
+        self.node.send(self.previous, "handle", &region.handle().to_bytes().into()).await?;
+        let theirs = self.node.recv(self.next, "handle").await?;
+        Ok((region, RegionHandle::from_bytes(theirs.as_bytes()?)?))
+    }
+}
+
+/// Where page `n` lies in a region of 200: shuffled, with no two adjacent.
+fn slot(n: usize) -> usize {
+    n * 37 % 100 * 2
+}
+
+pub async fn each_batch_notifies_once_after_all_its_bytes(job: &Job) -> Result<()> {
+    for (count, page) in [(1, 64), (2, 20_000), (7, 64), (33, 20_000), (100, 512), (100, 16_384)] {
+        let (region, theirs) = job.swap_regions(job.zeros(200 * page)?, Access::ReadWrite).await?;
+        let mut pages = Pages::new();
+        (0..count).for_each(|n| _ = pages.add(n * page, slot(n) * page, page));
+        pages.notify("landed", &Tensor::scalar(count as u32));
+        let written = job.node.write_pages(&theirs, &pages, &patterned(job.me, count * page));
+
+        ensure!(job.node.recv(job.previous, "landed").await? == Tensor::scalar(count as u32));
+        let (mut landed, mut expected) = (vec![1; 200 * page], vec![0; 200 * page]);
+        region.read(0, &mut landed)?;
+        for (n, bytes) in pattern(job.previous, count * page).chunks(page).enumerate() {
+            expected[slot(n) * page..][..page].copy_from_slice(bytes);
+        }
+        ensure!(landed == expected, "{count} pages of {page} bytes were notified too soon");
+        written.await?;
+        ensure!(region.revoke().await?.as_bytes_mut()? == expected);
+    }
+    let again = job.node.recv(job.previous, "landed").timeout(BRIEFLY).await;
+    ensure!(matches!(again, Err(Error::Timeout { .. })), "a batch was notified twice");
+    Ok(())
+}
+
+pub async fn scattered_pages_are_read(job: &Job) -> Result<()> {
+    const PAGE: usize = 9_000;
+    let (region, theirs) = job.swap_regions(job.zeros(200 * PAGE)?, Access::ReadWrite).await?;
+    region.write(0, &pattern(job.me, 200 * PAGE))?;
+    job.sync().await?;
+    // The last pages are adjacent on both sides, and merge into one that is worth a read.
+    let remote = |n| if n < 10 { slot(n) } else { 100 + n };
+    let mut pages = Pages::new();
+    (0..40).for_each(|n| _ = pages.add(n * PAGE, remote(n) * PAGE, PAGE));
+    let read = job.node.read_pages(&theirs, &pages, job.zeros(41 * PAGE)?).await?;
+    let source = pattern(job.next, 200 * PAGE);
+    let expected = (0..40).flat_map(|n| &source[remote(n) * PAGE..][..PAGE]).chain(&[0; PAGE]);
+    ensure!(read.as_bytes()?.iter().eq(expected));
+    job.sync().await
+}
+
+pub async fn ranges_rights_and_stale_handles_are_refused(job: &Job) -> Result<()> {
+    let (node, source) = (&job.node, patterned(9u8, 100));
+    let page = |local, remote, len| Pages::new().add(0, 0, 1).add(local, remote, len).clone();
+    let (fixed, read_only) = job.swap_regions(patterned(job.me, 100), Access::Read).await?;
+    let (open, writable) = job.swap_regions(job.zeros(100)?, Access::ReadWrite).await?;
+    let refusals = [
+        (&read_only, page(2, 2, 1)),
+        (&writable, page(2, 99, 2)),
+        (&writable, page(99, 2, 2)),
+        (&writable, page(2, usize::MAX, 2)),
+    ];
+    for (region, pages) in refusals {
+        let refused = node.write_pages(region, &pages, &source).timeout(Duration::ZERO).await;
+        ensure!(matches!(refused, Err(Error::Invalid(_))), "{pages:?} gave {refused:?}");
+    }
+    job.sync().await?;
+    ensure!(open.revoke().await?.as_bytes()? == [0; 100], "a refused batch wrote something");
+    drop(fixed);
+    job.sync().await?;
+
+    let stale = node.write_pages(&writable, &page(2, 2, 1), &source).await;
+    ensure!(matches!(stale, Err(Error::StaleHandle { peer, .. }) if peer == job.next));
+    let stale = node.read_pages(&read_only, &page(2, 2, 1), job.zeros(100)?).await;
+    ensure!(matches!(
+        stale,
+        Err(Failed { error: Error::StaleHandle { .. }, returned: Some(_), .. })
+    ));
+    Ok(())
+}

@@ -1,0 +1,179 @@
+//! A node in the making: what it knows of its host, and the rails that it has opened so far.
+
+use std::{net::IpAddr, sync::Arc};
+
+use topology::{CpuList, Peer, Topology};
+
+use super::{blocking, channel, fabric::Site, rounds::Rounds};
+use crate::{
+    Error, Provider, RailReport, Rank, Report, Result,
+    config::{self, Settings},
+    driver::Parts,
+    memory::{Pool, PoolOptions},
+    protocol::{Member, RailCard, Roster},
+    rail::{Fabrics, Rail, ShmRail},
+};
+
+/// What this process finds out by itself.
+pub(super) struct Survey {
+    pub incarnation: u64,
+    pub machine: String,
+    topology: Topology,
+    package: Option<u32>,
+    gpu: Option<String>,
+    shm: Result<ShmRail, String>,
+}
+
+pub(super) struct Draft {
+    pub settings: Arc<Settings>,
+    pub survey: Survey,
+    pub report: Report,
+    rails: Vec<Box<dyn Rail>>,
+    /// Set when the same-host rail is opened.
+    neighbourhood: Option<u64>,
+    placed: Option<(Arc<Pool>, Option<CpuList>)>,
+}
+
+impl Survey {
+    pub fn take(settings: &Settings) -> Result<Self> {
+        let unknown = |error: topology::Error| Error::Unavailable(error.to_string());
+        let topology = Topology::discover().map_err(unknown)?;
+        if let Some(gpu) = &settings.gpu {
+            topology.gpu(gpu).map_err(|error| config::bad(config::GPU, error.to_string()))?;
+        }
+        let random = channel::random().map_err(|error| Error::os("get random bytes", error))?;
+        Ok(Self {
+            incarnation: u64::from_le_bytes(random),
+            machine: topology::machine_id().map_err(unknown)?,
+            package: topology::current_cpus().ok().and_then(|cpus| topology.package_of(&cpus)),
+            topology,
+            gpu: settings.gpu.clone(),
+            shm: match settings.provider {
+                Provider::Auto | Provider::Shm => {
+                    ShmRail::open().map_err(|error| error.to_string())
+                }
+                named => Err(format!("{named} carries everything")),
+            },
+        })
+    }
+
+    pub fn peer(&self, rank: Rank) -> Peer {
+        Peer { rank, package: self.package, gpu: self.gpu.clone() }
+    }
+
+    pub fn shm_address(&self) -> Result<Vec<u8>, String> {
+        self.shm.as_ref().map(Rail::address).map_err(String::clone)
+    }
+}
+
+impl Draft {
+    pub fn new(settings: Settings, survey: Survey) -> Self {
+        let placement = "all ranks are on this host, so no NIC is needed".into();
+        let report = Report { package: survey.package, placement, ..Report::default() };
+        Self {
+            settings: settings.into(),
+            survey,
+            report,
+            rails: Vec::new(),
+            neighbourhood: None,
+            placed: None,
+        }
+    }
+
+    /// Opens the same-host rail, if the settings allow one, to the job whose rank 0 is `founder`.
+    pub fn open_shm(&mut self, founder: u64, neighbourhood: u64) -> Result<()> {
+        if let Ok(mut shm) = std::mem::replace(&mut self.survey.shm, Err("it is open".into())) {
+            let token = self.settings.token.as_ref();
+            let key = channel::derive_key(token, "railcast 1 job", &founder.to_le_bytes());
+            shm.admit(key.into()).map_err(|error| Error::os("open the same-host rail", error))?;
+            self.rails.push(Box::new(shm));
+            self.report.rails.push(RailReport { provider: Provider::Shm, nic: None, ip: None });
+            self.neighbourhood = Some(neighbourhood);
+        }
+        Ok(())
+    }
+
+    /// Opens the best fabric that `provider` allows and every rank in `rounds` can open.
+    pub async fn open_fabric(
+        &mut self,
+        provider: Provider,
+        peers: Vec<Peer>,
+        ip: IpAddr,
+        rounds: &mut Rounds,
+    ) -> Result<()> {
+        let settings = self.settings.clone();
+        let discover =
+            move || Fabrics::discover(settings.libfabric.as_deref(), settings.world_size as usize);
+        let fabrics = rounds.share_failure(blocking(discover).await).await?;
+        self.report.libfabric =
+            Some(format!("{} at {}", fabrics.version(), fabrics.path().display()));
+        let site = Arc::new(Site {
+            rank: self.settings.rank,
+            topology: self.survey.topology.clone(),
+            peers,
+            ip,
+            named: self.settings.nics.clone(),
+            has_neighbours: self.neighbourhood.is_some(),
+        });
+        let mut refusals = Vec::new();
+        for candidate in provider.fabrics() {
+            let site = site.clone();
+            let opened = blocking(move || site.open(fabrics, candidate)).await;
+            let failures = rounds.exchange(opened.as_ref().err().cloned()).await?;
+            let first = (0..).zip(failures).find_map(|(rank, why)| Some((rank, why?)));
+            let (rank, why) = match (opened, first) {
+                (Err(why), _) => (self.settings.rank, why),
+                (Ok(_), Some(failure)) => failure,
+                (Ok(opened), None) => {
+                    for (rail, described) in opened.rails {
+                        self.rails.push(Box::new(rail));
+                        self.report.rails.push(described);
+                    }
+                    self.report.notes.extend(refusals.into_iter().chain(opened.notes));
+                    (self.report.placement, self.placed) =
+                        (opened.reason, Some((opened.pool, opened.cpus)));
+                    return Ok(());
+                }
+            };
+            refusals.push(format!("{} cannot be used on rank {rank}: {why}", candidate.0));
+        }
+        Err(Error::Unavailable(refusals.join("; ")))
+    }
+
+    /// This node as its peers are to know it. `ip` is its address on the job's network.
+    pub fn member(&self, ip: IpAddr) -> Member {
+        // Containers with networks of their own count as hosts, as traffic between them is a link's.
+        let host = blake3::hash(format!("{} {ip}", self.survey.machine).as_bytes());
+        let cards =
+            self.rails.iter().zip(&self.report.rails).map(|(rail, report)| card(&**rail, report));
+        Member {
+            incarnation: self.survey.incarnation,
+            host: u64::from_le_bytes(*host.as_bytes().first_chunk().expect("a hash is longer")),
+            neighbourhood: self.neighbourhood.unwrap_or(self.survey.incarnation),
+            package: self.survey.package,
+            rails: cards.collect(),
+            peer_timeout: self.settings.peer_timeout,
+        }
+    }
+
+    pub fn finish(mut self, roster: Roster, membership: Option<Box<dyn Send>>) -> (Parts, Report) {
+        let others = roster.iter().map(|(rank, _)| rank).filter(|&rank| rank != roster.me);
+        self.report.neighbours =
+            others.filter(|&rank| roster.are_neighbours(roster.me, rank)).collect();
+        tracing::info!(rank = roster.me, "joined: {}", self.report);
+        let unplaced = PoolOptions { shareable: self.neighbourhood.is_some(), numa_node: None };
+        let (pool, cpus) = self.placed.unwrap_or_else(|| (Pool::new(unplaced), None));
+        (Parts { roster, rails: self.rails, pool, cpus, membership }, self.report)
+    }
+}
+
+pub(crate) fn card(rail: &dyn Rail, report: &RailReport) -> RailCard {
+    RailCard {
+        provider: report.provider,
+        address: rail.address(),
+        ip: report.ip,
+        label: report.to_string(),
+        max_message: rail.sizes().message,
+        max_chunk: rail.sizes().chunk,
+    }
+}

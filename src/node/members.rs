@@ -1,0 +1,79 @@
+//! Processes that join after the start.
+
+use std::sync::{Arc, Weak};
+
+use tokio::sync::mpsc;
+
+use super::Node;
+use crate::{
+    Error, Provider, Rank, Result,
+    driver::Driver,
+    protocol::{Member, VERSION},
+};
+
+/// How the hub's news of arrivals reaches a node, without keeping it open.
+pub(crate) struct Door {
+    driver: Weak<Driver>,
+    arrivals: mpsc::Sender<Rank>,
+}
+
+impl Door {
+    pub(super) fn new(driver: &Arc<Driver>) -> (Self, mpsc::Receiver<Rank>) {
+        let (arrivals, queue) = mpsc::channel(crate::limits::RANKS);
+        (Self { driver: Arc::downgrade(driver), arrivals }, queue)
+    }
+
+    pub fn admit(&self, rank: Rank, member: Member) {
+        match self.driver.upgrade().map(|driver| driver.admit(rank, member)) {
+            // A full queue is one that nobody reads.
+            Some(Ok(true)) => _ = self.arrivals.try_send(rank),
+            Some(Err(error)) => tracing::warn!("rank {rank} was not admitted: {error}"),
+            _ => {}
+        }
+    }
+}
+
+/// Processes can join a job that is [elastic](crate::Config::elastic), at any time. Each is a new
+/// incarnation of its rank: what was pending with the last one fails, and its handles and groups
+/// stay stale, while new operations reach the new process.
+impl Node {
+    /// Waits for the next process that rank 0 admits after this one, and returns its rank.
+    /// Arrivals queue up until they are asked for, and dropping the future loses none.
+    pub async fn next_arrival(&self) -> Result<Rank> {
+        self.driver().check()?;
+        let none = "nobody can arrive: the job is not elastic, or rank 0 or this node has left it";
+        self.0.arrivals.lock().await.recv().await.ok_or_else(|| Error::Invalid(none.into()))
+    }
+
+    /// Every rank that this node knows of, in order. Some may have left.
+    pub fn ranks(&self) -> Result<Vec<Rank>> {
+        self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
+    }
+
+    /// What another node needs in order to [`connect`](Self::connect) to this one. Whoever has it
+    /// can pose as this node, so keep it where only the job can read it.
+    pub fn address(&self) -> Vec<u8> {
+        postcard::to_stdvec(&(VERSION, self.rank(), &self.0.member)).expect("a vector can grow")
+    }
+
+    /// Makes the node with that [`address`](Self::address) a peer, with no rank 0, and returns its
+    /// rank. The other node must connect to this one too, within the peer timeout of first use.
+    pub fn connect(&self, address: &[u8]) -> Result<Rank> {
+        let invalid = |why: String| Error::Invalid(format!("cannot connect: {why}"));
+        let garbled = |_| invalid("that is not a node's address".into());
+        let (version, rest): (u32, _) = postcard::take_from_bytes(address).map_err(garbled)?;
+        if version != VERSION {
+            return Err(invalid(format!("the address is of version {version}, not {VERSION}")));
+        }
+        let (rank, theirs): (Rank, Member) = postcard::from_bytes(rest).map_err(garbled)?;
+        let fabrics =
+            [&self.0.member, &theirs].map(|member| member.fabric().unwrap_or(Provider::Shm));
+        if theirs.neighbourhood != self.0.member.neighbourhood
+            && (fabrics[0] != fabrics[1] || fabrics[0] == Provider::Shm)
+        {
+            let [ours, theirs] = fabrics;
+            return Err(invalid(format!("this node's {ours} cannot reach rank {rank}'s {theirs}")));
+        }
+        self.driver().admit(rank, theirs).map(|_| rank)
+    }
+}

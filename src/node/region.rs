@@ -1,0 +1,270 @@
+//! One-sided access: memory that peers read and write in pages, while its owner does other things.
+
+use std::{fmt, ops::Range};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Node, Operation, operation};
+use crate::{
+    Error, Failed, Rank, Result, Tensor, limits,
+    protocol::{self, Handle, Notification},
+    tensor::Window,
+};
+
+/// What peers may do to a [`Region`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Access {
+    /// Only read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// A tensor that peers can use through its [`handle`](Self::handle). Dropping it revokes that, and
+/// frees the memory when it is quiet.
+pub struct Region {
+    node: Node,
+    handle: RegionHandle,
+    is_revoked: bool,
+}
+
+/// Names a [`Region`] to its owner's peers. Send it as a tensor, or any other way as bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RegionHandle(Fields);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Fields {
+    owner: Rank,
+    incarnation: u64,
+    number: u64,
+    len: usize,
+    access: Access,
+}
+
+/// A batch of pages to move between a tensor and a peer's region, all counted in bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Pages {
+    local: Vec<Range<usize>>,
+    remote: Vec<Range<usize>>,
+    notification: Option<Notification>,
+}
+
+impl Pages {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds `len` bytes, at `local` in the tensor and at `remote` in the region. A page that
+    /// follows the last one on both sides merges with it.
+    pub fn add(&mut self, local: usize, remote: usize, len: usize) -> &mut Self {
+        // A sum that saturates is out of range, and refused as such.
+        let (local, remote) =
+            (local..local.saturating_add(len), remote..remote.saturating_add(len));
+        match (self.local.last_mut(), self.remote.last_mut()) {
+            _ if len == 0 => {}
+            (Some(a), Some(b)) if (a.end, b.end) == (local.start, remote.start) => {
+                (a.end, b.end) = (local.end, remote.end);
+            }
+            _ => {
+                self.local.push(local);
+                self.remote.push(remote);
+            }
+        }
+        self
+    }
+
+    /// Has `tensor` sent to the region's owner under `key`, once, when all the batch's bytes have
+    /// landed. The owner gets it with [`Node::recv`].
+    pub fn notify(&mut self, key: impl Into<Key>, tensor: &Tensor) -> &mut Self {
+        self.notification = Some((key.into().0, tensor.clone()));
+        self
+    }
+}
+
+impl Node {
+    /// Lets peers use a contiguous `tensor`. For writing, it must share its memory with nothing.
+    pub fn expose(&self, tensor: Tensor, access: Access) -> Result<Region, Failed<Tensor>> {
+        let (len, mut tensor) = (tensor.byte_len(), Some(tensor));
+        let exposed = self
+            .driver()
+            .try_call(|engine, _| engine.expose(&mut tensor, access == Access::ReadWrite));
+        let number = exposed.map_err(|error| Failed { error, returned: tensor })?;
+        let fields = Fields {
+            owner: self.rank(),
+            incarnation: self.0.member.incarnation,
+            number,
+            len,
+            access,
+        };
+        Ok(Region { node: self.clone(), handle: RegionHandle(fields), is_revoked: false })
+    }
+
+    /// Writes `pages` of a contiguous `tensor` to a peer's region. It completes when all have
+    /// landed. Ranges and rights are checked before anything moves.
+    ///
+    /// Dropping the operation does not stop it, and the tensor stays shared until it ends.
+    pub fn write_pages(
+        &self,
+        region: &RegionHandle,
+        pages: &Pages,
+        tensor: &Tensor,
+    ) -> Operation<Result<()>> {
+        Operation::new(
+            self,
+            self.start_batch(region, pages, &mut Some(tensor.clone()), true),
+            operation::nothing,
+        )
+    }
+
+    /// Reads `pages` of a peer's region into a contiguous `tensor`, which must share its memory
+    /// with nothing. Ranges are checked before anything moves.
+    ///
+    /// Dropping the operation does not stop it, and `tensor` is freed only when it ends.
+    pub fn read_pages(
+        &self,
+        region: &RegionHandle,
+        pages: &Pages,
+        tensor: Tensor,
+    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        let mut tensor = Some(tensor);
+        let started = self.start_batch(region, pages, &mut tensor, false);
+        Operation::new(self, started, operation::own_tensor).with_spare(tensor)
+    }
+
+    fn start_batch(
+        &self,
+        RegionHandle(region): &RegionHandle,
+        pages: &Pages,
+        tensor: &mut Option<Tensor>,
+        is_write: bool,
+    ) -> Result<Handle> {
+        if is_write && region.access == Access::Read {
+            return Err(Error::Invalid("the region is read-only".into()));
+        }
+        Error::check_limit(pages.remote.len(), limits::PAGES, "pages in a batch")?;
+        pages
+            .remote
+            .iter()
+            .try_for_each(|page| Window::check_page(page, region.len, "the region"))?;
+        let access =
+            protocol::Access { region: region.number, is_write, ranges: pages.remote.clone() };
+        let (owner, notification) =
+            ((region.owner, region.incarnation), pages.notification.clone());
+        self.driver().try_call(|engine, _| {
+            engine.access(owner, access, (tensor, &pages.local), notification)
+        })
+    }
+}
+
+impl Region {
+    /// What a peer needs in order to use the region.
+    pub fn handle(&self) -> &RegionHandle {
+        &self.handle
+    }
+
+    /// Copies the bytes at `offset` out of the region. Bytes that a peer is writing may be torn.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (mut part, pieces) = (Vec::new(), bytes.chunks_mut(Self::PIECE));
+        (offset..).step_by(Self::PIECE).zip(pieces).try_for_each(|(offset, piece)| {
+            self.with_page(offset, piece.len(), false, |page| {
+                page.read(0..piece.len(), &mut part)
+            })?;
+            piece.copy_from_slice(&part);
+            part.clear();
+            Ok(())
+        })
+    }
+
+    /// Copies `bytes` into a writable region at `offset`.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        Window::check_page(
+            &(offset..offset.saturating_add(bytes.len())),
+            self.handle.byte_len(),
+            "the region",
+        )?;
+        let mut pieces = (offset..).step_by(Self::PIECE).zip(bytes.chunks(Self::PIECE));
+        pieces.try_for_each(|(offset, piece)| {
+            self.with_page(offset, piece.len(), true, |page| page.write(0, piece))
+        })
+    }
+
+    /// A copy holds the node's lock, so it is made this much at a time.
+    const PIECE: usize = 256 << 10;
+
+    fn with_page(
+        &self,
+        offset: usize,
+        len: usize,
+        is_sink: bool,
+        act: impl FnOnce(&mut crate::tensor::Payload),
+    ) -> Result<()> {
+        let page = offset..offset.saturating_add(len);
+        self.node.driver().try_call(|engine, _| {
+            engine
+                .window(self.handle.0.number)
+                .pages(&[page], is_sink)
+                .map(|mut page| act(&mut page))
+        })
+    }
+
+    /// The region's first byte, for use without a copy. It is valid for as long as `self`, and
+    /// peers may be using any page that they have not been told to leave alone.
+    pub fn as_ptr(&self) -> Result<*mut u8> {
+        self.node.driver().tell(|engine| engine.window(self.handle.0.number).as_ptr())
+    }
+
+    /// Makes the handle stale, and returns the tensor when the batches under way have ended. If a
+    /// lost peer could still touch it, it stays in quarantine and the error is [`Error::Shared`].
+    ///
+    /// Dropping the operation loses the tensor.
+    pub fn revoke(mut self) -> Operation<Result<Tensor>> {
+        self.start_revoking()
+    }
+
+    fn start_revoking(&mut self) -> Operation<Result<Tensor>> {
+        self.is_revoked = true;
+        let started = self.node.driver().tell(|engine| engine.revoke(self.handle.0.number));
+        Operation::new(&self.node, started, |outcome, node| {
+            Ok(operation::own_tensor(outcome, node)?)
+        })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if !self.is_revoked {
+            drop(self.start_revoking());
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Region").field(&self.handle).finish()
+    }
+}
+
+impl RegionHandle {
+    /// The rank that owns the region.
+    pub fn owner(&self) -> Rank {
+        self.0.owner
+    }
+
+    /// The region's size.
+    pub fn byte_len(&self) -> usize {
+        self.0.len
+    }
+
+    /// The handle as bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        postcard::to_stdvec(&self.0).expect("a vector can grow")
+    }
+
+    /// The handle that [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let invalid = |_| Error::Invalid("that is not a region's handle".into());
+        postcard::from_bytes(bytes).map(Self).map_err(invalid)
+    }
+}

@@ -1,0 +1,112 @@
+//! Versions of named tensor sets, for ranks that fetch them when they please.
+
+use std::fmt;
+
+use super::{Node, Operation, operation};
+use crate::{
+    Error, Result, TensorSet,
+    protocol::{Goods, Lease, Outcome},
+};
+
+/// One whole version of a set of tensors, which this node serves to others for as long as the
+/// value lives. Until then, the tensors are shared and cannot be written.
+///
+/// Dropping it stops that at once. Ranks that were fetching from here turn to the publisher or,
+/// if this is the publisher, fail.
+pub struct Version {
+    node: Node,
+    /// Taken only as the value ends.
+    lease: Option<Lease>,
+}
+
+fn digest(tensors: &TensorSet) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    for (_, tensor) in tensors.iter() {
+        match tensor.as_bytes() {
+            Ok(bytes) => hasher.update(bytes),
+            Err(_) => hasher.update(&tensor.to_bytes()),
+        };
+    }
+    hasher.finalize()
+}
+
+impl Node {
+    /// Offers `tensors` to every rank, present and future, as that `version` of `name`. Versions
+    /// of a name must rise, and should all come from one rank.
+    ///
+    /// This reads every byte for a checksum, on the calling thread.
+    pub fn publish(&self, name: &str, version: u64, tensors: TensorSet) -> Result<Version> {
+        let digest = digest(&tensors);
+        let lease = self
+            .driver()
+            .try_call(|engine, _| engine.publish((name, version), &tensors, digest))?;
+        Ok(Version { node: self.clone(), lease: Some(lease) })
+    }
+
+    /// Gets that `version` of `name`, or with `None` the latest, from its publisher and from the
+    /// ranks that hold it. The result is one whole version, checked against the publisher's
+    /// checksum on the task that awaits it.
+    ///
+    /// Like a receive, it waits for a name or version that has yet to be published. One that has
+    /// been withdrawn or passed over is [`Error::NoSuchVersion`].
+    ///
+    /// Dropping the operation frees what it has fetched, once that is whole.
+    pub fn fetch(&self, name: &str, version: impl Into<Option<u64>>) -> Operation<Result<Version>> {
+        let version = version.into();
+        Operation::new(
+            self,
+            self.driver().try_call(|engine, _| engine.fetch(name, version)),
+            verified,
+        )
+    }
+}
+
+fn verified(Outcome { result, goods }: Outcome, node: &Node) -> Result<Version> {
+    result?;
+    let Goods::Version(lease) = goods else { unreachable!("a fetch ends with a version") };
+    let is_intact = digest(&lease.tensors) == lease.digest;
+    let version = Version { node: node.clone(), lease: Some(*lease) };
+    is_intact.then_some(version).ok_or(Error::Corrupt)
+}
+
+impl Version {
+    fn lease(&self) -> &Lease {
+        self.lease.as_ref().expect("the value has not ended")
+    }
+
+    /// The version's number.
+    pub fn number(&self) -> u64 {
+        self.lease().version
+    }
+
+    /// The tensors.
+    pub fn tensors(&self) -> &TensorSet {
+        &self.lease().tensors
+    }
+
+    /// Takes no new readers, waits for those that have started, and returns the tensors.
+    ///
+    /// Dropping the operation fails those readers, as dropping the version does.
+    pub fn withdraw(mut self) -> Operation<Result<TensorSet>> {
+        let (id, tensors) = self.lease.take().expect("the value has not ended").end();
+        let started = self.node.driver().tell(|engine| engine.withdraw(id, tensors));
+        Operation::new(&self.node, started, |outcome, node| Ok(operation::set(outcome, node)?))
+    }
+}
+
+impl Drop for Version {
+    fn drop(&mut self) {
+        if let Some((id, _)) = self.lease.take().map(Lease::end) {
+            _ = self.node.driver().tell(|engine| engine.release_version(id));
+        }
+    }
+}
+
+impl fmt::Debug for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Version")
+            .field("number", &self.number())
+            .field("tensors", self.tensors())
+            .finish()
+    }
+}

@@ -1,0 +1,110 @@
+//! The callers' side of regions and versions: memory that peers use with no call by its owner.
+
+use std::ops::Range;
+
+use super::{Engine, Handle};
+use crate::{
+    Error, Rank, Result, Tensor, TensorSet, limits,
+    protocol::{Access, Lease, Notification, OpId, VersionId},
+    tensor::Window,
+};
+
+impl Engine {
+    fn check_usable(&self) -> Result<()> {
+        self.cx.check_open(None, self.cx.me).and(self.cx.ops.check_room())
+    }
+
+    /// Takes the tensor, unless it fails.
+    pub fn expose(&mut self, tensor: &mut Option<Tensor>, is_writable: bool) -> Result<u64> {
+        self.check_usable()?;
+        self.regions.expose(tensor, is_writable)
+    }
+
+    pub fn window(&self, region: u64) -> &Window {
+        self.regions.window(region)
+    }
+
+    pub fn revoke(&mut self, region: u64) -> Handle {
+        let op = self.cx.ops.start();
+        self.regions.revoke(region, op, &mut self.cx);
+        op.into()
+    }
+
+    /// Starts a batch between `local` ranges of `tensor` and a region of the process `owner`.
+    /// Takes the tensor, unless it fails.
+    pub fn access(
+        &mut self,
+        (owner, incarnation): (Rank, u64),
+        access: Access,
+        (tensor, local): (&mut Option<Tensor>, &[Range<usize>]),
+        notification: Option<Notification>,
+    ) -> Result<Handle> {
+        self.check_usable()?;
+        self.check_peer(owner)?;
+        if self.cx.links.roster.member(owner).incarnation != incarnation {
+            return Err(Error::StaleHandle { peer: owner });
+        }
+        self.cx.links.check_staying(owner)?;
+        if let Some((key, _)) = &notification {
+            self.check_keyed(owner, key).and(self.cx.check_open(key.step, owner))?;
+        }
+        let len = tensor.as_ref().map_or(0, Tensor::byte_len);
+        local.iter().try_for_each(|range| Window::check_page(range, len, "the tensor"))?;
+        let window = Window::open(tensor, !access.is_write)?;
+        let op = self.cx.ops.start();
+        if local.is_empty() {
+            self.cx.ops.set_aside(op, window.reclaim().filter(|_| !access.is_write).into());
+            self.finish_batch(op, owner, notification);
+        } else {
+            let payload = window.pages(local, !access.is_write)?;
+            self.regions.start(op, (owner, access), (window, payload), notification, &mut self.cx);
+        }
+        Ok(op.into())
+    }
+
+    /// Every byte of a batch has landed, so what remains of it is a send at most.
+    pub(super) fn finish_batch(
+        &mut self,
+        op: OpId,
+        owner: Rank,
+        notification: Option<Notification>,
+    ) {
+        let Some((key, tensor)) = notification else { return self.cx.ops.finish(op, Ok(())) };
+        match self.cx.check_open(key.step, owner).and(self.cx.links.check_staying(owner)) {
+            Ok(()) => self.enqueue(op, (owner, key), tensor, None),
+            Err(error) => self.cx.ops.finish(op, error),
+        }
+    }
+
+    pub fn publish(
+        &mut self,
+        (name, version): (&str, u64),
+        tensors: &TensorSet,
+        digest: blake3::Hash,
+    ) -> Result<Lease> {
+        self.check_usable()?;
+        Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
+        self.versions.publish((name.into(), version), tensors, digest, &mut self.cx)
+    }
+
+    pub fn fetch(&mut self, name: &str, version: Option<u64>) -> Result<Handle> {
+        self.check_usable()?;
+        Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
+        let op = self.cx.ops.start();
+        self.versions.fetch(op, name.into(), version, &mut self.cx);
+        Ok(op.into())
+    }
+
+    /// The caller has dropped its lease, and gets `tensors` back when the version's readers end.
+    pub fn withdraw(&mut self, id: VersionId, tensors: TensorSet) -> Handle {
+        let op = self.cx.ops.start();
+        self.cx.ops.set_aside(op, Some(tensors).into());
+        self.versions.withdraw(id, op, &mut self.cx);
+        op.into()
+    }
+
+    /// The caller has dropped its lease.
+    pub fn release_version(&mut self, id: VersionId) {
+        self.versions.settle(id, &mut self.cx);
+    }
+}

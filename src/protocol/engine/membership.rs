@@ -1,0 +1,51 @@
+//! Processes that come after the job has started.
+
+use std::sync::Arc;
+
+use super::Engine;
+use crate::{
+    Error, Loss, Rank, Result,
+    protocol::{Flush, Member, Roster, Wire, outbox::Outbox},
+};
+
+impl Engine {
+    pub fn roster(&self) -> &Arc<Roster> {
+        &self.cx.links.roster
+    }
+
+    /// Makes `member` the process of that rank, and says whether that is news. All that was under
+    /// way with its predecessor fails.
+    pub fn admit(
+        &mut self,
+        rank: Rank,
+        member: Member,
+        now: std::time::Duration,
+        wire: &mut impl Wire,
+    ) -> Result<bool> {
+        if self.roster().get(rank).is_some_and(|known| known.incarnation == member.incarnation) {
+            return Ok(false);
+        } else if rank == self.cx.me {
+            return Err(Error::Invalid(format!("another process has this one's rank, {rank}")));
+        }
+        let mut roster = Roster::clone(self.roster());
+        roster.insert(rank, member)?;
+        if self.cx.links.is_open(rank) {
+            self.cx.links.lose(rank, Loss::Replaced);
+            self.flush(now, Flush::Everything, wire);
+        }
+        let roster = Arc::new(roster);
+        wire.renew(rank, roster.clone());
+        self.cx.links.renew(rank, roster);
+        if let Some((inbox, outbox)) = self.mailboxes.0.get_mut(&rank) {
+            inbox.renew();
+            *outbox = Outbox::new(rank);
+        }
+        self.cx.ended.forget(rank);
+        self.broadcasts.forget(rank);
+        self.versions.forget(rank);
+        if self.versions.frames().next().is_some() {
+            self.cx.links.open(rank);
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,95 @@
+//! A publisher's books: what it publishes, and who else holds it.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+
+use crate::{Rank, protocol::Roster};
+
+/// One name's versions.
+#[derive(Default)]
+pub(super) struct Catalogue {
+    /// The serial of each version that can be fetched.
+    pub versions: BTreeMap<u64, u64>,
+    /// The highest that has ever been published.
+    pub highest: Option<u64>,
+    /// Fetches of a version that is still to come, as (fetcher, number, version).
+    pub waiting: Vec<(Rank, u64, Option<u64>)>,
+}
+
+pub(super) enum Lookup {
+    Found(u64),
+    NotYet,
+    Gone,
+}
+
+impl Catalogue {
+    pub fn look_up(&self, version: Option<u64>) -> Lookup {
+        let serial = version.map_or(self.versions.values().next_back(), |v| self.versions.get(&v));
+        match serial {
+            Some(&serial) => Lookup::Found(serial),
+            None if version.is_none() || version > self.highest => Lookup::NotYet,
+            None => Lookup::Gone,
+        }
+    }
+}
+
+/// Everyone who has or is fetching one version, in order of asking, with the source of each that
+/// is still fetching.
+#[derive(Default)]
+pub(super) struct Holders(IndexMap<Rank, Option<Rank>>);
+
+impl Holders {
+    /// Chooses a source for `fetcher`: one on its own host, else one that is feeding nobody else
+    /// over the network, whole ones first. A crowd thus forms a pipeline behind each whole copy.
+    pub fn assign(&mut self, fetcher: Rank, roster: &Roster) -> Option<Rank> {
+        if self.0.contains_key(&fetcher) {
+            return None;
+        }
+        let is_beside = |a, b| roster.member(a).host == roster.member(b).host;
+        let mut feeds = BTreeMap::<u64, usize>::new();
+        for (&rank, source) in &self.0 {
+            if let Some(source) = source.filter(|&source| !is_beside(rank, source)) {
+                *feeds.entry(roster.member(source).host).or_default() += 1;
+            }
+        }
+        let candidates = [(&roster.me, &None)].into_iter().chain(&self.0);
+        let (&source, _) = candidates.min_by_key(|&(&rank, source)| {
+            (!is_beside(rank, fetcher), feeds.get(&roster.member(rank).host), source.is_some())
+        })?;
+        self.0.insert(fetcher, Some(source));
+        Some(source)
+    }
+
+    pub fn update(&mut self, rank: Rank, holds: bool) {
+        if !holds {
+            self.0.shift_remove(&rank);
+        } else if let Some(source) = self.0.get_mut(&rank) {
+            *source = None;
+        }
+    }
+
+    pub fn are_fetching(&self) -> bool {
+        self.0.values().any(Option::is_some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Member;
+
+    #[test]
+    fn a_crowd_queues_behind_itself_and_not_on_the_publisher() {
+        let member = |rank: Rank| (rank, Member { host: (rank % 10).into(), ..Member::default() });
+        let (roster, mut holders) =
+            (Roster::new(0, (0..20).map(member)).unwrap(), Holders::default());
+        let mut assign = |ranks: &[Rank]| {
+            Vec::from_iter(ranks.iter().map(|&r| holders.assign(r, &roster).unwrap()))
+        };
+        assert_eq!(assign(&[1, 2, 3, 12]), [0, 1, 2, 2]);
+        [1, 2, 3, 12].into_iter().for_each(|rank| holders.update(rank, true));
+        holders.update(1, false);
+        assert_eq!([4, 5, 6, 7].map(|rank| holders.assign(rank, &roster).unwrap()), [0, 2, 3, 4]);
+    }
+}

@@ -1,0 +1,288 @@
+//! Published versions: transfers that anyone can fetch, from anyone who holds them.
+//!
+//! A publisher tells every member which names it has. A fetcher asks it for a version, and is lent
+//! the manifest and a source. Every version is a transfer of its own, so two can never mix. It is
+//! served for as long as a [`Lease`] on it lives.
+
+mod catalogue;
+mod fetch;
+
+use std::sync::{Arc, Weak};
+
+use smol_str::SmolStr;
+
+use super::{
+    Common, Map, OpId,
+    frame::{Frame, Loan, TransferId, VersionId},
+    manifest::Manifest,
+    transfer::Notice,
+};
+use crate::{Error, Rank, Result, TensorSet, limits, tensor::Payload};
+use catalogue::{Catalogue, Holders, Lookup};
+use fetch::Asking;
+
+/// A caller's hold on a whole version.
+pub(crate) struct Lease {
+    id: VersionId,
+    pub version: u64,
+    pub digest: blake3::Hash,
+    pub tensors: TensorSet,
+    _hold: Arc<()>,
+}
+
+/// A version that we have, or are fetching.
+struct Held {
+    version: u64,
+    digest: blake3::Hash,
+    contents: Contents,
+    leases: Weak<()>,
+    withdrawers: Vec<OpId>,
+    /// If we are its publisher.
+    publication: Option<Publication>,
+}
+
+enum Contents {
+    Arriving { names: Vec<SmolStr>, fetchers: Vec<OpId> },
+    Whole(TensorSet),
+}
+
+struct Publication {
+    name: SmolStr,
+    manifest: Vec<u8>,
+    holders: Holders,
+}
+
+#[derive(Default)]
+pub(super) struct Versions {
+    held: Map<VersionId, Held>,
+    catalogues: Map<SmolStr, Catalogue>,
+    /// Who last announced each name.
+    publishers: Map<SmolStr, Rank>,
+    asking: Map<u64, Asking>,
+    /// Numbers fetches and publications.
+    count: u64,
+}
+
+impl Lease {
+    /// Gives up the hold.
+    pub fn end(self) -> (VersionId, TensorSet) {
+        (self.id, self.tensors)
+    }
+}
+
+impl Held {
+    fn lease(&mut self, id: VersionId) -> Option<Lease> {
+        let Contents::Whole(tensors) = &self.contents else { return None };
+        let _hold = self.leases.upgrade().unwrap_or_default();
+        self.leases = Arc::downgrade(&_hold);
+        Some(Lease {
+            id,
+            version: self.version,
+            digest: self.digest,
+            tensors: tensors.clone(),
+            _hold,
+        })
+    }
+}
+
+impl Versions {
+    pub fn publish(
+        &mut self,
+        (name, version): (SmolStr, u64),
+        tensors: &TensorSet,
+        digest: blake3::Hash,
+        cx: &mut Common,
+    ) -> Result<Lease> {
+        Error::check_limit(self.held.len() + 1, limits::EXPOSURES, "versions")?;
+        let is_new = !self.catalogues.contains_key(&name);
+        Error::check_limit(
+            self.catalogues.len() + usize::from(is_new),
+            limits::EXPOSURES,
+            "names",
+        )?;
+        let manifest = Manifest::encode(tensors)?;
+        let catalogue = self.catalogues.entry(name.clone()).or_default();
+        if let Some(highest) = catalogue.highest.filter(|&highest| version <= highest) {
+            return Err(Error::Invalid(format!(
+                "version {version} of {name:?} is not above {highest}, the last"
+            )));
+        }
+        self.count += 1;
+        let serial = cx.links.roster.member(cx.me).incarnation.wrapping_add(self.count);
+        catalogue.versions.insert(version, serial);
+        catalogue.highest = Some(version);
+        let waiting = std::mem::take(&mut catalogue.waiting);
+
+        let id = VersionId { publisher: cx.me, serial };
+        let payload = Payload::source(tensors.iter().map(|(_, tensor)| tensor.clone()).collect());
+        cx.transfers.hold(TransferId::Version(id), payload);
+        let publication =
+            Some(Publication { name: name.clone(), manifest, holders: Holders::default() });
+        let (contents, leases, withdrawers) =
+            (Contents::Whole(tensors.clone()), Weak::new(), Vec::new());
+        let held = Held { version, digest, contents, leases, withdrawers, publication };
+        let lease = self.held.entry(id).or_insert(held).lease(id).expect("it is whole");
+
+        if self.publishers.get(&name) != Some(&cx.me) {
+            let roster = cx.links.roster.clone();
+            for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
+                cx.links.push(peer, &Frame::Publishes { name: name.clone() });
+            }
+            self.handle_publishes(cx.me, name.clone(), cx);
+        }
+        for (peer, number, version) in waiting {
+            self.handle_fetch(peer, number, name.clone(), version, cx);
+        }
+        Ok(lease)
+    }
+
+    /// What a new peer must be told.
+    pub fn frames(&self) -> impl Iterator<Item = Frame> {
+        self.catalogues.keys().map(|name| Frame::Publishes { name: name.clone() })
+    }
+
+    /// A fetch has come to its publisher, which may be the rank that made it.
+    pub fn handle_fetch(
+        &mut self,
+        peer: Rank,
+        number: u64,
+        name: SmolStr,
+        version: Option<u64>,
+        cx: &mut Common,
+    ) {
+        let catalogue = self.catalogues.get_mut(&name);
+        let serial = match catalogue.map(|catalogue| (catalogue.look_up(version), catalogue)) {
+            // Our `Closing` is the answer.
+            _ if cx.is_closing => return,
+            Some((Lookup::Found(serial), _)) => Some(serial),
+            Some((Lookup::NotYet, catalogue)) => {
+                return catalogue.waiting.push((peer, number, version));
+            }
+            Some((Lookup::Gone, _)) | None => None,
+        };
+        let found = serial.and_then(|serial| {
+            Some((serial, self.held.get_mut(&VersionId { publisher: cx.me, serial })?))
+        });
+        let (loan, manifest) = match found {
+            Some((serial, Held { version, digest, publication: Some(publication), .. })) => {
+                let source =
+                    (peer != cx.me).then(|| publication.holders.assign(peer, &cx.links.roster));
+                let source = source.flatten().unwrap_or(cx.me);
+                (
+                    Some(Loan { serial, version: *version, digest: *digest, source }),
+                    &publication.manifest[..],
+                )
+            }
+            _ => (None, &[][..]),
+        };
+        if peer == cx.me {
+            self.handle_lend(peer, number, loan, &[], cx).expect("we hold what we lend");
+        } else {
+            cx.links
+                .open(peer)
+                .push(&Frame::Lend { number, loan }, |tail| tail.extend_from_slice(manifest));
+        }
+    }
+
+    pub fn handle_holds(&mut self, peer: Rank, serial: u64, holds: bool, cx: &mut Common) {
+        let id = VersionId { publisher: cx.me, serial };
+        if let Some(Held { publication: Some(publication), .. }) = self.held.get_mut(&id) {
+            publication.holders.update(peer, holds);
+            self.settle(id, cx);
+        }
+    }
+
+    pub fn handle_notice(&mut self, id: VersionId, notice: Notice, cx: &mut Common) {
+        if let Notice::Stranded { .. } = notice {
+            let error = cx.blame(id.publisher, "withdrew the version");
+            self.drop_version(id, error, cx);
+        }
+        self.deliver(id, cx);
+        self.settle(id, cx);
+    }
+
+    /// The peer is closing or lost, so it will neither lend, nor serve, nor finish a fetch.
+    pub fn handle_departure(&mut self, peer: Rank, error: &Error, cx: &mut Common) {
+        for (_, asking) in self.asking.extract_if(|_, asking| asking.publisher == Some(peer)) {
+            cx.ops.finish(asking.op, error.clone());
+        }
+        self.catalogues
+            .values_mut()
+            .for_each(|c| c.waiting.retain(|(fetcher, ..)| *fetcher != peer));
+        for id in Vec::from_iter(self.held.keys().copied().filter(|id| id.publisher == cx.me)) {
+            self.handle_holds(peer, id.serial, false, cx);
+        }
+    }
+
+    /// Forgets what a process published, now that another has its rank.
+    pub fn forget(&mut self, peer: Rank) {
+        self.publishers.retain(|_, publisher| *publisher != peer);
+    }
+
+    /// A lease has been given up. If it was the last, `op` finishes once the version's readers have.
+    pub fn withdraw(&mut self, id: VersionId, op: OpId, cx: &mut Common) {
+        let Some(held) = self.held.get_mut(&id).filter(|held| held.leases.strong_count() == 0)
+        else {
+            return cx.ops.finish(op, Ok(()));
+        };
+        held.withdrawers.push(op);
+        self.unlist(id, cx);
+        self.settle(id, cx);
+    }
+
+    /// Sees to it that no new fetcher is sent to us.
+    fn unlist(&mut self, id: VersionId, cx: &mut Common) {
+        match self.held.get(&id) {
+            Some(Held { publication: Some(Publication { name, .. }), version, .. }) => {
+                self.catalogues.get_mut(name).expect("names stay").versions.remove(version);
+            }
+            Some(_) => {
+                cx.links.push(id.publisher, &Frame::Holds { serial: id.serial, holds: false })
+            }
+            None => {}
+        }
+    }
+
+    /// Ends a version that has no lease, if nothing is left to wait for.
+    pub fn settle(&mut self, id: VersionId, cx: &mut Common) {
+        let is_unleased = |held: &&Held| {
+            held.leases.strong_count() == 0 && matches!(held.contents, Contents::Whole(_))
+        };
+        let Some(held) = self.held.get(&id).filter(is_unleased) else { return };
+        let is_wanted = held.publication.as_ref().is_some_and(|p| p.holders.are_fetching());
+        let is_patient = held.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
+        if !is_patient
+            || (!is_wanted && cx.transfers.take_if_quiet(TransferId::Version(id)).is_some())
+        {
+            self.drop_version(id, Error::Closed, cx);
+        }
+    }
+
+    /// Stops serving and fetching a version at once. Its fetchers get `error`.
+    fn drop_version(&mut self, id: VersionId, error: Error, cx: &mut Common) {
+        self.unlist(id, cx);
+        let Some(Held { contents, withdrawers, .. }) = self.held.remove(&id) else { return };
+        cx.transfers.discard(TransferId::Version(id), &mut cx.links);
+        if let Contents::Arriving { fetchers, .. } = contents {
+            fetchers.into_iter().for_each(|op| cx.ops.finish(op, error.clone()));
+        }
+        withdrawers.into_iter().for_each(|op| cx.ops.finish(op, Ok(())));
+    }
+
+    /// Clears away what callers have dropped without a word: fetches, and leases never collected.
+    pub fn sweep(&mut self, cx: &mut Common) {
+        let dropped =
+            Vec::from_iter(self.asking.extract_if(|_, asking| cx.ops.is_detached(asking.op)));
+        dropped.into_iter().for_each(|(_, asking)| cx.ops.finish(asking.op, Error::Closed));
+        for id in Vec::from_iter(self.held.keys().copied()) {
+            self.settle(id, cx);
+        }
+    }
+
+    pub fn close(&mut self, cx: &mut Common) {
+        self.asking.drain().for_each(|(_, asking)| cx.ops.finish(asking.op, Error::Closed));
+        for id in Vec::from_iter(self.held.keys().copied()) {
+            self.drop_version(id, Error::Closed, cx);
+        }
+    }
+}
