@@ -35,7 +35,7 @@ fn measure(criterion: &mut Criterion, name: &str, ranks: u32, workloads: &[Workl
                 runtime().block_on(async {
                     let node = config.join().await.unwrap();
                     for workload in next {
-                        Rounds::new(&node, workload).unwrap().follow().await.unwrap();
+                        Rounds::new(&node, workload).await.unwrap().follow().await.unwrap();
                     }
                 });
             });
@@ -51,7 +51,7 @@ fn measure(criterion: &mut Criterion, name: &str, ranks: u32, workloads: &[Workl
             group.bench_function(BenchmarkId::new(provider.to_string(), bytes), |bencher| {
                 let rounds = rounds.get_or_insert_with(|| {
                     followers.iter().for_each(|orders| orders.send(workload).unwrap());
-                    Rounds::new(&node, workload).unwrap()
+                    runtime.block_on(Rounds::new(&node, workload)).unwrap()
                 });
                 bencher.iter_custom(|count| runtime.block_on(time(rounds, count)).unwrap());
             });
@@ -73,6 +73,7 @@ fn transport(criterion: &mut Criterion) {
     let send = |bytes| Workload::Send { pieces: 1, bytes };
     measure(criterion, "round trip", 2, &[8, 4 << 10].map(send));
     measure(criterion, "bandwidth", 2, &[64 << 10, 1 << 20, 64 << 20].map(send));
+    measure(criterion, "1,024 pages", 2, &[Workload::Pages { pieces: 1024, bytes: 32 << 10 }]);
     measure(criterion, "burst of 64", 2, &[Workload::Send { pieces: 64, bytes: 4 << 10 }]);
     measure(
         criterion,

@@ -12,11 +12,12 @@ use crate::{output, settings::JobSettings};
 use workload::{Rounds, Workload};
 
 const MIB: usize = 1 << 20;
-const WORKLOADS: [(Kind, Workload); 5] = [
+const WORKLOADS: [(Kind, Workload); 6] = [
     (Kind::Latency, Workload::Send { pieces: 1, bytes: 8 }),
     (Kind::Bandwidth, Workload::Send { pieces: 1, bytes: MIB }),
     (Kind::Bandwidth, Workload::Send { pieces: 1, bytes: 64 * MIB }),
     (Kind::Rate, Workload::Send { pieces: 64, bytes: 4 << 10 }),
+    (Kind::Pages, Workload::Pages { pieces: 1024, bytes: 32 << 10 }),
     (Kind::Broadcast, Workload::Broadcast { bytes: 64 * MIB }),
 ];
 /// Each phase lasts for at least this many rounds, and this long.
@@ -42,6 +43,8 @@ enum Kind {
     Bandwidth,
     /// Bursts of 64 tensors of 4 KiB
     Rate,
+    /// 1,024 scattered pages of 32 KiB, written one-sidedly
+    Pages,
     /// 64 MiB to every rank
     Broadcast,
 }
@@ -58,7 +61,7 @@ struct Figure {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let node = args.settings.config()?.join().await?;
+    let node = args.settings.join().await?;
     let ranks = node.world_size();
     ensure!(ranks > 1, "bench needs a job: try `railcast launch -n 2 -- railcast bench`");
     let is_chosen = |kind: &Kind| match args.workload[..] {
@@ -70,7 +73,7 @@ pub async fn run(args: Args) -> Result<()> {
             kind == Kind::Broadcast || ranks == 2,
             "only broadcast runs on more than two ranks"
         );
-        let mut rounds = Rounds::new(&node, workload)?;
+        let mut rounds = Rounds::new(&node, workload).await?;
         if node.rank() > 0 {
             rounds.follow().await?;
             continue;
@@ -101,10 +104,13 @@ async fn median_round(rounds: &mut Rounds, (count, time): (usize, Duration)) -> 
 impl Figure {
     fn new(node: &Node, kind: Kind, workload: Workload, seconds: f64) -> Self {
         let (pieces, bytes) = workload.shape();
+        let bytes = if kind == Kind::Rate { bytes } else { pieces * bytes };
         let (value, unit) = match kind {
             Kind::Latency => (seconds / 2.0 * 1e6, "us"),
             Kind::Rate => (pieces as f64 / seconds, "messages/s"),
-            Kind::Bandwidth | Kind::Broadcast => (bytes as f64 / seconds / 1e9, "GB/s"),
+            Kind::Bandwidth | Kind::Pages | Kind::Broadcast => {
+                (bytes as f64 / seconds / 1e9, "GB/s")
+            }
         };
         let mut providers =
             Vec::from_iter(node.report().rails.iter().map(|r| r.provider.to_string()));

@@ -2,7 +2,7 @@
 //! 8-byte acknowledgement from every other rank.
 
 use anyhow::{Context, Result, ensure};
-use railcast::{DType, Node, Operation, Tensor, TensorSet};
+use railcast::{Access, DType, Node, Operation, Pages, Region, RegionHandle, Tensor, TensorSet};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Workload {
@@ -14,13 +14,18 @@ pub enum Workload {
     Broadcast {
         bytes: usize,
     },
+    /// That many pages of that many bytes, scattered at both ends, written to a region of rank 1.
+    Pages {
+        pieces: usize,
+        bytes: usize,
+    },
 }
 
 impl Workload {
     /// The number of pieces, and the bytes in each.
     pub fn shape(self) -> (usize, usize) {
         match self {
-            Self::Send { pieces, bytes } => (pieces, bytes),
+            Self::Send { pieces, bytes } | Self::Pages { pieces, bytes } => (pieces, bytes),
             Self::Broadcast { bytes } => (1, bytes),
         }
     }
@@ -31,6 +36,9 @@ pub struct Rounds {
     node: Node,
     workload: Workload,
     pieces: Vec<Tensor>,
+    /// For pages: rank 0's batch, and rank 1's region.
+    batch: Option<(RegionHandle, Pages)>,
+    region: Option<Region>,
     /// One for each rank that acknowledges to this one, or the one that it acknowledges with.
     acks: Vec<Tensor>,
     sends: Vec<Operation<railcast::Result<()>>>,
@@ -42,9 +50,34 @@ fn pattern(piece: usize, bytes: usize) -> impl Iterator<Item = u64> {
     (first + 1..).take(bytes / 8).map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
+/// Where each page lies at its source and at its target: shuffled, with no two adjacent.
+fn scattered(pages: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..pages).map(move |page| (page * 389 % pages * 2, page * 613 % pages * 2 + 1))
+}
+
 impl Rounds {
-    pub fn new(node: &Node, workload: Workload) -> Result<Self> {
-        let (count, bytes) = workload.shape();
+    pub async fn new(node: &Node, workload: Workload) -> Result<Self> {
+        let mut rounds = match workload {
+            Workload::Pages { pieces, bytes } => {
+                Self::allocate(node, workload, (1, 2 * pieces * bytes))?
+            }
+            _ => return Self::allocate(node, workload, workload.shape()),
+        };
+        if node.rank() == 0 {
+            let ((pieces, bytes), mut pages) = (workload.shape(), Pages::new());
+            scattered(pieces).for_each(|(from, to)| _ = pages.add(from * bytes, to * bytes, bytes));
+            pages.notify("landed", &rounds.acks[0].to_bytes().into());
+            let handle = RegionHandle::from_bytes(node.recv(1, "handle").await?.as_bytes()?)?;
+            rounds.batch = Some((handle, pages));
+        } else {
+            let region = node.expose(rounds.pieces.remove(0), Access::ReadWrite)?;
+            node.send(0, "handle", &region.handle().to_bytes().into()).await?;
+            rounds.region = Some(region);
+        }
+        Ok(rounds)
+    }
+
+    fn allocate(node: &Node, workload: Workload, (count, bytes): (usize, usize)) -> Result<Self> {
         let piece = |piece| {
             let mut tensor = node.alloc(DType::U64, &[bytes / 8])?;
             if node.rank() == 0 {
@@ -59,6 +92,8 @@ impl Rounds {
             workload,
             pieces: (0..count).map(piece).collect::<Result<_>>()?,
             acks: (0..acks).map(|_| node.alloc(DType::U64, &[1])).collect::<Result<_, _>>()?,
+            batch: None,
+            region: None,
             sends: Vec::new(),
             receives: Vec::new(),
         })
@@ -79,6 +114,10 @@ impl Rounds {
                     pieces.push(receive.await?);
                 }
             }
+            (Workload::Pages { .. }, _) => match &self.batch {
+                Some((region, pages)) => node.write_pages(region, pages, &pieces[0]).await?,
+                None => _ = node.recv(0, "landed").await?,
+            },
             (Workload::Broadcast { .. }, _) => {
                 let set = TensorSet::from([("piece", pieces.pop().context("a round has failed")?)]);
                 pieces.extend(node.broadcast(0, set).await?.swap_remove("piece"));
@@ -112,6 +151,14 @@ impl Rounds {
             for _ in 0..rounds {
                 self.run_one().await?;
             }
+        }
+        if let Some(region) = self.region.take() {
+            let ((pages, bytes), tensor) = (self.workload.shape(), region.revoke().await?);
+            let words = tensor.as_slice::<u64>()?;
+            let is_right = |(from, to): (usize, usize)| {
+                words[to * bytes / 8..][..bytes / 8].iter().copied().eq(pattern(from, bytes))
+            };
+            ensure!(scattered(pages).all(is_right), "rank 1 received wrong pages");
         }
         for (index, piece) in self.pieces.iter().enumerate() {
             let is_right =
