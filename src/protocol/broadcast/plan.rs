@@ -21,6 +21,9 @@ const HOP: usize = 64 << 10;
 /// Chunks are sized so that filling a pipeline takes about this fraction of the whole time.
 const FILL_SHARE: usize = 100;
 const MIN_CHUNK: usize = 64 << 10;
+/// Two trees match a chain only if every link is shared evenly between two flows, which tcp does
+/// not do: on 16 hosts they reached 74% of the link. So they wait until a chain is too deep.
+const LONGEST_CHAIN: usize = 32;
 
 pub(super) struct Plan {
     pub chunk: usize,
@@ -40,8 +43,8 @@ enum Shape {
 
 impl Shape {
     fn best(receivers: usize, bytes: usize) -> Self {
-        let trees = [receivers.max(1), 16, 8, 4, 2, 1].map(Self::Tree);
-        let shapes = trees.into_iter().chain((receivers > 2).then_some(Self::TwoTrees));
+        let pipeline = if receivers <= LONGEST_CHAIN { Self::Tree(1) } else { Self::TwoTrees };
+        let shapes = [receivers.max(1), 16, 8, 4, 2].map(Self::Tree).into_iter().chain([pipeline]);
         shapes.min_by_key(|shape| shape.cost(receivers, bytes)).expect("there are shapes")
     }
 
