@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use railcast::{
     Access, DType, Error, Failed, Loss, Node, Pages, Rank, RegionHandle, Tensor, TensorSet,
 };
-use ranks::{Job, die_or_freeze, peer_timeout, round, signal_self};
+use ranks::{Job, die_or_freeze, peer_timeout, round, scaled, signal_self};
 use rustix::process::{Pid, Signal, kill_process};
 
 const MIB: usize = 1 << 20;
@@ -195,16 +195,16 @@ fn the_owner_of_a_tensor_may_use_the_node_as_it_is_dropped() {
 
 #[test]
 fn a_region_is_not_handed_back_while_a_lost_peer_can_write_to_it() {
-    const LEN: usize = 256 * MIB;
+    let len = scaled(256 * MIB);
     Job::of(2).victim(|_| Some(1)).run(async |node| {
         if node.rank() == 1 {
             let region = RegionHandle::from_bytes(node.recv(0, "handle").await?.as_bytes()?)?;
             let batch =
-                node.write_pages(&region, Pages::new().add(0, 0, LEN), &filled(&node, 1, LEN)?);
+                node.write_pages(&region, Pages::new().add(0, 0, len), &filled(&node, 1, len)?);
             _ = batch.timeout(Duration::from_millis(5)).await;
             signal_self(Signal::STOP);
         }
-        let region = node.expose(node.alloc(DType::U8, &[LEN])?, Access::ReadWrite)?;
+        let region = node.expose(node.alloc(DType::U8, &[len])?, Access::ReadWrite)?;
         node.send(1, "handle", &region.handle().to_bytes().into()).await?;
         assert_lost(node.recv(1, "never").await, 1);
         // Over shm the owner can finish the batch by itself, unless the peer froze mid-piece.
@@ -241,23 +241,23 @@ fn a_tensor_lost_with_its_sender_is_reported_in_its_turn() {
 /// Field case 3: the sender freezes with reads outstanding, is given up on, and then wakes.
 #[test]
 fn a_peer_that_wakes_cannot_touch_memory_that_was_handed_back() {
-    const LEN: usize = 64 * MIB;
+    let len = scaled(64 * MIB);
     Job::of(2).run(async |node| {
         if node.rank() == 1 {
             node.send(0, "pid", &Tensor::scalar(std::process::id())).await?;
-            let sent = node.send(0, "large", &filled(&node, 7, LEN)?);
+            let sent = node.send(0, "large", &filled(&node, 7, len)?);
             meet(&node, 0).await?;
             signal_self(Signal::STOP);
             assert_lost(sent.await.and(node.recv(0, "never").await), 0);
             return Ok(());
         }
         let pid = Pid::from_raw(node.recv(1, "pid").await?.to_vec::<u32>()?[0] as i32).unwrap();
-        let into = node.alloc(DType::U8, &[LEN])?;
+        let into = node.alloc(DType::U8, &[len])?;
         meet(&node, 1).await?;
         let outcome = node.recv_into(1, "large", into).await;
         assert_lost(node.recv(1, "never").await, 1);
         let mut ours = Vec::from_iter(outcome.map_or_else(|failed| failed.returned, Some));
-        ours.push(node.alloc(DType::U8, &[LEN])?);
+        ours.push(node.alloc(DType::U8, &[len])?);
         for tensor in &mut ours {
             tensor.as_bytes_mut()?.fill(8);
         }
@@ -272,7 +272,7 @@ fn a_peer_that_wakes_cannot_touch_memory_that_was_handed_back() {
 #[test]
 fn a_broadcast_finishes_on_the_survivors_of_a_relay() {
     Job::of(4).rounds(2).victim(|_| Some(1)).run(async |node| {
-        let ours = filled(&node, 9 + node.rank() as u8, 128 * MIB)?;
+        let ours = filled(&node, 9 + node.rank() as u8, scaled(128 * MIB))?;
         node.broadcast(0, TensorSet::new()).await?;
         if node.rank() == 1 {
             // Long enough to be passing data on; and the root waits for it in the next one.
@@ -334,6 +334,34 @@ fn a_broadcast_whose_root_is_lost_fails_everywhere() {
         }
         assert_lost(node.broadcast(0, None).await, 0);
         Ok(())
+    });
+}
+
+/// Field case 4, with a kill.
+#[test]
+fn a_rank_that_is_killed_and_restarted_returns_as_a_new_process() {
+    Job::of(2).elastic().victim(|_| Some(1)).run(async |node| {
+        if node.rank() == 1 {
+            let region = node.expose(node.alloc(DType::U8, &[MIB])?, Access::ReadWrite)?;
+            node.send(0, "handle", &region.handle().to_bytes().into()).await?;
+            node.recv(0, "go on").await?;
+            if round() == 0 {
+                let _successor = ranks::start_successor();
+                die_or_freeze();
+            }
+            return Ok(());
+        }
+        let old = RegionHandle::from_bytes(node.recv(1, "handle").await?.as_bytes()?)?;
+        let pending = node.recv(1, "handle");
+        node.send(1, "go on", &Tensor::scalar(0u8)).await?;
+        ensure!(node.next_arrival().await? == 1);
+        assert_lost(pending.await, 1);
+        let new = RegionHandle::from_bytes(node.recv(1, "handle").await?.as_bytes()?)?;
+        let data = filled(&node, 1, MIB)?;
+        let write = |region| node.write_pages(region, Pages::new().add(0, 0, MIB), &data);
+        ensure!(matches!(write(&old).await, Err(Error::StaleHandle { peer: 1, .. })));
+        write(&new).await?;
+        Ok(node.send(1, "go on", &Tensor::scalar(0u8)).await?)
     });
 }
 

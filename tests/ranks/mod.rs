@@ -26,6 +26,7 @@ const ROUND: &str = "RAILCAST_TEST_ROUND";
 pub struct Job {
     size: u32,
     rounds: u32,
+    is_elastic: bool,
     victim: fn(u32) -> Option<Rank>,
 }
 
@@ -41,7 +42,7 @@ impl Drop for Process {
 
 impl Job {
     pub fn of(size: u32) -> Self {
-        Self { size, rounds: 1, victim: |_| None }
+        Self { size, rounds: 1, is_elastic: false, victim: |_| None }
     }
 
     /// Runs that many jobs, one after another. See [`round`].
@@ -52,6 +53,11 @@ impl Job {
     /// Names the rank of each round that is not expected to finish.
     pub fn victim(self, victim: fn(u32) -> Option<Rank>) -> Self {
         Self { victim, ..self }
+    }
+
+    /// Lets ranks return. Each can then start its own successor with [`start_successor`].
+    pub fn elastic(self) -> Self {
+        Self { is_elastic: true, ..self }
     }
 
     pub fn run(self, body: impl AsyncFnOnce(Node) -> anyhow::Result<()>) {
@@ -75,6 +81,7 @@ impl Job {
             command.args(host.split_whitespace()).arg(env::current_exe().unwrap());
             command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
             command.env("RAILCAST_RANK", rank.to_string()).env(ROUND, round.to_string());
+            command.env("RAILCAST_ELASTIC", self.is_elastic.to_string());
             command.env("RAILCAST_WORLD_SIZE", self.size.to_string());
             command.env("RAILCAST_ADDR", addr.to_string()).env("RAILCAST_TOKEN", "test");
             command.env("RAILCAST_PROVIDER", provider).env(ofi::SMALL_POOLS.0, ofi::SMALL_POOLS.1);
@@ -110,9 +117,20 @@ pub fn peer_timeout() -> Duration {
     Duration::from_secs_f64(env::var("RAILCAST_PEER_TIMEOUT").map_or(2.0, |s| s.parse().unwrap()))
 }
 
+/// A size or count, divided by `RAILCAST_TEST_SHRINK` where tests run in an emulator.
+pub fn scaled(size: usize) -> usize {
+    size / env::var("RAILCAST_TEST_SHRINK").map_or(1, |divisor| divisor.parse().unwrap())
+}
+
 /// Which of its test's jobs this rank is in.
 pub fn round() -> u32 {
     env::var(ROUND).unwrap().parse().unwrap()
+}
+
+/// Starts this process again, as a supervisor would. The successor must end by itself.
+pub fn start_successor() -> Child {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(env::args_os().skip(1)).env(ROUND, (round() + 1).to_string()).spawn().unwrap()
 }
 
 /// Ends this rank as a success, running no destructor.
