@@ -4,7 +4,11 @@
 
 mod command;
 
-use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt};
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+};
 
 use command::{Exit, launch, program, railcast, run, tree::Tree};
 use serde_json::Value;
@@ -98,6 +102,54 @@ fn other_files_stay_and_links_are_replaced_not_followed() {
     cast(&dir, 2, "src out").succeeded();
     assert_eq!(dir.snapshot("real"), expected);
     assert_eq!(dir.snapshot("outside"), outside);
+}
+
+/// The bytes sent and skipped, which all ranks must agree on.
+fn traffic(exit: Exit) -> [Value; 2] {
+    let results = exit.stdout.lines().map(|line| line.parse::<Value>().unwrap());
+    let traffic =
+        |result: Value| ["bytes_sent", "bytes_skipped"].map(|field| result[field].clone());
+    let mut all: Vec<_> = results.map(traffic).collect();
+    all.dedup();
+    assert_eq!(all.len(), 1, "{exit:?}");
+    all.remove(0)
+}
+
+#[test]
+fn a_file_is_sent_only_if_some_rank_lacks_its_contents() {
+    let dir = Tree::new();
+    for (name, len) in [("edited", 1), ("lost", 20), ("mode", 300), ("same", 4_000_000)] {
+        dir.file(format!("src/{name}"), len);
+    }
+    let again = || traffic(cast(&dir, 3, "--json src out/{rank}").succeeded());
+    let inodes =
+        || ["out/1/mode", "out/1/same"].map(|path| dir.join(path).metadata().unwrap().ino());
+    assert_eq!(again(), [4_000_321, 0]);
+    let before = inodes();
+    assert_eq!(again(), [0, 4_000_321]);
+
+    fs::write(dir.join("out/0/edited"), [!fs::read(dir.join("src/edited")).unwrap()[0]]).unwrap();
+    fs::remove_file(dir.join("out/2/lost")).unwrap();
+    dir.chmod("out/1/mode", 0o4700);
+    assert_eq!(again(), [21, 4_000_300]);
+    assert_eq!(inodes(), before);
+    for rank in 0..3 {
+        assert_eq!(dir.snapshot(&format!("out/{rank}")), dir.snapshot("src"));
+    }
+}
+
+#[test]
+fn a_match_through_a_link_never_changes_the_other_file() {
+    let dir = Tree::new();
+    dir.file("src/hard", 10);
+    dir.file("src/soft", 10);
+    cast(&dir, 1, "src cache").succeeded();
+    dir.chmod("cache/hard", 0o400);
+    dir.link("out/soft", "../cache/soft");
+    fs::hard_link(dir.join("cache/hard"), dir.join("out/hard")).unwrap();
+    let cache = dir.snapshot("cache");
+    assert_eq!(traffic(cast(&dir, 2, "--json src out").succeeded()), [20, 0]);
+    assert_eq!([dir.snapshot("out"), dir.snapshot("cache")], [dir.snapshot("src"), cache]);
 }
 
 #[test]

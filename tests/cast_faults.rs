@@ -15,7 +15,7 @@ use tokio::{net::TcpSocket, runtime::Runtime};
 const LEN: u64 = 40 << 20;
 
 /// A cast by three processes that stands still, because the test is a fourth rank that takes
-/// the manifest and nothing more. So the root always ends by reporting rank 3.
+/// the manifest and none of the files. So the root always ends by reporting rank 3.
 struct HeldCast {
     ranks: [Process; 3],
     hold: Hold,
@@ -50,6 +50,9 @@ impl HeldCast {
         let runtime = Runtime::new().unwrap();
         let node = runtime.block_on(async {
             let node = config.unwrap().join().await.unwrap();
+            node.broadcast(0, None).await.unwrap();
+            // An answer that is not understood leaves the choice of files to the others.
+            node.send(0, "cast/holdings", &vec![0u8].into()).await.unwrap();
             node.broadcast(0, None).await.unwrap();
             node
         });

@@ -33,6 +33,10 @@ enum Command {
     Topo(topo::Args),
     /// Copy rank 0's file or directory to every rank
     Cast(cast::Args),
+    /// Offer a file or directory to hosts that fetch it, until interrupted
+    Serve(cast::serve::Args),
+    /// Copy a server's file or directory
+    Fetch(cast::fetch::Args),
     /// Measure latency, bandwidth and broadcast between ranks, as JSON lines
     Bench(bench::Args),
     /// Check this host and, run as a job, the paths between ranks
@@ -48,6 +52,8 @@ async fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args, cli.json),
         Command::Bench(args) => bench::run(args).await,
         Command::Cast(args) => cast::run(args, cli.json).await,
+        Command::Serve(args) => cast::serve::run(args, cli.json).await,
+        Command::Fetch(args) => cast::fetch::run(args, cli.json).await,
         Command::Doctor(args) => doctor::run(args, cli.json).await,
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

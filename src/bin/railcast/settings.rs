@@ -18,21 +18,13 @@ pub struct JobSettings {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     world_size: Option<String>,
     #[command(flatten)]
-    shared: Settings,
+    pub shared: Settings,
 }
 
 impl JobSettings {
     pub fn config(&self) -> railcast::Result<Config> {
         let own = [("rank", self.rank.as_deref()), ("world_size", self.world_size.as_deref())];
         given(own).try_fold(self.shared.config()?, |config, (name, value)| config.set(name, value))
-    }
-
-    /// The text of a shared setting, from its flag or else its variable.
-    pub fn value(&self, name: &str) -> Option<String> {
-        let flag = self.shared.given().find(|(given, _)| *given == name);
-        let text =
-            flag.map(|(_, text)| text.into()).or_else(|| std::env::var(variable(name)).ok())?;
-        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
     }
 
     /// Joins the job, and from then on shows `launch` that this rank is at work.
@@ -56,6 +48,9 @@ pub struct Settings {
     /// Listen beyond loopback without a token
     #[arg(long)]
     no_auth: bool,
+    /// Let processes join the job after its start
+    #[arg(long)]
+    elastic: bool,
     /// auto, efa, verbs, tcp or shm [default: auto]
     #[arg(long)]
     provider: Option<String>,
@@ -81,11 +76,20 @@ impl Settings {
         self.given().try_fold(Config::new(), |config, (name, value)| config.set(name, value))
     }
 
+    /// The text of a setting, from its flag or else its variable.
+    pub fn value(&self, name: &str) -> Option<String> {
+        let flag = self.given().find(|(given, _)| *given == name);
+        let text =
+            flag.map(|(_, text)| text.into()).or_else(|| std::env::var(variable(name)).ok())?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
     fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
         given([
             ("addr", self.addr.as_deref()),
             ("token", self.token.as_deref()),
             ("no_auth", self.no_auth.then_some("true")),
+            ("elastic", self.elastic.then_some("true")),
             ("provider", self.provider.as_deref()),
             ("nics", self.nics.as_deref()),
             ("gpu", self.gpu.as_deref()),

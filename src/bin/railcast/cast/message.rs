@@ -2,18 +2,48 @@
 //!
 //! Every message is a value or the reason why its sender has none, so no rank is left to guess.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use railcast::{Rank, Tensor, TensorSet};
-use serde::{Serialize, de::DeserializeOwned};
+use std::collections::BTreeMap;
 
-use super::files::{Manifest, Piece, Window};
+use anyhow::{Context, Result, anyhow, ensure};
+use railcast::{Node, Rank, Tensor, TensorSet};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::files::{Fingerprints, Manifest, Piece, Window};
 
 pub const ROOT: Rank = 0;
 /// The key under which each receiver tells the root whether it has the files.
 pub const OUTCOME: &str = "cast/outcome";
+/// The key under which each receiver tells the root which files it holds already.
+pub const HOLDINGS: &str = "cast/holdings";
+/// The key under which a fetcher introduces itself to the server.
+pub const REQUEST: &str = "serve/request";
+/// The key under which the server tells a fetcher who is in its batch.
+pub const BATCH: &str = "serve/batch";
 
 const HEADER: &str = "header";
 const DATA: &str = "data";
+
+#[derive(Serialize, Deserialize)]
+pub struct Fetcher {
+    pub rank: Rank,
+    pub host: String,
+    /// For [`Node::connect`].
+    pub address: Vec<u8>,
+}
+
+impl Fetcher {
+    pub fn of(node: &Node) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into();
+        Self { rank: node.rank(), host, address: node.address() }
+    }
+}
+
+/// Checksums of files, by their index in the manifest.
+pub type Digests = BTreeMap<usize, blake3::Hash>;
+
+pub fn digests(fingerprints: &Fingerprints) -> Digests {
+    fingerprints.iter().map(|(&file, fingerprint)| (file, fingerprint.checksum)).collect()
+}
 
 pub fn encode(message: Result<&impl Serialize, &anyhow::Error>) -> Tensor {
     let message = message.map_err(|error| format!("{error:#}"));
@@ -27,8 +57,8 @@ pub fn decode<T: DeserializeOwned>(message: &Tensor) -> Result<Result<T, String>
     Ok(message.map_err(|reason| inert(&reason)))
 }
 
-pub fn encode_manifest(manifest: &Result<Manifest>) -> TensorSet {
-    TensorSet::from([(HEADER, encode(manifest.as_ref()))])
+pub fn encode_header(header: Result<&impl Serialize, &anyhow::Error>) -> TensorSet {
+    TensorSet::from([(HEADER, encode(header))])
 }
 
 pub fn decode_manifest(message: TensorSet) -> Result<Manifest> {
@@ -51,7 +81,7 @@ pub fn decode_window(mut message: TensorSet, pieces: Vec<Piece>) -> Result<Windo
     Ok(Window { pieces, data, checksums })
 }
 
-fn header<T: DeserializeOwned>(message: &TensorSet) -> Result<T> {
+pub fn header<T: DeserializeOwned>(message: &TensorSet) -> Result<T> {
     let header = message.get(HEADER).context("the root is not running `railcast cast`")?;
     decode(header)?.map_err(|reason| anyhow!("rank {ROOT} failed: {reason}"))
 }

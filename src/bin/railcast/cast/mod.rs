@@ -1,31 +1,29 @@
-//! `railcast cast`: rank 0's files, on every rank.
+//! `railcast cast`: rank 0's files, on every rank. `serve` and `fetch` are casts to late joiners.
 //!
-//! The root broadcasts a manifest, then the files' bytes in windows, with their checksums. Each
-//! rank stages a copy and moves it into place once it is whole, then tells the root how it fared.
+//! The root broadcasts a manifest, then the bytes of the files that some rank lacks, in windows,
+//! with their checksums. Each rank stages a copy and moves it into place once it is whole, then
+//! tells the root how it fared.
 
+pub mod fetch;
 mod files;
 mod message;
 mod pipeline;
 mod receiver;
+mod replica;
 mod report;
 mod root;
+pub mod serve;
+mod skip;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Instant,
-};
+use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Context, Result};
-use files::{Destination, Manifest, Window};
-use pipeline::Staged;
-use railcast::Node;
-use report::{Missing, Summary};
+use anyhow::{Context, Result, bail};
+use message::ROOT;
+use railcast::{Error, Group, Node, Rank, TensorSet};
+use replica::Target;
 use rustix::process::Signal;
-use tokio::{sync::mpsc::Receiver, task::JoinHandle};
 
 use crate::{
-    output,
     settings::JobSettings,
     signals::{self, Interrupts},
 };
@@ -34,59 +32,60 @@ use crate::{
 pub struct Args {
     /// The file or directory to send. Only rank 0 reads it
     src: PathBuf,
-    /// Where the copy goes. `{rank}` is replaced, and a final `/` means inside that directory
-    dest: PathBuf,
-    /// Flush the copy to disk before reporting success
-    #[arg(long)]
-    sync: bool,
+    #[command(flatten)]
+    target: Target,
     #[command(flatten)]
     settings: JobSettings,
 }
 
-/// One rank's view of a cast.
-struct Cast {
-    args: Args,
-    json: bool,
-    node: Node,
-    started: Instant,
-}
-
-pub async fn run(args: Args, json: bool) -> Result<()> {
+pub async fn run(Args { src, target, settings }: Args, json: bool) -> Result<()> {
     // Caught, a limit on file size is an error like a full disk. Otherwise it kills.
     let _caught = signals::catch(Signal::XFSZ)?;
     let mut interrupts = Interrupts::catch()?;
-    let node = interrupts.guard(args.settings.join()).await?;
-    let cast = Cast { args, json, node, started: Instant::now() };
+    let node = interrupts.guard(settings.join()).await?;
+    let cast = Cast::among(&node, 0..node.world_size())?;
     // Dropping the node leaves the job. `close` would wait for an interrupted cast's broadcasts.
-    let outcome = match cast.node.rank() {
-        message::ROOT => root::run(&cast, &mut interrupts).await,
-        _ => receiver::run(&cast, &mut interrupts).await,
+    let outcome = match node.rank() {
+        ROOT => root::run(&cast, &src, &target, json, &mut interrupts).await,
+        _ => receiver::run(&cast, &target, json, &mut interrupts).await,
     };
-    match cast.node.world_size() {
+    match node.world_size() {
         1 => outcome,
-        _ => outcome.with_context(|| format!("rank {}", cast.node.rank())),
+        _ => outcome.with_context(|| format!("rank {}", node.rank())),
     }
 }
 
+/// One rank's view of a cast.
+struct Cast {
+    node: Node,
+    group: Group,
+    started: Instant,
+}
+
 impl Cast {
-    /// Starts to stage this rank's copy.
-    fn write(
-        &self,
-        windows: Receiver<Result<Window>>,
-        manifest: &Arc<Manifest>,
-    ) -> JoinHandle<Result<Staged>> {
-        let (dest, sync) = (self.args.dest.clone(), self.args.sync);
-        let (rank, manifest) = (self.node.rank(), manifest.clone());
-        pipeline::write(windows, move || Destination::new(&dest, rank, manifest, sync))
+    fn among(node: &Node, ranks: impl IntoIterator<Item = Rank>) -> Result<Self> {
+        Ok(Self { node: node.clone(), group: node.group(ranks)?, started: Instant::now() })
     }
 
-    fn print_summary(
-        &self,
-        manifest: &Manifest,
-        dest: &Path,
-        missing: Option<&[Missing]>,
-    ) -> Result<()> {
-        let summary = Summary::new(&self.node, manifest, dest, self.started.elapsed(), missing);
-        output::print(&summary, self.json)
+    fn receivers(&self) -> impl Iterator<Item = Rank> {
+        self.group.ranks().iter().copied().filter(|&rank| rank != ROOT)
+    }
+
+    /// Starts a broadcast, which returns how many ranks it reached. Their outcomes explain the rest.
+    fn broadcast(&self, message: TensorSet) -> impl Future<Output = Result<usize>> + use<> {
+        let (sent, receivers) = (self.group.broadcast(ROOT, message), self.receivers().count());
+        async move {
+            match sent.await.map_err(Error::from) {
+                Ok(_) => Ok(receivers),
+                Err(Error::Incomplete { failures, .. }) => Ok(receivers - failures.len()),
+                Err(error) => bail!(error),
+            }
+        }
+    }
+
+    /// Starts to receive the root's next broadcast.
+    fn receive(&self) -> impl Future<Output = Result<TensorSet>> + use<> {
+        let received = self.group.broadcast(ROOT, None);
+        async { Ok(received.await.map_err(Error::from)?) }
     }
 }

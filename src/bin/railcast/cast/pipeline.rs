@@ -7,15 +7,12 @@
 //!
 //! Errors travel down with the windows. A step ends when either of its neighbours does.
 
-use std::{iter, path::PathBuf, thread};
+use std::{iter, thread};
 
 use anyhow::Result;
-use tokio::{
-    sync::mpsc::{self, Receiver, Sender},
-    task::{JoinHandle, spawn_blocking},
-};
+use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::files::{Destination, Window, Writer};
+use super::files::Window;
 
 /// Broadcasts in flight: enough that a relay starts on a window while the last is on its way out.
 pub const IN_FLIGHT: usize = 4;
@@ -30,6 +27,12 @@ pub fn produce<T: Send + 'static>(step: impl FnOnce(Sender<T>) + Send + 'static)
     let (sender, receiver) = queue();
     thread::spawn(|| step(sender));
     receiver
+}
+
+/// As [`produce`], for a step with one result.
+pub async fn run<T: Send + 'static>(step: impl FnOnce() -> T + Send + 'static) -> T {
+    let mut result = produce(|output| _ = output.blocking_send(step()));
+    result.recv().await.expect("the step does not panic")
 }
 
 /// Passes on `windows`, up to the first error.
@@ -48,38 +51,5 @@ pub fn map(
 ) -> Receiver<Result<Window>> {
     produce(move |output| {
         feed(&output, iter::from_fn(|| input.blocking_recv()).map(|window| step(window?)));
-    })
-}
-
-/// A rank's copy, ready to be moved into place.
-pub struct Staged {
-    path: PathBuf,
-    /// None where the destination is the source, and needs nothing.
-    writer: Option<Writer>,
-}
-
-impl Staged {
-    /// Returns where the copy is. Not to be interrupted, since it cannot be undone.
-    pub async fn commit(self) -> Result<PathBuf> {
-        spawn_blocking(|| self.writer.map_or(Ok(()), Writer::commit).map(|()| self.path)).await?
-    }
-}
-
-/// Runs the last step. The runtime waits for its thread, so an abandoned copy is always removed.
-pub fn write(
-    mut input: Receiver<Result<Window>>,
-    destination: impl FnOnce() -> Result<Destination> + Send + 'static,
-) -> JoinHandle<Result<Staged>> {
-    spawn_blocking(move || {
-        let destination = destination()?;
-        let path = destination.path.clone();
-        let mut writer =
-            (!destination.is_source()).then(|| Writer::new(destination)).transpose()?;
-        while let Some(window) = input.blocking_recv().transpose()? {
-            if let Some(writer) = &mut writer {
-                writer.write(&window)?;
-            }
-        }
-        Ok(Staged { path, writer })
     })
 }

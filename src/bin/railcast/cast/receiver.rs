@@ -2,47 +2,56 @@
 
 use std::{pin::pin, sync::Arc};
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use futures_util::{StreamExt, stream};
-use railcast::{Node, TensorSet};
 
 use super::{
     Cast,
-    files::{self, Checksums, Manifest},
+    files::{self, Checksums},
     message::{self, OUTCOME, ROOT},
-    pipeline::{self, IN_FLIGHT, Staged},
-    report,
+    pipeline::{self, IN_FLIGHT},
+    replica::{Replica, Staged, Target},
+    report::{self, Summary, Tally},
+    skip,
 };
-use crate::signals::Interrupts;
+use crate::{output, signals::Interrupts};
 
-pub async fn run(cast: &Cast, interrupts: &mut Interrupts) -> Result<()> {
+pub async fn run(
+    cast: &Cast,
+    target: &Target,
+    json: bool,
+    interrupts: &mut Interrupts,
+) -> Result<()> {
     let placed = async {
-        let (manifest, staged) = interrupts.guard(receive(cast)).await?;
-        Ok((manifest, staged.commit().await?))
+        let (tally, staged) = interrupts.guard(receive(cast, target)).await?;
+        Ok((tally, staged.commit().await?))
     };
     let placed: Result<_> = placed.await;
     let told = cast.node.send(ROOT, OUTCOME, &message::encode(placed.as_ref().map(|_| &())));
     let told = interrupts.guard(async { Ok(told.await?) }).await;
-    let (manifest, path) = placed?;
+    let (tally, path) = placed?;
     if let Err(error) = told {
         tracing::warn!("the files are in place, but the root could not be told: {error:#}");
     }
-    cast.print_summary(&manifest, &path, None)
+    output::print(&Summary::new(cast, tally, &path, None), json)
 }
 
-async fn receive(cast: &Cast) -> Result<(Arc<Manifest>, Staged)> {
-    let manifest = Arc::new(message::decode_manifest(broadcast(&cast.node).await?)?);
-    let broadcasts = stream::iter(files::plan(&manifest)).map(|pieces| {
-        let received = broadcast(&cast.node);
+async fn receive(cast: &Cast, target: &Target) -> Result<(Tally, Staged)> {
+    let manifest = Arc::new(message::decode_manifest(cast.receive().await?)?);
+    let mut replica = Replica::survey(target, cast.node.rank(), &manifest).await?;
+    let skipped = skip::learn(cast, &mut replica).await?;
+    let broadcasts = stream::iter(files::plan(&manifest, &skipped)).map(|pieces| {
+        let received = cast.receive();
         async { message::decode_window(received.await?, pieces) }
     });
     let mut received = pin!(broadcasts.buffered(IN_FLIGHT));
 
     let (to_disk, windows) = pipeline::queue();
     let mut checksums = Checksums::new(manifest.clone());
-    let staged =
-        cast.write(pipeline::map(windows, move |window| checksums.verify(window)), &manifest);
-    let progress = report::progress_bar(cast.node.rank(), &manifest);
+    let verified = pipeline::map(windows, move |window| checksums.verify(window));
+    let staged = replica.write(verified, &skipped);
+    let tally = Tally::new(&manifest, &skipped);
+    let progress = report::progress_bar(cast.node.rank(), tally);
     while let Some(window) = received.next().await.transpose()? {
         progress.inc(window.data.byte_len() as u64);
         if to_disk.send(Ok(window)).await.is_err() {
@@ -50,10 +59,5 @@ async fn receive(cast: &Cast) -> Result<(Arc<Manifest>, Staged)> {
         }
     }
     drop(to_disk);
-    Ok((manifest.clone(), staged.await??))
-}
-
-fn broadcast(node: &Node) -> impl Future<Output = Result<TensorSet>> + use<> {
-    let received = node.broadcast(ROOT, None);
-    async { received.await.map_err(|failed| Error::new(failed.error)) }
+    Ok((tally, staged.await??))
 }

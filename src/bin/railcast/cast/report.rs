@@ -1,12 +1,16 @@
 //! What the user sees of a cast.
 
-use std::{fmt, path::Path, time::Duration};
+use std::{fmt, path::Path};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use railcast::{Node, Rank, Report};
+use railcast::{Rank, Report};
 use serde::Serialize;
 
-use super::{files::Manifest, message::ROOT};
+use super::{
+    Cast,
+    files::{FileSet, Manifest},
+    message::{Fetcher, ROOT},
+};
 use crate::launch::pulse;
 
 /// A rank that lacks the files.
@@ -16,13 +20,48 @@ pub struct Missing {
     pub reason: String,
 }
 
+/// How much there is, and how much of it has to be sent.
+#[derive(Clone, Copy, Serialize)]
+pub struct Tally {
+    files: usize,
+    bytes: u64,
+    bytes_sent: u64,
+    bytes_skipped: u64,
+}
+
+impl Tally {
+    pub fn new(manifest: &Manifest, skipped: &FileSet) -> Self {
+        let skipped = skipped.iter().filter_map(|&file| manifest.entries.get(file));
+        let (bytes, bytes_skipped) = (manifest.byte_len(), skipped.map(|file| file.len()).sum());
+        Self {
+            files: manifest.file_count(),
+            bytes,
+            bytes_sent: bytes - bytes_skipped,
+            bytes_skipped,
+        }
+    }
+
+    fn files(&self) -> String {
+        format!("{} file{}", self.files, if self.files == 1 { "" } else { "s" })
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.bytes_skipped > 0 {
+            write!(f, "skipped {}, ", DecimalBytes(self.bytes_skipped))?;
+        }
+        write!(f, "sent {}", DecimalBytes(self.bytes_sent))
+    }
+}
+
 /// A rank's result.
 #[derive(Serialize)]
 pub struct Summary<'a> {
     rank: Rank,
     dest: String,
-    files: usize,
-    bytes: u64,
+    #[serde(flatten)]
+    tally: Tally,
     seconds: f64,
     bytes_per_second: u64,
     providers: Vec<String>,
@@ -34,24 +73,17 @@ pub struct Summary<'a> {
 }
 
 impl<'a> Summary<'a> {
-    pub fn new(
-        node: &'a Node,
-        manifest: &Manifest,
-        dest: &Path,
-        time: Duration,
-        missing: Option<&'a [Missing]>,
-    ) -> Self {
-        let (report, bytes, seconds) = (node.report(), manifest.byte_len(), time.as_secs_f64());
+    pub fn new(cast: &'a Cast, tally: Tally, dest: &Path, missing: Option<&'a [Missing]>) -> Self {
+        let (report, seconds) = (cast.node.report(), cast.started.elapsed().as_secs_f64());
         let mut providers: Vec<_> =
             report.rails.iter().map(|rail| rail.provider.to_string()).collect();
         providers.dedup();
         Self {
-            rank: node.rank(),
+            rank: cast.node.rank(),
             dest: dest.to_string_lossy().into(),
-            files: manifest.file_count(),
-            bytes,
+            tally,
             seconds,
-            bytes_per_second: (bytes as f64 / seconds) as u64,
+            bytes_per_second: (tally.bytes_sent as f64 / seconds) as u64,
             providers,
             nics: report.rails.iter().filter_map(|rail| rail.nic.as_deref()).collect(),
             missing,
@@ -62,13 +94,9 @@ impl<'a> Summary<'a> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, dest, files, seconds, .. } = self;
-        let (size, rate) = (DecimalBytes(self.bytes), DecimalBytes(self.bytes_per_second));
-        let plural = if *files == 1 { "" } else { "s" };
-        write!(
-            f,
-            "rank {rank}: {files} file{plural} at {dest:?}, {size} in {seconds:.2} s ({rate}/s)"
-        )?;
+        let Self { rank, dest, tally, seconds, .. } = self;
+        let (files, rate) = (tally.files(), DecimalBytes(self.bytes_per_second));
+        write!(f, "rank {rank}: {files} at {dest:?}, {tally} in {seconds:.2} s ({rate}/s)")?;
         if !self.providers.is_empty() {
             write!(f, " over {}", self.providers.join(" and "))?;
         }
@@ -76,6 +104,48 @@ impl fmt::Display for Summary<'_> {
             write!(f, " on {}", self.nics.join(", "))?;
         }
         Ok(())
+    }
+}
+
+/// What became of one of a server's fetchers.
+#[derive(Serialize)]
+pub struct Served<'a> {
+    rank: Rank,
+    host: &'a str,
+    /// How many fetchers shared the cast.
+    batch: usize,
+    seconds: f64,
+    #[serde(flatten)]
+    tally: Option<Tally>,
+    error: Option<String>,
+}
+
+impl<'a> Served<'a> {
+    pub fn new(
+        cast: &Cast,
+        fetcher: &'a Fetcher,
+        tally: Option<Tally>,
+        missing: Option<Missing>,
+    ) -> Self {
+        Self {
+            rank: fetcher.rank,
+            host: &fetcher.host,
+            batch: cast.receivers().count(),
+            seconds: cast.started.elapsed().as_secs_f64(),
+            tally: tally.filter(|_| missing.is_none()),
+            error: missing.map(|missing| missing.reason),
+        }
+    }
+}
+
+impl fmt::Display for Served<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, host, batch, seconds, tally, error } = self;
+        write!(f, "rank {rank} on {host:?}, in a batch of {batch}")?;
+        if let Some(tally) = tally {
+            write!(f, ": {}, {tally} in {seconds:.2} s", tally.files())?;
+        }
+        error.iter().try_for_each(|error| write!(f, ", lacks the files: {error}"))
     }
 }
 
@@ -90,12 +160,12 @@ pub fn describe(missing: &[Missing]) -> String {
 }
 
 /// Drawn only on a terminal, and only by the root where `launch` makes the ranks share one.
-pub fn progress_bar(rank: Rank, manifest: &Manifest) -> ProgressBar {
+pub fn progress_bar(rank: Rank, tally: Tally) -> ProgressBar {
     if rank != ROOT && pulse::launcher().is_some() {
         return ProgressBar::hidden();
     }
     let template =
         "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::new(manifest.byte_len()).with_style(style).with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(tally.bytes_sent).with_style(style).with_finish(ProgressFinish::AndClear)
 }

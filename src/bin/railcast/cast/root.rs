@@ -1,31 +1,38 @@
-//! Rank 0's part: it sends the files, keeps a copy, and learns who else has one.
+//! Rank 0's part: it sends the files, may keep a copy, and learns who else has one.
 
 use std::{path::Path, pin::pin, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use futures_util::{FutureExt, StreamExt, future::join_all, stream};
-use railcast::{DType, Error, Node, Rank, TensorSet};
+use futures_util::{FutureExt, Stream, StreamExt, future::join_all, stream};
+use railcast::{DType, Node, Rank};
 use tokio::sync::mpsc::Receiver;
 
 use super::{
     Cast,
-    files::{self, Checksums, Manifest, Piece, Reader, Window},
+    files::{self, Checksums, FileSet, Manifest, Piece, Reader, Window},
     message::{self, OUTCOME, ROOT},
-    pipeline::{self, IN_FLIGHT, Staged},
-    report::{self, Missing},
+    pipeline::{self, IN_FLIGHT},
+    replica::{Replica, Staged, Target},
+    report::{self, Missing, Summary, Tally},
+    skip,
 };
-use crate::signals::Interrupts;
+use crate::{output, signals::Interrupts};
 
-pub async fn run(cast: &Cast, interrupts: &mut Interrupts) -> Result<()> {
-    let outcomes = (1..cast.node.world_size()).map(|rank| outcome(&cast.node, rank));
-    let outcomes = join_all(outcomes);
-    let (manifest, staged) = interrupts.guard(send(cast)).await?;
+pub async fn run(
+    cast: &Cast,
+    source: &Path,
+    target: &Target,
+    json: bool,
+    interrupts: &mut Interrupts,
+) -> Result<()> {
+    let outcomes = join_all(cast.receivers().map(|rank| outcome(&cast.node, rank)));
+    let (tally, staged) = interrupts.guard(send_and_keep(cast, source, target)).await?;
     let placed = async { staged?.commit().await }.await;
     let outcomes = interrupts.guard(outcomes.map(Ok)).await;
     let mut missing: Vec<_> =
         outcomes.context("not all ranks have reported")?.into_iter().flatten().collect();
     match placed {
-        Ok(path) => cast.print_summary(&manifest, &path, Some(&missing))?,
+        Ok(path) => output::print(&Summary::new(cast, tally, &path, Some(&missing)), json)?,
         Err(error) if cast.node.world_size() == 1 => return Err(error),
         Err(error) => missing.insert(0, Missing { rank: ROOT, reason: format!("{error:#}") }),
     }
@@ -35,20 +42,30 @@ pub async fn run(cast: &Cast, interrupts: &mut Interrupts) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the source does. Trouble with our own copy is no reason to stop sending.
-async fn send(cast: &Cast) -> Result<(Arc<Manifest>, Result<Staged>)> {
-    let manifest = announce(&cast.node, &cast.args.src).await?;
-    let mut checksums = Checksums::new(manifest.clone());
-    let mut hashed = pipeline::map(read(cast, &manifest), move |window| checksums.add_to(window));
-    let broadcasts = stream::poll_fn(|cx| hashed.poll_recv(cx)).map(|window| {
-        let sent = broadcast(&cast.node, message::encode_window(&window));
-        async { anyhow::Ok((sent.await?, window?)) }
-    });
-    let mut sent = pin!(broadcasts.buffered(IN_FLIGHT));
+/// Sends the files for as long as any rank takes them. Fails if the source does.
+pub async fn send(cast: &Cast, source: &Path) -> Result<Tally> {
+    let manifest = announce(cast, source).await?;
+    let skipped = skip::decide(cast, source, &manifest, None).await?;
+    let mut sent = pin!(broadcast_windows(cast, source, &manifest, &skipped));
+    while sent.next().await.transpose()?.is_some_and(|(receivers, _)| receivers > 0) {}
+    Ok(Tally::new(&manifest, &skipped))
+}
+
+/// As [`send`], with a copy of our own. Trouble with that is no reason to stop sending.
+async fn send_and_keep(
+    cast: &Cast,
+    source: &Path,
+    target: &Target,
+) -> Result<(Tally, Result<Staged>)> {
+    let manifest = announce(cast, source).await?;
+    let mut replica = Replica::survey(target, ROOT, &manifest).await;
+    let skipped = skip::decide(cast, source, &manifest, replica.as_mut().ok()).await?;
+    let mut sent = pin!(broadcast_windows(cast, source, &manifest, &skipped));
 
     let (to_disk, windows) = pipeline::queue();
-    let staged = cast.write(windows, &manifest);
-    let progress = report::progress_bar(ROOT, &manifest);
+    let staged = replica.map(|replica| replica.write(windows, &skipped));
+    let tally = Tally::new(&manifest, &skipped);
+    let progress = report::progress_bar(ROOT, tally);
     while let Some((receivers, window)) = sent.next().await.transpose()? {
         progress.inc(window.data.byte_len() as u64);
         if to_disk.send(Ok(window)).await.is_err() && receivers == 0 {
@@ -56,45 +73,57 @@ async fn send(cast: &Cast) -> Result<(Arc<Manifest>, Result<Staged>)> {
         }
     }
     drop(to_disk);
-    Ok((manifest, staged.await?))
+    Ok((tally, async { staged?.await? }.await))
 }
 
 /// Lists the source before any rank writes, in case a destination lies within it.
-async fn announce(node: &Node, source: &Path) -> Result<Arc<Manifest>> {
-    let source = source.to_owned();
-    let mut scanned =
-        pipeline::produce(move |output| _ = output.blocking_send(files::scan(&source)));
-    let manifest = scanned.recv().await.context("the scan of the source was cut short")?;
-    broadcast(node, message::encode_manifest(&manifest)).await?;
+async fn announce(cast: &Cast, source: &Path) -> Result<Arc<Manifest>> {
+    let manifest = scan(source).await;
+    cast.broadcast(message::encode_header(manifest.as_ref())).await?;
     manifest.map(Arc::new)
 }
 
-fn read(cast: &Cast, manifest: &Arc<Manifest>) -> Receiver<Result<Window>> {
-    let (node, manifest) = (cast.node.clone(), manifest.clone());
-    let mut reader = Reader::new(cast.args.src.clone(), manifest.clone());
+pub async fn scan(source: &Path) -> Result<Manifest> {
+    let source = source.to_owned();
+    pipeline::run(move || files::scan(&source)).await
+}
+
+/// Yields each window once it has gone out, with the number of ranks that it reached.
+fn broadcast_windows(
+    cast: &Cast,
+    source: &Path,
+    manifest: &Arc<Manifest>,
+    skipped: &FileSet,
+) -> impl Stream<Item = Result<(usize, Window)>> {
+    let mut checksums = Checksums::new(manifest.clone());
+    let windows = read(&cast.node, source, manifest, skipped);
+    let mut hashed = pipeline::map(windows, move |window| checksums.add_to(window));
+    let broadcasts = stream::poll_fn(move |cx| hashed.poll_recv(cx)).map(|window| {
+        let sent = cast.broadcast(message::encode_window(&window));
+        async { Ok((sent.await?, window?)) }
+    });
+    broadcasts.buffered(IN_FLIGHT)
+}
+
+fn read(
+    node: &Node,
+    source: &Path,
+    manifest: &Arc<Manifest>,
+    skipped: &FileSet,
+) -> Receiver<Result<Window>> {
+    let (node, manifest, skipped) = (node.clone(), manifest.clone(), skipped.clone());
+    let mut reader = Reader::new(source.to_owned(), manifest.clone());
     pipeline::produce(move |output| {
         let read = |pieces: Vec<Piece>| {
             let data = node.alloc(DType::U8, &[Piece::span(&pieces)])?;
             reader.read(pieces, data)
         };
-        pipeline::feed(&output, files::plan(&manifest).map(read));
+        pipeline::feed(&output, files::plan(&manifest, &skipped).map(read));
     })
 }
 
-/// Starts a broadcast, which returns how many ranks it reached. Their outcomes explain the rest.
-fn broadcast(node: &Node, message: TensorSet) -> impl Future<Output = Result<usize>> + use<> {
-    let (sent, receivers) = (node.broadcast(ROOT, message), node.world_size() as usize - 1);
-    async move {
-        match sent.await.map_err(Error::from) {
-            Ok(_) => Ok(receivers),
-            Err(Error::Incomplete { failures, .. }) => Ok(receivers - failures.len()),
-            Err(error) => bail!(error),
-        }
-    }
-}
-
 /// Starts to listen for a rank's outcome, so that one which fails early can leave at once.
-fn outcome(node: &Node, rank: Rank) -> impl Future<Output = Option<Missing>> + use<> {
+pub fn outcome(node: &Node, rank: Rank) -> impl Future<Output = Option<Missing>> + use<> {
     let received = node.recv(rank, OUTCOME);
     async move {
         let outcome = received.await.map_err(Into::into).and_then(|sent| message::decode(&sent));

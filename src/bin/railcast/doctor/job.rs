@@ -67,7 +67,7 @@ async fn lead(node: &Node, ours: Member, args: &Args, json: bool) -> Result<()> 
             Err(error) => job.findings.push(Finding::problem(format!("no report: {error}"))),
         }
     }
-    let asked = args.settings.value("provider").map(|name| name.parse()).transpose()?;
+    let asked = args.settings.shared.value("provider").map(|name| name.parse()).transpose()?;
     job.diagnose(node.world_size(), asked.unwrap_or_default());
     if args.conformance && finding::verdict(&job.findings).is_ok() {
         let passed = job.conformance.insert(Vec::new());

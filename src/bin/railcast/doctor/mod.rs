@@ -33,7 +33,8 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
         Err(error) if is_wrong_usage(&error) => return Err(error),
         Err(error) => Some(format!("{error:#}")),
     };
-    let mut host = Host::examine(args.settings.value("libfabric").as_deref().map(AsRef::as_ref))?;
+    let mut host =
+        Host::examine(args.settings.shared.value("libfabric").as_deref().map(AsRef::as_ref))?;
     if let Some(failure) = failure.filter(|failure| !host.explains(failure)) {
         host.findings.push(Finding::problem(failure));
     }

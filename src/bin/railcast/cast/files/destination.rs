@@ -18,7 +18,7 @@ use railcast::Rank;
 use rustix::{fs::Access, io::Errno, process::geteuid};
 
 use super::{
-    Manifest,
+    Fingerprints, Manifest, held,
     manifest::{Entry, FileId},
     modify, set_mode,
     staging::{self, Staging},
@@ -27,7 +27,7 @@ use super::{
 pub struct Destination {
     /// Absolute. Symbolic links are followed on the way here, and never from here on.
     pub path: PathBuf,
-    pub(super) manifest: Arc<Manifest>,
+    pub manifest: Arc<Manifest>,
     /// Whether to flush the copy to disk.
     pub(super) sync: bool,
 }
@@ -57,7 +57,7 @@ impl Destination {
 
     /// Looks for anything that would stop an installation halfway.
     pub(super) fn check(&self) -> Result<()> {
-        self.manifest.walk(|entry| {
+        self.manifest.walk(|_, entry| {
             let path = entry.under(&self.path);
             self.check_entry(entry, &path).with_context(|| format!("cannot write {path:?}"))
         })
@@ -99,15 +99,22 @@ impl Destination {
         staging.with_context(|| format!("cannot write {:?}", self.path))
     }
 
-    /// Moves the tree at `copy` into place. A directory that is new here takes a single rename.
-    pub(super) fn install(&self, copy: &Path) -> Result<()> {
+    /// Moves the tree at `copy` into place, around the `held` files that it lacks. A directory that
+    /// is new here takes a single rename.
+    pub(super) fn install(&self, copy: &Path, held: &Fingerprints) -> Result<()> {
         // The transfer may have taken a long time.
         self.check()?;
+        for (&index, fingerprint) in held {
+            self.keep(index, |path, entry| fingerprint.confirm(path, entry))?;
+        }
         let new_parents: Vec<_> =
             self.path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
-        let is_new = self.merge(copy).inspect_err(|_| {
+        let is_new = self.merge(copy, held).inspect_err(|_| {
             new_parents.iter().for_each(|dir| _ = fs::remove_dir(dir));
         })?;
+        for &index in held.keys() {
+            self.keep(index, |path, entry| held::adopt(path, entry, self.sync))?;
+        }
         for entry in self.manifest.entries.iter().rev().filter(|entry| entry.is_dir()) {
             let path = entry.under(&self.path);
             // The user's own directory, which may be /tmp, keeps its mode.
@@ -120,13 +127,23 @@ impl Destination {
         Ok(())
     }
 
+    /// Takes a `step` with a held file, and names the file if that fails.
+    fn keep(&self, index: usize, step: impl FnOnce(&Path, &Entry) -> Result<()>) -> Result<()> {
+        let entry = &self.manifest.entries[index];
+        let path = entry.under(&self.path);
+        step(&path, entry).with_context(|| format!("cannot keep {path:?}"))
+    }
+
     /// Returns whether the whole copy went in one rename.
-    fn merge(&self, copy: &Path) -> Result<bool> {
+    fn merge(&self, copy: &Path, held: &Fingerprints) -> Result<bool> {
         if let Some(parent) = self.path.parent() {
             fs::create_dir_all(parent).with_context(|| format!("cannot create {parent:?}"))?;
         }
         let mut is_whole = true;
-        self.manifest.walk(|entry| {
+        self.manifest.walk(|index, entry| {
+            if held.contains_key(&index) {
+                return Ok(false);
+            }
             let (from, to) = (entry.under(copy), entry.under(&self.path));
             let must_merge = || entry.is_dir() && to.symlink_metadata().is_ok_and(|to| to.is_dir());
             if !must_merge() {

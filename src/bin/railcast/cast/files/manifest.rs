@@ -77,10 +77,12 @@ impl Manifest {
     }
 
     /// Visits entries in order, passing over what is inside any for which `enter` returns false.
-    pub fn walk(&self, mut enter: impl FnMut(&Entry) -> Result<bool>) -> Result<()> {
+    pub fn walk(&self, mut enter: impl FnMut(usize, &Entry) -> Result<bool>) -> Result<()> {
         let mut passed = None;
-        for entry in &self.entries {
-            if !passed.is_some_and(|passed| entry.path().starts_with(passed)) && !enter(entry)? {
+        for (index, entry) in self.entries.iter().enumerate() {
+            if !passed.is_some_and(|passed| entry.path().starts_with(passed))
+                && !enter(index, entry)?
+            {
                 passed = Some(entry.path());
             }
         }
@@ -113,6 +115,10 @@ impl Entry {
     /// A copy has another owner, so it must not run with its owner's or group's rights.
     pub fn permissions(&self) -> u32 {
         self.mode & if self.is_dir() { 0o3777 } else { 0o777 }
+    }
+
+    pub fn has_permissions_of(&self, found: &Metadata) -> bool {
+        found.mode() & 0o7777 == self.permissions()
     }
 }
 

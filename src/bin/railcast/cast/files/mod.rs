@@ -2,6 +2,7 @@
 
 mod checksum;
 mod destination;
+mod held;
 mod manifest;
 mod read;
 mod scan;
@@ -20,6 +21,7 @@ use std::{
 
 pub use checksum::Checksums;
 pub use destination::Destination;
+pub use held::{FileSet, Fingerprints, candidates, fingerprint};
 pub use manifest::Manifest;
 pub use read::Reader;
 pub use scan::scan;

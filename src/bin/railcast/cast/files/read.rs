@@ -14,7 +14,7 @@ use railcast::Tensor;
 
 use super::{Manifest, Piece, Window};
 
-const CHANGED: &str = "it changed during the cast";
+pub(super) const CHANGED: &str = "it changed during the cast";
 
 /// Must be given the pieces of every window, in order.
 pub struct Reader {
@@ -57,7 +57,7 @@ impl Reader {
     }
 }
 
-fn open(path: &Path) -> Result<(File, SystemTime)> {
+pub(super) fn open(path: &Path) -> Result<(File, SystemTime)> {
     // Opening would otherwise wait for ever on a pipe that has taken the file's place.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let metadata = file.metadata()?;

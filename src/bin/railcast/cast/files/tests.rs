@@ -29,7 +29,7 @@ fn windows(manifest: &Manifest) -> Vec<Window> {
         let data = vec![0u8; Piece::span(&pieces)].into();
         Window { pieces, data, checksums: Vec::new() }
     };
-    plan(manifest).map(zeros).collect()
+    plan(manifest, &FileSet::new()).map(zeros).collect()
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn windows_cover_every_entry_within_their_limits() {
         entry.kind = Kind::File { len: [0, 1, full - 1, full, 3 * full][random.usize(..5)] };
     }
     let (mut lens, mut len) = (Vec::new(), 0);
-    for pieces in plan(&manifest) {
+    for pieces in plan(&manifest, &FileSet::new()) {
         assert!(pieces.len() <= window::MAX_PIECES && Piece::span(&pieces) <= window::MAX_BYTES);
         assert!(pieces.windows(2).all(|pair| pair[0].bytes.end == pair[1].bytes.start));
         for piece in pieces {
@@ -96,10 +96,25 @@ fn an_unfinished_copy_is_never_installed() {
     let paths: Vec<_> = ["/"].into_iter().chain(names.iter().map(String::as_str)).collect();
     let manifest = Arc::new(manifest(&paths));
     let destination = Destination::new(&dir.path().join("a/b"), 0, manifest.clone(), false);
-    let mut writer = Writer::new(destination.unwrap()).unwrap();
+    let mut writer = Writer::new(destination.unwrap(), Fingerprints::new()).unwrap();
     writer.write(&windows(&manifest)[0]).unwrap();
     assert!(writer.commit().is_err());
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
+}
+
+#[test]
+fn a_held_file_must_keep_its_contents_until_the_commit() {
+    for (replacement, is_kept) in [("a", true), ("b", false)] {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, other) = (dir.path().join("held"), dir.path().join("other"));
+        let manifest = Arc::new(manifest(&[""]));
+        fs::write(&path, "a").unwrap();
+        let held = fingerprint(&manifest, &path, &candidates(&manifest, &path).unwrap());
+        let writer = Writer::new(Destination::new(&path, 0, manifest, false).unwrap(), held);
+        fs::write(&other, replacement).unwrap();
+        fs::rename(other, path).unwrap();
+        assert_eq!(writer.unwrap().commit().is_ok(), is_kept);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::{iter, ops::Range};
 
 use railcast::Tensor;
 
-use super::{Manifest, manifest::Entry};
+use super::{FileSet, Manifest, manifest::Entry};
 
 /// Large enough to hide a broadcast's fixed cost. A rank holds about ten windows at once, and
 /// over shared memory those of its neighbours count as resident too.
@@ -39,12 +39,16 @@ impl Piece {
     }
 }
 
-/// The pieces of each window in turn.
-pub fn plan(manifest: &Manifest) -> impl Iterator<Item = Vec<Piece>> {
+/// The pieces of each window in turn. `skipped` files have none.
+pub fn plan(manifest: &Manifest, skipped: &FileSet) -> impl Iterator<Item = Vec<Piece>> {
     let (mut entry, mut offset) = (0, 0);
     iter::from_fn(move || {
         let (mut pieces, mut filled) = (Vec::new(), 0);
         while entry < manifest.entries.len() && filled < MAX_BYTES && pieces.len() < MAX_PIECES {
+            if skipped.contains(&entry) {
+                entry += 1;
+                continue;
+            }
             let left = manifest.entries[entry].len() - offset;
             let len = left.min((MAX_BYTES - filled) as u64);
             let (bytes, is_last) = (filled..filled + len as usize, len == left);

@@ -11,11 +11,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Destination, Window, manifest::Entry, staging::Staging};
+use super::{Destination, Fingerprints, Window, manifest::Entry, staging::Staging};
 
 /// Must be given every window, in order. Dropping it leaves the destination as it was.
 pub struct Writer {
     destination: Destination,
+    /// The files that are in place already, and in no window.
+    held: Fingerprints,
     /// The file that the last window ended in. Closed before its directory is removed.
     open: Option<File>,
     staging: Staging,
@@ -23,9 +25,15 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(destination: Destination) -> Result<Self> {
+    pub fn new(destination: Destination, held: Fingerprints) -> Result<Self> {
         destination.check()?;
-        Ok(Self { staging: destination.stage()?, destination, open: None, entries_written: 0 })
+        Ok(Self {
+            staging: destination.stage()?,
+            destination,
+            held,
+            open: None,
+            entries_written: 0,
+        })
     }
 
     pub fn write(&mut self, window: &Window) -> Result<()> {
@@ -42,9 +50,10 @@ impl Writer {
 
     /// Moves the finished copy into place.
     pub fn commit(self) -> Result<()> {
-        let is_complete = self.entries_written == self.destination.manifest.entries.len();
+        let is_complete =
+            self.entries_written + self.held.len() == self.destination.manifest.entries.len();
         ensure!(is_complete, "the stream ended before the last file");
-        self.destination.install(&self.staging.copy())
+        self.destination.install(&self.staging.copy(), &self.held)
     }
 
     fn write_piece(&mut self, entry: &Entry, bytes: &[u8], is_last: bool) -> io::Result<()> {

@@ -1,0 +1,45 @@
+//! `railcast fetch`: joins a server's job, and is a receiver in the cast to its batch.
+
+use anyhow::{Context, Result, anyhow};
+use railcast::Node;
+use rustix::process::Signal;
+
+use super::{
+    Cast,
+    message::{self, BATCH, Fetcher, REQUEST, ROOT},
+    receiver,
+    replica::Target,
+};
+use crate::{
+    settings::Settings,
+    signals::{self, Interrupts},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub async fn run(Args { target, settings }: Args, json: bool) -> Result<()> {
+    // Caught, a limit on file size is an error like a full disk. Otherwise it kills.
+    let _caught = signals::catch(Signal::XFSZ)?;
+    let mut interrupts = Interrupts::catch()?;
+    let node = interrupts.guard(async { Ok(settings.config()?.join_late().await?) }).await?;
+    let cast = interrupts.guard(join_batch(&node)).await?;
+    receiver::run(&cast, &target, json, &mut interrupts).await
+}
+
+async fn join_batch(node: &Node) -> Result<Cast> {
+    node.send(ROOT, REQUEST, &message::encode(Ok(&Fetcher::of(node)))).await?;
+    let batch = node.recv(ROOT, BATCH).await.context("the server has gone")?;
+    let batch: Vec<Fetcher> = message::decode(&batch)?.map_err(|reason| anyhow!(reason))?;
+    // News of a later fetcher may still be on its way, and of one that died before we joined
+    // there will be none.
+    for other in batch.iter().filter(|fetcher| fetcher.rank != node.rank()) {
+        node.connect(&other.address)?;
+    }
+    Cast::among(node, batch.iter().map(|fetcher| fetcher.rank).chain([ROOT]))
+}

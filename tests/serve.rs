@@ -1,0 +1,151 @@
+//! `railcast serve` and `railcast fetch`.
+
+#![cfg(feature = "cli")]
+
+mod command;
+
+use std::net::Ipv4Addr;
+
+use command::{Process, railcast, run, tree::Tree, wait_until};
+use rustix::process::Signal;
+use serde_json::Value;
+use tokio::net::TcpSocket;
+
+/// Takes long enough to be disturbed halfway.
+const LARGE: u64 = 256 << 20;
+
+/// A source at `src`, and a port to serve it at.
+struct Site {
+    dir: Tree,
+    port: TcpSocket,
+}
+
+impl Site {
+    fn new() -> Self {
+        let (dir, port) = (Tree::new(), TcpSocket::new_v4().unwrap());
+        port.set_reuseaddr(true).unwrap();
+        port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        dir.file("src/weights", 5_000_000);
+        dir.file("src/sub/config", 100);
+        Self { dir, port }
+    }
+
+    fn start(&self, arguments: &str) -> Process {
+        let addr = self.port.local_addr().unwrap();
+        let arguments = format!("{arguments} --json --addr {addr} --token test");
+        Process::start(&mut railcast(&self.dir, &arguments))
+    }
+
+    /// Returns the bytes sent and skipped.
+    fn fetch(&self, dest: &str) -> [Value; 2] {
+        self.finish(self.start(&format!("fetch {dest}")), dest)
+    }
+
+    fn finish(&self, fetcher: Process, dest: &str) -> [Value; 2] {
+        let result: Value = fetcher.wait().succeeded().stdout.parse().unwrap();
+        assert_eq!(self.dir.snapshot(dest), self.dir.snapshot("src"));
+        ["bytes_sent", "bytes_skipped"].map(|field| result[field].clone())
+    }
+
+    fn wait_for_staging(&self, fetchers: usize) {
+        wait_until("the fetchers are writing", || self.dir.staging().len() == fetchers);
+    }
+}
+
+/// How many of the server's first `count` lines are of failures.
+fn failures(server: &Process, count: usize) -> usize {
+    let results = server.lines(count).into_iter().map(|line| line.parse::<Value>().unwrap());
+    results.filter(|result| result["error"].is_string()).count()
+}
+
+#[test]
+fn a_crowd_may_come_before_the_server_which_stops_on_a_signal() {
+    for signal in [Signal::INT, Signal::TERM] {
+        let site = Site::new();
+        let fetchers =
+            ["a", "b", "c", "d"].map(|dest| (site.start(&format!("fetch {dest}")), dest));
+        let server = site.start("serve src");
+        for (fetcher, dest) in fetchers {
+            assert_eq!(site.finish(fetcher, dest), [5_000_100, 0]);
+        }
+        assert_eq!(failures(&server, 4), 0);
+        server.signal(signal);
+        assert_eq!(server.wait().succeeded().stdout.lines().count(), 4);
+    }
+}
+
+#[test]
+fn a_later_fetch_gets_only_what_has_changed() {
+    let site = Site::new();
+    let _server = site.start("serve src");
+    assert_eq!(site.fetch("out"), [5_000_100, 0]);
+    assert_eq!(site.fetch("out"), [0, 5_000_100]);
+    site.dir.file("src/sub/config", 100);
+    site.dir.file("src/new", 7);
+    assert_eq!(site.fetch("out"), [107, 5_000_000]);
+}
+
+#[test]
+fn a_killed_fetcher_stops_neither_its_batch_nor_the_server() {
+    let site = Site::new();
+    site.dir.sparse("src/large", LARGE);
+    let server = site.start("serve src");
+    let [victim, survivor] = ["fetch a", "fetch b"].map(|command| site.start(command));
+    site.wait_for_staging(2);
+    victim.signal(Signal::KILL);
+    victim.wait();
+    site.finish(survivor, "b");
+    assert_eq!(failures(&server, 2), 1);
+    assert!(!site.dir.join("a").exists());
+
+    site.fetch("a");
+    assert!(site.dir.staging().is_empty());
+}
+
+#[test]
+fn a_frozen_fetcher_holds_up_no_later_batch() {
+    let site = Site::new();
+    site.dir.sparse("src/large", LARGE);
+    let server = site.start("serve src --peer-timeout 1000");
+    let frozen = site.start("fetch a --peer-timeout 1000");
+    site.wait_for_staging(1);
+    frozen.signal(Signal::STOP);
+    site.finish(site.start("fetch b --peer-timeout 1000"), "b");
+    assert!(!site.dir.join("a").exists());
+    frozen.signal(Signal::CONT);
+    site.finish(frozen, "a");
+    assert_eq!(failures(&server, 2), 0);
+}
+
+#[test]
+fn a_killed_server_fails_the_fetch_and_leaves_nothing() {
+    let site = Site::new();
+    site.dir.sparse("src/large", 4 * LARGE);
+    let [server, fetcher] = ["serve src", "fetch out"].map(|command| site.start(command));
+    site.wait_for_staging(1);
+    server.signal(Signal::KILL);
+    fetcher.wait().exited(1, &["rank 0"]);
+    assert!(!site.dir.join("out").exists() && site.dir.staging().is_empty());
+}
+
+#[test]
+fn the_server_outlasts_a_bad_source_and_a_bad_dest() {
+    let site = Site::new();
+    let server = site.start("serve src");
+    site.fetch("a");
+    site.dir.link("src/lost", "gone");
+    site.start("fetch b").wait().exited(1, &["symbolic link \"src/lost\""]);
+    std::fs::remove_file(site.dir.join("src/lost")).unwrap();
+    site.start("fetch a/weights").wait().exited(1, &["it is a file"]);
+    site.fetch("b");
+    assert_eq!(failures(&server, 4), 2);
+}
+
+#[test]
+fn mistakes_show_at_once() {
+    let site = Site::new();
+    site.start("serve absent").wait().exited(1, &["cannot read \"absent\""]);
+    for command in ["serve src", "fetch out"] {
+        run(&mut railcast(&site.dir, command)).exited(2, &["RAILCAST_ADDR"]);
+    }
+}
