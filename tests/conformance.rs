@@ -1,6 +1,4 @@
-//! The conformance suite, on real processes and real providers. It has field cases 7 (empty
-//! tensors), 10 (remapped memory), 12 (a mismatched receiver), 13 (views), 16 (layouts) and 18
-//! (retries).
+//! The conformance suite, on real processes and real providers.
 
 #[path = "../src/bin/railcast/conformance/mod.rs"]
 mod conformance;

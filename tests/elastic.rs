@@ -62,7 +62,6 @@ async fn latecomers_get_ranks_of_their_own_and_fetch_what_was_published() {
     }
 }
 
-/// Field case 4.
 #[tokio::test]
 async fn a_rank_returns_as_a_new_process_and_what_was_old_is_stale() {
     for provider in providers() {

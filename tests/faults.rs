@@ -39,7 +39,6 @@ fn assert_lost<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, rank: Ra
     assert!(matches!(result, Err(Error::PeerLost { peer, .. }) if peer == rank), "{result:?}");
 }
 
-/// Field case 1.
 #[test]
 fn a_peer_lost_with_our_queue_full_fails_every_operation_on_it_and_no_other() {
     Job::of(3).rounds(2).victim(|_| Some(1)).run(async |node| {
@@ -72,7 +71,6 @@ fn a_peer_lost_with_our_queue_full_fails_every_operation_on_it_and_no_other() {
     });
 }
 
-/// Field case 6.
 #[test]
 fn a_tensor_of_more_than_4_gib_arrives() {
     const LEN: usize = (4 << 30) + 3;
@@ -93,7 +91,6 @@ fn a_tensor_of_more_than_4_gib_arrives() {
     });
 }
 
-/// Field case 15.
 #[test]
 fn a_busy_peer_is_alive_and_its_memory_stays_readable() {
     Job::of(2).run(async |node| {
@@ -238,7 +235,7 @@ fn a_tensor_lost_with_its_sender_is_reported_in_its_turn() {
     });
 }
 
-/// Field case 3: the sender freezes with reads outstanding, is given up on, and then wakes.
+/// The sender freezes with reads outstanding, is given up on, and then wakes.
 #[test]
 fn a_peer_that_wakes_cannot_touch_memory_that_was_handed_back() {
     let len = scaled(64 * MIB);
@@ -268,7 +265,6 @@ fn a_peer_that_wakes_cannot_touch_memory_that_was_handed_back() {
     });
 }
 
-/// Field case 2.
 #[test]
 fn a_broadcast_finishes_on_the_survivors_of_a_relay() {
     Job::of(4).rounds(2).victim(|_| Some(1)).run(async |node| {
@@ -337,7 +333,6 @@ fn a_broadcast_whose_root_is_lost_fails_everywhere() {
     });
 }
 
-/// Field case 4, with a kill.
 #[test]
 fn a_rank_that_is_killed_and_restarted_returns_as_a_new_process() {
     Job::of(2).elastic().victim(|_| Some(1)).run(async |node| {
@@ -346,8 +341,7 @@ fn a_rank_that_is_killed_and_restarted_returns_as_a_new_process() {
             node.send(0, "handle", &region.handle().to_bytes().into()).await?;
             node.recv(0, "go on").await?;
             if round() == 0 {
-                let _successor = ranks::start_successor();
-                die_or_freeze();
+                ranks::restart();
             }
             return Ok(());
         }
@@ -365,7 +359,6 @@ fn a_rank_that_is_killed_and_restarted_returns_as_a_new_process() {
     });
 }
 
-/// Field case 9.
 #[test]
 fn a_fork_during_a_transfer_harms_neither_side() {
     Job::of(2).run(async |node| {

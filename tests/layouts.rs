@@ -1,4 +1,4 @@
-//! Field case 16, as a property: however many ranks take part in a broadcast, however each
+//! A seeded property test: however many ranks take part in a broadcast, however each
 //! describes the data, and whatever plan its size gets, all end with the root's values.
 
 mod ranks;

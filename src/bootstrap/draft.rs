@@ -167,6 +167,22 @@ impl Draft {
     }
 }
 
+/// libfabric connects only endpoints with equal buffers, whose size depends on the host.
+pub(super) fn check_buffers(first: &Member, rank: Rank, other: &Member) -> Result<()> {
+    let size = |member: &Member| {
+        Some(member.rails.iter().find(|card| card.provider != Provider::Shm)?.max_message)
+    };
+    match size(first).zip(size(other)) {
+        Some((first, other)) if first != other => Err(Error::Unavailable(format!(
+            "libfabric's buffers hold {first} bytes on rank 0 but {other} on rank {rank}, as they \
+             shrink where there is a verbs device and little locked memory; give every rank \
+             `ulimit -l unlimited`, or set FI_OFI_RXM_BUFFER_SIZE={} for all",
+            first.min(other)
+        ))),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn card(rail: &dyn Rail, report: &RailReport) -> RailCard {
     RailCard {
         provider: report.provider,

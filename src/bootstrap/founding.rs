@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use topology::Peer;
 
 use super::{
-    draft::{Draft, Survey},
+    draft::{Draft, Survey, check_buffers},
     rounds::{Ends, Rounds},
 };
 use crate::{Error, Provider, Rank, Result, config::Settings, protocol::Roster, rail::ShmRail};
@@ -81,7 +81,9 @@ pub(super) async fn join(
             .await?;
     }
     let members = rounds.conclude(draft.member(outward_ip(all, ours))).await?;
-    Roster::new(settings.rank, (0..).zip(members))
+    let roster = Roster::new(settings.rank, (0..).zip(members))?;
+    roster.iter().try_for_each(|(rank, member)| check_buffers(roster.member(0), rank, member))?;
+    Ok(roster)
 }
 
 /// Ranks are neighbours when they can really connect. Hostnames say nothing about that: two hosts

@@ -2,7 +2,10 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use super::{draft::Draft, rounds::Rounds};
+use super::{
+    draft::{Draft, check_buffers},
+    rounds::Rounds,
+};
 use crate::{
     Error, Provider, Rank, Result,
     protocol::{Member, Roster},
@@ -50,6 +53,7 @@ pub(super) async fn join(
         }
     }
     let ours = draft.member(ip);
+    members.first().map_or(Ok(()), |(_, first)| check_buffers(first, settings.rank, &ours))?;
     rounds.enrol(&ours).await?;
     members.push((settings.rank, ours));
     Roster::new(settings.rank, members)

@@ -98,7 +98,7 @@ impl Rails {
 
 /// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
 fn at_far_end(roster: &Roster, route: Route, why: &str) -> String {
-    format!("{}: {why}", roster.member(route.peer).rails[usize::from(route.theirs)].label)
+    format!("{}: {why}", roster.far_end(route))
 }
 
 impl Wire for Rails {

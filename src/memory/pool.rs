@@ -133,7 +133,12 @@ impl Pool {
     fn map(&self, len: usize) -> io::Result<Memory> {
         #[cfg(target_os = "linux")]
         if self.options.shareable {
-            return Memory::shareable(len);
+            match Memory::shareable(len) {
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                    tracing::info!("using private memory, which neighbours read slowly: {error}");
+                }
+                mapped => return mapped,
+            }
         }
         let map = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
         // Refused where the system has huge pages off, which costs only speed.

@@ -24,6 +24,12 @@ const COLLAPSE_PATIENCE: Duration = Duration::from_millis(100);
 
 /// An anonymous file whose size nobody can change under those who map it.
 pub(crate) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
+    // The limit holds for memory files too, and passing it raises a signal that kills.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if limit.is_some_and(|limit| len as u64 > limit) {
+        let why = format!("{len} bytes of shared memory would pass the limit of `ulimit -f`");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
     let file = fs::memfd_create("railcast", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

@@ -1,6 +1,9 @@
 //! The ordered, acknowledged stream of frames to one peer, and whether that peer is alive.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     Refusal, Roster, Route, Wire,
@@ -194,8 +197,8 @@ impl Link {
         }
     }
 
-    /// Lets `elapsed` pass, and fails if the peer has been silent for too long.
-    pub fn tick(&mut self, elapsed: Duration, timing: Timing) -> Result<(), Duration> {
+    /// Lets `elapsed` pass, and fails if the peer or a path has been silent for too long.
+    pub fn tick(&mut self, elapsed: Duration, timing: Timing, roster: &Roster) -> Result<(), Loss> {
         self.silence += elapsed;
         self.quiet += elapsed;
         self.since_probe += elapsed;
@@ -206,7 +209,16 @@ impl Link {
             return Ok(());
         }
         if self.silence >= timing.peer_timeout {
-            return Err(timing.peer_timeout);
+            let tried =
+                BTreeSet::from_iter(self.paths.tried().map(|path| roster.far_end(path.route)));
+            return Err(match self.paths.up().next() {
+                Some(_) => Loss::Silent(timing.peer_timeout),
+                None => Loss::Unreachable(Vec::from_iter(tried).join(", ")),
+            });
+        }
+        if let Some(route) = self.paths.tick(elapsed, timing.peer_timeout) {
+            let (rail, after) = (roster.far_end(route), timing.peer_timeout);
+            return Err(Loss::Disconnected(format!("{rail}: no read completed for {after:?}")));
         }
         if self.quiet >= timing.heartbeat || self.told != self.header.ack {
             self.owe(Kind::Ack);
@@ -225,7 +237,7 @@ impl Link {
         self.paths.all.iter_mut().for_each(|path| path.owed = None);
         match cause {
             Loss::Left => self.owe(Kind::Ack),
-            Loss::Silent(_) | Loss::Protocol(_) => self.owe(Kind::Reset),
+            Loss::Silent(_) | Loss::Disconnected(_) | Loss::Protocol(_) => self.owe(Kind::Reset),
             _ => {}
         }
         (self.lost, self.is_newly_lost) = (Some(cause), true);

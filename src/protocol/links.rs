@@ -112,16 +112,9 @@ impl Links {
         self.last_tick = now;
         let (timing, roster) = (self.timing, self.roster.clone());
         for peer in Vec::from_iter(self.links.keys().copied()) {
-            let link = self.open(peer);
-            let Err(silence) = link.tick(elapsed, timing) else { continue };
-            let cause = if link.paths.up().next().is_some() {
-                Loss::Silent(silence)
-            } else {
-                let rails = (0..).zip(&roster.member(peer).rails);
-                let tried = rails.filter(|(i, _)| link.paths.tried().any(|p| p.route.theirs == *i));
-                Loss::Unreachable(Vec::from_iter(tried.map(|(_, card)| &*card.label)).join(", "))
-            };
-            self.lose(peer, cause);
+            if let Err(cause) = self.open(peer).tick(elapsed, timing, &roster) {
+                self.lose(peer, cause);
+            }
         }
         true
     }

@@ -18,6 +18,7 @@ mod inbox;
 mod keyed;
 mod link;
 mod links;
+mod load;
 mod manifest;
 mod ops;
 mod outbox;

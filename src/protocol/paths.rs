@@ -5,8 +5,11 @@
 
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
-use super::{RailCard, Roster, Route, header::Kind};
+use super::{RailCard, Roster, Route, header::Kind, load::Load};
 use crate::{Provider, Rank};
+
+/// Once the peer has been reached, a probe that a rail has refused for this long is given up.
+const HOPELESS: Duration = Duration::from_secs(3);
 
 pub(super) struct Path {
     pub route: Route,
@@ -18,6 +21,7 @@ pub(super) struct Path {
     /// A message of only a header that has yet to go this way.
     pub owed: Option<Kind>,
     pub backoff: Backoff,
+    pub load: Load,
 }
 
 /// Every possible path to one peer, the likeliest first.
@@ -47,6 +51,7 @@ impl Paths {
             is_tried: false,
             owed: None,
             backoff: Backoff::default(),
+            load: Load::default(),
         };
         let mut paths = Self { all: pairs.into_iter().map(path).collect(), control: None };
         paths.try_more();
@@ -87,6 +92,25 @@ impl Paths {
         Some(&mut self.all[self.control?])
     }
 
+    pub fn load(&mut self, route: Route) -> &mut Load {
+        let path = self.all.iter_mut().find(|path| path.route == route);
+        &mut path.expect("reads go by known paths").load
+    }
+
+    /// Lets `elapsed` pass, and returns a path whose reads have stalled for `patience`. Heartbeats
+    /// take only one path, and say nothing of the others.
+    pub fn tick(&mut self, elapsed: Duration, patience: Duration) -> Option<Route> {
+        let has_several = self.up().count() > 1;
+        let mut stalled = None;
+        for path in &mut self.all {
+            if self.control.is_some() && !path.is_up && path.backoff.waited() > HOPELESS {
+                path.owed = None;
+            }
+            stalled = stalled.or((path.load.tick(elapsed) >= patience).then_some(path.route));
+        }
+        stalled.filter(|_| has_several)
+    }
+
     pub fn up(&self) -> impl Iterator<Item = &Path> {
         self.all.iter().filter(|path| path.is_up)
     }
@@ -121,6 +145,10 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
+    fn waited(&self) -> Duration {
+        self.busy_since.map_or(Duration::ZERO, |since| self.retry_at - since)
+    }
+
     pub fn refused(&mut self, now: Duration) {
         let waited = now.saturating_sub(*self.busy_since.get_or_insert(now));
         self.retry_at = now + (waited / 8).min(Duration::from_millis(100));

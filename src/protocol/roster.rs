@@ -4,6 +4,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::Route;
 use crate::{Error, Provider, Rank, Result, limits};
 
 /// The members of the job that one of them knows of. It is replaced whole when another comes.
@@ -90,6 +91,11 @@ impl Roster {
 
     pub fn are_neighbours(&self, a: Rank, b: Rank) -> bool {
         self.member(a).neighbourhood == self.member(b).neighbourhood
+    }
+
+    /// The peer's rail on `route`, as a person would name it.
+    pub fn far_end(&self, route: Route) -> &str {
+        &self.member(route.peer).rails[usize::from(route.theirs)].label
     }
 
     /// What every message from `from` to `to` carries, and no stranger's or earlier job's does.

@@ -55,7 +55,7 @@ impl Job {
         Self { victim, ..self }
     }
 
-    /// Lets ranks return. Each can then start its own successor with [`start_successor`].
+    /// Lets ranks [`restart`].
     pub fn elastic(self) -> Self {
         Self { is_elastic: true, ..self }
     }
@@ -127,10 +127,13 @@ pub fn round() -> u32 {
     env::var(ROUND).unwrap().parse().unwrap()
 }
 
-/// Starts this process again, as a supervisor would. The successor must end by itself.
-pub fn start_successor() -> Child {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(env::args_os().skip(1)).env(ROUND, (round() + 1).to_string()).spawn().unwrap()
+/// Kills this rank, and starts it again in the next round. The successor must end by itself.
+pub fn restart() -> ! {
+    let mut successor = Command::new(env::current_exe().unwrap());
+    successor.args(env::args_os().skip(1)).env(ROUND, (round() + 1).to_string());
+    let _successor = Process(successor.spawn().unwrap());
+    signal_self(Signal::KILL);
+    unreachable!("the process has been killed")
 }
 
 /// Ends this rank as a success, running no destructor.

@@ -15,13 +15,14 @@ fn invented_machines() {
     }
 }
 
-/// Files of real machines belong to other projects, so they are kept beside the checkout.
+/// Files of real machines belong to other projects, so a variable says where they are.
 #[test]
 fn real_machines() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/topologies");
-    let Ok(entries) = folder.read_dir() else {
-        return eprintln!("skipped: there is no {}", folder.display());
+    let Some(folder) = std::env::var_os("RAILCAST_TEST_TOPOLOGIES") else {
+        return eprintln!("skipped: RAILCAST_TEST_TOPOLOGIES names no folder of hwloc XML");
     };
+    let folder = Path::new(&folder);
+    let entries = folder.read_dir().unwrap();
     let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "xml"));
     assert!(!paths.is_empty(), "{} holds no machine", folder.display());

@@ -9,18 +9,14 @@ use super::{Notice, Transfer, Transfers};
 use crate::{
     Loss, Rank,
     protocol::{
-        Map, Refusal, Remote, Route, Wire,
+        Refusal, Remote, Route, Wire,
         frame::{Descriptor, Frame, TransferId, Violation},
         links::Links,
+        load::CHUNKS_IN_FLIGHT,
         paths::Path,
     },
 };
 
-/// A path has at most this many of its largest chunks in flight. Each chunk goes to the path with
-/// the least in flight, so a slower path takes less of the work without being measured.
-const CHUNKS_IN_FLIGHT: usize = 4;
-/// And at most this many reads, however small, so that many peers fit in one rail's queue.
-const READS_IN_FLIGHT: usize = 32;
 /// Striping cuts no finer than this: below it, a read costs more than a second path saves.
 const MIN_STRIPE: usize = 128 << 10;
 
@@ -44,13 +40,6 @@ pub(super) struct Read {
     id: TransferId,
     pub route: Route,
     range: Range<usize>,
-}
-
-/// What is in flight on one path.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Load {
-    bytes: usize,
-    reads: usize,
 }
 
 impl Transfers {
@@ -127,8 +116,7 @@ impl Transfers {
             return;
         };
         links.open(route.peer).note_life();
-        let load = self.loads.entry(route).or_default();
-        *load = Load { bytes: load.bytes - range.len(), reads: load.reads - 1 };
+        self.untimed.push((route, range.len()));
         let source = self.table.get_mut(&id).and_then(|t| t.sources.get_mut(&route.peer));
         source.expect("a source outlives its reads").reads -= 1;
         self.arrived(route.peer, id, range, links);
@@ -145,7 +133,13 @@ impl Transfers {
         }
     }
 
-    pub(super) fn start_reads(&mut self, peer: Rank, links: &mut Links, wire: &mut impl Wire) {
+    pub(super) fn start_reads(
+        &mut self,
+        peer: Rank,
+        now: Duration,
+        links: &mut Links,
+        wire: &mut impl Wire,
+    ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
         while let Some(grant) = lane.grants.front_mut() {
             let (id, rest) = (grant.id, grant.next..grant.range.end);
@@ -165,16 +159,20 @@ impl Transfers {
                 lane.grants.pop_front();
                 continue;
             }
-            let Some((path, remote)) = least_loaded(usable(), &self.loads) else { return };
             // With several paths, chunks shrink toward the end, so that all finish together.
             let share = if stripes > 1 { rest.len() / (CHUNKS_IN_FLIGHT * stripes) } else { chunk };
-            let len = share.max(MIN_STRIPE).min(chunk).min(path.max_chunk).min(rest.len());
+            let len = share.max(MIN_STRIPE).min(chunk).min(rest.len());
+            let best = if stripes > 1 { soonest(usable(), len, now) } else { usable().next() };
+            let Some((path, remote)) = best.filter(|(path, _)| path.load.has_room(path.max_chunk))
+            else {
+                return;
+            };
+            let len = len.min(path.max_chunk);
             let (route, range) = (path.route, rest.start..rest.start + len);
             let span = payload.span(range.clone()).expect("a part of a span");
             let read = self.reads.insert(Read { id, route, range });
             let Err(refusal) = wire.read(route, remote, &span, read.data().as_ffi()) else {
-                let load = self.loads.entry(route).or_default();
-                *load = Load { bytes: load.bytes + len, reads: load.reads + 1 };
+                link.paths.load(route).start(len, now);
                 source.reads += 1;
                 grant.next += len;
                 continue;
@@ -189,15 +187,15 @@ impl Transfers {
     }
 }
 
-fn least_loaded<'a>(
+/// The path that would have `len` more bytes soonest. If that one is full it is worth waiting for,
+/// so a slower path takes only as much of the work as it can finish in the same time.
+fn soonest<'a>(
     paths: impl Iterator<Item = (&'a Path, Remote)>,
-    loads: &Map<Route, Load>,
+    len: usize,
+    now: Duration,
 ) -> Option<(&'a Path, Remote)> {
-    let load = |path: &Path| loads.get(&path.route).copied().unwrap_or_default();
-    let has_room = |path: &Path| {
-        load(path).bytes < CHUNKS_IN_FLIGHT * path.max_chunk && load(path).reads < READS_IN_FLIGHT
-    };
-    paths.filter(|(path, _)| has_room(path)).min_by_key(|(path, _)| load(path).bytes)
+    let estimated = paths.filter_map(|choice| Some((choice.0.load.estimate(len, now)?, choice)));
+    estimated.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| choice)
 }
 
 impl Grant {

@@ -27,7 +27,7 @@ use super::{
     links::Links,
 };
 use crate::{Rank, memory::Span, tensor::Payload};
-use fetch::{Grant, Load, Read, Source};
+use fetch::{Grant, Read, Source};
 pub(super) use serve::Pull;
 use serve::Reader;
 pub(super) use serve::expose;
@@ -73,7 +73,8 @@ pub(super) struct Transfers {
     /// The lanes that may have work.
     busy: Vec<Rank>,
     reads: SlotMap<DefaultKey, Read>,
-    loads: Map<super::Route, Load>,
+    /// Reads that have completed since we were last told the time.
+    untimed: Vec<(super::Route, usize)>,
     /// Whether a rail has refused a read, so that no completion need come to prompt the next.
     pub is_refused: bool,
     /// Memory that lost peers were allowed to read. One that wakes must not find other data there.
@@ -161,7 +162,7 @@ impl Transfers {
         self.lanes.remove(&peer);
         self.busy.retain(|&busy| busy != peer);
         self.reads.retain(|_, read| read.route.peer != peer);
-        self.loads.retain(|route, _| route.peer != peer);
+        self.untimed.retain(|(route, _)| route.peer != peer);
         self.early.values_mut().for_each(|early| early.retain(|(reader, ..)| *reader != peer));
         for id in Vec::from_iter(self.table.keys().copied()) {
             let transfer = self.table.get_mut(&id).expect("only its own notice removes one");
@@ -187,10 +188,13 @@ impl Transfers {
     /// Answers pulls and starts reads, as far as links and rails allow.
     pub fn advance(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
         self.is_refused = false;
+        for (route, len) in self.untimed.drain(..) {
+            links.open(route.peer).paths.load(route).finish(len, now);
+        }
         let mut busy = std::mem::take(&mut self.busy);
         busy.retain(|&peer| {
             self.serve_pulls(peer, now, links, wire);
-            self.start_reads(peer, links, wire);
+            self.start_reads(peer, now, links, wire);
             self.lanes.get(&peer).is_some_and(|lane| !lane.is_empty())
         });
         self.busy = busy;

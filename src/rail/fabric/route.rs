@@ -55,7 +55,8 @@ impl Route {
         match self.state {
             _ if self.abandoned => false,
             State::Open => provider.has_silent_timers() && self.pending != [0; 2],
-            State::Stalled { .. } => true,
+            // Whoever was refused has stopped trying, if the time to retry is long past.
+            State::Stalled { retry_at, .. } => retry_at.elapsed() < 2 * MAX_PAUSE,
             State::Broken(_) => false,
         }
     }

@@ -118,7 +118,8 @@ impl Dial {
     ) -> Result<Option<(Watched, Segment)>, String> {
         let Some(socket) = self.socket.take() else {
             let socket = match socket::connect(peer) {
-                Err(Errno::AGAIN) => return Ok(None),
+                // Our own shortage may pass, and is no fault of the peer's.
+                Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Ok(None),
                 other => other.map_err(|error| format!("cannot connect to it: {error}"))?,
             };
             let proof = ours.proof("hello", ours.name, peer);
@@ -131,7 +132,7 @@ impl Dial {
             Received::Packet(Packet::Welcome { proof }, file)
                 if proof == ours.proof("welcome", peer, ours.name) =>
             {
-                let file = file.ok_or("out of file descriptors for its shared memory")?;
+                let file = file.ok_or("this process is out of descriptors; raise `ulimit -n`")?;
                 let segment = Segment::adopt(file.as_fd())
                     .map_err(|error| format!("cannot map its shared memory: {error}"))?;
                 return Ok(Some((socket, segment)));

@@ -121,6 +121,9 @@ impl Job {
         let mut shared: IndexMap<Finding, Vec<String>> = IndexMap::new();
         for member in &self.ranks {
             self.findings.extend(member.broken_path().map(|why| {
+                if member.path.provider == Provider::Shm {
+                    return Finding::problem(why);
+                }
                 Finding::problem(why).cured_by(
                     "name NICs that reach each other in RAILCAST_NICS, and let any firewall pass \
                      all ports between the ranks",

@@ -53,7 +53,11 @@ fn peers(topology: &Topology, args: &Args) -> Result<Vec<Peer>> {
     if args.bind.is_empty() && args.gpu.is_empty() {
         let cpus = topology::current_cpus().ok().filter(|_| args.xml.is_none());
         let package = cpus.and_then(|cpus| topology.package_of(&cpus));
-        return Ok(vec![Peer { package, ..unbound(0) }]);
+        let gpu = std::env::var("RAILCAST_GPU").ok().filter(|gpu| !gpu.trim().is_empty());
+        gpu.iter().try_for_each(|gpu| {
+            topology.gpu(gpu).map(drop).map_err(|why| misuse("RAILCAST_GPU", why))
+        })?;
+        return Ok(vec![Peer { rank: 0, package, gpu }]);
     }
 
     let machine: CpuList = topology.packages().iter().flat_map(|each| each.cpus.iter()).collect();

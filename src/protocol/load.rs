@@ -1,0 +1,69 @@
+//! The reads in flight on one path, and how fast that path has been.
+
+use std::time::Duration;
+
+/// A path has at most this many of its largest chunks in flight.
+pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
+/// And at most this many reads, however small, so that many peers fit in one rail's queue.
+const READS_IN_FLIGHT: usize = 32;
+/// One of several paths gets no more reads than this until it has shown its speed.
+const TRIAL_READS: usize = 2;
+/// The speed is that of about this many last bytes.
+const MEMORY: usize = 8 << 20;
+/// A path that has been idle this long gets a new trial, so that a bad moment does not last.
+const AMNESTY: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Load {
+    bytes: usize,
+    reads: usize,
+    /// Bytes that have been read, and the time that they took, up to `timed_until`.
+    done: usize,
+    busy: Duration,
+    timed_until: Duration,
+    /// How long reads have been in flight with none completing, counted in ticks.
+    stall: Duration,
+}
+
+impl Load {
+    pub fn has_room(&self, max_chunk: usize) -> bool {
+        self.bytes < CHUNKS_IN_FLIGHT * max_chunk && self.reads < READS_IN_FLIGHT
+    }
+
+    /// In how many seconds `len` more bytes would have come, or `None` if it is too soon to ask.
+    pub fn estimate(&self, len: usize, now: Duration) -> Option<f64> {
+        if self.done == 0 || self.is_rested(now) {
+            return (self.reads < TRIAL_READS).then_some(0.0);
+        }
+        Some((self.bytes + len) as f64 * self.busy.as_secs_f64() / self.done as f64)
+    }
+
+    fn is_rested(&self, now: Duration) -> bool {
+        self.reads == 0 && now > self.timed_until + AMNESTY
+    }
+
+    pub fn start(&mut self, len: usize, now: Duration) {
+        if self.is_rested(now) {
+            *self = Self::default();
+        }
+        if self.reads == 0 {
+            self.timed_until = now;
+        }
+        (self.bytes, self.reads) = (self.bytes + len, self.reads + 1);
+    }
+
+    pub fn finish(&mut self, len: usize, now: Duration) {
+        (self.bytes, self.reads, self.stall) = (self.bytes - len, self.reads - 1, Duration::ZERO);
+        self.busy += now.saturating_sub(std::mem::replace(&mut self.timed_until, now));
+        self.done += len;
+        if self.done > MEMORY {
+            (self.done, self.busy) = (self.done / 2, self.busy / 2);
+        }
+    }
+
+    /// Lets `elapsed` pass, and returns how long the path has been stalled.
+    pub fn tick(&mut self, elapsed: Duration) -> Duration {
+        self.stall += if self.reads > 0 { elapsed } else { Duration::ZERO };
+        self.stall
+    }
+}
