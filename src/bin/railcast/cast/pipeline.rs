@@ -14,8 +14,8 @@ use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use super::files::Window;
 
-/// Broadcasts in flight: enough that a relay starts on a window while the last is on its way out.
-pub const IN_FLIGHT: usize = 4;
+/// Broadcasts in flight: enough to keep a chain of relays full while the root waits for reports.
+pub const IN_FLIGHT: usize = 8;
 
 /// Holds one item, so that neither end waits for the other to wake.
 pub fn queue<T>() -> (Sender<T>, Receiver<T>) {

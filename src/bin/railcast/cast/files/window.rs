@@ -6,7 +6,7 @@ use railcast::Tensor;
 
 use super::{FileSet, Manifest, manifest::Entry};
 
-/// Large enough to hide a broadcast's fixed cost. A rank holds about ten windows at once, and
+/// Large enough to hide a broadcast's fixed cost. A rank holds about 14 windows at once, and
 /// over shared memory those of its neighbours count as resident too.
 pub(super) const MAX_BYTES: usize = 2 << 20;
 /// Keeps a window of tiny files about as quick to read and write as any other.
