@@ -126,6 +126,9 @@ async fn nodes_connect_by_address_with_no_rank_0() {
     assert_eq!(b.connect(&a.address()).unwrap(), 40);
     assert_eq!(b.recv(40, "early").await.unwrap(), Tensor::scalar(1u8));
     assert_connected(&b, &a).await;
+    // An address that has been replaced cannot come back.
+    a.connect(&alone(7).await.unwrap().address()).unwrap();
+    assert!(matches!(a.connect(&b.address()), Err(Error::PeerLost { cause: Loss::Replaced, .. })));
     assert!(
         a.connect(b"nonsense").is_err() && a.connect(&alone(40).await.unwrap().address()).is_err()
     );

@@ -65,9 +65,11 @@ impl Meeting {
             (Phase::Running, _)
                 if self.terms.is_elastic && (terms.is_elastic || claimed.is_none()) =>
             {
-                match claimed.or_else(|| self.assign()) {
-                    Some(rank) => (Some(rank), Some(self.welcome(rank))),
-                    None => (None, Some(Answer::Later)),
+                let difference = claimed.and_then(|rank| self.terms.difference(&terms, rank));
+                match (difference, claimed.or_else(|| self.assign())) {
+                    (Some(difference), _) => (None, Some(Answer::Failed(difference))),
+                    (None, Some(rank)) => (Some(rank), Some(self.welcome(rank))),
+                    (None, None) => (None, Some(Answer::Later)),
                 }
             }
             _ => (None, Some(Answer::Later)),

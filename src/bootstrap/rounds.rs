@@ -93,7 +93,9 @@ impl Rounds {
                 Err(Setback::Passing(why)) => why,
                 Err(Setback::Taken) => {
                     let why = format!("rank {} is claimed by another process", settings.rank);
-                    if taken_since.get_or_insert_with(Instant::now).elapsed() > GRACE {
+                    // A rank that returns may have to wait for the hub to give up on a crashed host.
+                    let waited = taken_since.get_or_insert_with(Instant::now).elapsed();
+                    if waited > GRACE && !settings.is_elastic {
                         return Err(Error::Join(why));
                     }
                     why

@@ -255,7 +255,8 @@ impl Node {
         )
     }
 
-    /// The group of `ranks`, in any order, which must include this one.
+    /// The group of `ranks`, in any order, which must include this one. If one of them has joined
+    /// late or returned, every member must have seen it [arrive](Self::next_arrival) first.
     pub fn group(&self, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
         let ranks = Vec::from_iter(ranks);
         let members = self.driver().try_call(|engine, _| Members::new(engine.roster(), ranks))?;

@@ -126,6 +126,11 @@ pub(super) enum Frame {
         name: SmolStr,
         version: Option<u64>,
     },
+    /// The fetch needs no answer any more.
+    Forgo {
+        number: u64,
+        name: SmolStr,
+    },
     /// The answer to `Fetch`. With a loan, the tail is the manifest.
     Lend {
         number: u64,

@@ -149,10 +149,7 @@ impl Regions {
     ) -> Option<(OpId, Rank, Option<Notification>)> {
         let is_complete =
             matches!(notice, Notice::Progress | Notice::ReaderDone { complete: true, .. });
-        cx.transfers.discard(id, &mut cx.links);
-        if let Some(region) = self.serving.remove(&id) {
-            self.release(region, 1, cx);
-        }
+        self.end(id, cx);
         let Batch { op, owner, into, notification } = self.started.remove(&id)?;
         cx.ops.set_aside(op, into.and_then(Window::reclaim).into());
         if !is_complete {
@@ -162,15 +159,24 @@ impl Regions {
         is_complete.then_some((op, owner, notification))
     }
 
+    /// A peer's batch holds up its region's revocation until the last read has ended.
+    fn end(&mut self, id: TransferId, cx: &mut Common) {
+        cx.transfers.discard(id, &mut cx.links);
+        if !cx.transfers.contains(id)
+            && let Some(region) = self.serving.remove(&id)
+        {
+            self.release(region, 1, cx);
+        }
+    }
+
     /// Fails every batch, ours and our peers'.
     pub fn close(&mut self, cx: &mut Common) {
         for (id, Batch { op, into, .. }) in self.started.drain() {
             cx.transfers.discard(id, &mut cx.links);
             cx.ops.finish(op, Outcome::failed(Error::Closed, into.and_then(Window::reclaim)));
         }
-        for (id, region) in std::mem::take(&mut self.serving) {
-            cx.transfers.discard(id, &mut cx.links);
-            self.release(region, 1, cx);
+        for id in Vec::from_iter(self.serving.keys().copied()) {
+            self.end(id, cx);
         }
     }
 }

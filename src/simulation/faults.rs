@@ -1,10 +1,12 @@
 //! Random operations and faults, on one thread and in virtual time, so that a seed replays.
 //!
-//! Ranks send, receive, broadcast, give up and end steps at random, while some are frozen for a
-//! moment, frozen until they are given up on, or killed. Then the rest close. Every operation
-//! must end, and what was delivered must be right, and delivered once.
+//! Ranks send, receive, broadcast, lend, give up and end steps at random, while some are frozen
+//! for a moment, frozen until they are given up on, killed or restarted. Then the rest close.
+//! Every operation must end, and what was delivered must be right, and delivered once.
 //!
 //! `RAILCAST_TEST_SEEDS=100000` runs more seeds, and `RAILCAST_TEST_SEEDS=41..42` only that one.
+
+mod lending;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -15,7 +17,7 @@ use crate::{
     Error, Rank, Tensor, TensorSet,
     driver::{Parts, Rails},
     memory::Pool,
-    protocol::{Engine, Flush, Goods, Handle, Members, Outcome, OwnedKey},
+    protocol::{Engine, Flush, Goods, Handle, Lease, Members, Outcome, OwnedKey, Roster},
 };
 
 const STEP: Duration = Duration::from_millis(20);
@@ -27,6 +29,10 @@ struct Process {
     pool: Arc<Pool>,
     pending: Vec<(Handle, Task)>,
     broadcasts: usize,
+    leases: Vec<Lease>,
+    region: Option<u64>,
+    /// The processes that started the job, if this is one of them.
+    founders: Option<Members>,
     frozen_until: Duration,
 }
 
@@ -35,6 +41,7 @@ enum Task {
     Send(Tensor),
     Receive(Rank, OwnedKey),
     Broadcast(usize),
+    Lending(lending::Task),
     Close,
 }
 
@@ -52,6 +59,11 @@ struct World {
     sent: Vec<Sent>,
     /// The root and length of each broadcast, in order.
     broadcasts: Vec<(Rank, usize)>,
+    /// For the one restart that there may be.
+    spare: Option<Parts>,
+    /// Each rank's latest process, which the others hear of at their own pace.
+    directory: Roster,
+    loans: lending::Loans,
     /// Tensors to overwrite as soon as that is allowed.
     lent: Vec<Tensor>,
     /// The ranks that have been killed, or frozen for longer than the peer timeout.
@@ -67,15 +79,27 @@ fn numbered(number: usize, len: usize) -> Tensor {
 impl World {
     fn new(seed: u64) -> Self {
         let mut die = Rng::with_seed(seed);
-        let start = |Parts { roster, rails, pool, .. }| {
-            let roster = Arc::new(roster);
-            let engine = Engine::new(roster.clone(), pool.clone(), Arc::default());
-            let (rails, frozen_until) = (Rails::new(roster, rails), Duration::ZERO);
-            Some(Process { rails, engine, pool, pending: Vec::new(), broadcasts: 0, frozen_until })
-        };
-        let processes = join(seed, die.u32(2..7)).into_iter().map(start).collect();
-        let (now, sent, broadcasts, lent, faulty) = Default::default();
-        Self { die, now, processes, sent, broadcasts, lent, faulty, is_closing: false }
+        let size = die.u32(2..7);
+        let mut parts = join(seed, size + 1);
+        let spare = parts.pop();
+        let member = |rank| (rank, parts[0].roster.member(rank).clone());
+        let directory = Roster::new(0, (0..size).map(member)).unwrap();
+        let start = |(rank, parts)| Some(Process::start(rank, &directory, parts, true));
+        let processes = (0..).zip(parts).map(start).collect();
+        let (now, sent, broadcasts, loans, lent, faulty) = Default::default();
+        Self {
+            die,
+            now,
+            processes,
+            sent,
+            broadcasts,
+            spare,
+            directory,
+            loans,
+            lent,
+            faulty,
+            is_closing: false,
+        }
     }
 
     fn size(&self) -> u32 {
@@ -92,6 +116,14 @@ impl World {
         for rank in 0..self.size() {
             let slot = &mut self.processes[rank as usize];
             let Some(mut process) = slot.take_if(|p| p.frozen_until <= self.now) else { continue };
+            if self.die.u8(..4) == 0 {
+                for (rank, member) in self.directory.iter() {
+                    process
+                        .engine
+                        .admit(rank, member.clone(), self.now, &mut process.rails)
+                        .unwrap();
+                }
+            }
             act(self, rank, &mut process);
             process.rails.poll(&mut process.engine);
             process.engine.flush(self.now, Flush::Everything, &mut process.rails);
@@ -102,7 +134,7 @@ impl World {
                     .then(|| process.engine.collect(handle))
                     .flatten()
                 {
-                    Some(outcome) => self.check(rank, &process, task, outcome),
+                    Some(outcome) => self.check(rank, &mut process, task, outcome),
                     None => process.pending.push((handle, task)),
                 }
             }
@@ -143,6 +175,8 @@ impl World {
             130..138 => self.broadcast(rank, process),
             138 => process.engine.end_step(self.die.u64(..2), "test"),
             139..142 => process.frozen_until = self.now + PEER_TIMEOUT / self.die.u32(5..50),
+            142..230 => self.use_versions(rank, process),
+            230..280 => self.use_pages(rank, process),
             _ => {}
         }
     }
@@ -156,6 +190,9 @@ impl World {
     }
 
     fn broadcast(&mut self, rank: Rank, process: &mut Process) {
+        let Some(world) = process.founders.clone() else {
+            return process.broadcasts = self.broadcasts.len();
+        };
         let number = process.broadcasts;
         if number == self.broadcasts.len() {
             let next = (self.die.u32(..self.size()), self.len() * 2);
@@ -164,19 +201,18 @@ impl World {
         let (root, len) = self.broadcasts[number];
         let ours = if rank == root { Some(number) } else { self.die.bool().then_some(usize::MAX) };
         let mut set = ours.map(|number| TensorSet::from([("w", numbered(number, len))]));
-        let world = Members::new(process.engine.roster(), 0..self.size()).unwrap();
-        let handle = process.engine.broadcast(&world, root, &mut set).unwrap();
-        process.pending.push((handle, Task::Broadcast(number)));
+        match process.engine.broadcast(&world, root, &mut set) {
+            Ok(handle) => process.pending.push((handle, Task::Broadcast(number))),
+            Err(error) => assert!(self.explains(rank, &error), "it was refused: {error}"),
+        }
         process.broadcasts += 1;
     }
 
-    fn check(
-        &mut self,
-        rank: Rank,
-        process: &Process,
-        task: Task,
-        Outcome { result, goods }: Outcome,
-    ) {
+    fn check(&mut self, rank: Rank, process: &mut Process, task: Task, outcome: Outcome) {
+        if let Task::Lending(task) = task {
+            return self.check_lending(rank, process, task, outcome);
+        }
+        let Outcome { result, goods } = outcome;
         if let Err(error) = &result {
             assert!(self.explains(rank, error), "rank {rank} failed for no reason: {error}");
         }
@@ -204,6 +240,9 @@ impl World {
         match error {
             Error::Mismatch(_) | Error::StepEnded { .. } => true,
             Error::Closed | Error::PeerLost { cause: crate::Loss::Left, .. } => self.is_closing,
+            Error::PeerLost { cause: crate::Loss::Protocol(_), .. } => false,
+            // A process that has the lost one's rank knows nothing of its work.
+            Error::PeerFailed { .. } => self.spare.is_none(),
             Error::PeerLost { peer, .. } => {
                 self.faulty.contains(peer) || self.faulty.contains(&rank) || self.is_closing
             }
@@ -219,7 +258,13 @@ impl World {
         self.faulty.insert(victim);
         match &mut self.processes[victim as usize] {
             Some(process) if self.die.bool() => process.frozen_until = self.now + PEER_TIMEOUT * 2,
-            slot => *slot = None,
+            slot => {
+                *slot = self.spare.take_if(|_| self.die.bool()).map(|parts| {
+                    let member = parts.roster.member(parts.roster.me).clone();
+                    self.directory.insert(victim, member).unwrap();
+                    Process::start(victim, &self.directory, parts, false)
+                });
+            }
         }
     }
 
@@ -236,12 +281,31 @@ impl World {
         }
     }
 
+    /// Whether the task ends with no further call by any rank.
+    fn must_end(&self, process: &Process, task: &Task) -> bool {
+        match task {
+            Task::Lending(task) => self.must_end_lending(process, task),
+            _ => matches!(task, Task::Broadcast(_)),
+        }
+    }
+
     fn owed(&self) -> impl Iterator<Item = &(Rank, Rank, OwnedKey)> {
         let undelivered =
             self.sent.iter().filter(|sent| sent.deliveries == 0).map(|sent| &sent.channel);
         undelivered.filter(|(a, b, key)| {
             key.step.is_none() && !self.faulty.contains(a) && !self.faulty.contains(b)
         })
+    }
+
+    /// The loans that ranks still wait for.
+    fn stuck(&self) -> Vec<(Rank, lending::Task)> {
+        let of = |process: &Process| {
+            Vec::from_iter(process.pending.iter().filter_map(|(_, task)| match task {
+                Task::Lending(task) => Some((process.engine.roster().me, *task)),
+                _ => None,
+            }))
+        };
+        self.processes.iter().flatten().flat_map(of).collect()
     }
 
     fn run_until(
@@ -252,7 +316,7 @@ impl World {
     ) {
         let deadline = self.now + PEER_TIMEOUT * 8;
         while !is_met(self) {
-            assert!(self.now < deadline, "it hangs before {goal}");
+            assert!(self.now < deadline, "it hangs before {goal}: {:?}", self.stuck());
             self.step(STEP * 2, act);
         }
     }
@@ -267,7 +331,7 @@ impl World {
         let is_drained = |world: &Self| {
             let is_done = |process: &Process| {
                 process.broadcasts == world.broadcasts.len()
-                    && !process.pending.iter().any(|(_, task)| matches!(task, Task::Broadcast(_)))
+                    && !process.pending.iter().any(|(_, task)| world.must_end(process, task))
             };
             world.owed().next().is_none() && world.processes.iter().flatten().all(is_done)
         };
@@ -276,8 +340,10 @@ impl World {
         self.run_until(
             "all have closed",
             |world| world.processes.iter().all(Option::is_none),
-            |world, _, process| {
-                if world.die.u8(..4) == 0
+            |world, rank, process| {
+                world.use_versions(rank, process);
+                world.use_pages(rank, process);
+                if world.die.u8(..16) == 0
                     && !process.pending.iter().any(|(_, task)| matches!(task, Task::Close))
                 {
                     process.pending.push((process.engine.close(), Task::Close));
@@ -288,10 +354,23 @@ impl World {
             self.lent.iter_mut().all(|tensor| tensor.as_bytes_mut().is_ok()),
             "memory has leaked"
         );
+        self.loans.check_quiet();
     }
 }
 
 impl Process {
+    fn start(rank: Rank, directory: &Roster, parts: Parts, is_founder: bool) -> Self {
+        let mut roster = directory.clone();
+        roster.me = rank;
+        let (roster, Parts { rails, pool, .. }) = (Arc::new(roster), parts);
+        let everyone = roster.iter().map(|(rank, _)| rank);
+        let founders = Members::new(&roster, everyone).ok().filter(|_| is_founder);
+        let engine = Engine::new(roster.clone(), pool.clone(), Arc::default());
+        let (pending, broadcasts, leases, region, frozen_until) = Default::default();
+        let rails = Rails::new(roster, rails);
+        Self { rails, engine, pool, pending, broadcasts, leases, region, founders, frozen_until }
+    }
+
     fn receive(&mut self, peer: Rank, key: OwnedKey, mut into: Option<Tensor>) {
         if let Ok(handle) = self.engine.recv((peer, key.clone()), None, &mut into) {
             self.pending.push((handle, Task::Receive(peer, key)));

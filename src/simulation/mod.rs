@@ -26,7 +26,7 @@ fn join(seed: u64, size: u32) -> Vec<Parts> {
     let rails: Vec<Vec<_>> = (0..size).map(|rank: Rank| open(rank).collect()).collect();
     let member = |(rank, rails): (Rank, &Vec<Box<dyn Rail>>)| Member {
         incarnation: u64::from(rank) + 1,
-        host: rank.into(),
+        host: u64::from(rank) / (1 + seed % 4),
         neighbourhood: rank.into(),
         rails: rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect(),
         peer_timeout: PEER_TIMEOUT,

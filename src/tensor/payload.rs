@@ -91,10 +91,9 @@ impl Payload {
 
     /// Keeps every buffer as it is, for as long as the result lives.
     pub fn pin(&self) -> impl Iterator<Item = Span> {
-        self.tensors
-            .iter()
-            .chain(&self.displaced)
-            .map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
+        let distinct =
+            self.tensors.chunk_by(|a, b| Arc::ptr_eq(&a.buffer, &b.buffer)).map(|run| &run[0]);
+        distinct.chain(&self.displaced).map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
     }
 
     /// The tensors, unless the fabric may still write to one.

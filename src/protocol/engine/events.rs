@@ -90,6 +90,7 @@ impl Engine {
             Frame::Lend { number, loan } => {
                 self.versions.handle_lend(peer, number, loan, tail, cx)?
             }
+            Frame::Forgo { number, name } => self.versions.handle_forgo(peer, number, &name),
             Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
 
             Frame::Pull { id, range, staged } => {
@@ -181,6 +182,7 @@ impl Engine {
                 let error = cx.blame(peer, "withdrew the tensor");
                 self.mailboxes.inbox(peer).handle_arrived(number, Err(error), cx);
             }
+            (TransferId::Tensor { .. }, Notice::Gone) => {}
             (TransferId::Version(id), notice) => self.versions.handle_notice(id, notice, cx),
             (TransferId::Pages { .. }, notice) => {
                 if let Some((op, owner, notification)) = self.regions.handle_notice(id, notice, cx)
@@ -199,7 +201,7 @@ impl Engine {
         if !has_left && cx.links.open(peer).holds_tensors {
             cx.undelivered.get_or_insert_with(|| error.clone());
         }
-        cx.transfers.lose_peer(peer, &mut cx.links);
+        cx.transfers.lose_peer(peer, has_left, &mut cx.links);
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);
         self.broadcasts.handle_departure(peer, &error, cx);
         self.versions.handle_departure(peer, &error, cx);

@@ -27,8 +27,12 @@ impl Engine {
         } else if rank == self.cx.me {
             return Err(Error::Invalid(format!("another process has this one's rank, {rank}")));
         }
+        if self.replaced.contains(&member.incarnation) {
+            return Err(Error::PeerLost { peer: rank, cause: Loss::Replaced });
+        }
         let mut roster = Roster::clone(self.roster());
         roster.insert(rank, member)?;
+        self.replaced.extend(self.roster().get(rank).map(|old| old.incarnation));
         if self.cx.links.is_open(rank) {
             self.cx.links.lose(rank, Loss::Replaced);
             self.flush(now, Flush::Everything, wire);

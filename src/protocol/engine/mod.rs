@@ -5,7 +5,7 @@ mod events;
 mod lending;
 mod membership;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     Common, Goods, Ids, Map, Members, OpId, Outcome, OwnedKey, Roster, Wire,
@@ -31,6 +31,8 @@ pub(crate) struct Engine {
     versions: Versions,
     requests: Requests,
     closing: Closing,
+    /// The incarnations that others have replaced. A link to one could not be made anew.
+    replaced: BTreeSet<u64>,
     sends: u64,
 }
 
@@ -89,7 +91,17 @@ impl Engine {
             undelivered: None,
         };
         let (mailboxes, broadcasts, regions, versions, requests, closing) = Default::default();
-        Self { cx, mailboxes, broadcasts, regions, versions, requests, closing, sends: 0 }
+        Self {
+            cx,
+            mailboxes,
+            broadcasts,
+            regions,
+            versions,
+            requests,
+            closing,
+            replaced: BTreeSet::new(),
+            sends: 0,
+        }
     }
 
     fn check_peer(&self, peer: Rank) -> Result<()> {

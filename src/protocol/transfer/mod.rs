@@ -32,11 +32,16 @@ pub(super) use serve::Pull;
 use serve::Reader;
 pub(super) use serve::expose;
 
+/// A peer closes its rails within a second of saying goodbye.
+const PARTING: Duration = Duration::from_secs(10);
+
 pub(super) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
     Progress,
     /// A reader is done, with all that it asked for or not.
     ReaderDone { peer: Rank, complete: bool },
+    /// A transfer that was discarded while reads were in flight has now let go of its memory.
+    Gone,
     /// Some bytes have no source left. This peer was the last.
     Stranded { peer: Rank },
 }
@@ -79,6 +84,9 @@ pub(super) struct Transfers {
     pub is_refused: bool,
     /// Memory that lost peers were allowed to read. One that wakes must not find other data there.
     quarantine: Vec<Span>,
+    /// The same for peers that have left. They deliver nothing more, so this is kept only until
+    /// the given time, by when their reads have long ended.
+    parting: VecDeque<(Duration, Vec<Span>)>,
 }
 
 impl Transfers {
@@ -152,13 +160,15 @@ impl Transfers {
 
     fn notify(&mut self, id: TransferId, notice: Notice) {
         if self.table.get(&id).is_some_and(|transfer| transfer.is_stopped) {
-            self.take_if_quiet(id);
+            let gone = self.take_if_quiet(id).map(|_| (id, Notice::Gone));
+            self.notices.extend(gone);
         } else {
             self.notices.push_back((id, notice));
         }
     }
 
-    pub fn lose_peer(&mut self, peer: Rank, links: &mut Links) {
+    pub fn lose_peer(&mut self, peer: Rank, has_left: bool, links: &mut Links) {
+        let mut pins = Vec::new();
         self.lanes.remove(&peer);
         self.busy.retain(|&busy| busy != peer);
         self.reads.retain(|_, read| read.route.peer != peer);
@@ -167,13 +177,19 @@ impl Transfers {
         for id in Vec::from_iter(self.table.keys().copied()) {
             let transfer = self.table.get_mut(&id).expect("only its own notice removes one");
             let (reader, source) = (transfer.readers.remove(&peer), transfer.sources.remove(&peer));
+            transfer.stalled.retain(|(reader, _)| *reader != peer);
             if let Some(reader) = reader {
-                self.quarantine.extend(transfer.payload.pin().filter(|_| reader.may_be_reading));
+                pins.extend(transfer.payload.pin().filter(|_| reader.may_be_reading));
                 self.notify(id, Notice::ReaderDone { peer, complete: false });
             }
             if let Some(source) = source {
                 self.replace_source(id, peer, &source.wanted, links);
             }
+        }
+        if has_left {
+            self.parting.push_back((self.now + PARTING, pins));
+        } else {
+            self.quarantine.append(&mut pins);
         }
     }
 

@@ -84,6 +84,9 @@ impl Transfers {
     /// Sends the pulls that have waited too long for us to their next source.
     pub fn tick(&mut self, now: Duration, links: &mut Links) {
         self.now = now;
+        while self.parting.front().is_some_and(|(until, _)| *until <= now) {
+            self.parting.pop_front();
+        }
         self.early.retain(|&id, early| {
             for (peer, ..) in early.extract_if(.., |(.., since)| now >= *since + LATENESS) {
                 links.push(peer, &Frame::Refuse { id });
@@ -96,7 +99,9 @@ impl Transfers {
         if let Some(early) = self.early.get_mut(&id) {
             early.retain(|(reader, ..)| *reader != peer);
         }
-        if self.table.get_mut(&id).is_some_and(|t| t.readers.remove(&peer).is_some()) {
+        let Some(transfer) = self.table.get_mut(&id) else { return };
+        transfer.stalled.retain(|(reader, _)| *reader != peer);
+        if transfer.readers.remove(&peer).is_some() {
             self.notify(id, Notice::ReaderDone { peer, complete });
         }
     }

@@ -1,6 +1,6 @@
 //! A publisher's books: what it publishes, and who else holds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
@@ -34,43 +34,48 @@ impl Catalogue {
     }
 }
 
-/// Everyone who has or is fetching one version, in order of asking, with the source of each that
-/// is still fetching.
+/// Who has or is fetching one version.
 #[derive(Default)]
-pub(super) struct Holders(IndexMap<Rank, Option<Rank>>);
+pub(super) struct Holders {
+    /// In order of asking, with the source of each that is still fetching.
+    current: IndexMap<Rank, Option<Rank>>,
+    ever: BTreeSet<Rank>,
+}
 
 impl Holders {
     /// Chooses a source for `fetcher`: one on its own host, else one that is feeding nobody else
     /// over the network, whole ones first. A crowd thus forms a pipeline behind each whole copy.
     pub fn assign(&mut self, fetcher: Rank, roster: &Roster) -> Option<Rank> {
-        if self.0.contains_key(&fetcher) {
+        // Others may still be fetching from its last copy, and it must not wait for them in turn.
+        if !self.ever.insert(fetcher) {
+            self.current.entry(fetcher).or_insert(Some(roster.me));
             return None;
         }
         let is_beside = |a, b| roster.member(a).host == roster.member(b).host;
         let mut feeds = BTreeMap::<u64, usize>::new();
-        for (&rank, source) in &self.0 {
+        for (&rank, source) in &self.current {
             if let Some(source) = source.filter(|&source| !is_beside(rank, source)) {
                 *feeds.entry(roster.member(source).host).or_default() += 1;
             }
         }
-        let candidates = [(&roster.me, &None)].into_iter().chain(&self.0);
+        let candidates = [(&roster.me, &None)].into_iter().chain(&self.current);
         let (&source, _) = candidates.min_by_key(|&(&rank, source)| {
             (!is_beside(rank, fetcher), feeds.get(&roster.member(rank).host), source.is_some())
         })?;
-        self.0.insert(fetcher, Some(source));
+        self.current.insert(fetcher, Some(source));
         Some(source)
     }
 
     pub fn update(&mut self, rank: Rank, holds: bool) {
         if !holds {
-            self.0.shift_remove(&rank);
-        } else if let Some(source) = self.0.get_mut(&rank) {
-            *source = None;
+            self.current.shift_remove(&rank);
+        } else {
+            self.current.insert(rank, None);
         }
     }
 
     pub fn are_fetching(&self) -> bool {
-        self.0.values().any(Option::is_some)
+        self.current.values().any(Option::is_some)
     }
 }
 

@@ -21,7 +21,7 @@ const CHUNK: usize = 256 << 10;
 /// A fetch that has yet to be lent its version.
 pub(super) struct Asking {
     pub op: OpId,
-    name: SmolStr,
+    pub name: SmolStr,
     version: Option<u64>,
     /// Whom it has asked, once anybody has announced the name.
     pub publisher: Option<Rank>,
@@ -55,10 +55,16 @@ impl Versions {
     }
 
     pub fn handle_publishes(&mut self, peer: Rank, name: SmolStr, cx: &mut Common) {
-        let unasked = self.asking.iter().filter(|(_, a)| a.publisher.is_none() && a.name == name);
-        let unasked = Vec::from_iter(unasked.map(|(&number, _)| number));
-        self.publishers.insert(name, peer);
-        unasked.into_iter().for_each(|number| self.ask(number, cx));
+        self.publishers.insert(name.clone(), peer);
+        self.ask_all(|asking| asking.name == name, cx);
+    }
+
+    /// Sends the `chosen` among the fetches that have asked nobody.
+    pub(super) fn ask_all(&mut self, chosen: impl Fn(&Asking) -> bool, cx: &mut Common) {
+        let unasked = self.asking.iter().filter(|(_, a)| a.publisher.is_none() && chosen(a));
+        for number in Vec::from_iter(unasked.map(|(&number, _)| number)) {
+            self.ask(number, cx);
+        }
     }
 
     pub fn handle_lend(
@@ -79,7 +85,13 @@ impl Versions {
         let id = VersionId { publisher, serial: loan.serial };
         let manifest =
             (!self.held.contains_key(&id)).then(|| Manifest::decode(manifest)).transpose()?;
-        let op = self.asking.remove(&number).map(|asking| asking.op);
+        // Our last copy may still be being read. The fetch then asks again when that has gone.
+        let op = if manifest.is_some() && cx.transfers.contains(TransferId::Version(id)) {
+            self.asking.entry(number).and_modify(|asking| asking.publisher = None);
+            None
+        } else {
+            self.asking.remove(&number).map(|asking| asking.op)
+        };
         if let (Some(op), Some(manifest)) = (op, manifest)
             && let Err(error) = self.start_fetching(id, &loan, manifest, cx)
         {
@@ -110,11 +122,6 @@ impl Versions {
         cx: &mut Common,
     ) -> Result<(), Error> {
         let transfer = TransferId::Version(id);
-        if cx.transfers.contains(transfer) {
-            return Err(Error::Invalid(
-                "this rank's last copy of the version is still being read".into(),
-            ));
-        }
         let (payload, range) =
             (Payload::sink(manifest.allocate(&cx.pool)?), 0..manifest.byte_len());
         let stripe = (!range.is_empty())

@@ -184,6 +184,12 @@ impl Versions {
         }
     }
 
+    pub fn handle_forgo(&mut self, peer: Rank, number: u64, name: &str) {
+        if let Some(catalogue) = self.catalogues.get_mut(name) {
+            catalogue.waiting.retain(|waiting| (waiting.0, waiting.1) != (peer, number));
+        }
+    }
+
     pub fn handle_holds(&mut self, peer: Rank, serial: u64, holds: bool, cx: &mut Common) {
         let id = VersionId { publisher: cx.me, serial };
         if let Some(Held { publication: Some(publication), .. }) = self.held.get_mut(&id) {
@@ -196,6 +202,9 @@ impl Versions {
         if let Notice::Stranded { .. } = notice {
             let error = cx.blame(id.publisher, "withdrew the version");
             self.drop_version(id, error, cx);
+        }
+        if let Notice::Gone = notice {
+            self.ask_all(|_| true, cx);
         }
         self.deliver(id, cx);
         self.settle(id, cx);
@@ -273,7 +282,16 @@ impl Versions {
     pub fn sweep(&mut self, cx: &mut Common) {
         let dropped =
             Vec::from_iter(self.asking.extract_if(|_, asking| cx.ops.is_detached(asking.op)));
-        dropped.into_iter().for_each(|(_, asking)| cx.ops.finish(asking.op, Error::Closed));
+        for (number, Asking { op, name, publisher, .. }) in dropped {
+            cx.ops.finish(op, Error::Closed);
+            match publisher {
+                Some(publisher) if publisher == cx.me => {
+                    self.handle_forgo(publisher, number, &name)
+                }
+                Some(publisher) => cx.links.push(publisher, &Frame::Forgo { number, name }),
+                None => {}
+            }
+        }
         for id in Vec::from_iter(self.held.keys().copied()) {
             self.settle(id, cx);
         }
