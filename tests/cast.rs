@@ -262,8 +262,14 @@ fn mount_points_work_until_they_are_full() {
         ! $RAILCAST launch -n 3 -- $RAILCAST cast src out/{rank} >&2
         diff -r src out/0; diff -r src out/2; ls -A out/1
         mount -t tmpfs none out/0/sub
-        ! $RAILCAST cast src out/0";
-    let words =
-        ["did not reach rank 1\n", "weights\": No space left", "sub\": it is a mount point"];
+        $RAILCAST cast src out/0 && exit 1
+        mount --bind /proc/version out/2/weights
+        ! $RAILCAST cast src out/2";
+    let words = [
+        "did not reach rank 1\n",
+        "weights\": No space left",
+        "sub\": it is a mount point",
+        "weights\": it is a mount point",
+    ];
     assert_eq!(with_mounts(script).exited(0, &words).stdout, "");
 }

@@ -15,7 +15,11 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bstr::ByteSlice;
 use railcast::Rank;
-use rustix::{fs::Access, io::Errno, process::geteuid};
+use rustix::{
+    fs::{Access, Mode},
+    io::Errno,
+    process::geteuid,
+};
 
 use super::{
     Fingerprints, Manifest, held,
@@ -69,6 +73,8 @@ impl Destination {
         if !entry.is_dir() {
             ensure!(!found.is_dir(), "it is a directory, but the source has a file there");
             ensure!(found.is_file() || found.is_symlink(), "it is a pipe, socket or device");
+            ensure!(!is_mount_point(path), "it is a mount point, which a rename cannot replace");
+            ensure!(!is_guarded(path, &found), "it is another user's, in a sticky directory");
             return Ok(false);
         }
         ensure!(!found.is_symlink(), "it is a symbolic link, but the source has a directory there");
@@ -91,7 +97,7 @@ impl Destination {
         let inside = || modify(&self.path, || Staging::create(&self.path, cast));
         let staging = if !self.path.is_dir() || self.path.is_symlink() {
             Staging::create(outside, cast)
-        } else if is_same_mount(outside, &self.path) {
+        } else if is_same_mount(outside, &self.path) && !hands_down_its_group(&self.path) {
             Staging::create(outside, cast).or_else(|_| inside())
         } else {
             inside()
@@ -183,6 +189,30 @@ fn look(path: &Path) -> io::Result<Option<Metadata>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// Such as a file that has been bound into a container.
+fn is_mount_point(file: &Path) -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+        let found = statx(CWD, file, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+        found.is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    }
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
+/// Whether a sticky directory keeps us from replacing the file.
+fn is_guarded(file: &Path, found: &Metadata) -> bool {
+    let (me, dir) = (geteuid().as_raw(), file.parent().and_then(|dir| dir.metadata().ok()));
+    let is_sticky = |dir: &Metadata| Mode::from_raw_mode(dir.mode()).contains(Mode::SVTX);
+    dir.filter(is_sticky).is_some_and(|dir| ![0, found.uid(), dir.uid()].contains(&me))
+}
+
+/// Files get the group of such a directory only if they are created below it.
+fn hands_down_its_group(dir: &Path) -> bool {
+    dir.metadata().is_ok_and(|dir| Mode::from_raw_mode(dir.mode()).contains(Mode::SGID))
 }
 
 /// Whether a rename can lead from one directory to the other.
