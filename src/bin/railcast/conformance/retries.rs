@@ -68,14 +68,15 @@ pub async fn a_retry_never_takes_the_next_tensor(job: &Job) -> Result<()> {
 pub async fn a_request_that_reaches_the_sender_twice_is_answered_once(job: &Job) -> Result<()> {
     let (Job { node, next, previous, .. }, (count, len)) = (job, FLOOD);
     let flood: Vec<_> = (0..count).map(|n| node.send(*next, "flood", &patterned(n, len))).collect();
+    let [asked, unasked] = [0u8, 1].map(|n| node.send(*next, "asked", &patterned(n, len)));
     job.sync().await?;
+    // The retry is on the wire before the first request can have been answered.
     let id = node.request_id();
-    drop(node.recv_as(id, *previous, "asked"));
-    let retry = node.recv_as(id, *previous, "asked");
+    let [_first, retry] = [(); 2].map(|()| node.recv_as(id, *previous, "asked"));
     job.sync().await?;
 
-    node.send(*next, "asked", &patterned(0u8, len)).await?;
-    let unasked = node.send(*next, "asked", &patterned(1u8, len)).timeout(Duration::ZERO).await;
+    asked.await?;
+    let unasked = unasked.timeout(Duration::ZERO).await;
     ensure!(matches!(unasked, Err(Error::Timeout { .. })), "one request took two tensors");
     job.sync().await?;
 
