@@ -25,7 +25,7 @@ fn join(seed: u64, size: u32) -> Vec<Parts> {
     };
     let rails: Vec<Vec<_>> = (0..size).map(|rank: Rank| open(rank).collect()).collect();
     let member = |(rank, rails): (Rank, &Vec<Box<dyn Rail>>)| Member {
-        incarnation: u64::from(rank) + 1,
+        incarnation: fastrand::Rng::with_seed(seed << 32 | u64::from(rank)).u64(..),
         host: u64::from(rank) / (1 + seed % 4),
         neighbourhood: rank.into(),
         rails: rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect(),
