@@ -48,6 +48,17 @@ async fn ranks_start_in_any_order_and_can_form_a_second_job() {
 }
 
 #[tokio::test]
+async fn rank_0_can_be_given_a_socket_that_is_already_bound() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = listener.local_addr().unwrap();
+    let first = Config::new().rank(0).world_size(2).token("secret").provider(Provider::Auto);
+    assert_says(rank(1, 2, addr).listener(listener.try_clone().unwrap()).join().await, &["rank 0"]);
+    let (a, b) = join!(first.listener(listener).join(), rank(1, 2, addr).join());
+    assert_connected(&a.unwrap(), &b.unwrap()).await;
+    std::net::TcpListener::bind(addr).expect("the port is free once the job has ended");
+}
+
+#[tokio::test]
 async fn a_timeout_names_the_missing_ranks() {
     let (_port, addr) = reserve_port();
     let seconds = Duration::from_secs;

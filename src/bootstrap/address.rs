@@ -26,18 +26,19 @@ pub(super) async fn listen(
     (host, port): &(String, u16),
     settings: &Settings,
 ) -> Result<io::Result<std::net::TcpListener>> {
+    if let Some(given) = &settings.listener {
+        let failed = |error| Error::os("listen on the socket given", error);
+        check_exposure(given.local_addr().map_err(failed)?.ip(), settings)?;
+        return adopt(given).map(Ok).map_err(failed);
+    }
     let named = match lookup_host((&**host, *port)).await {
         // IPv4 first, since a name that has both is more often reached by that.
         Ok(addresses) => addresses.min_by_key(SocketAddr::is_ipv6),
         Err(error) => return Ok(Err(error)),
     };
     let Some(named) = named else { return Ok(Err(io::ErrorKind::NotFound.into())) };
+    check_exposure(named.ip(), settings)?;
     let is_open = settings.token.is_some() || settings.no_auth;
-    if !is_open && !named.ip().is_loopback() {
-        let why = "set it to a secret that all ranks share, since rank 0 listens beyond loopback; \
-                   or set RAILCAST_NO_AUTH=1 to let anyone join";
-        return Err(config::bad(config::TOKEN, why));
-    }
     // Many hosts resolve their own name to loopback, and others resolve it to something else.
     let is_own_name = host != "localhost" && host.parse::<IpAddr>().is_err();
     let any =
@@ -51,6 +52,21 @@ pub(super) async fn listen(
         };
         Error::Join(format!("rank 0 cannot listen at {named}: {error}{hint}"))
     })
+}
+
+fn check_exposure(ip: IpAddr, settings: &Settings) -> Result<()> {
+    if settings.token.is_some() || settings.no_auth || ip.to_canonical().is_loopback() {
+        return Ok(());
+    }
+    let why = "set it to a secret that all ranks share, since rank 0 listens beyond loopback; \
+               or set RAILCAST_NO_AUTH=1 to let anyone join";
+    Err(config::bad(config::TOKEN, why))
+}
+
+fn adopt(given: &std::net::TcpListener) -> io::Result<std::net::TcpListener> {
+    rustix::net::listen(given, BACKLOG as i32)?;
+    given.set_nonblocking(true)?;
+    given.try_clone()
 }
 
 fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {

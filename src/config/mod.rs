@@ -5,7 +5,7 @@ mod provider;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
 
 pub use provider::Provider;
 
@@ -43,6 +43,7 @@ pub struct Config {
     rank: Option<Rank>,
     world_size: Option<u32>,
     addr: Option<String>,
+    listener: Option<Arc<TcpListener>>,
     token: Option<Token>,
     no_auth: Option<bool>,
     elastic: Option<bool>,
@@ -62,6 +63,7 @@ pub(crate) struct Settings {
     pub world_size: u32,
     /// A job of one needs none, unless others are to find it.
     pub addr: Option<(String, u16)>,
+    pub listener: Option<Arc<TcpListener>>,
     pub token: Option<Token>,
     pub no_auth: bool,
     pub is_elastic: bool,
@@ -103,6 +105,12 @@ impl Config {
     /// The `host:port` where rank 0 listens.
     pub fn addr(self, addr: impl Into<String>) -> Self {
         Self { addr: Some(addr.into()), ..self }
+    }
+
+    /// A socket that rank 0 has already bound, say to port 0, to listen on in place of
+    /// [`addr`](Self::addr). The other ranks can then be told a port that nothing else can take.
+    pub fn listener(self, listener: TcpListener) -> Self {
+        Self { listener: Some(Arc::new(listener)), ..self }
     }
 
     /// The job's secret, which every rank must hold. It is needed beyond loopback.
@@ -189,6 +197,10 @@ impl Config {
     fn resolve(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Settings> {
         // Scripts write `NAME=` for a variable that they mean to leave unset.
         let variable = |name: &str| variable(name).filter(|text| !text.trim().is_empty());
+        if let (None, Some(listener)) = (&self.addr, &self.listener) {
+            let bound = listener.local_addr().map_err(|error| bad(ADDR, error.to_string()))?;
+            self.addr = Some(bound.to_string());
+        }
         let unset = [
             (RANK, self.rank.is_none()),
             (WORLD_SIZE, self.world_size.is_none()),
@@ -209,6 +221,9 @@ impl Config {
             }
         }
         let (rank, world_size) = self.rank_and_size(variable)?;
+        if self.listener.is_some() && (rank != 0 || self.is_late) {
+            return Err(Error::Invalid("only rank 0 can be given a listener".into()));
+        }
         let addr = self.addr.as_deref().map(host_and_port).transpose()?;
         let is_elastic = self.elastic.unwrap_or(false);
         if (world_size > 1 || self.is_late) && addr.is_none() {
@@ -228,6 +243,7 @@ impl Config {
             rank,
             world_size,
             addr: addr.filter(|_| world_size > 1 || is_elastic || self.is_late),
+            listener: self.listener,
             token: self
                 .token
                 .map(|Token(token)| Token(token.trim().into()))
