@@ -22,6 +22,7 @@
 
 mod bootstrap;
 mod config;
+mod digest;
 mod driver;
 mod error;
 mod fork;

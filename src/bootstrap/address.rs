@@ -1,8 +1,8 @@
-//! Listening at, and connecting to, `RAILCAST_ADDR`.
+//! Listening at a job's venue, and connecting to it.
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -11,79 +11,122 @@ use tokio::{
     time::timeout,
 };
 
+use super::{
+    channel::{self, HANDSHAKE, Pass, Rejection, Side},
+    signpost::{self, Directions},
+};
 use crate::{
     Error, Result,
-    config::{self, Settings},
+    config::{self, Settings, Venue},
 };
 
 /// An address that swallows connections must not keep us from the name's next one.
 const CONNECT: Duration = Duration::from_secs(5);
 const BACKLOG: u32 = 4096;
 
-/// Listens where other ranks will look for `host`. The outer error is final, whereas the inner
-/// may pass: a pod's name can be slow to resolve.
-pub(super) async fn listen(
-    (host, port): &(String, u16),
-    settings: &Settings,
-) -> Result<io::Result<std::net::TcpListener>> {
+/// Listens where other ranks will look. The outer error is final, whereas the inner may pass: a
+/// pod's name can be slow to resolve.
+pub(super) async fn listen(venue: &Venue, settings: &Settings) -> Result<io::Result<TcpListener>> {
     if let Some(given) = &settings.listener {
         let failed = |error| Error::os("listen on the socket given", error);
         check_exposure(given.local_addr().map_err(failed)?.ip(), settings)?;
         return adopt(given).map(Ok).map_err(failed);
     }
-    let named = match lookup_host((&**host, *port)).await {
+    let host = venue.host();
+    let named = match lookup_host((host, 0)).await {
         // IPv4 first, since a name that has both is more often reached by that.
         Ok(addresses) => addresses.min_by_key(SocketAddr::is_ipv6),
         Err(error) => return Ok(Err(error)),
     };
-    let Some(named) = named else { return Ok(Err(io::ErrorKind::NotFound.into())) };
-    check_exposure(named.ip(), settings)?;
-    let is_open = settings.token.is_some() || settings.no_auth;
+    let Some(mut address) = named else { return Ok(Err(io::ErrorKind::NotFound.into())) };
+    check_exposure(address.ip(), settings)?;
     // Many hosts resolve their own name to loopback, and others resolve it to something else.
     let is_own_name = host != "localhost" && host.parse::<IpAddr>().is_err();
-    let any =
-        if named.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let address = if is_open && is_own_name && named.ip().is_loopback() { any } else { named.ip() };
-    bind(SocketAddr::new(address, *port)).map(Ok).map_err(|error| {
-        let hint = match error.kind() {
-            io::ErrorKind::AddrInUse => "; is another rank 0 there?",
-            io::ErrorKind::AddrNotAvailable => "; rank 0 must run on that host",
-            _ => "",
-        };
-        Error::Join(format!("rank 0 cannot listen at {named}: {error}{hint}"))
-    })
+    let is_for_others = matches!(venue, Venue::On { .. }) || (is_own_name && settings.may_expose());
+    if is_for_others && address.ip().is_loopback() {
+        let [v4, v6] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        address.set_ip(if address.is_ipv4() { v4 } else { v6 });
+    }
+    let mut error = io::Error::from(io::ErrorKind::AddrInUse);
+    for port in venue.ports() {
+        address.set_port(port);
+        match bind(address) {
+            Ok(listener) => return Ok(Ok(listener)),
+            Err(refusal) => error = refusal,
+        }
+    }
+    let hint = match (error.kind(), venue) {
+        (_, Venue::On { .. }) => "; set RAILCAST_ADDR to a free port on rank 0's host",
+        (io::ErrorKind::AddrInUse, _) => "; is another rank 0 there?",
+        (io::ErrorKind::AddrNotAvailable, _) => "; rank 0 must run on that host",
+        _ => "",
+    };
+    Err(Error::Join(format!("rank 0 cannot listen at {venue}: {error}{hint}")))
 }
 
 fn check_exposure(ip: IpAddr, settings: &Settings) -> Result<()> {
-    if settings.token.is_some() || settings.no_auth || ip.to_canonical().is_loopback() {
-        return Ok(());
-    }
-    let why = "set it to a secret that all ranks share, since rank 0 listens beyond loopback; \
-               or set RAILCAST_NO_AUTH=1 to let anyone join";
-    Err(config::bad(config::TOKEN, why))
+    let is_safe = settings.may_expose() || ip.to_canonical().is_loopback();
+    is_safe.then_some(()).ok_or_else(config::token_needed)
 }
 
-fn adopt(given: &std::net::TcpListener) -> io::Result<std::net::TcpListener> {
+fn adopt(given: &TcpListener) -> io::Result<TcpListener> {
     rustix::net::listen(given, BACKLOG as i32)?;
     given.set_nonblocking(true)?;
     given.try_clone()
 }
 
-fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)?.into_std()
 }
 
-pub(super) async fn connect((host, port): &(String, u16)) -> io::Result<TcpStream> {
+/// What a process shows at `venue`. A token that was set beats one that was posted.
+pub(super) fn pass(venue: &Venue, settings: &Settings, posted: Option<Directions>) -> Pass {
+    let token = settings.token.clone().or(posted.as_ref().map(Directions::token));
+    Pass { token, job: venue.job() }
+}
+
+/// A connection to the job's hub on which both ends have proven themselves, and with what.
+pub(super) async fn reach(
+    venue: &Venue,
+    settings: &Settings,
+) -> Result<(TcpStream, Pass), Rejection> {
+    let posted = match *venue {
+        Venue::Here { job } => Some(signpost::ask(job).await?),
+        _ => None,
+    };
+    let (pass, mut first_failure) = (pass(venue, settings, posted), None);
+    for port in posted.map_or(venue.ports(), |posted| posted.port..=posted.port) {
+        let attempt = async {
+            let mut stream = connect(venue.host(), port).await?;
+            let proven = channel::authenticate(&mut stream, Side::Rank, &pass);
+            timeout(HANDSHAKE, proven).await.map_err(io::Error::from)??;
+            Ok(stream)
+        };
+        let failure = match attempt.await {
+            Ok(stream) => return Ok((stream, pass)),
+            Err(Rejection::Io(error)) => error,
+            // A port that we chose may be somebody else's, in which case rank 0 takes the next.
+            Err(why @ (Rejection::Stranger | Rejection::OtherJob)) if pass.job.is_some() => {
+                io::Error::other(why)
+            }
+            Err(why) => return Err(why),
+        };
+        first_failure.get_or_insert(failure);
+    }
+    Err(first_failure.expect("a venue has a port").into())
+}
+
+async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     let mut failure = io::ErrorKind::NotFound.into();
-    for address in lookup_host((&**host, *port)).await? {
+    for address in lookup_host((host, port)).await? {
         match timeout(CONNECT, TcpStream::connect(address)).await.map_err(io::Error::from).flatten()
         {
             // With nobody listening yet, the kernel can pick that very port and connect it to itself.
             Ok(stream) if stream.local_addr()? == address => _ = stream.set_zero_linger(),
-            Ok(stream) => return Ok(stream),
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
             Err(error) => failure = error,
         }
     }

@@ -1,16 +1,13 @@
 //! An authenticated connection between a rank and the hub.
 //!
-//! Each side sends its protocol version and a nonce, then proves that it holds the token with a
-//! keyed hash of both nonces. The caller proves first, so that a stranger who connects learns
-//! nothing to test guesses against.
+//! Each side sends its protocol version, its job and a nonce, then proves that it holds the token
+//! with a keyed hash of both nonces. The caller proves first, so that a stranger who connects
+//! learns nothing to test guesses against.
 
-use std::io;
+use std::{io, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
     Provider, Rank,
@@ -20,7 +17,19 @@ use crate::{
 
 const MAGIC: [u8; 8] = *b"railcast";
 /// Room for all that the largest job's ranks say in one round.
-const MAX_MESSAGE: u64 = 1 << 30;
+pub(super) const MAX_ANSWER: u64 = 1 << 30;
+/// The longest call lists every rank of the largest job, in a fifth of this.
+pub(super) const MAX_CALL: u64 = 1 << 20;
+/// How long the other end has to prove itself.
+pub(super) const HANDSHAKE: Duration = Duration::from_secs(10);
+
+/// What the two ends of a connection must have in common.
+#[derive(Clone)]
+pub(super) struct Pass {
+    pub token: Option<Token>,
+    /// The launcher's job. A rank that was given an address has none, and joins the job there.
+    pub job: Option<u64>,
+}
 
 /// The settings on which the founders of a job must agree.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -93,6 +102,8 @@ pub(super) enum Rejection {
     Stranger,
     #[error("it speaks version {0} of the protocol, and this process version {VERSION}")]
     Version(u32),
+    #[error("it belongs to another job")]
+    OtherJob,
     #[error("it does not have the same RAILCAST_TOKEN")]
     Token,
 }
@@ -116,19 +127,22 @@ pub(super) fn derive_key(token: Option<&Token>, purpose: &str, salt: &[u8]) -> b
 }
 
 pub(super) async fn authenticate(
-    stream: &mut TcpStream,
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     side: Side,
-    token: Option<&Token>,
+    Pass { token, job }: &Pass,
 ) -> Result<(), Rejection> {
-    stream.set_nodelay(true)?;
-    let ours = random::<32>()?;
-    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &ours].concat()).await?;
+    let (ours, token, our_job) = (random::<32>()?, token.as_ref(), job.unwrap_or(0).to_le_bytes());
+    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &our_job, &ours].concat()).await?;
     if read_array(stream).await? != MAGIC {
         return Err(Rejection::Stranger);
     }
-    let (version, theirs) = (stream.read_u32_le().await?, read_array::<32>(stream).await?);
+    let version = stream.read_u32_le().await?;
     if version != VERSION {
         return Err(Rejection::Version(version));
+    }
+    let (their_job, theirs) = (read_array(stream).await?, read_array::<32>(stream).await?);
+    if side == Side::Rank && job.is_some() && their_job != our_job {
+        return Err(Rejection::OtherJob);
     }
     let nonces = if side == Side::Rank { [ours, theirs] } else { [theirs, ours] };
     let rank_proof = derive_key(token, "railcast 1 rank's proof", nonces.as_flattened());
@@ -145,7 +159,9 @@ pub(super) async fn authenticate(
     is_proven.then_some(()).ok_or(Rejection::Token)
 }
 
-async fn read_array<const LEN: usize>(stream: &mut TcpStream) -> io::Result<[u8; LEN]> {
+async fn read_array<const LEN: usize>(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> io::Result<[u8; LEN]> {
     let mut bytes = [0; LEN];
     stream.read_exact(&mut bytes).await.map(|_| bytes)
 }
@@ -162,10 +178,15 @@ pub(super) async fn write(
     stream.write_all(encoded).await
 }
 
+/// Memory is taken as bytes arrive, not as they are announced.
 pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
+    limit: u64,
 ) -> io::Result<T> {
     let (len, mut bytes) = (stream.read_u64_le().await?, Vec::new());
-    stream.take(len.min(MAX_MESSAGE)).read_to_end(&mut bytes).await?;
+    if len > limit {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
+    }
+    stream.take(len).read_to_end(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }

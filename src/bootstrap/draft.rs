@@ -8,6 +8,7 @@ use super::{blocking, channel, fabric::Site, rounds::Rounds};
 use crate::{
     Error, Provider, RailReport, Rank, Report, Result,
     config::{self, Settings},
+    digest::digest,
     driver::Parts,
     memory::{Pool, PoolOptions},
     protocol::{Member, RailCard, Roster},
@@ -143,12 +144,12 @@ impl Draft {
     /// This node as its peers are to know it. `ip` is its address on the job's network.
     pub fn member(&self, ip: IpAddr) -> Member {
         // Containers with networks of their own count as hosts, as traffic between them is a link's.
-        let host = blake3::hash(format!("{} {ip}", self.survey.machine).as_bytes());
+        let host = digest(format!("{} {ip}", self.survey.machine));
         let cards =
             self.rails.iter().zip(&self.report.rails).map(|(rail, report)| card(&**rail, report));
         Member {
             incarnation: self.survey.incarnation,
-            host: u64::from_le_bytes(*host.as_bytes().first_chunk().expect("a hash is longer")),
+            host,
             neighbourhood: self.neighbourhood.unwrap_or(self.survey.incarnation),
             package: self.survey.package,
             rails: cards.collect(),

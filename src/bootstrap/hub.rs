@@ -2,54 +2,77 @@
 //!
 //! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice.
 
-use std::{io, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, thread::JoinHandle, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     sync::{mpsc, oneshot},
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::{sleep, timeout},
 };
 
 use super::{
-    channel::{self, Call, Rejection, Side, Terms},
+    address,
+    channel::{self, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
     meeting::Meeting,
+    signpost::Signpost,
 };
-use crate::config::{Settings, Token};
+use crate::config::{Settings, Venue};
 
-/// How long a connection has to prove itself.
-const HANDSHAKE: Duration = Duration::from_secs(10);
+/// Connections that have yet to prove themselves, beyond one for each founder. Past that the
+/// oldest is dropped, so that idle ones cannot use up the process's descriptors. A rank tries again.
+const STRANGERS: usize = 128;
 /// How long a hub whose job has failed stays to tell the ranks that are still starting.
 const LINGER: Duration = Duration::from_secs(3);
 /// The kernel gives up after about ten of these.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(10);
+pub(super) const PAUSE: Duration = Duration::from_millis(10);
 
 /// Dropping it stops the hub.
 pub(super) struct Hub {
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
+    signpost: Option<AbortHandle>,
 }
 
 impl Hub {
-    pub fn start(listener: std::net::TcpListener, settings: &Settings) -> io::Result<Self> {
+    pub fn start(
+        listener: std::net::TcpListener,
+        venue: &Venue,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        let signpost = match *venue {
+            Venue::Here { job } => Some(Signpost::put_up(job, listener.local_addr()?.port())?),
+            _ => None,
+        };
+        let pass = address::pass(venue, settings, signpost.as_ref().map(|post| post.directions));
         let meeting = Arc::new(Mutex::new(Meeting::new(Terms::of(settings))));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let _context = runtime.enter();
             TcpListener::from_std(listener)?
         };
-        let ((stop, stopped), token) = (oneshot::channel(), settings.token.clone());
+        let signpost = signpost.map(|signpost| runtime.spawn(signpost.serve()).abort_handle());
+        let ((stop, stopped), room) =
+            (oneshot::channel(), settings.world_size as usize + STRANGERS);
         let thread = std::thread::Builder::new().name("railcast-hub".into()).spawn(move || {
             runtime.block_on(async {
                 tokio::select! {
-                    () = accept(listener, token, &meeting) => {}
+                    () = accept(&listener, room, pass, &meeting) => {}
                     () = async { _ = stopped.await; linger(&meeting).await } => {}
                 }
             });
+            // Closing would not free the port while a forked child has a copy.
+            _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
         })?;
-        Ok(Self { stop: Some(stop), thread: Some(thread) })
+        Ok(Self { stop: Some(stop), thread: Some(thread), signpost })
+    }
+
+    /// Frees the job's name on this host, so that its ranks can found another job beside it.
+    pub fn take_down_signpost(&self) {
+        self.signpost.iter().for_each(AbortHandle::abort);
     }
 }
 
@@ -60,23 +83,38 @@ impl Drop for Hub {
     }
 }
 
-async fn accept(listener: TcpListener, token: Option<Token>, meeting: &Arc<Mutex<Meeting>>) {
+async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<Mutex<Meeting>>) {
     let mut connections = JoinSet::new();
+    // Dropping one of these ends its connection, unless that has been proven since.
+    let mut unproven = VecDeque::<oneshot::Sender<()>>::new();
     loop {
         while connections.try_join_next().is_some() {}
         // Failing for lack of descriptors passes, as connections that prove nothing time out.
-        let Ok((stream, from)) = listener.accept().await else {
+        let Ok((mut stream, from)) = listener.accept().await else {
             sleep(PAUSE).await;
             continue;
         };
-        let (token, meeting) = (token.clone(), meeting.clone());
+        if unproven.len() == room {
+            unproven.retain(|place| !place.is_closed());
+            unproven.drain(..(unproven.len() + 1).saturating_sub(room));
+        }
+        let ((place, pushed_out), pass, meeting) =
+            (oneshot::channel(), pass.clone(), meeting.clone());
+        unproven.push_back(place);
         connections.spawn(async move {
-            match serve(stream, token, &meeting).await {
+            _ = tune(&stream);
+            let proven = timeout(HANDSHAKE, channel::authenticate(&mut stream, Side::Hub, &pass));
+            let proven = tokio::select! {
+                biased;
+                proven = proven => proven.unwrap_or_else(|late| Err(io::Error::from(late).into())),
+                _ = pushed_out => Err(io::Error::other("too many connections are idle").into()),
+            };
+            match proven {
+                Ok(()) => serve(stream, &meeting).await,
                 Err(why @ (Rejection::Version(_) | Rejection::Token)) => {
                     tracing::warn!("turned away {from}: {why}");
                 }
                 Err(why) => tracing::debug!("dropped {from}: {why}"),
-                Ok(()) => {}
             }
         });
     }
@@ -92,25 +130,16 @@ async fn linger(meeting: &Mutex<Meeting>) {
     _ = timeout(LINGER, all_know).await;
 }
 
-async fn serve(
-    mut stream: TcpStream,
-    token: Option<Token>,
-    meeting: &Mutex<Meeting>,
-) -> Result<(), Rejection> {
-    let hello = timeout(HANDSHAKE, async {
-        channel::authenticate(&mut stream, Side::Hub, token.as_ref()).await?;
-        Ok::<Call, Rejection>(channel::read(&mut stream).await?)
-    });
-    let Call::Hello { rank, terms } = hello.await.map_err(io::Error::from)?? else {
-        return Err(Rejection::Stranger);
-    };
-    keep_alive(&stream)?;
+/// Serves a connection that has been proven, until it ends.
+pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite, meeting: &Mutex<Meeting>) {
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let hello = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await;
+    let Ok(Ok(Call::Hello { rank, terms })) = hello else { return };
     let (outbox, mut answers) = mpsc::unbounded_channel();
     let admitted = meeting.lock().admit(rank, terms, &outbox);
-    let (mut reader, mut writer) = stream.split();
     // Even a rank that was turned away is read to the end: closing early could reset its answer.
     let listen = async {
-        while let Ok(call) = channel::read(&mut reader).await {
+        while let Ok(call) = channel::read(&mut reader, MAX_CALL).await {
             if let Some(rank) = admitted {
                 meeting.lock().hear(rank, call);
             }
@@ -125,12 +154,12 @@ async fn serve(
     if let Some(rank) = admitted {
         meeting.lock().leave(rank);
     }
-    Ok(())
 }
 
-/// A host that vanishes closes no connection, yet its ranks must become free to return.
-fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+fn tune(stream: &TcpStream) -> io::Result<()> {
     use rustix::net::sockopt;
+    stream.set_nodelay(true)?;
+    // A host that vanishes closes no connection, yet its ranks must become free to return.
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
     #[cfg(target_os = "linux")]

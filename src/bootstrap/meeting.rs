@@ -53,7 +53,7 @@ impl Meeting {
         {
             self.fail(Answer::Failed(difference));
         }
-        self.seen.extend(claimed);
+        self.seen.extend(claimed.filter(|&rank| rank < self.terms.world_size));
         let (rank, answer) = match (&self.phase, claimed) {
             (Phase::Failed(failure), _) => (None, Some(failure.clone())),
             (_, Some(rank)) if self.present.contains_key(&rank) => (None, Some(Answer::Taken)),

@@ -5,7 +5,10 @@ use std::{
     net::{Shutdown, TcpStream},
 };
 
-use super::{channel::Answer, hub::Hub};
+use super::{
+    channel::{Answer, MAX_ANSWER},
+    hub::Hub,
+};
 use crate::{Error, Rank, Result, protocol::Member};
 
 /// The process holds its rank for as long as it keeps this.
@@ -39,7 +42,7 @@ impl News {
     fn next(&mut self) -> Option<(Rank, Member)> {
         let (mut len, mut bytes) = ([0; 8], Vec::new());
         self.0.read_exact(&mut len).ok()?;
-        (&self.0).take(u64::from_le_bytes(len)).read_to_end(&mut bytes).ok()?;
+        (&self.0).take(u64::from_le_bytes(len).min(MAX_ANSWER)).read_to_end(&mut bytes).ok()?;
         let Answer::Arrived(rank, member) = postcard::from_bytes(&bytes).ok()? else { return None };
         Some((rank, postcard::from_bytes(&member).ok()?))
     }

@@ -20,6 +20,7 @@ mod late;
 mod meeting;
 mod membership;
 mod rounds;
+mod signpost;
 
 use crate::{Error, Node, Result, config::Settings};
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub(crate) async fn join(mut settings: Settings) -> Result<Node> {
         .map_err(Error::clone);
     let introduce = |ends| ours.clone().map(|ours| ours.at(ends));
     let (mut rounds, entry) = Rounds::enter(&settings, introduce).await?;
+    settings.token = rounds.token.take();
 
     if let Entry::Late { rank, world_size, .. } = entry {
         (settings.rank, settings.world_size) = (rank, world_size);

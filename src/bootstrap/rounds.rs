@@ -14,11 +14,15 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, Rejection, Side, Terms},
+    channel::{self, Answer, Call, MAX_ANSWER, Rejection, Terms},
     hub::Hub,
     membership::{Membership, News},
 };
-use crate::{Error, Rank, Result, config::Settings, protocol::Member};
+use crate::{
+    Error, Rank, Result,
+    config::{Settings, Token, Venue},
+    protocol::Member,
+};
 
 /// The pause between attempts to reach rank 0 is a tenth of the wait so far, within these bounds.
 const MIN_PAUSE: Duration = Duration::from_millis(5);
@@ -50,6 +54,9 @@ pub(super) struct Rounds {
     /// A job of one has none.
     stream: Option<TcpStream>,
     hub: Option<Hub>,
+    /// The token that the hub has accepted.
+    pub token: Option<Token>,
+    world_size: u32,
     patience: Duration,
     deadline: Instant,
 }
@@ -64,7 +71,8 @@ enum Setback {
 impl Rounds {
     /// Rounds in which nobody else has a say.
     pub fn alone() -> Self {
-        Self { stream: None, hub: None, patience: Duration::ZERO, deadline: Instant::now() }
+        let (patience, deadline) = (Duration::ZERO, Instant::now());
+        Self { stream: None, hub: None, token: None, world_size: 1, patience, deadline }
     }
 
     /// Enters the job's first round, trying until the hub is there. `word` is what this rank says
@@ -74,10 +82,11 @@ impl Rounds {
         word: impl Fn(Ends) -> Result<T>,
     ) -> Result<(Self, Entry<T>)> {
         let (start, patience) = (Instant::now(), settings.join_timeout);
-        let mut rounds = Self { stream: None, hub: None, patience, deadline: start + patience };
-        let Some(addr) = &settings.addr else {
-            let (word, rank, world_size) =
-                (word(Ends::LOOPBACK)?, settings.rank, settings.world_size);
+        let (token, world_size) = (settings.token.clone(), settings.world_size);
+        let mut rounds =
+            Self { token, world_size, patience, deadline: start + patience, ..Self::alone() };
+        let Some(venue) = &settings.venue else {
+            let (word, rank) = (word(Ends::LOOPBACK)?, settings.rank);
             let standalone =
                 Entry::Late { rank, world_size, members: Vec::new(), ip: Ends::LOOPBACK.rank };
             return Ok((
@@ -87,8 +96,15 @@ impl Rounds {
         };
         let mut taken_since = None;
         loop {
-            let why = match rounds.try_enter(addr, settings, &word).await {
-                Ok(entry) => return Ok((rounds, entry)),
+            let why = match rounds.try_enter(venue, settings, &word).await {
+                Ok(entry) => {
+                    rounds
+                        .hub
+                        .iter()
+                        .filter(|_| !settings.is_elastic)
+                        .for_each(Hub::take_down_signpost);
+                    return Ok((rounds, entry));
+                }
                 Err(Setback::Final(error)) => return Err(error),
                 Err(Setback::Passing(why)) => why,
                 Err(Setback::Taken) => {
@@ -103,7 +119,7 @@ impl Rounds {
             };
             sleep((start.elapsed() / 10).clamp(MIN_PAUSE, MAX_PAUSE)).await;
             if Instant::now() >= rounds.deadline {
-                let detail = format!("{}:{}: {why}", addr.0, addr.1);
+                let detail = format!("{venue}: {why}");
                 return Err(Error::JoinTimeout {
                     missing: vec![0],
                     after: patience,
@@ -115,28 +131,24 @@ impl Rounds {
 
     async fn try_enter<T: Serialize + DeserializeOwned>(
         &mut self,
-        addr: &(String, u16),
+        venue: &Venue,
         settings: &Settings,
         word: impl Fn(Ends) -> Result<T>,
     ) -> Result<Entry<T>, Setback> {
         let rank = (!settings.is_late).then_some(settings.rank);
         if rank == Some(0) && self.hub.is_none() {
-            let hub = Hub::start(address::listen(addr, settings).await??, settings);
+            let hub = Hub::start(address::listen(venue, settings).await??, venue, settings);
             self.hub = Some(hub.map_err(|error| Error::os("start the job's hub", error))?);
         }
         self.stream = None;
-        let connect = async {
-            let mut stream = address::connect(addr).await?;
-            channel::authenticate(&mut stream, Side::Rank, settings.token.as_ref()).await?;
-            Ok(stream)
-        };
-        let stream = match timeout_at(self.deadline, connect).await.map_err(io::Error::from)? {
-            Ok(stream) => self.stream.insert(stream),
+        let reached = timeout_at(self.deadline, address::reach(venue, settings)).await;
+        let (stream, pass) = match reached.map_err(io::Error::from)? {
+            Ok(reached) => reached,
             Err(Rejection::Io(error)) => return Err(error.into()),
-            Err(why) => {
-                return Err(Error::Join(format!("rank 0 at {}:{}: {why}", addr.0, addr.1)).into());
-            }
+            Err(why) => return Err(Error::Join(format!("rank 0 at {venue}: {why}")).into()),
         };
+        self.token = pass.token;
+        let stream = self.stream.insert(stream);
         let [ours, hub] =
             [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
         self.call(&Call::Hello { rank, terms: Terms::of(settings) }).await?;
@@ -230,7 +242,7 @@ impl Rounds {
     }
 
     async fn answer(&mut self) -> io::Result<Answer> {
-        channel::read(self.stream()?).await
+        channel::read(self.stream()?, MAX_ANSWER).await
     }
 
     async fn ask(&mut self, word: &impl Serialize, is_last: bool) -> io::Result<Answer> {
@@ -245,7 +257,9 @@ impl Rounds {
 
     fn words<T: DeserializeOwned>(&self, answer: Answer) -> Result<Vec<T>> {
         match answer {
-            Answer::All(words) => words.iter().map(|word| decode(word)).collect(),
+            Answer::All(words) if words.len() == self.world_size as usize => {
+                words.iter().map(|word| decode(word)).collect()
+            }
             Answer::Failed(why) => Err(Error::Join(why)),
             Answer::Missing(missing) => {
                 Err(Error::JoinTimeout { missing, after: self.patience, detail: None })

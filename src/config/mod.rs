@@ -4,17 +4,20 @@ mod launcher;
 mod provider;
 #[cfg(test)]
 mod tests;
+mod venue;
 
 use std::{fmt, net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
 
+use launcher::Launch;
 pub use provider::Provider;
+pub(crate) use venue::Venue;
 
 use crate::{Error, Node, Rank, Result, limits};
 
 const RANK: &str = "RAILCAST_RANK";
 const WORLD_SIZE: &str = "RAILCAST_WORLD_SIZE";
-pub(crate) const ADDR: &str = "RAILCAST_ADDR";
-pub(crate) const TOKEN: &str = "RAILCAST_TOKEN";
+const ADDR: &str = "RAILCAST_ADDR";
+const TOKEN: &str = "RAILCAST_TOKEN";
 const NO_AUTH: &str = "RAILCAST_NO_AUTH";
 const ELASTIC: &str = "RAILCAST_ELASTIC";
 const PROVIDER: &str = "RAILCAST_PROVIDER";
@@ -62,7 +65,7 @@ pub(crate) struct Settings {
     pub rank: Rank,
     pub world_size: u32,
     /// A job of one needs none, unless others are to find it.
-    pub addr: Option<(String, u16)>,
+    pub venue: Option<Venue>,
     pub listener: Option<Arc<TcpListener>>,
     pub token: Option<Token>,
     pub no_auth: bool,
@@ -75,6 +78,13 @@ pub(crate) struct Settings {
     pub peer_timeout: Duration,
     pub join_timeout: Duration,
     pub libfabric: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Whether rank 0 may listen beyond loopback.
+    pub fn may_expose(&self) -> bool {
+        self.token.is_some() || self.no_auth
+    }
 }
 
 #[derive(Clone)]
@@ -102,7 +112,7 @@ impl Config {
         Self { world_size: Some(world_size), ..self }
     }
 
-    /// The `host:port` where rank 0 listens.
+    /// The `host:port` where rank 0 listens. By default, a place that the launcher implies.
     pub fn addr(self, addr: impl Into<String>) -> Self {
         Self { addr: Some(addr.into()), ..self }
     }
@@ -220,15 +230,18 @@ impl Config {
                 self = self.set(name.trim_start_matches("RAILCAST_"), &text)?;
             }
         }
-        let (rank, world_size) = self.rank_and_size(variable)?;
+        let launch = Launch::find(&variable);
+        let (rank, world_size) = self.rank_and_size(launch.as_ref())?;
         if self.listener.is_some() && (rank != 0 || self.is_late) {
             return Err(Error::Invalid("only rank 0 can be given a listener".into()));
         }
-        let addr = self.addr.as_deref().map(host_and_port).transpose()?;
         let is_elastic = self.elastic.unwrap_or(false);
-        if (world_size > 1 || self.is_late) && addr.is_none() {
-            return Err(bad(ADDR, "set it to the host:port where rank 0 listens"));
-        }
+        let venue = match (self.addr.as_deref().map(Venue::parse).transpose()?, launch) {
+            (Some(venue), _) => (world_size > 1 || is_elastic || self.is_late).then_some(venue),
+            (None, _) if world_size == 1 && !self.is_late => None,
+            (None, Some(launch)) if !self.is_late => Some(launch.venue(world_size)?),
+            (None, _) => return Err(bad(ADDR, "set it to the host:port where rank 0 listens")),
+        };
         let mut nics: Vec<String> = Vec::new();
         for nic in self.nics.iter().flatten().map(|nic| nic.trim()) {
             if !nic.is_empty() && !nics.iter().any(|other| other.eq_ignore_ascii_case(nic)) {
@@ -239,10 +252,10 @@ impl Config {
         if provider == Provider::Shm && !nics.is_empty() {
             return Err(bad(NICS, "the shm provider uses no NIC"));
         }
-        Ok(Settings {
+        let settings = Settings {
             rank,
             world_size,
-            addr: addr.filter(|_| world_size > 1 || is_elastic || self.is_late),
+            venue,
             listener: self.listener,
             token: self
                 .token
@@ -257,20 +270,24 @@ impl Config {
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
             libfabric: self.libfabric,
-        })
+        };
+        // Every rank can see this coming, so none need wait for a rank 0 that has given up.
+        if matches!(settings.venue, Some(Venue::On { .. })) && !settings.may_expose() {
+            return Err(token_needed());
+        }
+        Ok(settings)
     }
 
-    fn rank_and_size(&self, variable: impl Fn(&str) -> Option<String>) -> Result<(Rank, u32)> {
-        let launched = match (self.rank, self.world_size) {
-            (Some(_), Some(_)) => None,
-            _ => launcher::rank_and_size(variable)?,
-        };
-        let size = self.world_size.or(launched.map(|(_, size)| size)).unwrap_or(1);
+    fn rank_and_size(&self, launch: Option<&Launch<'_>>) -> Result<(Rank, u32)> {
+        let size = self.world_size.map(Ok).or(launch.map(Launch::size)).unwrap_or(Ok(1))?;
         if !(1..=limits::RANKS).contains(&(size as usize)) {
             return Err(bad(WORLD_SIZE, format!("{size} is not from 1 to {}", limits::RANKS)));
         }
         let is_standalone = self.elastic == Some(true) && self.addr.is_none();
-        match self.rank.or(launched.map(|(rank, _)| rank)).or((size == 1).then_some(0)) {
+        // A process that is told to run alone is not the launcher's rank of anything.
+        let launch = launch.filter(|_| size > 1 || is_standalone);
+        let rank = self.rank.map(Ok).or(launch.map(Launch::rank)).transpose()?;
+        match rank.or((size == 1).then_some(0)) {
             Some(rank) if rank < size || (is_standalone && (rank as usize) < limits::RANKS) => {
                 Ok((rank, size))
             }
@@ -286,6 +303,12 @@ impl Config {
 
 pub(crate) fn bad(name: &'static str, reason: impl Into<String>) -> Error {
     Error::Setting { name, reason: reason.into() }
+}
+
+pub(crate) fn token_needed() -> Error {
+    let why = "set it to a secret that all ranks share, since rank 0 listens beyond loopback; \
+               or set RAILCAST_NO_AUTH=1 to let anyone join";
+    bad(TOKEN, why)
 }
 
 fn number(name: &'static str, text: &str) -> Result<u32> {
@@ -311,14 +334,4 @@ fn timeout(name: &'static str, given: Option<Duration>, default: u64) -> Result<
     is_sane
         .then_some(timeout)
         .ok_or_else(|| bad(name, format!("{timeout:?} is not from 0.1 s to a year")))
-}
-
-fn host_and_port(addr: &str) -> Result<(String, u16)> {
-    let parsed = addr.trim().rsplit_once(':').and_then(|(host, port)| {
-        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        let host = bracketed.or((!host.contains([':', '/'])).then_some(host))?.trim();
-        let port = port.trim().parse().ok().filter(|&port| port != 0 && !host.is_empty())?;
-        Some((host.to_lowercase(), port))
-    });
-    parsed.ok_or_else(|| bad(ADDR, format!("{addr:?} is not like host:7100 or [::1]:7100")))
 }

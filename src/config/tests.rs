@@ -24,7 +24,7 @@ fn case_and_spaces_do_not_matter() {
     ];
     let settings = resolve(Config::new(), &variables).unwrap();
     assert_eq!((settings.rank, settings.world_size, settings.provider), (1, 2, Provider::Tcp));
-    assert_eq!(settings.addr, Some(("::1".into(), 7100)));
+    assert_eq!(settings.venue, Some(Venue::At { host: "::1".into(), port: 7100 }));
     assert_eq!(settings.nics, ["eth0", "eth1"]);
     assert_eq!((settings.no_auth, settings.peer_timeout.as_millis()), (true, 2500));
 }
@@ -41,6 +41,83 @@ fn the_program_beats_a_variable_and_that_the_innermost_launcher() {
     assert_eq!(place(Config::new(), &torchrun), (5, 8));
     assert_eq!(place(Config::new(), &ours), (6, 8));
     assert_eq!(place(Config::new().rank(7), &ours), (7, 8));
+    assert_eq!(place(Config::new().world_size(1), &torchrun), (0, 1));
+}
+
+/// Where a process meets the others, given variables such as `A=1 B=2`.
+fn venue(variables: &str) -> Result<Venue> {
+    let pairs = variables.split_whitespace().rev().map(|pair| pair.split_once('=').unwrap());
+    resolve(Config::new(), &Vec::from_iter(pairs)).map(|settings| settings.venue.unwrap())
+}
+
+const TORCHRUN: &str = "RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500";
+const OPEN_MPI: &str =
+    "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4 PMIX_NAMESPACE=7";
+const SLURM: &str = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=7 SLURM_STEP_ID=0 \
+                     SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=b[10,20] RAILCAST_TOKEN=t";
+const LWS: &str = "LWS_WORKER_INDEX=1 LWS_GROUP_SIZE=2 LWS_LEADER_ADDRESS=c-0.c RAILCAST_TOKEN=t";
+
+#[test]
+fn the_innermost_launcher_says_where_rank_0_is() {
+    let cases = [
+        (format!("{SLURM} {TORCHRUN}"), "127.0.0.1"),
+        (format!("{SLURM} {TORCHRUN} LOCAL_WORLD_SIZE=2"), "a"),
+        (format!("{SLURM} {OPEN_MPI}"), "127.0.0.1"),
+        (format!("{SLURM} PMI_RANK=1 PMI_SIZE=4"), "b10"),
+        (format!("{SLURM} SLURM_STEP_NUM_NODES=1"), "127.0.0.1"),
+        (format!("{SLURM} RAILCAST_ADDR=d:1"), "d"),
+        (format!("{LWS} JOB_COMPLETION_INDEX=0"), "c-0.c"),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1".into(), "127.0.0.1"),
+    ];
+    for (variables, host) in cases {
+        assert_eq!(venue(&variables).unwrap().host(), host, "{variables}");
+    }
+}
+
+#[test]
+fn what_a_launcher_leaves_open_is_asked_for_by_name() {
+    let cases = [
+        (format!("{SLURM} {OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2"), ADDR),
+        (format!("{SLURM} PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2"), ADDR),
+        (format!("{SLURM} RANK=1 WORLD_SIZE=2"), ADDR),
+        (format!("{TORCHRUN} RAILCAST_WORLD_SIZE=2"), ADDR),
+        (format!("{TORCHRUN} LOCAL_WORLD_SIZE=2"), TOKEN),
+        ("JOB_COMPLETION_INDEX=0".into(), WORLD_SIZE),
+        ("JOB_COMPLETION_INDEX=0 RAILCAST_WORLD_SIZE=2".into(), ADDR),
+    ];
+    for (variables, wanted) in cases {
+        let error = venue(&variables).unwrap_err();
+        assert!(matches!(error, Error::Setting { name, .. } if name == wanted), "{error}");
+    }
+}
+
+#[test]
+fn jobs_differ_but_the_ranks_of_one_agree() {
+    let spread = format!("{TORCHRUN} LOCAL_WORLD_SIZE=2 RAILCAST_TOKEN=t");
+    let cases = [
+        (TORCHRUN, "RANK=2", true),
+        (TORCHRUN, "MASTER_PORT=29501", false),
+        (TORCHRUN, "TORCHELASTIC_RESTART_COUNT=1", false),
+        (&spread, "TORCHELASTIC_RESTART_COUNT=1 MASTER_ADDR=localhost", true),
+        (OPEN_MPI, "PMIX_NAMESPACE=8", false),
+        (SLURM, "SLURM_STEP_ID=1", false),
+    ];
+    for (variables, change, is_same) in cases {
+        let [a, b] = ["", change].map(|more| venue(&format!("{variables} {more}")).unwrap().job());
+        assert_eq!(a == b, is_same, "{change}");
+    }
+}
+
+#[test]
+fn the_first_host_is_found_in_the_launchers_notation() {
+    let lists =
+        [("a", "a"), ("a,b[1-2]", "a"), ("g[08-10,20],h", "g08"), ("r[1,2]n[3]x,y", "r1n3x")];
+    for (list, first) in lists {
+        assert_eq!(launcher::first_node(list).unwrap(), first);
+    }
+    let hosts = "127.0.0.1\tlocalhost\n10.0.0.5\tmy-job-12.pods.ns.svc\tmy-job-12\n";
+    assert_eq!(launcher::first_pod("my-job-12", hosts).unwrap(), "my-job-0.pods.ns.svc");
+    assert_eq!(launcher::first_pod("my-job-12", "10.0.0.5\tmy-job-12\n"), None);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::{
     frame::{BroadcastId, Frame, TransferId, Verdict, Violation},
     transfer::Notice,
 };
-use crate::{Error, Loss, Rank, Result, TensorSet, limits};
+use crate::{Error, Loss, Rank, Result, TensorSet, digest::digest, limits};
 use receiver::Receiver;
 use root::Root;
 
@@ -38,8 +38,7 @@ impl Members {
         }
         let incarnations: Arc<[u64]> =
             ranks.iter().map(|&rank| roster.member(rank).incarnation).collect();
-        let hash = blake3::hash(&Vec::from_iter(incarnations.iter().flat_map(|n| n.to_le_bytes())));
-        let id = u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"));
+        let id = digest(Vec::from_iter(incarnations.iter().flat_map(|n| n.to_le_bytes())));
         Ok(Self { id, ranks, incarnations })
     }
 

@@ -1,0 +1,73 @@
+//! How the ranks of a job on one host find its hub, with nothing set.
+//!
+//! Rank 0 tells its port and a fresh token to any process of the same user, on an abstract Unix
+//! socket that is named after the launcher's job. Like loopback, such a name belongs to a network
+//! namespace, and unlike a file it goes when its process does.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    time::sleep,
+};
+
+use super::{channel, hub::PAUSE};
+use crate::config::Token;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Directions {
+    pub port: u16,
+    secret: u128,
+}
+
+impl Directions {
+    pub fn token(&self) -> Token {
+        Token(format!("{:032x}", self.secret))
+    }
+}
+
+pub(super) struct Signpost {
+    listener: std::os::unix::net::UnixListener,
+    pub directions: Directions,
+}
+
+impl Signpost {
+    pub fn put_up(job: u64, port: u16) -> io::Result<Self> {
+        let directions = Directions { port, secret: u128::from_le_bytes(channel::random()?) };
+        Ok(Self { listener: UnixListener::bind(name(job))?.into_std()?, directions })
+    }
+
+    /// Answers callers until it is dropped. It reads nothing, so none can hold it up.
+    pub async fn serve(self) -> io::Result<()> {
+        let listener = UnixListener::from_std(self.listener)?;
+        let directions = channel::encode(&self.directions);
+        loop {
+            match listener.accept().await {
+                Ok((mut caller, _)) if check_user(&caller).is_ok() => {
+                    _ = channel::write(&mut caller, &directions).await;
+                }
+                Ok(_) => {}
+                Err(_) => sleep(PAUSE).await,
+            }
+        }
+    }
+}
+
+pub(super) async fn ask(job: u64) -> io::Result<Directions> {
+    let mut signpost = UnixStream::connect(name(job)).await?;
+    check_user(&signpost)?;
+    channel::read(&mut signpost, channel::MAX_CALL).await
+}
+
+fn name(job: u64) -> String {
+    format!("\0railcast-job-{job:016x}")
+}
+
+fn check_user(stream: &UnixStream) -> io::Result<()> {
+    if stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    let why = "another user's process answers for this job; set RAILCAST_ADDR and RAILCAST_TOKEN";
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, why))
+}
