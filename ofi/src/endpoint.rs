@@ -1,5 +1,6 @@
 //! Reliable datagram endpoints.
 
+use std::collections::HashSet;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -41,6 +42,7 @@ pub struct Peer(sys::fi_addr_t);
 pub struct Endpoint {
     objects: ManuallyDrop<Objects>,
     address: Vec<u8>,
+    peer_addresses: HashSet<Vec<u8>>,
 }
 
 /// Fields drop in order: the endpoint, then what is bound to it, then their parent.
@@ -87,7 +89,11 @@ impl Endpoint {
             call!("fi_getname", fid.as_ptr(), cm.getname(name, &mut len))?;
             let address = buffer.0[..len].to_vec();
             let objects = Objects { fid, completions, peers, events, domain: domain.clone() };
-            Ok(Self { objects: ManuallyDrop::new(objects), address })
+            Ok(Self {
+                objects: ManuallyDrop::new(objects),
+                address,
+                peer_addresses: HashSet::new(),
+            })
         }
     }
 
@@ -103,6 +109,7 @@ impl Endpoint {
         if address.len() != self.address.len() {
             return Err(Error::ForeignAddress);
         }
+        self.peer_addresses.insert(address.to_vec());
         let mut buffer = AddressBuffer([0; _]);
         buffer.0[..address.len()].copy_from_slice(address);
         let (address, mut peer) = (buffer.0.as_ptr().cast(), sys::FI_ADDR_UNSPEC);
@@ -116,6 +123,15 @@ impl Endpoint {
             )
         }?;
         if added == 1 { Ok(Peer(peer)) } else { Err(Error::ForeignAddress) }
+    }
+
+    /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
+    /// operations fail, and the next post connects again. RDMA devices time out by themselves.
+    pub fn break_dead_connections(&mut self) {
+        #[cfg(target_os = "linux")]
+        if self.objects.domain.offer().provider == Provider::Tcp {
+            crate::sockets::break_dead(&self.address, &self.peer_addresses);
+        }
     }
 
     /// How many more operations can be pending.

@@ -31,6 +31,8 @@ mod libfabric;
 mod offer;
 mod provider;
 mod region;
+#[cfg(target_os = "linux")]
+mod sockets;
 
 pub use completion::{Completion, Wait};
 pub use device::Device;

@@ -33,12 +33,12 @@ impl Rails {
 
     fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
         let rail = self.rails.get_mut(usize::from(route.ours));
-        let rail = &mut **rail.ok_or_else(|| Refusal::Broken("this node is closed".into()))?;
+        let rail = &mut **rail.ok_or_else(|| Refusal::Dead("this node is closed".into()))?;
         if let Some(&port) = self.ports.get(&route) {
             return Ok((rail, port));
         }
         let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
-        let port = rail.connect(&card.address).map_err(Refusal::Broken)?;
+        let port = rail.connect(&card.address).map_err(Refusal::Dead)?;
         self.ports.insert(route, port);
         self.routes.insert((route.ours, port), route);
         Ok((rail, port))
@@ -49,12 +49,8 @@ impl Rails {
         route: Route,
         post: impl FnOnce(&mut dyn Rail, Port) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        match self.resolve(route).and_then(|(rail, port)| post(rail, port)) {
-            Err(Refusal::Broken(why)) => {
-                Err(Refusal::Broken(at_far_end(&self.roster, route, &why)))
-            }
-            answer => answer,
-        }
+        let answer = self.resolve(route).and_then(|(rail, port)| post(rail, port));
+        answer.map_err(|refusal| at_far_end(&self.roster, route, refusal))
     }
 
     /// Feeds the engine what has happened, and says whether anything has.
@@ -63,14 +59,15 @@ impl Rails {
         for (index, rail) in (0..).zip(&mut self.rails) {
             rail.poll(&mut |event| {
                 is_eventful = true;
-                match event {
-                    Event::Message(message) => engine.handle_message(index, message),
-                    Event::Read(token) => engine.handle_read(token),
-                    Event::Broken(port, why) => {
-                        if let Some(&route) = self.routes.get(&(index, port)) {
-                            engine.handle_broken(route, at_far_end(&self.roster, route, &why));
-                        }
-                    }
+                let (port, trouble) = match event {
+                    Event::Message(message) => return engine.handle_message(index, message),
+                    Event::Read(token) => return engine.handle_read(token),
+                    Event::ReadStopped(token) => return engine.handle_read_stopped(token),
+                    Event::Broken(port, why) => (port, Refusal::Broken(why)),
+                    Event::Dead(port, why) => (port, Refusal::Dead(why)),
+                };
+                if let Some(&route) = self.routes.get(&(index, port)) {
+                    engine.handle_trouble(route, at_far_end(&self.roster, route, trouble));
                 }
             });
         }
@@ -97,8 +94,11 @@ impl Rails {
 }
 
 /// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
-fn at_far_end(roster: &Roster, route: Route, why: &str) -> String {
-    format!("{}: {why}", roster.far_end(route))
+fn at_far_end(roster: &Roster, route: Route, mut refusal: Refusal) -> Refusal {
+    if let Refusal::Broken(why) | Refusal::Dead(why) = &mut refusal {
+        *why = format!("{}: {why}", roster.far_end(route));
+    }
+    refusal
 }
 
 impl Wire for Rails {
@@ -124,6 +124,12 @@ impl Wire for Rails {
         self.roster = roster;
         self.ports.retain(|route, _| route.peer != peer);
         self.routes.retain(|_, route| route.peer != peer);
+    }
+
+    fn revive(&mut self, route: Route) {
+        if let Some(&port) = self.ports.get(&route) {
+            self.rails[usize::from(route.ours)].revive(port);
+        }
     }
 
     fn abandon(&mut self, route: Route) {

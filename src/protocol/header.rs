@@ -6,12 +6,17 @@ use crate::Rank;
 pub(super) enum Kind {
     /// The next piece of the link's stream follows.
     Data,
-    /// An acknowledgement, a heartbeat or the answer to a probe.
-    Ack,
-    /// Asks for an answer on the same route.
-    Probe,
     /// The sender has given up on the receiver.
     Reset,
+    Answer,
+    /// Asks for an `Answer` by the same route.
+    Probe,
+    /// An acknowledgement, or a heartbeat.
+    Ack,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Data, Self::Reset, Self::Answer, Self::Probe, Self::Ack];
 }
 
 /// Little-endian, in this order. It leaves room for a scalar in the 64 bytes that tcp can inject.
@@ -53,7 +58,7 @@ impl Header {
             from: u32::from_le_bytes(*from),
             sequence: u32::from_le_bytes(*sequence),
             ack: u32::from_le_bytes(*ack),
-            kind: *[Kind::Data, Kind::Ack, Kind::Probe, Kind::Reset].get(usize::from(kind))?,
+            kind: *Kind::ALL.get(usize::from(kind))?,
             rail,
         };
         Some((header, rest))

@@ -1,33 +1,29 @@
-//! The ordered, acknowledged stream of frames to one peer, and whether that peer is alive.
+//! The ordered, reliable stream of frames to one peer, and whether that peer is alive.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
-    Refusal, Roster, Route, Wire,
-    frame::{Decoder, Frame, Violation},
+    Roster, Route, Wire,
+    frame::{Decoder, Frame},
     header::{Header, Kind},
-    paths::{Backoff, Path, Paths},
+    path::{Health, Path},
+    paths::Paths,
+    stream::{Incoming, Outgoing},
 };
 use crate::{Loss, Rank};
 
-/// Messages in flight to one peer. It bounds what a receiver must reorder, and what a frozen peer
-/// can tie up.
-const WINDOW: u32 = 64;
 /// How long we keep trying to tell a lost peer so, or to acknowledge its last frame.
 const LINGER: Duration = Duration::from_secs(1);
-/// How long a probe gets before other pairs of rails are tried as well.
-const PROBE_PATIENCE: Duration = Duration::from_millis(300);
-/// An idle link keeps this much room for its stream, so that steady traffic allocates nothing.
-const KEPT_CAPACITY: usize = 1 << 20;
 
 /// The intervals by which links judge silence.
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub tick: Duration,
     pub heartbeat: Duration,
+    /// How long work may stall before its path is doubted, and how long each probe then gets.
+    pub patience: Duration,
+    /// How long a path may be doubted, while another works, before it has failed.
+    pub verdict: Duration,
     pub peer_timeout: Duration,
 }
 
@@ -37,9 +33,12 @@ impl Timing {
         // Members may differ in patience, and heartbeats must satisfy the least patient.
         let shortest =
             roster.iter().map(|(_, member)| member.peer_timeout).fold(peer_timeout, Duration::min);
+        let patience = (shortest / 8).min(Duration::from_millis(300));
         Self {
             tick: (shortest / 20).min(Duration::from_millis(100)),
             heartbeat: shortest / 8,
+            patience,
+            verdict: 4 * patience,
             peer_timeout,
         }
     }
@@ -59,186 +58,166 @@ pub(super) struct Link {
     /// Whether the rails have yet to hear of the loss.
     is_newly_lost: bool,
     pub is_peer_closing: bool,
-    /// The header of our next message.
-    header: Header,
+    stamp: u64,
+    me: Rank,
 
-    /// Frames to send, from `cursor` on. Each message's header is written over the bytes before
-    /// it, which have gone already, so that a message is a slice of this.
-    stream: Vec<u8>,
-    cursor: usize,
-    /// The peer has handled all our messages before this one.
-    acked: u32,
+    pub outgoing: Outgoing,
+    /// Whether the stream has stalled or its path failed, so that some of it may have been lost.
+    is_suspect: bool,
     /// Whether the peer may lack a tensor whose send has completed.
     pub holds_tensors: bool,
-
-    /// The last acknowledgement that we sent.
-    told: u32,
-    early: BTreeMap<u32, Vec<u8>>,
+    pub incoming: Incoming,
     pub decoder: Decoder,
 
-    /// How long since we last heard, last sent and last probed, counted in ticks.
+    /// How long since we last heard and last probed, counted in ticks.
     silence: Duration,
-    quiet: Duration,
     since_probe: Duration,
 }
 
 impl Link {
     pub fn new(roster: &Roster, peer: Rank) -> Self {
-        let (from, stamp) = (roster.me, roster.stamp(roster.me, peer));
         Self {
             paths: Paths::new(roster, peer),
             lost: None,
             is_newly_lost: false,
             is_peer_closing: false,
-            header: Header { stamp, from, sequence: 0, ack: 0, kind: Kind::Data, rail: 0 },
-            stream: vec![0; Header::LEN],
-            cursor: Header::LEN,
-            acked: 0,
+            stamp: roster.stamp(roster.me, peer),
+            me: roster.me,
+            outgoing: Outgoing::default(),
+            is_suspect: false,
             holds_tensors: false,
-            told: 0,
-            early: BTreeMap::new(),
+            incoming: Incoming::default(),
             decoder: Decoder::default(),
             silence: Duration::ZERO,
-            quiet: Duration::ZERO,
             since_probe: Duration::ZERO,
         }
     }
 
     pub fn push(&mut self, frame: &Frame, tail: impl FnOnce(&mut Vec<u8>)) {
         if self.lost.is_none() {
-            frame.encode(&mut self.stream, tail);
+            self.outgoing.push(frame, tail);
         }
     }
 
-    /// Bytes that have yet to be sent.
-    pub fn backlog(&self) -> usize {
-        self.stream.len() - self.cursor
-    }
-
-    fn is_drained(&self) -> bool {
-        self.backlog() == 0 && self.acked == self.header.sequence
-    }
-
     /// Whether closing need not wait for this peer: it has handled every frame, or never will, or
-    /// is owed nothing and has most likely exited before we first called.
+    /// is owed no tensor and has most likely exited.
     pub fn is_settled(&self) -> bool {
-        let is_absent = self.paths.up().next().is_none() && self.silence >= LINGER;
-        self.lost.is_some() || self.is_drained() || (is_absent && !self.holds_tensors)
+        let may_work = |path: &Path| matches!(path.health(), Health::Up | Health::Doubted);
+        let is_absent = self.silence >= LINGER && !self.paths.tried.iter().any(may_work);
+        self.lost.is_some() || self.outgoing.is_drained() || (is_absent && !self.holds_tensors)
     }
 
     /// Whether closing the rails now would keep something from a peer that may be waiting for it.
     pub fn is_lingering(&self, wire: &impl Wire) -> bool {
-        let sending = |path: &Path| path.owed.is_some() || wire.is_sending(path.route);
+        let sending = |path: &Path| path.next_owed().is_some() || wire.is_sending(path.route);
         self.lost == Some(Loss::Left) && self.silence < LINGER && self.paths.up().any(sending)
     }
 
-    pub fn note_life(&mut self) {
+    /// A read has come by `route`.
+    pub fn note_read(&mut self, route: Route, len: usize) {
+        let path = self.paths.get(route);
+        path.counts.read += len as u64;
+        path.confirm();
         self.silence = Duration::ZERO;
     }
 
     /// Takes in a message, and says whether `body` is the next piece of the peer's stream.
     pub fn receive(&mut self, route: Route, header: Header, body: &[u8]) -> Result<bool, Loss> {
         let Some(path) = self.paths.heard(route) else { return Ok(false) };
+        path.hear(Header::LEN + body.len());
         self.silence = Duration::ZERO;
         match (&self.lost, header.kind) {
             (None, Kind::Reset) => return Err(Loss::GaveUp),
-            (None, Kind::Probe) => path.owed = Some(Kind::Ack),
-            (None, _) => {}
-            (Some(Loss::Left), _) | (Some(_), Kind::Reset) => return Ok(false),
-            (Some(_), _) => {
-                path.owed = Some(Kind::Reset);
-                return Ok(false);
-            }
+            (None | Some(Loss::Left), Kind::Probe) => path.owe(Kind::Answer),
+            (None, Kind::Answer) => path.confirm(),
+            (None, _) | (Some(Loss::Left), _) | (Some(_), Kind::Reset) => {}
+            (Some(_), _) => path.owe(Kind::Reset),
         }
-        // An acknowledgement outside what is in flight was overtaken by a later one.
-        if header.ack.wrapping_sub(self.acked) <= self.in_flight() {
-            self.acked = header.ack;
-            self.holds_tensors &= !self.is_drained();
-        }
-        if header.kind != Kind::Data {
+        if self.lost.is_some() {
             return Ok(false);
         }
-        self.order(header.sequence, body).map_err(Loss::Protocol)
-    }
-
-    fn order(&mut self, sequence: u32, body: &[u8]) -> Result<bool, Violation> {
-        match sequence.wrapping_sub(self.header.ack) {
-            0 => {
-                self.advance();
-                return Ok(true);
-            }
-            1..WINDOW => _ = self.early.insert(sequence, body.to_vec()),
-            ahead if ahead.cast_signed() < 0 => {}
-            _ => return Err("a message is beyond the window"),
+        self.outgoing.acknowledge(header.ack);
+        if self.outgoing.is_drained() {
+            (self.holds_tensors, self.is_suspect) = (false, false);
         }
-        Ok(false)
-    }
-
-    /// The next piece of the peer's stream, if it came early.
-    pub fn next_piece(&mut self) -> Option<Vec<u8>> {
-        self.early.remove(&self.header.ack).inspect(|_| self.advance())
-    }
-
-    fn advance(&mut self) {
-        self.header.ack = self.header.ack.wrapping_add(1);
-        // Most acknowledgements ride on replies. These keep a one-way stream moving.
-        if self.header.ack.wrapping_sub(self.told) >= WINDOW / 4 {
-            self.owe(Kind::Ack);
+        // Sending again only to a peer that answers spares one that is just slow.
+        if header.kind == Kind::Answer && std::mem::take(&mut self.is_suspect) {
+            self.outgoing.rewind();
         }
+        Ok(header.kind == Kind::Data
+            && self.incoming.receive(header.sequence, body).map_err(Loss::Protocol)?)
     }
 
-    fn in_flight(&self) -> u32 {
-        self.header.sequence.wrapping_sub(self.acked)
-    }
-
-    fn owe(&mut self, kind: Kind) {
-        if let Some(path) = self.paths.control() {
-            path.owed = Some(kind);
-        }
-    }
-
-    /// Lets `elapsed` pass, and fails if the peer or a path has been silent for too long.
-    pub fn tick(&mut self, elapsed: Duration, timing: Timing, roster: &Roster) -> Result<(), Loss> {
+    /// Lets `elapsed` pass, and fails if the peer has been silent for too long.
+    pub fn tick(
+        &mut self,
+        elapsed: Duration,
+        timing: Timing,
+        roster: &Roster,
+        wire: &mut impl Wire,
+    ) -> Result<(), Loss> {
         self.silence += elapsed;
-        self.quiet += elapsed;
-        self.since_probe += elapsed;
         if self.lost.is_some() {
             if self.silence >= LINGER {
-                self.paths.all.iter_mut().for_each(|path| path.owed = None);
+                self.paths.tried.iter_mut().for_each(Path::settle_all);
             }
             return Ok(());
         }
         if self.silence >= timing.peer_timeout {
-            let tried =
-                BTreeSet::from_iter(self.paths.tried().map(|path| roster.far_end(path.route)));
-            return Err(match self.paths.up().next() {
-                Some(_) => Loss::Silent(timing.peer_timeout),
-                None => Loss::Unreachable(Vec::from_iter(tried).join(", ")),
-            });
+            return Err(self.explain_silence(timing, roster));
         }
-        if let Some(route) = self.paths.tick(elapsed, timing.peer_timeout) {
-            let (rail, after) = (roster.far_end(route), timing.peer_timeout);
-            return Err(Loss::Disconnected(format!("{rail}: no read completed for {after:?}")));
-        }
-        if self.quiet >= timing.heartbeat || self.told != self.header.ack {
-            self.owe(Kind::Ack);
-        }
-        if self.since_probe >= PROBE_PATIENCE.min(timing.heartbeat) {
+        self.since_probe += elapsed;
+        if self.since_probe >= timing.patience {
             self.since_probe = Duration::ZERO;
-            self.paths.try_more();
+            self.paths.probe(wire);
+        }
+        let rival = self.paths.up().next().map(|_| self.silence);
+        self.paths.tried.iter_mut().for_each(|path| path.tick(elapsed, timing, rival));
+        let is_stalled = self.outgoing.tick(elapsed) >= timing.patience;
+        if let Some(carrier) = self.paths.carrier() {
+            if is_stalled {
+                self.is_suspect = true;
+                carrier.doubt(timing);
+            } else if carrier.quiet >= timing.heartbeat {
+                self.outgoing.trim();
+            }
+        }
+        if self.incoming.told != self.incoming.next {
+            self.owe_ack();
         }
         Ok(())
     }
 
+    fn explain_silence(&self, timing: Timing, roster: &Roster) -> Loss {
+        match self.paths.trouble() {
+            Some(why) => Loss::Disconnected(why.clone()),
+            None if self.paths.have_reached_peer() => Loss::Silent(timing.peer_timeout),
+            None => {
+                let tried = self.paths.tried.iter().map(|path| roster.far_end(path.route));
+                Loss::Unreachable(Vec::from_iter(BTreeSet::from_iter(tried)).join(", "))
+            }
+        }
+    }
+
+    fn owe_ack(&mut self) {
+        if let Some(path) = self.paths.latest() {
+            path.owe(Kind::Ack);
+        }
+    }
+
     pub fn lose(&mut self, cause: Loss) {
-        (self.stream, self.cursor) = (Vec::new(), 0);
-        self.early.clear();
+        self.outgoing.discard();
+        self.incoming.discard();
         self.silence = Duration::ZERO;
-        self.paths.all.iter_mut().for_each(|path| path.owed = None);
-        match cause {
-            Loss::Left => self.owe(Kind::Ack),
-            Loss::Silent(_) | Loss::Disconnected(_) | Loss::Protocol(_) => self.owe(Kind::Reset),
-            _ => {}
+        let is_ours = matches!(cause, Loss::Silent(_) | Loss::Disconnected(_) | Loss::Protocol(_));
+        for path in &mut self.paths.tried {
+            path.settle_all();
+            if is_ours && path.health() != Health::Unheard {
+                path.owe(Kind::Reset);
+            }
+        }
+        if cause == Loss::Left {
+            self.owe_ack();
         }
         (self.lost, self.is_newly_lost) = (Some(cause), true);
     }
@@ -250,84 +229,56 @@ impl Link {
         now: Duration,
         flush: Flush,
         wire: &mut impl Wire,
-    ) -> Result<Option<Duration>, Loss> {
+    ) -> Option<Duration> {
         if std::mem::take(&mut self.is_newly_lost) {
-            self.paths.tried().for_each(|path| wire.abandon(path.route));
+            self.paths.tried.iter().for_each(|path| wire.abandon(path.route));
         }
-        let mut retry_at = self.transmit_stream(now, flush, wire)?;
-        for index in 0..self.paths.all.len() {
-            let path = &mut self.paths.all[index];
-            let Some(kind) = path.owed else { continue };
-            let (route, header) =
-                (path.route, Header { kind, rail: path.route.ours, ..self.header });
-            match send(path, &header.encode(), now, wire) {
-                Ok(true) => (path.owed, self.told, self.quiet) = (None, header.ack, Duration::ZERO),
-                Ok(false) => retry_at = retry_at.into_iter().chain([path.backoff.retry_at]).min(),
-                Err(loss) => {
-                    path.owed = None;
-                    if self.paths.rely_on(route) {
-                        return Err(loss);
-                    }
+        let (stamp, from, ack) = (self.stamp, self.me, self.incoming.next);
+        let header = Header { stamp, from, sequence: 0, ack, kind: Kind::Data, rail: 0 };
+        let mut retry_at = self.transmit_stream(header, now, flush, wire);
+        if self.incoming.is_ack_due() && self.lost.is_none() {
+            self.owe_ack();
+        }
+        for path in &mut self.paths.tried {
+            while let Some(kind) = path.next_owed() {
+                if !path.send(&Header { kind, rail: path.route.ours, ..header }.encode(), now, wire)
+                {
+                    retry_at = retry_at.into_iter().chain([path.retry_at()]).min();
+                    break;
                 }
+                path.settle(kind);
+                self.incoming.told = ack;
             }
         }
-        Ok(retry_at)
+        retry_at
     }
 
     fn transmit_stream(
         &mut self,
+        header: Header,
         now: Duration,
         flush: Flush,
         wire: &mut impl Wire,
-    ) -> Result<Option<Duration>, Loss> {
-        let mut retry_at = None;
-        while self.backlog() > 0 && self.in_flight() < WINDOW {
-            let backlog = self.backlog();
-            let Some(path) = self.paths.control() else { break };
-            let room = path.max_message - Header::LEN;
-            if flush == Flush::FullMessages && backlog < room {
-                retry_at = Some(now);
-                break;
+    ) -> Option<Duration> {
+        if self.paths.choose_carrier() {
+            self.outgoing.rewind();
+        }
+        let room = self.paths.max_message - Header::LEN;
+        let carrier = self.paths.carrier()?;
+        if carrier.health() == Health::Failed {
+            self.is_suspect = true;
+            return None;
+        }
+        let header = Header { rail: carrier.route.ours, ..header };
+        while self.outgoing.can_send() {
+            if flush == Flush::FullMessages && self.outgoing.backlog() < room {
+                return Some(now);
             }
-            let end = self.cursor + backlog.min(room);
-            let message = &mut self.stream[self.cursor - Header::LEN..end];
-            let header = Header { rail: path.route.ours, ..self.header };
-            message[..Header::LEN].copy_from_slice(&header.encode());
-            if !send(path, message, now, wire)? {
-                retry_at = Some(path.backoff.retry_at);
-                break;
+            if !self.outgoing.send_next(header, room, |message| carrier.send(message, now, wire)) {
+                return Some(carrier.retry_at());
             }
-            path.owed.take_if(|kind| *kind == Kind::Ack);
-            self.header.sequence = header.sequence.wrapping_add(1);
-            (self.cursor, self.told, self.quiet) = (end, header.ack, Duration::ZERO);
+            self.incoming.told = header.ack;
         }
-        // Moving the rest forward only when it is the smaller part keeps the cost linear.
-        if self.cursor > Header::LEN + self.backlog() {
-            self.stream.drain(Header::LEN..self.cursor);
-            self.stream.shrink_to(KEPT_CAPACITY.max(2 * self.stream.len()));
-            self.cursor = Header::LEN;
-        }
-        Ok(retry_at)
+        None
     }
-}
-
-/// Says whether the message went.
-fn send(
-    path: &mut Path,
-    message: &[u8],
-    now: Duration,
-    wire: &mut impl Wire,
-) -> Result<bool, Loss> {
-    if now < path.backoff.retry_at {
-        return Ok(false);
-    }
-    match wire.send(path.route, message) {
-        Ok(()) => path.backoff = Backoff::default(),
-        Err(Refusal::Broken(why)) => return Err(Loss::Disconnected(why)),
-        Err(Refusal::Busy | Refusal::Unsuitable) => {
-            path.backoff.refused(now);
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use super::{
-    Flush, Map, Roster, Wire,
+    Flush, Map, Roster, Route, Wire,
     frame::Frame,
     link::{Link, Timing},
 };
@@ -11,6 +11,8 @@ use crate::{Error, Loss, Rank, Result};
 
 pub(super) enum LinkEvent {
     Opened(Rank),
+    /// The reads in flight on this route may never end.
+    PathFailed(Route),
     Lost(Rank, Loss),
 }
 
@@ -20,7 +22,7 @@ pub(super) struct Links {
     links: Map<Rank, Entry>,
     /// The links that may have something to send.
     awake: Vec<Rank>,
-    timing: Timing,
+    pub timing: Timing,
     last_tick: Duration,
     retry_at: Option<Duration>,
 }
@@ -102,38 +104,43 @@ impl Links {
         }
     }
 
-    /// Sends heartbeats and finds silent peers, if a tick is due. Says whether it was.
-    pub fn tick(&mut self, now: Duration) -> bool {
+    /// Sends heartbeats and finds silent peers, if a tick is due. Returns the time that it counts.
+    pub fn tick(&mut self, now: Duration, wire: &mut impl Wire) -> Option<Duration> {
         if now < self.last_tick + self.timing.tick {
-            return false;
+            return None;
         }
         // A long gap means that we were the ones not running, and could have heard nobody.
         let elapsed = (now - self.last_tick).min(2 * self.timing.tick);
         self.last_tick = now;
         let (timing, roster) = (self.timing, self.roster.clone());
         for peer in Vec::from_iter(self.links.keys().copied()) {
-            if let Err(cause) = self.open(peer).tick(elapsed, timing, &roster) {
+            if let Err(cause) = self.open(peer).tick(elapsed, timing, &roster, wire) {
                 self.lose(peer, cause);
             }
         }
-        true
+        Some(elapsed)
     }
 
     pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
-        let mut broken = Vec::new();
+        let mut dead = Vec::new();
         self.retry_at = None;
-        self.awake.retain(|peer| {
-            let entry = self.links.get_mut(peer).expect("only links that exist are awake");
-            let retry_at = entry.link.transmit(now, flush, wire).unwrap_or_else(|cause| {
-                broken.push((*peer, cause));
-                None
-            });
+        self.awake.retain(|&peer| {
+            let Entry { link, is_awake } = self.links.get_mut(&peer).expect("an awake link exists");
+            let retry_at = link.transmit(now, flush, wire);
             self.retry_at = self.retry_at.into_iter().chain(retry_at).min();
-            entry.is_awake = retry_at.is_some();
-            entry.is_awake
+            for path in &mut link.paths.tried {
+                if std::mem::take(&mut path.is_newly_failed) {
+                    self.events.push_back(LinkEvent::PathFailed(path.route));
+                }
+            }
+            if link.paths.are_dead() && link.lost.is_none() {
+                dead.extend(link.paths.trouble().map(|why| (peer, why.clone())));
+            }
+            *is_awake = retry_at.is_some();
+            *is_awake
         });
-        for (peer, cause) in broken {
-            self.lose(peer, cause);
+        for (peer, why) in dead {
+            self.lose(peer, Loss::Disconnected(why));
         }
     }
 

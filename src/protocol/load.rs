@@ -53,12 +53,21 @@ impl Load {
     }
 
     pub fn finish(&mut self, len: usize, now: Duration) {
-        (self.bytes, self.reads, self.stall) = (self.bytes - len, self.reads - 1, Duration::ZERO);
+        self.cancel(len);
         self.busy += now.saturating_sub(std::mem::replace(&mut self.timed_until, now));
         self.done += len;
         if self.done > MEMORY {
             (self.done, self.busy) = (self.done / 2, self.busy / 2);
         }
+    }
+
+    pub fn cancel(&mut self, len: usize) {
+        (self.bytes, self.reads, self.stall) = (self.bytes - len, self.reads - 1, Duration::ZERO);
+    }
+
+    /// Counts a stall from now.
+    pub fn forgive(&mut self) {
+        self.stall = Duration::ZERO;
     }
 
     /// Lets `elapsed` pass, and returns how long the path has been stalled.

@@ -3,7 +3,7 @@
 //! The [`Engine`] is fed the callers' operations and the rails' events. [`Engine::flush`] is given
 //! the time, and hands the result to a [`Wire`]. From the bottom up:
 //!
-//! - `link`: an ordered stream of `frame`s to each peer, over `paths`, with heartbeats;
+//! - `link`: a reliable `stream` of `frame`s to each peer, over whichever `paths` work;
 //! - `transfer`: bulk data, in chunks, by reading;
 //! - `outbox` and `inbox`: keyed tensors, with `steps` and `requests`;
 //! - `broadcast`, `versions` and `regions`, which differ in who holds a transfer and who pulls.
@@ -22,12 +22,14 @@ mod load;
 mod manifest;
 mod ops;
 mod outbox;
+mod path;
 mod paths;
 mod regions;
 mod requests;
 mod ring;
 mod roster;
 mod steps;
+mod stream;
 mod transfer;
 mod versions;
 mod wire;

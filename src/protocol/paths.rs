@@ -5,30 +5,42 @@
 
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
-use super::{RailCard, Roster, Route, header::Kind, load::Load};
+use super::{
+    RailCard, Roster, Route, Wire,
+    header::Kind,
+    path::{Health, Path},
+};
 use crate::{Provider, Rank};
 
-/// Once the peer has been reached, a probe that a rail has refused for this long is given up.
+/// Once the peer has been reached, a pair that has not answered for this long is given up, unless
+/// neither of its rails has another use.
 const HOPELESS: Duration = Duration::from_secs(3);
 
-pub(super) struct Path {
-    pub route: Route,
+pub(super) struct Paths {
+    pub tried: Vec<Path>,
+    /// The other pairs, the likeliest first, each with its longest read.
+    untried: Vec<(Route, usize)>,
+    /// The longest message that all can carry, since any may have to carry it again.
     pub max_message: usize,
-    pub max_chunk: usize,
-    /// Whether a message has come this way.
-    pub is_up: bool,
-    is_tried: bool,
-    /// A message of only a header that has yet to go this way.
-    pub owed: Option<Kind>,
-    pub backoff: Backoff,
-    pub load: Load,
+    /// The one that carries the link's stream: the first to come up, for as long as it stays up.
+    carrier: Option<usize>,
+    /// The one by which the last message came.
+    latest: usize,
 }
 
-/// Every possible path to one peer, the likeliest first.
-pub(super) struct Paths {
-    pub all: Vec<Path>,
-    /// The one that carries the link: the first to come up.
-    control: Option<usize>,
+/// Some of our rails and some of the peer's, a bit for each.
+#[derive(Clone, Copy, Default)]
+struct Partnered(u64, u64);
+
+impl Partnered {
+    fn with(self, route: Route) -> Self {
+        Self(self.0 | 1 << route.ours, self.1 | 1 << route.theirs)
+    }
+
+    /// How many of the route's two rails are not among these.
+    fn lacks(self, route: Route) -> u64 {
+        (!self.0 >> route.ours & 1) + (!self.1 >> route.theirs & 1)
+    }
 }
 
 impl Paths {
@@ -43,85 +55,115 @@ impl Paths {
             .collect();
         // Symmetric, so that both ends try the same pairs.
         pairs.sort_by_key(|&((i, a), (j, b))| (Reverse(affinity(a, b)), i.abs_diff(j), i + j));
-        let path = |((ours, a), (theirs, b)): ((u8, &RailCard), (u8, &RailCard))| Path {
-            route: Route { peer, ours, theirs },
-            max_message: a.max_message.min(b.max_message),
-            max_chunk: a.max_chunk.min(b.max_chunk),
-            is_up: false,
-            is_tried: false,
-            owed: None,
-            backoff: Backoff::default(),
-            load: Load::default(),
+        let route = |((ours, a), (theirs, b)): ((u8, &RailCard), (u8, &RailCard))| {
+            (Route { peer, ours, theirs }, a.max_chunk.min(b.max_chunk))
         };
-        let mut paths = Self { all: pairs.into_iter().map(path).collect(), control: None };
+        let sizes = rails(roster.me).chain(rails(peer)).map(|(_, card)| card.max_message);
+        let mut paths = Self {
+            tried: Vec::new(),
+            untried: pairs.into_iter().map(route).collect(),
+            max_message: sizes.min().unwrap_or(usize::MAX),
+            carrier: None,
+            latest: 0,
+        };
         paths.try_more();
         paths
     }
 
+    fn partnered(&self) -> Partnered {
+        let working = |path: &&Path| !matches!(path.health(), Health::Unheard | Health::Dead);
+        self.tried
+            .iter()
+            .filter(working)
+            .map(|path| path.route)
+            .fold(Partnered::default(), Partnered::with)
+    }
+
     /// Probes one more partner for each rail that has none, preferring partners that have none.
-    pub fn try_more(&mut self) {
-        // A peer drops what comes before it has heard of us.
-        for path in self.all.iter_mut().filter(|path| path.is_tried && self.control.is_none()) {
-            path.owed = Some(Kind::Probe);
-        }
-        let (mut ours, mut theirs) = (0u64, 0u64);
-        for route in self.up().map(|path| path.route) {
-            (ours, theirs) = (ours | 1 << route.ours, theirs | 1 << route.theirs);
-        }
+    fn try_more(&mut self) {
+        let mut partnered = self.partnered();
         for needed in [2, 1] {
-            for path in self.all.iter_mut().filter(|path| !path.is_tried) {
-                let (a, b) = (1 << path.route.ours, 1 << path.route.theirs);
-                if u8::from(ours & a == 0) + u8::from(theirs & b == 0) >= needed {
-                    (ours, theirs) = (ours | a, theirs | b);
-                    (path.is_tried, path.owed) = (true, Some(Kind::Probe));
+            self.untried.retain(|&(route, max_chunk)| {
+                let is_useful = partnered.lacks(route) >= needed;
+                if is_useful {
+                    partnered = partnered.with(route);
+                    let mut path = Path::new(route, max_chunk);
+                    path.owe(Kind::Probe);
+                    self.tried.push(path);
+                }
+                !is_useful
+            });
+        }
+    }
+
+    /// Probes again wherever an answer is missing, and tries more pairs.
+    pub fn probe(&mut self, wire: &mut impl Wire) {
+        let partnered = self.partnered();
+        for path in &mut self.tried {
+            match path.health() {
+                Health::Up | Health::Dead => {}
+                Health::Unheard if path.steady > HOPELESS && partnered.lacks(path.route) < 2 => {
+                    path.settle(Kind::Probe);
+                }
+                Health::Unheard | Health::Doubted | Health::Failed => {
+                    wire.revive(path.route);
+                    path.owe(Kind::Probe);
                 }
             }
         }
+        self.try_more();
     }
 
-    /// Notes that a message came by `route`.
+    /// The path of a message that came by `route`.
     pub fn heard(&mut self, route: Route) -> Option<&mut Path> {
-        let index = self.all.iter().position(|path| path.route == route)?;
-        self.control.get_or_insert(index);
-        let path = &mut self.all[index];
-        (path.is_up, path.is_tried) = (true, true);
-        Some(path)
+        self.latest = self.tried.iter().position(|path| path.route == route).or_else(|| {
+            let index = self.untried.iter().position(|(untried, _)| *untried == route)?;
+            self.tried.push(Path::new(route, self.untried.remove(index).1));
+            Some(self.tried.len() - 1)
+        })?;
+        Some(&mut self.tried[self.latest])
     }
 
-    pub fn control(&mut self) -> Option<&mut Path> {
-        Some(&mut self.all[self.control?])
+    /// The path by which the peer last reached us, and so the one to answer on.
+    pub fn latest(&mut self) -> Option<&mut Path> {
+        self.tried.get_mut(self.latest)
     }
 
-    pub fn load(&mut self, route: Route) -> &mut Load {
-        let path = self.all.iter_mut().find(|path| path.route == route);
-        &mut path.expect("reads go by known paths").load
-    }
-
-    /// Lets `elapsed` pass, and returns a path whose reads have stalled for `patience`. Heartbeats
-    /// take only one path, and say nothing of the others.
-    pub fn tick(&mut self, elapsed: Duration, patience: Duration) -> Option<Route> {
-        let has_several = self.up().count() > 1;
-        let mut stalled = None;
-        for path in &mut self.all {
-            if self.control.is_some() && !path.is_up && path.backoff.waited() > HOPELESS {
-                path.owed = None;
-            }
-            stalled = stalled.or((path.load.tick(elapsed) >= patience).then_some(path.route));
-        }
-        stalled.filter(|_| has_several)
+    pub fn get(&mut self, route: Route) -> &mut Path {
+        let path = self.tried.iter_mut().find(|path| path.route == route);
+        path.expect("rails are given only the routes that we have tried")
     }
 
     pub fn up(&self) -> impl Iterator<Item = &Path> {
-        self.all.iter().filter(|path| path.is_up)
+        self.tried.iter().filter(|path| path.is_up())
     }
 
-    pub fn tried(&self) -> impl Iterator<Item = &Path> {
-        self.all.iter().filter(|path| path.is_tried)
+    /// Moves the stream off a path that is not up to one that is, and says whether it has.
+    pub fn choose_carrier(&mut self) -> bool {
+        let is_needed = self.carrier.is_none_or(|carrier| !self.tried[carrier].is_up());
+        let choice = is_needed.then(|| self.tried.iter().position(Path::is_up)).flatten();
+        self.carrier = choice.or(self.carrier);
+        choice.is_some()
     }
 
-    /// Whether the peer is lost if `route` breaks. A path that never worked is no loss.
-    pub fn rely_on(&self, route: Route) -> bool {
-        self.all.len() == 1 || self.up().any(|path| path.route == route)
+    pub fn carrier(&mut self) -> Option<&mut Path> {
+        Some(&mut self.tried[self.carrier?])
+    }
+
+    pub fn have_reached_peer(&self) -> bool {
+        self.carrier.is_some()
+    }
+
+    /// Whether the peer is certain never to be reached again.
+    pub fn are_dead(&self) -> bool {
+        self.untried.is_empty()
+            && !self.tried.is_empty()
+            && self.tried.iter().all(|path| path.health() == Health::Dead)
+    }
+
+    /// What a rail has reported of a path that has not worked since.
+    pub fn trouble(&self) -> Option<&String> {
+        self.tried.iter().find_map(|path| path.trouble.as_ref())
     }
 }
 
@@ -133,25 +175,6 @@ fn affinity(a: &RailCard, b: &RailCard) -> usize {
         (Some(IpAddr::V4(a)), Some(IpAddr::V4(b))) => common(&a.octets()[..3], &b.octets()),
         (Some(IpAddr::V6(a)), Some(IpAddr::V6(b))) => common(&a.octets()[..8], &b.octets()),
         _ => 0,
-    }
-}
-
-/// Spaces out retries while a rail is busy. That may mean a full queue, which clears in
-/// microseconds, or a dead peer, which never does: so the pause grows with the wait so far.
-#[derive(Default)]
-pub(super) struct Backoff {
-    busy_since: Option<Duration>,
-    pub retry_at: Duration,
-}
-
-impl Backoff {
-    fn waited(&self) -> Duration {
-        self.busy_since.map_or(Duration::ZERO, |since| self.retry_at - since)
-    }
-
-    pub fn refused(&mut self, now: Duration) {
-        let waited = now.saturating_sub(*self.busy_since.get_or_insert(now));
-        self.retry_at = now + (waited / 8).min(Duration::from_millis(100));
     }
 }
 
@@ -177,7 +200,8 @@ mod tests {
     }
 
     fn tried(paths: &Paths) -> Vec<(u8, u8)> {
-        let mut tried: Vec<_> = paths.tried().map(|p| (p.route.ours, p.route.theirs)).collect();
+        let mut tried: Vec<_> =
+            paths.tried.iter().map(|p| (p.route.ours, p.route.theirs)).collect();
         tried.sort_unstable();
         tried
     }
@@ -197,7 +221,7 @@ mod tests {
     #[test]
     fn only_rails_without_a_partner_try_more() {
         let mut paths = paths(&[""; 3], &[""; 3]);
-        paths.heard(Route { peer: 1, ours: 0, theirs: 0 });
+        paths.heard(Route { peer: 1, ours: 0, theirs: 0 }).unwrap().hear(1);
         paths.try_more();
         assert_eq!(tried(&paths), [(0, 0), (1, 1), (1, 2), (2, 1), (2, 2)]);
     }

@@ -29,8 +29,10 @@ pub(crate) enum Refusal {
     Busy,
     /// Not with this memory: the bytes must be staged through messages.
     Unsuitable,
-    /// Not to this peer, ever.
+    /// Not until a connection that has failed is made again.
     Broken(String),
+    /// Not to this peer, ever.
+    Dead(String),
 }
 
 /// All of a node's rails, addressed by route. Each method is the rail's of the same name.
@@ -39,6 +41,7 @@ pub(crate) trait Wire {
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
     fn is_sending(&self, route: Route) -> bool;
+    fn revive(&mut self, route: Route);
     fn abandon(&mut self, route: Route);
     /// Takes a roster in which `peer` is a new process, with new addresses.
     fn renew(&mut self, peer: Rank, roster: Arc<Roster>);

@@ -1,7 +1,8 @@
 //! Rails: endpoints that carry messages and read peers' memory.
 //!
-//! A rail promises no more than EFA does. Messages are small and arrive once, in any order; any
-//! call may be refused for now; and a peer may die in silence. Bulk data moves only by reading,
+//! A rail promises no more than EFA does. Messages are small, and arrive in any order or, after a
+//! fault, not at all; any call may be refused for now; and a peer or a cable may die in silence.
+//! Bulk data moves only by reading,
 //! so it is the reader's own rail that knows when its memory is quiet.
 
 mod fabric;
@@ -39,9 +40,13 @@ pub(crate) enum Event<'a> {
     Message(&'a [u8]),
     /// The read with this token has put all its bytes in place, and its span has been dropped.
     Read(u64),
-    /// A message or read to this port failed, or the rail knows that its peer is dead. A failed
-    /// read gets no other event.
+    /// The read with this token has failed, will write no more, and its span has been dropped. A
+    /// failed read that might still write gets no event of its own.
+    ReadStopped(u64),
+    /// A message or read to this port failed. Later ones may succeed.
     Broken(Port, String),
+    /// The rail will never reach this port again. Its reads get no events.
+    Dead(Port, String),
 }
 
 /// How the driver may wait for a rail.
@@ -63,6 +68,10 @@ pub(crate) trait Rail: Send {
 
     /// Makes a peer's address known, once. Messages can come from peers that are not yet known.
     fn connect(&mut self, address: &[u8]) -> Result<Port, String>;
+
+    /// Says that the peer does not answer. If a connection to it has died in silence, the rail
+    /// should fail what is pending there, and make another.
+    fn revive(&mut self, _port: Port) {}
 
     /// Says that the peer has been given up on, so that the rail can free what it safely can.
     /// A few more messages may still be sent to the port.

@@ -53,20 +53,29 @@ pub(super) struct End<R> {
     pub peer: Port,
     pub messages: Vec<Vec<u8>>,
     pub reads: Vec<u64>,
+    pub stopped: Vec<u64>,
     pub broken: Vec<Port>,
 }
 
 impl<R: Rail> End<R> {
     pub fn new(mut rail: R, peer: &[u8]) -> Self {
         let peer = rail.connect(peer).unwrap();
-        Self { rail, peer, messages: Vec::new(), reads: Vec::new(), broken: Vec::new() }
+        Self {
+            rail,
+            peer,
+            messages: Vec::new(),
+            reads: Vec::new(),
+            stopped: Vec::new(),
+            broken: Vec::new(),
+        }
     }
 
     pub fn poll(&mut self) {
         self.rail.poll(&mut |event| match event {
             Event::Message(message) => self.messages.push(message.to_vec()),
             Event::Read(token) => self.reads.push(token),
-            Event::Broken(port, _) => self.broken.push(port),
+            Event::ReadStopped(token) => self.stopped.push(token),
+            Event::Broken(port, _) | Event::Dead(port, _) => self.broken.push(port),
         });
     }
 
@@ -360,7 +369,9 @@ pub(super) fn a_dead_address_leaves_the_rail_working<R: Rail>(open: &impl Fn(usi
     let dead = rail.connect(&open(1).address()).unwrap();
     for_a_while(|| {
         let _ = rail.send(dead, b"anyone there?");
-        rail.poll(&mut |event| assert!(matches!(event, Event::Broken(port, _) if port == dead)));
+        rail.poll(&mut |event| {
+            assert!(matches!(event, Event::Broken(port, _) | Event::Dead(port, _) if port == dead))
+        });
     });
     rail.abandon(dead);
     let mut b = End::new(open(1), &rail.address());

@@ -16,6 +16,8 @@ pub(crate) struct Payload {
     /// Whether the tensors were ours alone to write when we took them. If so they do not leave
     /// until they are again, so nobody can hold a reference to their bytes.
     is_sink: bool,
+    /// Whether they are views of memory whose owner keeps using it.
+    is_window: bool,
     /// Tensors that copies have replaced. Readers may have been told where these lie.
     displaced: Vec<Tensor>,
 }
@@ -27,7 +29,13 @@ impl Payload {
             *end += tensor.byte_len();
             Some(*end)
         });
-        Self { ends: ends.collect(), tensors, is_sink: false, displaced: Vec::new() }
+        Self {
+            ends: ends.collect(),
+            tensors,
+            is_sink: false,
+            is_window: false,
+            displaced: Vec::new(),
+        }
     }
 
     /// Bytes to be received. The tensors must have passed [`Tensor::check_writable`].
@@ -38,7 +46,7 @@ impl Payload {
 
     /// Views of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
     pub(super) fn of_window(views: Vec<Tensor>, is_sink: bool) -> Self {
-        Self { is_sink, ..Self::source(views) }
+        Self { is_sink, is_window: true, ..Self::source(views) }
     }
 
     pub fn len(&self) -> usize {
@@ -109,18 +117,29 @@ impl Payload {
 
     /// Turns a whole sink into a source, whose tensors can be shared.
     pub fn freeze(&mut self, pool: &Arc<Pool>) -> Result<&[Tensor]> {
+        self.move_from_quarantine(pool)?;
+        self.is_sink = false;
+        Ok(&self.tensors)
+    }
+
+    pub fn can_move(&self) -> bool {
+        !self.is_window
+    }
+
+    /// Replaces each tensor of a sink that something else refers to with a copy. Until this
+    /// returns, late reads must bring only bytes that are missing or the same.
+    pub fn move_from_quarantine(&mut self, pool: &Arc<Pool>) -> Result<()> {
         for tensor in &mut self.tensors {
             if self.is_sink && !tensor.is_exclusive() {
                 let len = tensor.buffer.len();
                 let copy = pool.alloc(len)?;
                 // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read
-                // can only put into the original the bytes that it already has.
+                // changes no byte of the original that we go on to use.
                 unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
                 self.displaced.push(tensor.clone());
                 tensor.buffer = Arc::new(copy);
             }
         }
-        self.is_sink = false;
-        Ok(&self.tensors)
+        Ok(())
     }
 }

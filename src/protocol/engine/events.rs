@@ -6,7 +6,7 @@ use super::Engine;
 use crate::{
     Error, Loss, Rank, limits,
     protocol::{
-        Access, Flush, Route, Wire,
+        Access, Flush, Refusal, Route, Wire,
         frame::{Frame, TransferId, Violation},
         header::Header,
         keyed::Scope,
@@ -37,7 +37,7 @@ impl Engine {
     fn handle_stream(&mut self, peer: Rank, piece: &[u8]) -> Result<(), Violation> {
         let mut decoder = std::mem::take(&mut self.cx.links.open(peer).decoder);
         decoder.feed(piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
-        while let Some(piece) = self.cx.links.open(peer).next_piece() {
+        while let Some(piece) = self.cx.links.open(peer).incoming.next_piece() {
             decoder.feed(&piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
         }
         self.cx.links.open(peer).decoder = decoder;
@@ -130,11 +130,15 @@ impl Engine {
         self.react();
     }
 
-    pub fn handle_broken(&mut self, route: Route, why: String) {
-        if self.cx.links.open(route.peer).paths.rely_on(route) {
-            self.cx.links.lose(route.peer, Loss::Disconnected(why));
-            self.react();
-        }
+    /// A read has failed, and will write no more.
+    pub fn handle_read_stopped(&mut self, token: u64) {
+        self.cx.transfers.handle_read_stopped(token, &mut self.cx.links);
+        self.react();
+    }
+
+    /// A rail would now refuse this route. The next flush acts on that.
+    pub fn handle_trouble(&mut self, route: Route, trouble: Refusal) {
+        self.cx.links.open(route.peer).paths.get(route).refused(trouble);
     }
 
     /// Passes what links and transfers have to tell on to the operations above them.
@@ -147,6 +151,7 @@ impl Engine {
             }
             match self.cx.links.events.pop_front() {
                 Some(LinkEvent::Opened(peer)) => self.greet(peer),
+                Some(LinkEvent::PathFailed(route)) => self.cx.transfers.condemn_reads(route),
                 Some(LinkEvent::Lost(peer, cause)) => self.handle_loss(peer, cause),
                 None => return,
             }
@@ -197,7 +202,11 @@ impl Engine {
         let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
         let has_left = cause == Loss::Left;
         let error = Error::PeerLost { peer, cause };
-        tracing::info!("{error}");
+        if has_left {
+            tracing::debug!("{error}")
+        } else {
+            tracing::info!("{error}")
+        }
         if !has_left && cx.links.open(peer).holds_tensors {
             cx.undelivered.get_or_insert_with(|| error.clone());
         }
@@ -210,7 +219,8 @@ impl Engine {
 
     /// Does what is due by `now`, and puts all that it can on the wire.
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
-        if self.cx.links.tick(now) {
+        if let Some(elapsed) = self.cx.links.tick(now, wire) {
+            self.cx.transfers.forsake_reads(elapsed, &mut self.cx.links);
             self.cx.transfers.tick(now, &mut self.cx.links);
             self.versions.sweep(&mut self.cx);
         }

@@ -82,7 +82,7 @@ impl Engine {
         let cx = Common {
             me: roster.me,
             links: Links::new(roster),
-            transfers: Transfers::default(),
+            transfers: Transfers::new(pool.clone()),
             ops: Default::default(),
             ended: Default::default(),
             ids,

@@ -1,51 +1,27 @@
-//! The reader's side of a transfer, with the scheduler that spreads chunks over paths.
+//! The reader's side of a transfer: what it has asked of whom, and what has come.
 
-use std::{ops::Range, time::Duration};
+use std::ops::Range;
 
 use rangemap::RangeSet;
-use slotmap::{Key, KeyData};
 
-use super::{Notice, Transfer, Transfers};
+use super::{Notice, Transfer, Transfers, reads::Grant};
 use crate::{
-    Loss, Rank,
+    Rank,
     protocol::{
-        Refusal, Remote, Route, Wire,
         frame::{Descriptor, Frame, TransferId, Violation},
         links::Links,
-        load::CHUNKS_IN_FLIGHT,
-        paths::Path,
     },
 };
-
-/// Striping cuts no finer than this: below it, a read costs more than a second path saves.
-const MIN_STRIPE: usize = 128 << 10;
 
 #[derive(Default)]
 pub(super) struct Source {
     /// What we asked this peer for, and has yet to arrive.
     pub wanted: RangeSet<usize>,
-    reads: usize,
-    is_stopped: bool,
-}
-
-/// Bytes that we may read, from `next` on. The descriptor points at `range.start`.
-pub(super) struct Grant {
-    id: TransferId,
-    range: Range<usize>,
-    next: usize,
-    descriptor: Descriptor,
-}
-
-pub(super) struct Read {
-    id: TransferId,
-    pub route: Route,
-    range: Range<usize>,
+    pub reads: usize,
+    pub is_stopped: bool,
 }
 
 impl Transfers {
-    /// How soon to try again after a rail has refused a read.
-    pub const RETRY: Duration = Duration::from_micros(200);
-
     /// Fetches `range` from `peer`, without asking if an offer has already said where it is.
     pub fn fetch(
         &mut self,
@@ -59,8 +35,7 @@ impl Transfers {
         if offered.is_empty() {
             links.push(peer, &Frame::Pull { id, range, staged: false });
         } else {
-            let grant = Grant { id, next: range.start, range, descriptor: offered };
-            self.lane(peer).grants.push_back(grant);
+            self.lane(peer).grants.push_back(Grant::new(id, range, offered));
         }
     }
 
@@ -90,7 +65,7 @@ impl Transfers {
         descriptor: Descriptor,
     ) -> Result<(), Violation> {
         if self.awaiting(peer, id, &range)?.is_some() {
-            self.lane(peer).grants.push_back(Grant { id, next: range.start, range, descriptor });
+            self.lane(peer).grants.push_back(Grant::new(id, range, descriptor));
         }
         Ok(())
     }
@@ -110,100 +85,24 @@ impl Transfers {
         Ok(())
     }
 
-    pub fn handle_read(&mut self, token: u64, links: &mut Links) {
-        let Some(Read { id, route, range }) = self.reads.remove(KeyData::from_ffi(token).into())
-        else {
-            return;
-        };
-        links.open(route.peer).note_life();
-        self.untimed.push((route, range.len()));
-        let source = self.table.get_mut(&id).and_then(|t| t.sources.get_mut(&route.peer));
-        source.expect("a source outlives its reads").reads -= 1;
-        self.arrived(route.peer, id, range, links);
-    }
-
-    fn arrived(&mut self, peer: Rank, id: TransferId, range: Range<usize>, links: &mut Links) {
+    pub(super) fn arrived(
+        &mut self,
+        peer: Rank,
+        id: TransferId,
+        range: Range<usize>,
+        links: &mut Links,
+    ) {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
         transfer.have.insert(range.clone());
         transfer.sources.entry(peer).or_default().wanted.remove(range);
-        let is_released = transfer.release_source(id, peer, links);
         self.resume_pulls(id);
-        if is_released {
+        self.release_source(peer, id, links);
+    }
+
+    pub(super) fn release_source(&mut self, peer: Rank, id: TransferId, links: &mut Links) {
+        if self.table.get_mut(&id).is_some_and(|t| t.release_source(id, peer, links)) {
             self.notify(id, Notice::Progress);
         }
-    }
-
-    pub(super) fn start_reads(
-        &mut self,
-        peer: Rank,
-        now: Duration,
-        links: &mut Links,
-        wire: &mut impl Wire,
-    ) {
-        let Some(lane) = self.lanes.get_mut(&peer) else { return };
-        while let Some(grant) = lane.grants.front_mut() {
-            let (id, rest) = (grant.id, grant.next..grant.range.end);
-            let fetching = self.table.get_mut(&id).and_then(|transfer| {
-                let source = transfer.sources.get_mut(&peer).filter(|source| !source.is_stopped)?;
-                Some((source, &transfer.payload, transfer.chunk))
-            });
-            let Some((source, payload, chunk)) = fetching.filter(|_| !rest.is_empty()) else {
-                lane.grants.pop_front();
-                continue;
-            };
-            let link = links.open(peer);
-            let usable = || link.paths.up().filter_map(|path| Some((path, grant.remote(path)?)));
-            let stripes = usable().count();
-            if stripes == 0 || payload.span(rest.clone()).is_none() {
-                link.push(&Frame::Pull { id, range: rest, staged: true }, |_| ());
-                lane.grants.pop_front();
-                continue;
-            }
-            // With several paths, chunks shrink toward the end, so that all finish together.
-            let share = if stripes > 1 { rest.len() / (CHUNKS_IN_FLIGHT * stripes) } else { chunk };
-            let len = share.max(MIN_STRIPE).min(chunk).min(rest.len());
-            let best = if stripes > 1 { soonest(usable(), len, now) } else { usable().next() };
-            let Some((path, remote)) = best.filter(|(path, _)| path.load.has_room(path.max_chunk))
-            else {
-                return;
-            };
-            let len = len.min(path.max_chunk);
-            let (route, range) = (path.route, rest.start..rest.start + len);
-            let span = payload.span(range.clone()).expect("a part of a span");
-            let read = self.reads.insert(Read { id, route, range });
-            let Err(refusal) = wire.read(route, remote, &span, read.data().as_ffi()) else {
-                link.paths.load(route).start(len, now);
-                source.reads += 1;
-                grant.next += len;
-                continue;
-            };
-            self.reads.remove(read);
-            match refusal {
-                Refusal::Unsuitable => grant.descriptor.retain(|(rail, _)| *rail != route.theirs),
-                Refusal::Busy => return self.is_refused = true,
-                Refusal::Broken(why) => return links.lose(peer, Loss::Disconnected(why)),
-            }
-        }
-    }
-}
-
-/// The path that would have `len` more bytes soonest. If that one is full it is worth waiting for,
-/// so a slower path takes only as much of the work as it can finish in the same time.
-fn soonest<'a>(
-    paths: impl Iterator<Item = (&'a Path, Remote)>,
-    len: usize,
-    now: Duration,
-) -> Option<(&'a Path, Remote)> {
-    let estimated = paths.filter_map(|choice| Some((choice.0.load.estimate(len, now)?, choice)));
-    estimated.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| choice)
-}
-
-impl Grant {
-    /// Where `path` can read our next byte.
-    fn remote(&self, path: &Path) -> Option<Remote> {
-        let (_, start) = self.descriptor.iter().find(|(rail, _)| *rail == path.route.theirs)?;
-        let address = start.address.wrapping_add((self.next - self.range.start) as u64);
-        Some(Remote { address, ..*start })
     }
 }
 

@@ -2,19 +2,23 @@
 //!
 //! A transfer is a stream of bytes that some ranks hold and others fetch; a relay does both. A
 //! reader *pulls* a range, the holder *grants* its parts as it comes to have them, and the reader
-//! reads those in chunks over every path, until it is *done*. What cannot be read in place, at
-//! either end, is staged through the link instead.
+//! reads those in chunks over every path, until it is *done*. A destination that cannot be read
+//! into is copied to from a bounce buffer, and a source that cannot be read is staged through the
+//! link.
 //!
 //! Keyed tensors and broadcasts differ only in who holds and who pulls. They learn of progress
 //! through [`Notice`]s.
 
 mod fetch;
+mod reads;
+mod recovery;
 mod serve;
 mod sources;
 
 use std::{
     collections::{BTreeMap, VecDeque},
     ops::Range,
+    sync::Arc,
     time::Duration,
 };
 
@@ -26,8 +30,13 @@ use super::{
     frame::{Frame, Stripe, TransferId, Violation},
     links::Links,
 };
-use crate::{Rank, memory::Span, tensor::Payload};
-use fetch::{Grant, Read, Source};
+use crate::{
+    Rank,
+    memory::{Pool, Span},
+    tensor::Payload,
+};
+use fetch::Source;
+use reads::{Grant, Read};
 pub(super) use serve::Pull;
 use serve::Reader;
 pub(super) use serve::expose;
@@ -67,8 +76,8 @@ struct Lane {
     grants: VecDeque<Grant>,
 }
 
-#[derive(Default)]
 pub(super) struct Transfers {
+    pool: Arc<Pool>,
     pub notices: VecDeque<(TransferId, Notice)>,
     table: Map<TransferId, Transfer>,
     /// Pulls of transfers that we are yet to have, and when they came.
@@ -78,6 +87,8 @@ pub(super) struct Transfers {
     /// The lanes that may have work.
     busy: Vec<Rank>,
     reads: SlotMap<DefaultKey, Read>,
+    /// Transfers that start no read, so that they can move out of the way of one that is stuck.
+    draining: Vec<TransferId>,
     /// Reads that have completed since we were last told the time.
     untimed: Vec<(super::Route, usize)>,
     /// Whether a rail has refused a read, so that no completion need come to prompt the next.
@@ -90,6 +101,24 @@ pub(super) struct Transfers {
 }
 
 impl Transfers {
+    pub fn new(pool: Arc<Pool>) -> Self {
+        Self {
+            pool,
+            notices: VecDeque::new(),
+            table: Map::default(),
+            early: Map::default(),
+            now: Duration::ZERO,
+            lanes: Map::default(),
+            busy: Vec::new(),
+            reads: SlotMap::new(),
+            draining: Vec::new(),
+            untimed: Vec::new(),
+            is_refused: false,
+            quarantine: Vec::new(),
+            parting: VecDeque::new(),
+        }
+    }
+
     /// Adds a transfer whose bytes we have.
     pub fn hold(&mut self, id: TransferId, payload: Payload) {
         let have = RangeSet::from_iter((payload.len() > 0).then_some(0..payload.len()));
@@ -205,7 +234,7 @@ impl Transfers {
     pub fn advance(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
         self.is_refused = false;
         for (route, len) in self.untimed.drain(..) {
-            links.open(route.peer).paths.load(route).finish(len, now);
+            links.open(route.peer).paths.get(route).load.finish(len, now);
         }
         let mut busy = std::mem::take(&mut self.busy);
         busy.retain(|&peer| {

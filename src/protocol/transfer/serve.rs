@@ -39,7 +39,7 @@ pub(in crate::protocol) struct Pull {
 /// Exposes `span` on each of our rails that may reach the link's peer.
 pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Descriptor {
     let mut descriptor = Descriptor::new();
-    for route in link.paths.tried().map(|path| path.route) {
+    for route in link.paths.tried.iter().map(|path| path.route) {
         if descriptor.iter().all(|(rail, _)| *rail != route.ours) {
             descriptor.extend(wire.expose(route, span).map(|remote| (route.ours, remote)));
         }
@@ -129,9 +129,9 @@ impl Transfers {
                 transfer.stalled.push((peer, pull));
                 continue;
             };
-            if links.open(peer).backlog() >= STAGED_FRAME {
+            if links.open(peer).outgoing.backlog() >= STAGED_FRAME {
                 links.transmit(now, Flush::FullMessages, wire);
-                if links.open(peer).backlog() >= STAGED_FRAME {
+                if links.open(peer).outgoing.backlog() >= STAGED_FRAME {
                     return lane.pulls.push_front(pull);
                 }
             }

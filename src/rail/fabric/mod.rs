@@ -11,7 +11,11 @@ mod slots;
 #[cfg(test)]
 mod tests;
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ofi::{Completion, Domain, Endpoint, Provider, Wait};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
@@ -37,6 +41,8 @@ const CHUNK: usize = 1 << 20;
 const DEVICE_QUEUES: usize = 512 << 10;
 /// How long to sleep when no descriptor will say that there is work.
 const NAP: Duration = Duration::from_millis(1);
+/// The least time between two searches for dead connections.
+const REVIVAL: Duration = Duration::from_millis(200);
 
 /// An operation, with the memory that the fabric is using for it.
 enum Operation {
@@ -56,6 +62,7 @@ pub(crate) struct FabricRail {
     unposted: Vec<Slot>,
     /// Kept between polls for its capacity.
     completions: Vec<Completion>,
+    last_revived: Instant,
     provider: Provider,
     sizes: Sizes,
     _providers_share: Claim,
@@ -82,6 +89,7 @@ impl FabricRail {
             registry: Registry::new(domain),
             routes: Vec::new(),
             completions: Vec::new(),
+            last_revived: Instant::now(),
             provider: nic.provider(),
             sizes,
             _providers_share: providers_share,
@@ -135,11 +143,11 @@ impl FabricRail {
         // Otherwise the operation stays in the table, which quarantines its memory.
         if done.result.is_ok() || self.provider.stops_on_failure() {
             self.release(key);
+            let event = if done.result.is_ok() { Event::Read } else { Event::ReadStopped };
+            token.map(event).into_iter().for_each(&mut *on_event);
         }
-        match (done.result, token) {
-            (Ok(_), Some(token)) => on_event(Event::Read(token)),
-            (Ok(_), None) => {}
-            (Err(error), _) => on_event(Event::Broken(port, self.route(port).fail(error))),
+        if let Err(error) = done.result {
+            on_event(Event::Broken(port, self.route(port).fail(error)));
         }
     }
 }
@@ -168,6 +176,14 @@ impl Rail for FabricRail {
         let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
         self.routes.push(Route::new(peer));
         Ok(Port(self.routes.len() as u32 - 1))
+    }
+
+    /// One search serves every port, and takes a few system calls for each open descriptor.
+    fn revive(&mut self, _port: Port) {
+        if self.last_revived.elapsed() >= REVIVAL {
+            self.endpoint.break_dead_connections();
+            self.last_revived = Instant::now();
+        }
     }
 
     /// The provider keeps the address: removing one with operations pending is undefined.

@@ -1,6 +1,9 @@
 //! What a rail knows about one peer: whether it may be posted to now.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use ofi::{CallError, Peer, Provider};
 
@@ -15,6 +18,10 @@ const SHARE: usize = 32;
 /// this fraction of the time refused so far, which is also the most that it delays a live peer.
 const PAUSE_FRACTION: u32 = 8;
 const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// With verbs 1.17, an attempt on a NIC that does not answer blocks the node for two seconds. The
+/// pause after such a one grows faster, and further.
+const BLOCKED: Range<Duration> = Duration::from_millis(1900)..Duration::from_secs(5);
+const MAX_BLOCKED_PAUSE: Duration = Duration::from_secs(60);
 
 /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
 #[derive(Clone, Copy)]
@@ -26,24 +33,23 @@ pub(super) enum Traffic {
 pub(super) struct Route {
     pub peer: Peer,
     pending: [usize; 2],
-    state: State,
+    stall: Option<Stall>,
     abandoned: bool,
 }
 
-enum State {
-    Open,
-    /// The provider is busy though nothing is pending, so no completion will say when to retry.
-    /// It is connecting, perhaps to a peer that is dead.
-    Stalled {
-        since: Instant,
-        retry_at: Instant,
-    },
-    Broken(String),
+/// The provider is busy though nothing is pending, so no completion will say when to retry. It is
+/// connecting, perhaps to a peer that is dead.
+#[derive(Clone, Copy)]
+struct Stall {
+    since: Instant,
+    /// When the last attempt began, and when the next may.
+    tried_at: Instant,
+    retry_at: Instant,
 }
 
 impl Route {
     pub fn new(peer: Peer) -> Self {
-        Self { peer, pending: [0; 2], state: State::Open, abandoned: false }
+        Self { peer, pending: [0; 2], stall: None, abandoned: false }
     }
 
     pub fn pending(&self, traffic: Traffic) -> usize {
@@ -52,12 +58,11 @@ impl Route {
 
     /// Whether someone is waiting on this peer, with no event certain to wake them.
     pub fn needs_polling(&self, provider: Provider) -> bool {
-        match self.state {
+        match self.stall {
             _ if self.abandoned => false,
-            State::Open => provider.has_silent_timers() && self.pending != [0; 2],
-            // Whoever was refused has stopped trying, if the time to retry is long past.
-            State::Stalled { retry_at, .. } => retry_at.elapsed() < 2 * MAX_PAUSE,
-            State::Broken(_) => false,
+            None => provider.has_silent_timers() && self.pending != [0; 2],
+            // Whoever was refused has stopped trying, if the last attempt is long past.
+            Some(stall) => stall.tried_at.elapsed() < 3 * MAX_PAUSE,
         }
     }
 
@@ -66,13 +71,12 @@ impl Route {
     }
 
     /// Says whether to try a post, given the room left in the endpoint.
-    pub fn admit(&self, traffic: Traffic, room: usize) -> Result<(), Refusal> {
-        match &self.state {
-            State::Broken(why) => Err(Refusal::Broken(why.clone())),
-            State::Stalled { retry_at, .. } if Instant::now() < *retry_at => Err(Refusal::Busy),
-            _ if self.pending(traffic) > room / SHARE => Err(Refusal::Busy),
-            _ => Ok(()),
+    pub fn admit(&mut self, traffic: Traffic, room: usize) -> Result<(), Refusal> {
+        if let Some(stall) = &mut self.stall {
+            let now = Instant::now();
+            stall.tried_at = Some(now).filter(|&now| now >= stall.retry_at).ok_or(Refusal::Busy)?;
         }
+        (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
     }
 
     /// Takes note of the provider's answer to a post.
@@ -84,7 +88,7 @@ impl Route {
         match answer {
             Ok(()) => {
                 self.pending[traffic as usize] += 1;
-                self.state = State::Open;
+                self.stall = None;
                 Ok(())
             }
             Err(error) if error.is_busy() => Err(self.refuse_for_now()),
@@ -94,33 +98,33 @@ impl Route {
 
     pub fn refuse_for_now(&mut self) -> Refusal {
         if self.pending == [0; 2] {
-            let now = Instant::now();
-            let since = match self.state {
-                State::Stalled { since, .. } => since,
-                _ => now,
-            };
-            let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
-            self.state = State::Stalled { since, retry_at };
+            self.pause();
         }
         Refusal::Busy
+    }
+
+    fn pause(&mut self) {
+        let now = Instant::now();
+        let stall = self.stall.get_or_insert(Stall { since: now, tried_at: now, retry_at: now });
+        let pause = if BLOCKED.contains(&(now - stall.tried_at)) {
+            (now - stall.since).min(MAX_BLOCKED_PAUSE)
+        } else {
+            ((now - stall.since) / PAUSE_FRACTION).min(MAX_PAUSE)
+        };
+        stall.retry_at = now + pause;
     }
 
     pub fn completed(&mut self, traffic: Traffic) {
         self.pending[traffic as usize] -= 1;
     }
 
-    /// Refuses all later posts, and returns the reason. The provider would connect again, but
-    /// messages may have been lost, and with verbs 1.17 each attempt can block for two seconds.
+    /// Returns the reason. The provider connects again at the next post.
     pub fn fail(&mut self, error: CallError) -> String {
-        if let State::Broken(why) = &self.state {
-            return why.clone();
-        }
+        self.pause();
         // Making a connection locks memory for its queues.
-        let why = match Unregistered::from(error) {
+        match Unregistered::from(error) {
             over @ Unregistered::OverLimit { .. } => format!("{error}: {over}"),
             _ => error.to_string(),
-        };
-        self.state = State::Broken(why.clone());
-        why
+        }
     }
 }

@@ -44,7 +44,7 @@ fn opener() -> impl Fn(usize) -> FabricRail {
 conformance!(opener());
 
 #[test]
-fn a_wrong_key_breaks_the_port() {
+fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     let open = opener();
     let (mut a, mut b) = pair(&open);
     let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
@@ -53,8 +53,9 @@ fn a_wrong_key_breaks_the_port() {
     drive(&mut a, &mut b, |a, _| a.try_read(wrong, &target, 0));
     drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
     assert!(a.reads.is_empty());
-    let refusal = a.rail.send(a.peer, b"more");
-    assert!(matches!(refusal, Err(Refusal::Broken(why)) if why.starts_with("fi_read: ")));
+    assert_eq!(a.stopped, Vec::from_iter(a.rail.provider.stops_on_failure().then_some(0)));
+    drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 1));
+    drive(&mut a, &mut b, |a, _| a.reads == [1]);
 }
 
 #[test]

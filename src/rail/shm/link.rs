@@ -108,7 +108,7 @@ impl Link {
     pub fn read(&mut self, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
         assert!(into.len() <= MAX_READ);
         if self.abandoned {
-            return Err(Refusal::Broken("it has been given up on".into()));
+            return Err(Refusal::Dead("it has been given up on".into()));
         }
         if self.segment.theirs().has_revoked() {
             self.fail(REVOKED);

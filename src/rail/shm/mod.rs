@@ -133,7 +133,7 @@ impl ShmRail {
     fn link(&mut self, port: Port) -> Result<&mut Link, Refusal> {
         match &mut self.peers[port.0 as usize].state {
             State::Linked(link) => Ok(link),
-            State::Gone(reason) => Err(Refusal::Broken(reason.clone())),
+            State::Gone(reason) => Err(Refusal::Dead(reason.clone())),
             State::Dialling { .. } => {
                 self.poller.look_soon();
                 Err(Refusal::Busy)
@@ -312,7 +312,7 @@ impl Rail for ShmRail {
         }
         self.take_turns(on_event);
         while let Some((port, reason)) = self.unreported.pop() {
-            on_event(Event::Broken(port, reason));
+            on_event(Event::Dead(port, reason));
         }
     }
 

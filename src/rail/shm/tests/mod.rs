@@ -59,7 +59,7 @@ fn claim_a_piece(holder: &mut End<ShmRail>) -> Option<Opening> {
 fn wait_until_broken(end: &mut End<ShmRail>) -> String {
     end.sleep_until(|end| !end.broken.is_empty());
     assert_eq!(end.broken, [end.peer]);
-    let Err(Refusal::Broken(reason)) = end.rail.send(end.peer, b"") else { panic!("not broken") };
+    let Err(Refusal::Dead(reason)) = end.rail.send(end.peer, b"") else { panic!("not broken") };
     reason
 }
 
