@@ -54,6 +54,11 @@ fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
     assert!(a.reads.is_empty());
     assert_eq!(a.stopped, Vec::from_iter(a.rail.provider.stops_on_failure().then_some(0)));
+    // The provider takes a moment to drop the broken connection, and what is sent until then is lost.
+    drive(&mut a, &mut b, |a, b| {
+        _ = a.rail.send(a.peer, b"probe");
+        !b.messages.is_empty()
+    });
     drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 1));
     drive(&mut a, &mut b, |a, _| a.reads == [1]);
 }
