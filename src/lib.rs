@@ -26,6 +26,10 @@ mod digest;
 mod driver;
 mod error;
 mod fork;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
+mod inert;
 mod limits;
 mod memory;
 mod node;

@@ -1,5 +1,7 @@
 //! The bounds on everything that a node holds. `docs/guarantees.md` lists them for users.
 
+use std::time::Duration;
+
 /// Ranks in a job.
 pub(crate) const RANKS: usize = 1 << 16;
 /// Rails of one rank. The largest hosts have 32 NICs.
@@ -13,6 +15,8 @@ pub(crate) const DIMENSIONS: usize = 64;
 pub(crate) const MANIFEST: usize = 64 << 20;
 /// Bytes in one frame. The longest is a manifest with its plan.
 pub(crate) const FRAME: usize = MANIFEST + (1 << 20);
+/// Bytes of plans from one root, for broadcasts that we have yet to start.
+pub(crate) const EARLY_PLANS: usize = 1 << 30;
 /// Pages in one batch.
 pub(crate) const PAGES: usize = 1 << 20;
 /// Regions that one node exposes, and names and versions that it publishes.
@@ -21,6 +25,8 @@ pub(crate) const EXPOSURES: usize = 1 << 16;
 pub(crate) const GROUPS: usize = 1 << 16;
 /// Runs of consecutive ended steps that are remembered, per rank.
 pub(crate) const ENDED_STEPS: usize = 1 << 16;
+/// Below this, heartbeats cannot be told from scheduling noise.
+pub(crate) const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The largest tensor that travels inside frames. Above this, saving two copies is worth the
 /// round trip of a read.

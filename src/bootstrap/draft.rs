@@ -10,6 +10,7 @@ use crate::{
     config::{self, Settings},
     digest::digest,
     driver::Parts,
+    inert::inert,
     memory::{Pool, PoolOptions},
     protocol::{Member, RailCard, Roster},
     rail::{Fabrics, Rail, ShmRail},
@@ -121,7 +122,7 @@ impl Draft {
             let site = site.clone();
             let opened = blocking(move || site.open(fabrics, candidate)).await;
             let failures = rounds.exchange(opened.as_ref().err().cloned()).await?;
-            let first = (0..).zip(failures).find_map(|(rank, why)| Some((rank, why?)));
+            let first = (0..).zip(failures).find_map(|(rank, why)| Some((rank, inert(&why?))));
             let (rank, why) = match (opened, first) {
                 (Err(why), _) => (self.settings.rank, why),
                 (Ok(_), Some(failure)) => failure,

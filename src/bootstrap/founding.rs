@@ -7,7 +7,9 @@ use super::{
     draft::{Draft, Survey, check_buffers},
     rounds::{Ends, Rounds},
 };
-use crate::{Error, Provider, Rank, Result, config::Settings, protocol::Roster, rail::ShmRail};
+use crate::{
+    Error, Provider, Rank, Result, config::Settings, inert::inert, protocol::Roster, rail::ShmRail,
+};
 
 /// What a rank says in the first round.
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,11 +24,21 @@ pub(super) struct Introduction {
 
 /// What a rank says in the second round.
 #[derive(Serialize, Deserialize)]
-struct Reach {
+pub(super) struct Reach {
     /// The ranks whose same-host rails it could connect to, and itself, in order.
     neighbours: Vec<Rank>,
     /// Whether it needs a fabric even if all are neighbours.
     wants_fabric: bool,
+}
+
+impl Reach {
+    /// The neighbours of `rank`, if they all name the same ones. They normally do, and where they
+    /// disagree, none uses shm.
+    pub fn closed_circle(all: &[Self], rank: Rank) -> Option<&[Rank]> {
+        let circle = &all[rank as usize].neighbours;
+        let agrees = |&rank: &Rank| all.get(rank as usize).is_some_and(|r| r.neighbours == *circle);
+        (circle.contains(&rank) && circle.iter().all(agrees)).then_some(circle)
+    }
 }
 
 impl Introduction {
@@ -61,10 +73,8 @@ pub(super) async fn join(
         || rounds.is_open_to_other_hosts(&settings);
     let reaches = rounds.exchange(Reach { neighbours, wants_fabric }).await?;
 
-    // Ranks that can reach each other normally all can. Where they disagree, none uses shm.
-    let circle = &reaches[settings.rank as usize].neighbours;
-    let is_closed = circle.iter().all(|&rank| reaches[rank as usize].neighbours == *circle);
-    if is_closed && (circle.len() > 1 || settings.is_elastic) {
+    let circle = Reach::closed_circle(&reaches, settings.rank);
+    if let Some(circle) = circle.filter(|circle| circle.len() > 1 || settings.is_elastic) {
         let opened = draft.open_shm(all[0].incarnation, all[circle[0] as usize].incarnation);
         rounds.share_failure(opened).await?;
     }
@@ -72,10 +82,10 @@ pub(super) async fn join(
     if settings.provider != Provider::Shm
         && (settings.provider != Provider::Auto || reaches.iter().any(is_needed))
     {
-        let peers = all
-            .iter()
-            .filter(|other| other.machine == ours.machine)
-            .map(|other| other.peer.clone());
+        let peers = (0..)
+            .zip(all)
+            .filter(|(_, other)| other.machine == ours.machine)
+            .map(|(rank, other)| Peer { rank, ..other.peer.clone() });
         draft
             .open_fabric(settings.provider, peers.collect(), outward_ip(all, ours), rounds)
             .await?;
@@ -106,7 +116,7 @@ fn probe_neighbours(
         } else {
             Err("it is on another machine".into())
         };
-        match probed.map_err(|why| format!("shm cannot reach rank {rank}: {why}")) {
+        match probed.map_err(|why| format!("shm cannot reach rank {rank}: {}", inert(&why))) {
             Ok(()) => neighbours.push(rank),
             Err(why) if settings.provider == Provider::Shm => return Err(Error::Unavailable(why)),
             Err(why) => notes.extend(is_here.then_some(why)),

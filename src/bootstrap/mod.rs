@@ -15,6 +15,8 @@ mod channel;
 mod draft;
 mod fabric;
 mod founding;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod hub;
 mod late;
 mod meeting;

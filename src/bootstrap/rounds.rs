@@ -21,6 +21,7 @@ use super::{
 use crate::{
     Error, Rank, Result,
     config::{Settings, Token, Venue},
+    inert::inert,
     protocol::Member,
 };
 
@@ -260,7 +261,7 @@ impl Rounds {
             Answer::All(words) if words.len() == self.world_size as usize => {
                 words.iter().map(|word| decode(word)).collect()
             }
-            Answer::Failed(why) => Err(Error::Join(why)),
+            Answer::Failed(why) => Err(Error::Join(inert(&why))),
             Answer::Missing(missing) => {
                 Err(Error::JoinTimeout { missing, after: self.patience, detail: None })
             }

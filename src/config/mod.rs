@@ -27,8 +27,6 @@ const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
 const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
 const LIBFABRIC: &str = "RAILCAST_LIBFABRIC";
 
-/// Below this, heartbeats cannot be told from scheduling noise.
-const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// How to join a job. Whatever is left unset comes from the variable of the same name, such as
@@ -330,7 +328,7 @@ fn seconds(name: &'static str, text: &str) -> Result<Duration> {
 
 fn timeout(name: &'static str, given: Option<Duration>, default: u64) -> Result<Duration> {
     let timeout = given.unwrap_or(Duration::from_secs(default));
-    let is_sane = (MIN_TIMEOUT..=MAX_TIMEOUT).contains(&timeout);
+    let is_sane = (limits::MIN_TIMEOUT..=MAX_TIMEOUT).contains(&timeout);
     is_sane
         .then_some(timeout)
         .ok_or_else(|| bad(name, format!("{timeout:?} is not from 0.1 s to a year")))

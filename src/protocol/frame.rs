@@ -216,6 +216,17 @@ pub(super) enum Verdict {
 const PREFIX: usize = size_of::<u32>();
 
 impl Frame {
+    /// The key or name, which its receiver may come to keep.
+    fn name(&self) -> &str {
+        match self {
+            Self::Tensor { key, .. } | Self::Offer { key, .. } | Self::Request { key, .. } => {
+                &key.name
+            }
+            Self::Publishes { name } | Self::Fetch { name, .. } => name,
+            _ => "",
+        }
+    }
+
     /// Appends this frame to `stream`, with whatever `tail` appends as its tail.
     pub fn encode(&self, stream: &mut Vec<u8>, tail: impl FnOnce(&mut Vec<u8>)) {
         let start = stream.len();
@@ -241,7 +252,10 @@ impl Decoder {
     ) -> Result<(), Violation> {
         let mut decode = |whole: &[u8]| {
             let decoded = postcard::take_from_bytes(&whole[PREFIX..]);
-            let (frame, tail) = decoded.map_err(|_| "a frame is malformed")?;
+            let (frame, tail): (Frame, _) = decoded.map_err(|_| "a frame is malformed")?;
+            if frame.name().len() > limits::TEXT {
+                return Err("a name is too long");
+            }
             handle(frame, tail)
         };
         while !piece.is_empty() {

@@ -29,6 +29,9 @@ pub(super) struct Inbox {
     inherited: u64,
     /// Credit that we have yet to give back.
     owed: usize,
+    /// The most credit that the sender can have, and how often it has sent what that did not cover.
+    credit: isize,
+    overdrafts: u64,
     is_sender_starved: bool,
     /// Why no more tensors will come, once the sender has no more waiting.
     end: Option<Error>,
@@ -90,6 +93,8 @@ impl Inbox {
             next_ticket: 0,
             inherited: 0,
             owed: 0,
+            credit: limits::CREDIT as isize,
+            overdrafts: 0,
             is_sender_starved: false,
             end: None,
         }
@@ -168,8 +173,7 @@ impl Inbox {
         let own = self.waiting.first_mut(&key).and_then(|w| w.into.take_if(|t| *t.info() == info));
         let tensor = own.map_or_else(|| Tensor::pooled(&cx.pool, info.clone()), Ok);
         let filled = tensor.and_then(|mut tensor| tensor.fill(bytes).map(|()| tensor));
-        self.arrive(key, Held { info, body: Body::Settled(filled) }, cx);
-        Ok(())
+        self.arrive(key, Held { info, body: Body::Settled(filled) }, cx)
     }
 
     pub fn handle_offer(
@@ -182,13 +186,19 @@ impl Inbox {
         if is_small(&info) || cx.transfers.contains(self.transfer(number)) {
             return Err("an offer is of a small tensor, or repeats another");
         }
-        self.arrive(key, Held { info, body: Body::Offered { number, descriptor } }, cx);
-        Ok(())
+        self.arrive(key, Held { info, body: Body::Offered { number, descriptor } }, cx)
     }
 
-    fn arrive(&mut self, key: OwnedKey, held: Held, cx: &mut Common) {
+    fn arrive(&mut self, key: OwnedKey, held: Held, cx: &mut Common) -> Result<(), Violation> {
+        // Each request allows one tensor beyond the credit.
+        self.credit -= cost(&key, &held.info) as isize;
+        self.overdrafts += u64::from(self.credit < 0);
+        if self.overdrafts > self.requests_sent {
+            return Err("a tensor came beyond its sender's credit");
+        }
         let ticket = self.ticket();
         self.place(key, ticket, held, cx);
+        Ok(())
     }
 
     /// Gives a tensor to the first receive that can take it, or else holds it.
@@ -342,6 +352,7 @@ impl Inbox {
     fn repay(&mut self, ticket: u64, credit: usize, cx: &mut Common) {
         self.owed += if ticket > self.inherited { credit } else { 0 };
         if self.owed >= if self.is_sender_starved { 1 } else { limits::CREDIT / 4 } {
+            self.credit += self.owed as isize;
             cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.owed)));
         }
     }
@@ -390,6 +401,7 @@ impl Inbox {
     /// A new process has the lost sender's rank. What the old one left comes first.
     pub fn renew(&mut self) {
         (self.inherited, self.owed, self.end) = (self.next_ticket, 0, None);
+        self.credit = limits::CREDIT as isize;
     }
 
     fn fail_waiting(

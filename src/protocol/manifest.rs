@@ -25,6 +25,7 @@ impl Manifest {
         let manifest = postcard::from_bytes(bytes).ok().map(Self);
         manifest
             .filter(|manifest| manifest.byte_len() <= isize::MAX as usize)
+            .filter(|manifest| manifest.iter().all(|(name, _)| name.len() <= limits::TEXT))
             .ok_or("a bad manifest")
     }
 

@@ -40,6 +40,8 @@ use std::{
 };
 
 pub(crate) use broadcast::Members;
+#[cfg(any(test, fuzzing))]
+pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
 pub(crate) use frame::{VERSION, VersionId};
 pub(crate) use keyed::OwnedKey;

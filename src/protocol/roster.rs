@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::Route;
-use crate::{Error, Provider, Rank, Result, limits};
+use crate::{Error, Provider, Rank, Result, inert::inert, limits};
 
 /// The members of the job that one of them knows of. It is replaced whole when another comes.
 #[derive(Clone, Debug)]
@@ -55,13 +55,16 @@ impl Roster {
         roster.check(me).map(|()| roster)
     }
 
-    pub fn insert(&mut self, rank: Rank, member: Member) -> Result<()> {
+    pub fn insert(&mut self, rank: Rank, mut member: Member) -> Result<()> {
         let is_usable = |card: &RailCard| card.max_message >= 256 && card.max_chunk > 0;
         let has_rails = member.rails.len() <= limits::RAILS && member.rails.iter().all(is_usable);
         let rank = rank as usize;
         if rank >= limits::RANKS || !has_rails {
             return Err(Error::Invalid(format!("rank {rank} has described itself wrongly")));
         }
+        // Its labels end up in our errors, and its timeout paces our heartbeats.
+        member.rails.iter_mut().for_each(|card| card.label = inert(&card.label));
+        member.peer_timeout = member.peer_timeout.max(limits::MIN_TIMEOUT);
         self.members.resize(self.members.len().max(rank + 1), None);
         self.members[rank] = Some(member.into());
         Ok(())

@@ -19,6 +19,8 @@ use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
 pub(crate) use shm::ShmRail;
+#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+pub use shm::fuzz::handshake as fuzz_handshake;
 
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

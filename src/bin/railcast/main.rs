@@ -4,6 +4,8 @@ mod bench;
 mod cast;
 mod conformance;
 mod doctor;
+#[path = "../../inert.rs"]
+mod inert;
 mod launch;
 mod output;
 mod settings;

@@ -14,7 +14,7 @@ use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 /// Prints a command's result, as text or as one line of JSON.
 pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     let text = if json { serde_json::to_string(result)? } else { result.to_string() };
-    match io::stdout().write_all(format!("{}\n", text.trim_end()).as_bytes()) {
+    match io::stdout().write_all(lines(text.trim_end()).as_bytes()) {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
@@ -23,7 +23,17 @@ pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
 
 /// Says how far a command has come.
 pub fn progress(message: impl Display) {
-    _ = io::stderr().write_all(format!("{message}\n").as_bytes());
+    _ = io::stderr().write_all(lines(&message.to_string()).as_bytes());
+}
+
+/// Ends the text, and escapes any control character in it, in a way that JSON allows too. Much of
+/// it comes from peers and from files.
+fn lines(text: &str) -> String {
+    let escape = |c: char| match c {
+        _ if c == '\n' || !c.is_control() => c.to_string(),
+        _ => format!("\\u{:04x}", u32::from(c)),
+    };
+    text.chars().chain(['\n']).map(escape).collect()
 }
 
 /// Reports a failure, whatever the log level.

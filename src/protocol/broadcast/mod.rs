@@ -11,6 +11,8 @@ mod root;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use postcard::ser_flavors::Size;
+
 use super::{
     Common, Map, OpId, Roster,
     frame::{BroadcastId, Frame, TransferId, Verdict, Violation},
@@ -66,12 +68,22 @@ struct Early {
     tail: Vec<u8>,
 }
 
+impl Early {
+    /// About the memory that it takes.
+    fn size(&self) -> usize {
+        let encoded = postcard::serialize_with_flavor(&self.frame, Size::default());
+        size_of::<Self>() + encoded.unwrap_or(0) + self.tail.len()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Broadcasts {
     /// How many broadcasts we have started in each group.
     started: Map<u64, u64>,
     running: Map<BroadcastId, (OpId, Role)>,
     early: Map<BroadcastId, Vec<Early>>,
+    /// The size of each peer's early frames.
+    early_bytes: Map<Rank, usize>,
 }
 
 impl Broadcasts {
@@ -145,8 +157,12 @@ impl Broadcasts {
         };
         if self.is_future(id) && !cx.is_closing {
             let early = Early { peer, frame, tail: tail.to_vec() };
+            let bytes = self.early_bytes.entry(peer).or_default();
+            *bytes += early.size();
             self.early.entry(id).or_default().push(early);
-            return (self.early.len() <= limits::OPERATIONS).then_some(()).ok_or("too far ahead");
+            return (*bytes <= limits::EARLY_PLANS)
+                .then_some(())
+                .ok_or("too many broadcasts ahead");
         }
         match (frame, self.running.get_mut(&id).map(|(_, role)| role)) {
             (Frame::Plan { chunk, part, .. }, Some(Role::Receiver(r))) if r.root == peer => {
@@ -185,7 +201,9 @@ impl Broadcasts {
     }
 
     fn replay(&mut self, id: BroadcastId, cx: &mut Common) {
-        for Early { peer, frame, tail, .. } in self.early.remove(&id).unwrap_or_default() {
+        for early in self.early.remove(&id).unwrap_or_default() {
+            *self.early_bytes.entry(early.peer).or_default() -= early.size();
+            let Early { peer, frame, tail } = early;
             if let Err(violation) = self.handle(peer, frame, &tail, cx) {
                 cx.links.lose(peer, Loss::Protocol(violation));
             }
@@ -211,6 +229,7 @@ impl Broadcasts {
 
     /// Forgets what a process said, now that another has its rank.
     pub fn forget(&mut self, peer: Rank) {
+        self.early_bytes.remove(&peer);
         self.early.retain(|_, early| {
             early.retain(|early| early.peer != peer);
             !early.is_empty()

@@ -2,6 +2,8 @@
 
 mod close;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzz;
 mod lending;
 mod membership;
 

@@ -7,6 +7,8 @@
 mod blocks;
 mod board;
 mod copy;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzz;
 mod handshake;
 mod link;
 mod poller;

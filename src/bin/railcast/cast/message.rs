@@ -9,6 +9,7 @@ use railcast::{Node, Rank, Tensor, TensorSet};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::files::{Fingerprints, Manifest, Piece, Window};
+use crate::inert::inert;
 
 pub const ROOT: Rank = 0;
 /// The key under which each receiver tells the root whether it has the files.
@@ -84,15 +85,6 @@ pub fn decode_window(mut message: TensorSet, pieces: Vec<Piece>) -> Result<Windo
 pub fn header<T: DeserializeOwned>(message: &TensorSet) -> Result<T> {
     let header = message.get(HEADER).context("the root is not running `railcast cast`")?;
     decode(header)?.map_err(|reason| anyhow!("rank {ROOT} failed: {reason}"))
-}
-
-/// Escapes what a terminal would act on, and leaves names that are already quoted as they are.
-fn inert(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    };
-    text.chars().map(escape).collect()
 }
 
 #[cfg(test)]

@@ -1,0 +1,66 @@
+//! What the hub and the ranks make of arbitrary bytes from each other.
+
+use std::{
+    pin::pin,
+    task::{Context, Poll, Waker},
+};
+
+use tokio::sync::mpsc;
+
+use super::{
+    channel::{self, Answer, Call, MAX_ANSWER, MAX_CALL, Pass, Side, Terms},
+    founding::{Introduction, Reach},
+    meeting::Meeting,
+};
+use crate::{
+    Provider, Rank,
+    config::Token,
+    protocol::{Member, Roster},
+};
+
+const RANKS: u32 = 3;
+
+/// Gives `input` to each end of the handshake, to the hub as calls, and to a rank as an answer.
+pub fn join(input: &[u8]) {
+    let pass = Pass { token: Some(Token("unguessed".into())), job: None };
+    for side in [Side::Hub, Side::Rank] {
+        let mut stream = tokio::io::join(input, tokio::io::sink());
+        assert!(at_once(channel::authenticate(&mut stream, side, &pass)).is_err());
+    }
+    _ = at_once(channel::read::<Call>(&mut { input }, MAX_CALL));
+    _ = at_once(channel::read::<Answer>(&mut { input }, MAX_ANSWER));
+    [false, true].into_iter().for_each(|is_elastic| call_hub(input, is_elastic));
+
+    _ = postcard::from_bytes::<Vec<Introduction>>(input);
+    if let Ok(reaches) = postcard::from_bytes::<Vec<Reach>>(input) {
+        (0..reaches.len() as Rank).for_each(|rank| _ = Reach::closed_circle(&reaches, rank));
+    }
+    if let Ok(members) = postcard::from_bytes::<Vec<(Rank, Member)>>(input) {
+        _ = Roster::new(0, members);
+    }
+}
+
+/// Each item is one of a few connections, and its call, or none if it hangs up.
+fn call_hub(mut input: &[u8], is_elastic: bool) {
+    let terms = Terms { world_size: RANKS, provider: Provider::Auto, is_elastic };
+    let (mut meeting, mut admitted) = (Meeting::new(terms), [None; 5]);
+    let (outbox, _answers) = mpsc::unbounded_channel();
+    while let Ok(((connection, call), rest)) = postcard::take_from_bytes::<(u8, _)>(input) {
+        let admitted = &mut admitted[usize::from(connection % 5)];
+        match (*admitted, call) {
+            (None, Some(Call::Hello { rank, terms })) => {
+                *admitted = meeting.admit(rank, terms, &outbox);
+            }
+            (Some(rank), Some(call)) => meeting.hear(rank, call),
+            _ => admitted.take().into_iter().for_each(|rank| meeting.leave(rank)),
+        }
+        input = rest;
+    }
+}
+
+fn at_once<T>(work: impl Future<Output = T>) -> T {
+    match pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => unreachable!("bytes in memory are always ready"),
+    }
+}

@@ -1,0 +1,271 @@
+//! Three engines run a script in which any of them may lie. No script may make one panic.
+//!
+//! Honest calls lead deep into the protocol, and there the script forges frames or damages messages.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use super::{Engine, Handle};
+use crate::{
+    Provider, Rank, Tensor, TensorSet,
+    digest::digest,
+    memory::{Pool, PoolOptions, Span},
+    protocol::{
+        Access, Flush, Lease, Member, Members, OwnedKey, RailCard, Refusal, Remote, Roster, Route,
+        Wire, frame::Frame, manifest::Manifest,
+    },
+};
+
+const RANKS: Rank = 3;
+const REGION: usize = 40 << 10;
+/// In a forged frame, this byte stands for the group's id, which no fuzzer would guess.
+const GROUP: u8 = 0xfe;
+
+/// Keeps what an engine sends and reads, for the script to deliver.
+#[derive(Default)]
+struct Mock {
+    messages: VecDeque<(Route, Vec<u8>)>,
+    reads: VecDeque<u64>,
+}
+
+impl Wire for Mock {
+    fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
+        self.messages.push_back((route, message.into()));
+        Ok(())
+    }
+
+    fn expose(&mut self, _: Route, span: &Span) -> Option<Remote> {
+        Some(Remote { key: 0, address: span.offset() as u64 })
+    }
+
+    fn read(&mut self, _: Route, _: Remote, _: &Span, token: u64) -> Result<(), Refusal> {
+        // A forged tensor may be of terabytes.
+        (self.reads.len() < 64).then(|| self.reads.push_back(token)).ok_or(Refusal::Busy)
+    }
+
+    fn is_sending(&self, _: Route) -> bool {
+        false
+    }
+
+    fn revive(&mut self, _: Route) {}
+
+    fn abandon(&mut self, _: Route) {}
+
+    fn renew(&mut self, _: Rank, _: Arc<Roster>) {}
+}
+
+struct Actor {
+    engine: Engine,
+    wire: Mock,
+    handles: Vec<Handle>,
+    leases: Vec<Lease>,
+}
+
+/// Once it has run out, it gives zeros.
+struct Script<'a>(&'a [u8]);
+
+impl<'a> Script<'a> {
+    fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
+    }
+
+    fn bytes(&mut self) -> &'a [u8] {
+        let len = usize::from(self.byte() % 64).min(self.0.len());
+        self.0.split_off(..len).unwrap_or_default()
+    }
+
+    fn rank(&mut self) -> Rank {
+        Rank::from(self.byte()) % RANKS
+    }
+
+    fn key(&mut self) -> OwnedKey {
+        OwnedKey { step: (self.byte() % 2 == 1).then_some(0), name: "".into() }
+    }
+
+    /// On either side of the sizes at which the protocol changes its ways.
+    fn tensor(&mut self) -> Tensor {
+        vec![0u8; [0, 1, 2000, REGION, 600 << 10][usize::from(self.byte() % 5)]].into()
+    }
+}
+
+impl Actor {
+    fn new(me: Rank) -> Self {
+        static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Pool::new(PoolOptions::default()));
+        let card = RailCard {
+            provider: Provider::Tcp,
+            address: Vec::new(),
+            ip: None,
+            label: String::new(),
+            max_message: 1024,
+            max_chunk: 64 << 10,
+        };
+        let member = |rank: Rank| {
+            let (id, peer_timeout) = (rank.into(), Duration::from_secs(2));
+            let rails = vec![card.clone(); 2];
+            Member {
+                incarnation: id,
+                host: id,
+                neighbourhood: id,
+                package: None,
+                rails,
+                peer_timeout,
+            }
+        };
+        let roster = Roster::new(me, (0..RANKS).map(|rank| (rank, member(rank)))).expect("valid");
+        let mut engine = Engine::new(roster.into(), POOL.clone(), Arc::default());
+        engine.expose(&mut Some(vec![0u8; REGION].into()), true).expect("there is room");
+        Self { engine, wire: Mock::default(), handles: Vec::new(), leases: Vec::new() }
+    }
+
+    /// Does something that an application might.
+    fn call(&mut self, script: &mut Script<'_>) -> crate::Result<()> {
+        let Self { engine, wire, handles, leases } = self;
+        let (kind, peer) = (script.byte(), script.rank());
+        let (key, tensor, is_given) = (script.key(), script.tensor(), kind & 16 != 0);
+        let set = |tensor| TensorSet::from([("", tensor)]);
+        match kind % 16 {
+            0 | 1 => handles.push(engine.send(peer, key, &tensor, wire)?),
+            2 | 3 => {
+                handles.push(engine.recv((peer, key), None, &mut is_given.then_some(tensor))?)
+            }
+            4 | 5 => {
+                let mut set = (is_given || peer == engine.cx.me).then(|| set(tensor));
+                let group = Members::new(engine.roster(), 0..RANKS)?;
+                handles.push(engine.broadcast(&group, peer, &mut set)?);
+            }
+            6 => leases.push(engine.publish(("", peer.into()), &set(tensor), blake3::hash(b""))?),
+            7 => handles.push(engine.fetch("", is_given.then_some(peer.into()))?),
+            8 => {
+                let ranges = Vec::from_iter(std::iter::once(0..REGION));
+                let access = Access { region: 1, is_write: is_given, ranges: ranges.clone() };
+                let local = (&mut Some(vec![0u8; REGION].into()), &ranges[..]);
+                handles.push(engine.access((peer, peer.into()), access, local, None)?);
+            }
+            9 => engine.end_step(0, ""),
+            10 => handles.pop().into_iter().for_each(|handle| drop(engine.give_up(handle))),
+            11 => {
+                let ended = leases.pop().map(Lease::end);
+                handles.extend(ended.map(|(id, tensors)| engine.withdraw(id, tensors)));
+            }
+            12 if is_given => handles.push(engine.close()),
+            _ => handles.retain(|&handle| engine.collect(handle).is_none()),
+        }
+        Ok(())
+    }
+
+    /// Puts any frame that can be decoded into a link's stream.
+    fn forge(&mut self, script: &mut Script<'_>) {
+        let (peer, mut bytes) = (script.rank(), Vec::new());
+        let group = digest(Vec::from_iter((0..RANKS.into()).flat_map(u64::to_le_bytes)));
+        for &byte in script.bytes() {
+            match byte {
+                GROUP => bytes = postcard::to_extend(&group, bytes).expect("a vector can grow"),
+                _ => bytes.push(byte),
+            }
+        }
+        if let Ok((frame, tail)) = postcard::take_from_bytes::<Frame>(&bytes)
+            && peer != self.engine.cx.me
+        {
+            self.engine.cx.links.open(peer).push(&frame, |stream| stream.extend(tail));
+        }
+    }
+}
+
+/// Delivers the oldest message of `from`, after `damage`.
+fn deliver(actors: &mut [Actor], from: usize, damage: impl FnOnce(&mut Vec<u8>)) -> Option<()> {
+    let (route, mut message) = actors[from].wire.messages.pop_front()?;
+    damage(&mut message);
+    actors[route.peer as usize].engine.handle_message(route.theirs, &message);
+    Some(())
+}
+
+/// Lets everything in flight arrive, and the answers to that, a few times over.
+fn settle(actors: &mut [Actor], now: Duration, rounds: u8) {
+    for from in (0..rounds).flat_map(|_| 0..RANKS as usize) {
+        let Actor { engine, wire, .. } = &mut actors[from];
+        wire.reads.drain(..).for_each(|token| engine.handle_read(token));
+        engine.flush(now, Flush::Everything, wire);
+        engine.drain_finished().for_each(drop);
+        while deliver(actors, from, |_| ()).is_some() {}
+    }
+}
+
+/// Runs `input` as a script.
+pub fn engine(input: &[u8]) {
+    _ = Manifest::decode(input).map(|manifest| manifest.byte_len());
+    let (mut script, mut now) = (Script(input), Duration::ZERO);
+    let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+    while !script.0.is_empty() {
+        let (step, rank) = (script.byte(), script.rank() as usize);
+        let actor = &mut actors[rank];
+        match step % 8 {
+            0 | 1 => _ = actor.call(&mut script),
+            2 | 3 => actor.forge(&mut script),
+            4 => settle(&mut actors, now, step / 32 + 1),
+            5 => now += Duration::from_millis(step.into()),
+            6 => {
+                actor.engine.flush(now, Flush::Everything, &mut actor.wire);
+                let (at, bytes) = (usize::from(script.byte()), script.bytes());
+                deliver(&mut actors, rank, |message| {
+                    message.iter_mut().skip(at).zip(bytes).for_each(|(old, new)| *old ^= new);
+                });
+            }
+            _ => actor.engine.handle_message(step / 8 % 2, script.bytes()),
+        }
+    }
+    settle(&mut actors, now, 4);
+    actors.iter_mut().for_each(|actor| actor.engine.close_now());
+    settle(&mut actors, now, 4);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Error, Loss, limits,
+        protocol::frame::{BroadcastId, Part},
+    };
+
+    /// Has rank 1 send `count` of a frame to rank 0, and returns how that broke the protocol.
+    fn breach(frame: &Frame, tail: &[u8], count: usize) -> Option<&'static str> {
+        let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+        for _ in 0..count {
+            actors[1].engine.cx.links.open(0).push(frame, |stream| stream.extend(tail));
+            settle(&mut actors, Duration::ZERO, 4);
+        }
+        match actors[0].engine.cx.links.check(1).err()? {
+            Error::PeerLost { cause: Loss::Protocol(violation), .. } => Some(violation),
+            other => panic!("{other}"),
+        }
+    }
+
+    #[test]
+    fn a_sender_that_ignores_its_credit_is_lost() {
+        let (key, bytes) = (OwnedKey { step: None, name: "".into() }, vec![0u8; 16 << 10]);
+        let frame = Frame::Tensor { key, info: Tensor::from(bytes.clone()).info().clone() };
+        let fitting = limits::CREDIT / (bytes.len() + 512);
+        assert_eq!(breach(&frame, &bytes, fitting), None);
+        assert!(breach(&frame, &bytes, fitting + 1).unwrap().contains("credit"));
+    }
+
+    #[test]
+    fn a_name_past_the_limit_is_not_kept() {
+        let frame = |len| Frame::Publishes { name: "x".repeat(len).into() };
+        assert_eq!(breach(&frame(limits::TEXT), &[], 1), None);
+        assert_eq!(breach(&frame(limits::TEXT + 1), &[], 1), Some("a name is too long"));
+    }
+
+    #[test]
+    fn plans_that_come_early_are_bounded_in_bytes() {
+        let (Actor { mut engine, .. }, manifest) = (Actor::new(0), vec![0; limits::MANIFEST]);
+        let is_kept = |&number: &u64| {
+            let id = BroadcastId { group: 0, number };
+            let plan = Frame::Plan { id, chunk: 1, part: Part::default() };
+            engine.broadcasts.handle(1, plan, &manifest, &mut engine.cx).is_ok()
+        };
+        assert_eq!((0..20).take_while(is_kept).count(), limits::EARLY_PLANS / manifest.len() - 1);
+    }
+}

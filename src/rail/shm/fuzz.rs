@@ -1,0 +1,33 @@
+//! A process without the job's key, at each end of the handshake.
+
+use super::{
+    handshake::{Credentials, Dial, Door},
+    poller::{Poller, Source},
+    socket::{self, Name},
+};
+use crate::rail::Port;
+
+/// Says `input` as a hello, and as a welcome. Neither may make a link.
+pub fn handshake(input: &[u8]) {
+    try_handshake(input).expect("sockets can be made");
+}
+
+fn try_handshake(input: &[u8]) -> std::io::Result<()> {
+    let (mut names, poller) = ([[0; 16]; 2], Poller::new()?);
+    getrandom::fill(names.as_flattened_mut())?;
+    let [name, stranger] = names.map(Name);
+    let ours = Credentials { name, job_key: [7; 32] };
+
+    let mut door = Door::new(ours, poller.watch(socket::listen(name)?, Source::Door)?);
+    let caller = socket::connect(name)?;
+    rustix::io::write(&caller, input)?;
+    assert!(door.answer(&poller).is_empty());
+
+    let (listener, mut dial) = (socket::listen(stranger)?, Dial::default());
+    let mut is_linked = || matches!(dial.advance(&ours, (stranger, Port(0)), &poller), Ok(Some(_)));
+    assert!(!is_linked());
+    let answerer = socket::accept(&listener)?;
+    rustix::io::write(&answerer, input)?;
+    assert!(!is_linked());
+    Ok(())
+}
