@@ -48,7 +48,7 @@ pub use config::{Config, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};
 pub use half::{bf16, f16};
 pub use node::{
-    Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version,
+    Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version, foreign,
 };
 pub use report::{RailReport, Report};
 pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};

@@ -107,7 +107,7 @@ impl Wire for Rails {
     }
 
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote> {
-        let (rail, port) = self.resolve(route).ok()?;
+        let (rail, port) = self.resolve(route).ok().filter(|_| !span.is_borrowed())?;
         rail.expose(port, span)
     }
 

@@ -42,6 +42,7 @@ impl Memory {
         let file = super::sealed_file(len)?;
         let map = super::SharedMap::new(file.as_fd())?;
         let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
+        super::inheritance::copy_on_fork(map.as_ptr(), file.as_fd(), 0..len);
         Ok(Self { start, len, writable: true, file: Some(file), owner: Arc::new(map) })
     }
 
@@ -88,6 +89,9 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        if self.file.is_some() {
+            super::inheritance::forget(self.as_ptr(), self.len);
+        }
         super::deferral::defer(&self.owner);
     }
 }

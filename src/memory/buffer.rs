@@ -1,23 +1,65 @@
 //! Owned and lent parts of blocks.
 
-use std::{ops::Range, sync::Arc};
+use std::{any::Any, io, ops::Range, sync::Arc};
 
-use super::{Block, HUGE_PAGE, Memory, Pool};
+use super::{Alias, Block, Borrowed, HUGE_PAGE, Hold, Memory, Pool};
 
-/// A part of a block that no other buffer overlaps.
+/// A part of a block that no other buffer overlaps, unless one is a [part](Self::part) of it.
 pub(crate) struct Buffer {
     block: Arc<Block>,
     range: Range<usize>,
-    pool: Option<Arc<Pool>>,
+    origin: Origin,
+}
+
+enum Origin {
+    /// It is all of its block.
+    Whole,
+    Pool(Arc<Pool>),
+    /// It lies in another buffer, which this keeps.
+    Part(Arc<dyn Any + Send + Sync>),
+    /// Its block is empty, since no rail may register or lend these bytes.
+    Borrowed(Arc<Borrowed>),
 }
 
 impl Buffer {
     pub fn whole(memory: Memory) -> Self {
-        Self { range: 0..memory.len(), block: Block::new(memory), pool: None }
+        Self { range: 0..memory.len(), block: Block::new(memory), origin: Origin::Whole }
     }
 
     pub(super) fn pooled(block: Arc<Block>, range: Range<usize>, pool: Arc<Pool>) -> Self {
-        Self { block, range, pool: Some(pool) }
+        Self { block, range, origin: Origin::Pool(pool) }
+    }
+
+    pub fn borrowed(borrowed: Arc<Borrowed>, len: usize) -> Self {
+        let block = Block::new(Memory::writable([0; 0], |nothing| nothing));
+        Self { block, range: 0..len, origin: Origin::Borrowed(borrowed) }
+    }
+
+    /// `range` as a buffer of its own. `keeper` must keep `self`, and settle who writes where.
+    pub fn part(&self, range: Range<usize>, keeper: Arc<dyn Any + Send + Sync>) -> Self {
+        Self {
+            block: self.block.clone(),
+            range: self.within_block(range),
+            origin: Origin::Part(keeper),
+        }
+    }
+
+    /// Maps `pages` a second time, if they lie in a file.
+    pub fn alias(&self, pages: Range<usize>) -> Option<io::Result<Alias>> {
+        Some(Alias::new(self.block.memory().shareable_file()?, self.within_block(pages)))
+    }
+
+    fn within_block(&self, range: Range<usize>) -> Range<usize> {
+        assert!(range.start <= range.end && range.end <= self.len());
+        self.range.start + range.start..self.range.start + range.end
+    }
+
+    pub fn is_kept_by<T>(&self, keeper: &Arc<T>) -> bool {
+        match &self.origin {
+            Origin::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
+            Origin::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
+            Origin::Whole | Origin::Pool(_) => false,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -25,22 +67,30 @@ impl Buffer {
     }
 
     pub fn is_pooled(&self) -> bool {
-        self.pool.is_some()
+        matches!(self.origin, Origin::Pool(_))
     }
 
     /// Fails in a forked child, whose writes to pool memory could reach its parent.
     pub fn check_ours(&self) -> crate::Result<()> {
-        self.pool.as_ref().map_or(Ok(()), |pool| pool.generation.check())
+        if let Origin::Pool(pool) = &self.origin { pool.generation.check() } else { Ok(()) }
     }
 
     pub fn is_writable(&self) -> bool {
         self.block.memory().is_writable()
     }
 
+    /// Keeps [pointers](Self::pointer) valid, if the memory is of the kind that can be taken back.
+    pub fn hold(&self) -> Option<Hold<'_>> {
+        if let Origin::Borrowed(borrowed) = &self.origin { Some(borrowed.hold()) } else { None }
+    }
+
     /// A pointer to `range` of this buffer. Panics if that is out of bounds.
     pub fn pointer(&self, range: Range<usize>) -> *mut u8 {
-        assert!(range.start <= range.end && range.end <= self.len());
-        self.block.memory().as_ptr().wrapping_add(self.range.start + range.start)
+        let range = self.within_block(range);
+        match &self.origin {
+            Origin::Borrowed(borrowed) => borrowed.pointer(range),
+            _ => self.block.memory().as_ptr().wrapping_add(range.start),
+        }
     }
 
     /// A hint that `range` is about to be written. A large buffer then gets huge pages there; a
@@ -55,7 +105,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(pool) = &self.pool {
+        if let Origin::Pool(pool) = &self.origin {
             pool.release(self.block.id(), self.range.clone());
         }
     }
@@ -96,6 +146,16 @@ impl Span {
     /// See [`Buffer::prepare_to_fill`].
     pub fn prepare_to_fill(&self) {
         self.buffer.prepare_to_fill(self.range.clone());
+    }
+
+    /// Whether only our own CPUs may touch it, and only under a [hold](Self::hold).
+    pub fn is_borrowed(&self) -> bool {
+        matches!(self.buffer.origin, Origin::Borrowed(_))
+    }
+
+    /// See [`Buffer::hold`].
+    pub fn hold(&self) -> Option<Hold<'_>> {
+        self.buffer.hold()
     }
 
     pub fn as_ptr(&self) -> *mut u8 {

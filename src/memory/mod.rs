@@ -5,16 +5,22 @@
 //!
 //! Reference counts carry the promise that memory handed back is quiet: a buffer can be written
 //! through safe code only while nothing else refers to it, and a rail keeps its span until the
-//! fabric is done. Quarantine is no more than a span that is never let go.
+//! fabric is done. Quarantine is no more than a span that is never let go. Memory that cannot
+//! wait there is [`Borrowed`], or seen by its owner through an [`Alias`].
 
+mod alias;
 mod block;
+mod borrowed;
 mod buffer;
 mod deferral;
+mod inheritance;
 mod pool;
 #[cfg(target_os = "linux")]
 mod shared;
 
+pub(crate) use alias::Alias;
 pub(crate) use block::{Block, BlockId, Memory, Retired};
+pub(crate) use borrowed::{Borrowed, Hold};
 pub(crate) use buffer::{Buffer, Span};
 pub(crate) use deferral::Deferral;
 pub(crate) use pool::{Pool, PoolOptions};

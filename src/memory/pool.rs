@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     ops::Range,
-    sync::{Arc, Once},
+    sync::{Arc, Once, OnceLock},
 };
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -35,6 +35,7 @@ pub(crate) struct Pool {
     /// A forked child shares our mappings but not our books, so it must not use them.
     pub(super) generation: crate::fork::Generation,
     state: Mutex<State>,
+    shareable: OnceLock<Arc<Self>>,
 }
 
 #[derive(Default)]
@@ -57,7 +58,14 @@ struct Arena {
 impl Pool {
     pub fn new(options: PoolOptions) -> Arc<Self> {
         let generation = crate::fork::Generation::current();
-        Arc::new(Self { options, generation, state: Mutex::default() })
+        Arc::new(Self { options, generation, state: Mutex::default(), shareable: OnceLock::new() })
+    }
+
+    /// This pool if its memory lies in files, or else one like it whose memory does.
+    pub fn shareable(self: &Arc<Self>) -> &Arc<Self> {
+        let sibling = || Self::new(PoolOptions { shareable: true, ..self.options });
+        let will_do = self.options.shareable || self.generation.check().is_err();
+        if will_do { self } else { self.shareable.get_or_init(sibling) }
     }
 
     /// Allocates `len` bytes with whatever they held last.

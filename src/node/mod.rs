@@ -1,5 +1,6 @@
 //! A process's handle on its job.
 
+pub mod foreign;
 mod group;
 mod key;
 mod members;

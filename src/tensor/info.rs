@@ -1,6 +1,6 @@
 //! What a receiver learns about a tensor.
 
-use std::fmt;
+use std::{fmt, hash};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -13,16 +13,32 @@ pub(super) type Dims<T> = SmallVec<[T; 4]>;
 
 /// A tensor's element type and shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "(DType, Dims<usize>)")]
+#[serde(try_from = "(DType, Dims<usize>, u8)")]
 pub struct TensorInfo {
     dtype: DType,
     shape: Dims<usize>,
+    pub(super) tag: Tag,
+}
+
+/// A byte that takes no part in comparisons.
+#[derive(Clone, Copy, Debug, Eq, Serialize)]
+#[serde(transparent)]
+pub(super) struct Tag(pub u8);
+
+impl PartialEq for Tag {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl hash::Hash for Tag {
+    fn hash<H: hash::Hasher>(&self, _: &mut H) {}
 }
 
 impl TensorInfo {
     pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         Error::check_limit(shape.len(), limits::DIMENSIONS, "dimensions in a tensor")?;
-        let info = Self { dtype, shape: shape.into() };
+        let info = Self { dtype, shape: shape.into(), tag: Tag(0) };
         // Empty dimensions count as one, since strides are products of the others.
         let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size.max(1)));
         if bits.is_none_or(|bits| isize::try_from(bits).is_err()) {
@@ -44,6 +60,12 @@ impl TensorInfo {
         &self.shape
     }
 
+    /// What [`Tensor::with_tag`](crate::Tensor::with_tag) gave it, or 0. Comparisons ignore this.
+    /// The Python package keeps the kind of array here.
+    pub fn tag(&self) -> u8 {
+        self.tag.0
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.shape.iter().product()
@@ -60,11 +82,11 @@ impl TensorInfo {
     }
 }
 
-impl TryFrom<(DType, Dims<usize>)> for TensorInfo {
+impl TryFrom<(DType, Dims<usize>, u8)> for TensorInfo {
     type Error = Error;
 
-    fn try_from((dtype, shape): (DType, Dims<usize>)) -> Result<Self> {
-        Self::new(dtype, &shape)
+    fn try_from((dtype, shape, tag): (DType, Dims<usize>, u8)) -> Result<Self> {
+        Ok(Self { tag: Tag(tag), ..Self::new(dtype, &shape)? })
     }
 }
 

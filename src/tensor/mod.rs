@@ -94,6 +94,18 @@ impl Tensor {
         self.info().shape()
     }
 
+    /// The tensor with a byte of the caller's own, which a receiver finds in
+    /// [`TensorInfo::tag`] unless it brings a tensor to fill. Views have none.
+    #[must_use]
+    pub fn with_tag(mut self, tag: u8) -> Self {
+        self.layout.info.tag.0 = tag;
+        self
+    }
+
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
     /// The step along each dimension, in elements.
     pub fn strides(&self) -> &[isize] {
         &self.layout.strides
@@ -193,6 +205,7 @@ impl Tensor {
     /// Appends `bytes` of the tensor, counted in row-major order, to `out`.
     pub(crate) fn gather(&self, bytes: Range<usize>, out: &mut Vec<u8>) {
         out.reserve(bytes.len());
+        let _hold = self.buffer.hold();
         self.layout.for_each_run(bytes, |run| {
             let (len, source) = (run.len(), self.buffer.pointer(run));
             // SAFETY: the run lies in our buffer, and the runs add up to the room reserved above.
@@ -211,8 +224,13 @@ impl Tensor {
         Ok(())
     }
 
-    /// Overwrites the whole tensor with the elements of one of the same size.
-    pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
+    /// Overwrites a tensor that shares its memory with nothing, with the elements' bytes of one
+    /// that has as many.
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        if self.byte_len() != source.byte_len() {
+            return Err(Error::Invalid(format!("{self:?} and {source:?} differ in size")));
+        }
+        let _hold = source.buffer.hold();
         match source.as_bytes() {
             Ok(bytes) => self.fill(bytes),
             Err(_) => self.fill(&source.to_bytes()),
@@ -233,6 +251,7 @@ impl Tensor {
     /// # Safety
     /// The buffer must be writable, and no Rust reference to its bytes may exist.
     unsafe fn scatter(&self, offset: usize, mut bytes: &[u8]) {
+        let _hold = self.buffer.hold();
         self.layout.for_each_run(offset..offset + bytes.len(), |run| {
             let part = bytes.split_off(..run.len()).expect("runs add up to their range");
             // SAFETY: the run lies in our buffer, which the caller lets us write.

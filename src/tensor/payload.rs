@@ -133,9 +133,11 @@ impl Payload {
             if self.is_sink && !tensor.is_exclusive() {
                 let len = tensor.buffer.len();
                 let copy = pool.alloc(len)?;
+                let hold = tensor.buffer.hold();
                 // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read
                 // changes no byte of the original that we go on to use.
                 unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
+                drop(hold);
                 self.displaced.push(tensor.clone());
                 tensor.buffer = Arc::new(copy);
             }

@@ -16,7 +16,8 @@ impl Window {
     /// Takes the tensor, unless it fails.
     pub fn open(tensor: &mut Option<Tensor>, is_writable: bool) -> Result<Self> {
         let given = tensor.as_mut().expect("a tensor is given");
-        given.contiguous_range()?;
+        // Peers may read what nobody has written, so a loan must count all of it as touched.
+        given.buffer.pointer(given.contiguous_range()?);
         if is_writable {
             given.check_writable()?;
         }

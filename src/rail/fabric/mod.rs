@@ -211,6 +211,9 @@ impl Rail for FabricRail {
     }
 
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        if into.is_borrowed() {
+            return Err(Refusal::Unsuitable);
+        }
         let region = self.registry.region(into.block()).ok_or(Refusal::Unsuitable)?;
         let route = &mut self.routes[from.0 as usize];
         route.admit(Traffic::Read, self.endpoint.room())?;

@@ -60,7 +60,7 @@ impl Read {
     }
 
     fn copy_piece(&self, piece: u32) -> io::Result<usize> {
-        let range = piece_range(piece, self.into.len());
+        let (range, _hold) = (piece_range(piece, self.into.len()), self.into.hold());
         let (to, len) = (self.into.as_ptr().wrapping_add(range.start), range.len());
         match &self.origin {
             // SAFETY: the range is within the span, which is ours to write, and within the

@@ -1,0 +1,59 @@
+"""Moves named arrays between processes, and broadcasts them, over libfabric and shared memory.
+
+    with railcast.join() as node:
+        node.broadcast(model.state_dict())
+
+`railcast launch -n 4 -- python PROGRAM` or torchrun runs a program as four ranks.
+"""
+
+from ._errors import (
+    ClosedError,
+    DeadlineError,
+    Error,
+    GoneError,
+    IncompleteError,
+    InvalidError,
+    JoinError,
+    JoinTimeoutError,
+    MismatchError,
+    PeerLostError,
+    RequestError,
+    StepEndedError,
+    UnsupportedError,
+)
+from ._join import join, join_late, join_torch
+from ._native import RequestId, __version__
+from ._node import Group, Node
+from ._operation import Operation
+from ._sharing import Region, Version
+
+__all__ = [
+    "ClosedError",
+    "DeadlineError",
+    "Error",
+    "GoneError",
+    "Group",
+    "IncompleteError",
+    "InvalidError",
+    "JoinError",
+    "JoinTimeoutError",
+    "MismatchError",
+    "Node",
+    "Operation",
+    "PeerLostError",
+    "Region",
+    "RequestError",
+    "RequestId",
+    "StepEndedError",
+    "UnsupportedError",
+    "Version",
+    "__version__",
+    "join",
+    "join_late",
+    "join_torch",
+]
+
+# Tracebacks and pickles then give the public names.
+for _name in __all__:
+    if _name not in ("RequestId", "__version__"):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,113 @@
+"""The ways to become a node of a job."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _native
+from ._errors import InvalidError, JoinError
+from ._node import Node
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Settings(TypedDict, total=False):
+    """One that is left out or `None` comes from its `RAILCAST_` variable, or the launcher."""
+
+    rank: int | None
+    world_size: int | None
+    addr: str | None
+    token: str | None
+    no_auth: bool | None
+    elastic: bool | None
+    provider: str | None
+    nics: str | Iterable[str] | None
+    gpu: int | str | None
+    peer_timeout: float | timedelta | None
+    join_timeout: float | timedelta | None
+    libfabric: str | os.PathLike[str] | None
+
+
+def join(**settings: Unpack[Settings]) -> Node:
+    """Waits for all ranks to start, and joins them.
+
+    Under a launcher no keyword is needed. Each overrides the `RAILCAST_` variable of its name:
+    `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `gpu`,
+    `peer_timeout`, `join_timeout` and `libfabric`.
+    """
+    return Node(_native.join(_as_text(settings), False, None))
+
+
+def join_late(**settings: Unpack[Settings]) -> Node:
+    """Joins an elastic job that is running, under a rank that it assigns."""
+    return Node(_native.join(_as_text(settings), True, None))
+
+
+def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack[Settings]) -> Node:
+    """Joins the ranks of a torch.distributed group, by default the world, under their ranks in it.
+
+    All of them must call this, as they would a collective. The group's first rank picks a port and
+    a token. Other hosts reach it at `host`: by default `MASTER_ADDR` if it is the world's first
+    rank too, and otherwise its host name.
+    """
+    import torch.distributed as dist
+
+    if taken := sorted(settings.keys() & {"rank", "world_size", "addr", "token"}):
+        raise InvalidError(f"the process group decides {', '.join(taken)}")
+    if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
+        raise JoinError("this process is not in the group; call init_process_group first")
+
+    if len(set(_all_gather(_network_identity(), group))) == 1:
+        host = "127.0.0.1"
+    elif host is None:
+        host = (dist.get_rank() == 0 and os.environ.get("MASTER_ADDR")) or socket.gethostname()
+    listener, invitation = None, ""
+    if rank == 0:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host if host == "127.0.0.1" else "", 0), family=family)
+        name = f"[{host}]" if ":" in host else host
+        invitation = f"{name}:{listener.getsockname()[1]} {secrets.token_hex()}"
+    addr, token = _all_gather(invitation, group)[0].split()
+
+    settings.update({"rank": rank, "world_size": dist.get_world_size(group)})
+    settings.update({"addr": addr, "token": token})
+    return Node(_native.join(_as_text(settings), False, listener.detach() if listener else None))
+
+
+def _network_identity() -> str:
+    """The same for processes that share a loopback interface."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return hashlib.sha256((boot + os.readlink("/proc/self/ns/net")).encode()).hexdigest()
+
+
+def _all_gather(text: str, group: Any) -> list[str]:
+    """Every rank's short text. The `_object` collectives would pickle it."""
+    import torch
+    import torch.distributed as dist
+
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    ours = torch.tensor(list(text.encode().ljust(512)), dtype=torch.uint8, device=device)
+    everyone = [torch.empty_like(ours) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyone, ours, group)
+    return [bytes(theirs.tolist()).decode().strip() for theirs in everyone]
+
+
+def _as_text(settings: Settings) -> dict[str, str]:
+    def text(value: object) -> str:
+        if isinstance(value, timedelta):
+            return str(value.total_seconds())
+        if isinstance(value, bytes | os.PathLike):
+            return os.fsdecode(value)
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            return ",".join(map(text, value))
+        return str(value)
+
+    return {name: text(value) for name, value in settings.items() if value is not None}

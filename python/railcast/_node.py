@@ -1,0 +1,333 @@
+"""A process's handle on its job."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _arrays, _dtypes, _native, _sets, _sharing
+from ._arrays import Array
+from ._errors import InvalidError
+from ._native import RequestId
+from ._operation import Operation, Timeout
+from ._sets import Arrays
+from ._sharing import Notification, Pages, Region, Version
+
+
+class Node:
+    """A process's handle on its job, from `join`. Any thread may use it.
+
+    Calls that wait take a `timeout` in seconds, release the GIL and yield to Ctrl-C. Those whose
+    names start with `i` return an `Operation` instead. None waits for a peer that is dead, frozen
+    or cut off: it raises `PeerLostError` within the peer timeout.
+    """
+
+    rank: int
+    """This process's number in the job."""
+    world_size: int
+    """How many ranks started the job."""
+
+    def __init__(self, native: _native.Node) -> None:
+        self._native = native
+        self.rank, self.world_size = native.rank, native.world_size
+        # Regions and publications, which must not end just because their object was dropped.
+        self._kept: set[object] = set()
+
+    def __repr__(self) -> str:
+        return f"<railcast.Node: rank {self.rank} of {self.world_size}>"
+
+    def __enter__(self) -> Node:
+        return self
+
+    def __exit__(self, exception: type[BaseException] | None, *details: object) -> None:
+        # After an exception, peers may never take what was sent.
+        closing = self.iclose()
+        if exception is None:
+            closing.wait()
+
+    def report(self) -> dict[str, Any]:
+        """Which provider and NICs this node uses, and why."""
+        return dict(json.loads(self._native.report()))
+
+    def alloc(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Array:
+        """Zeros in the fastest memory to send from and receive into.
+
+        A PyTorch `dtype` gives a tensor, and any other a NumPy array.
+        """
+        sizes = [
+            operator.index(size) for size in (shape if isinstance(shape, Iterable) else [shape])
+        ]
+        is_torch = type(dtype).__module__ == "torch"
+        dtype = dtype if is_torch else np.dtype(dtype)
+        _dtypes.index_of(dtype)
+        length = math.prod(sizes) * dtype.itemsize
+        if min(sizes, default=0) < 0 or length >= 2**63:
+            raise InvalidError(f"no array can have the shape {tuple(sizes)}")
+        raw = np.asarray(self._native.alloc(length))
+        return _arrays.as_torch(raw, dtype, sizes) if is_torch else np.ndarray(sizes, dtype, raw)
+
+    def send(
+        self, peer: int, key: str, array: Array, timeout: Timeout = None, *, step: int | None = None
+    ) -> None:
+        """Sends `array` to `peer` under `key`. Each peer, key and step is first in, first out.
+
+        It returns when the array may be changed again: at once for one of up to 32 KiB, unless the
+        peer has 4 MiB yet to receive, and otherwise when the peer has received it. So two ranks
+        that both send must `irecv` first.
+
+        A send that times out goes on, and still reads the array.
+        """
+        self._native.send(peer, key, step, _arrays.source(array)).wait(timeout)
+
+    def isend(
+        self, peer: int, key: str, array: Array, *, step: int | None = None
+    ) -> Operation[None]:
+        """Starts a `send`. Leave the array unchanged until it is done."""
+        return Operation(self._native.send(peer, key, step, _arrays.source(array)), _nothing)
+
+    def recv(
+        self,
+        peer: int,
+        key: str,
+        out: Array | None = None,
+        timeout: Timeout = None,
+        *,
+        step: int | None = None,
+        request_id: RequestId | None = None,
+    ) -> Array:
+        """Returns the next array that `peer` sends under `key`, as the kind that was sent.
+
+        With `out`, it fills and returns that, which needs the sender's element type and shape. A
+        timeout or `MismatchError` loses nothing: the array goes to the next receive of its key.
+
+        With a `request_id` it keeps its place and its array for a repeat with the same id, which
+        never takes the next array: once delivered, a repeat is a `RequestError`.
+        """
+        return self.irecv(peer, key, out, step=step, request_id=request_id).wait(timeout)
+
+    def irecv(
+        self,
+        peer: int,
+        key: str,
+        out: Array | None = None,
+        *,
+        step: int | None = None,
+        request_id: RequestId | None = None,
+    ) -> Operation[Array]:
+        """Starts a `recv`."""
+        if out is None:
+            return Operation(self._native.recv(peer, key, step, request_id, None), _arrays.wrap)
+        view, unstage = _arrays.sink(out)
+        receive = self._native.recv(peer, key, step, request_id, view)
+        return Operation(receive, _returning(out, [unstage] if unstage else []))
+
+    def request_id(self) -> RequestId:
+        """A new id for `recv`. It expires if 130,000 later receives start before its first use."""
+        return self._native.request_id()
+
+    def cancel(self, request_id: RequestId) -> None:
+        """Ends a request. Its array, if undelivered, goes to the next receive of its key."""
+        self._native.cancel(request_id)
+
+    def abort_step(self, step: int, reason: str) -> None:
+        """Ends `step` between this rank and every other.
+
+        On both sides its operations raise `StepEndedError`, and its undelivered arrays are freed.
+        """
+        self._native.abort_step(step, reason)
+
+    def close_step(self, step: int) -> None:
+        """As `abort_step`, for a step of which the peers have received what they need."""
+        self._native.close_step(step)
+
+    def broadcast(self, arrays: Arrays = None, root: int = 0, timeout: Timeout = None) -> Arrays:
+        """Gives every rank the array, or dict of arrays, of `root`, and returns it.
+
+        The other ranks pass `None` for new arrays, or their own to fill in place: the same names,
+        each with the same element type and count. So `broadcast(model.state_dict())` updates every
+        model. All ranks call it, and calls match by their order, whether or not they fail.
+
+        A rank that is lost or mismatched holds up no other, and the root gets `IncompleteError`.
+        """
+        return self.ibroadcast(arrays, root).wait(timeout)
+
+    def ibroadcast(self, arrays: Arrays = None, root: int = 0) -> Operation[Arrays]:
+        """Starts a `broadcast`."""
+        return self._broadcast(arrays, root, None)
+
+    def _broadcast(
+        self, arrays: Arrays, root: int, group: _native.Group | None
+    ) -> Operation[Arrays]:
+        if arrays is None:
+            return Operation(self._native.broadcast(root, None, group), _sets.wrap)
+        try:
+            if root == self.rank:
+                views, unstages = _sets.sources(arrays), list[Callable[[], None]]()
+            else:
+                views, unstages = _sets.sinks(arrays, self._native.alloc)
+        except Exception:
+            # Take our turn with nothing, so that peers are told and later broadcasts still match.
+            self._native.broadcast(root, None if root == self.rank else [], group)
+            raise
+        return Operation(self._native.broadcast(root, views, group), _returning(arrays, unstages))
+
+    def group(self, ranks: Iterable[int]) -> Group:
+        """The group of `ranks`, which must include this one. It takes no communication."""
+        return Group(self, self._native.group(list(ranks)))
+
+    def publish(self, name: str, version: int, arrays: Arrays) -> Version:
+        """Offers an array or dict to every rank, present and future, until it is withdrawn.
+
+        Versions of a name must rise. Arrays in host memory are not copied, so leave them unchanged.
+        """
+        native = self._native.publish(name, version, _sets.sources(arrays))
+        self._kept.add(native)
+        return Version(native, version, arrays, self._kept)
+
+    def fetch(self, name: str, version: int | None = None, timeout: Timeout = None) -> Version:
+        """Gets that version of `name`, or the latest, whole and checked against its checksum.
+
+        It waits for one that has yet to be published. One that was withdrawn is a `GoneError`.
+        """
+        return self.ifetch(name, version).wait(timeout)
+
+    def ifetch(self, name: str, version: int | None = None) -> Operation[Version]:
+        """Starts a `fetch`."""
+
+        def conclude(native: _native.Version) -> Version:
+            number, tensors = native.contents()
+            return Version(native, number, _sets.wrap(tensors, writable=False), self._kept)
+
+        return Operation(self._native.fetch(name, version), conclude)
+
+    def expose(self, array: Array, *, writable: bool = False) -> Region:
+        """Lets peers read a contiguous array in pages, and perhaps write it, until revoked."""
+        native = self._native.expose(_arrays.in_place(array, writable=writable), writable)
+        self._kept.add(native)
+        return Region(native, self._kept)
+
+    def write_pages(
+        self,
+        handle: bytes,
+        pages: Pages,
+        array: Array,
+        timeout: Timeout = None,
+        *,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> None:
+        """Writes pages of a contiguous array to a peer's region, and returns when all have landed.
+
+        Each page is a local offset, a remote offset and a length, in bytes. `notify` is a key and
+        an array, which the region's owner can `recv`, in `step`, after the last byte.
+        """
+        self.iwrite_pages(handle, pages, array, notify=notify, step=step).wait(timeout)
+
+    def iwrite_pages(
+        self,
+        handle: bytes,
+        pages: Pages,
+        array: Array,
+        *,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Operation[None]:
+        """Starts a `write_pages`."""
+        batch = _sharing.batch(handle, pages, notify, step)
+        view = _arrays.in_place(array, writable=False)
+        return Operation(self._native.write_pages(batch, view), _nothing)
+
+    def read_pages(
+        self,
+        handle: bytes,
+        pages: Pages,
+        out: Array,
+        timeout: Timeout = None,
+        *,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Array:
+        """As `write_pages`, but from the region into `out`, which it returns."""
+        return self.iread_pages(handle, pages, out, notify=notify, step=step).wait(timeout)
+
+    def iread_pages(
+        self,
+        handle: bytes,
+        pages: Pages,
+        out: Array,
+        *,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Operation[Array]:
+        """Starts a `read_pages`."""
+        batch = _sharing.batch(handle, pages, notify, step)
+        view = _arrays.in_place(out, writable=True)
+        return Operation(self._native.read_pages(batch, view), _returning(out, []))
+
+    def next_arrival(self, timeout: Timeout = None) -> int:
+        """Waits for the next process to join an elastic job, and returns its rank."""
+        return self.inext_arrival().wait(timeout)
+
+    def inext_arrival(self) -> Operation[int]:
+        """Starts a `next_arrival`."""
+        return Operation(self._native.next_arrival(), int)
+
+    def ranks(self) -> list[int]:
+        """Every rank that this node knows of. Some may have left."""
+        return self._native.ranks()
+
+    def address(self) -> bytes:
+        """What another node needs in order to `connect`. Whoever has it can pose as this node."""
+        return self._native.address()
+
+    def connect(self, address: bytes) -> int:
+        """Makes the node with that address a peer, and returns its rank. It must connect too."""
+        return self._native.connect(address)
+
+    def close(self, timeout: Timeout = None) -> None:
+        """Leaves the job, once this rank's sends and broadcasts have ended. All else fails.
+
+        Leaving a `with` block calls this. Exiting without it waits only for completed sends.
+        """
+        self.iclose().wait(timeout)
+
+    def iclose(self) -> Operation[None]:
+        """Starts a `close`."""
+        closing = Operation(self._native.close(), _nothing)
+        self._kept.clear()
+        return closing
+
+
+class Group:
+    """Some of a job's ranks, which broadcast among themselves. `Node.group` makes one."""
+
+    ranks: list[int]
+
+    def __init__(self, node: Node, native: _native.Group) -> None:
+        self._node, self._native, self.ranks = node, native, native.ranks
+
+    def broadcast(self, arrays: Arrays, root: int, timeout: Timeout = None) -> Arrays:
+        """As `Node.broadcast`, among this group. `root` is a rank of the job."""
+        return self.ibroadcast(arrays, root).wait(timeout)
+
+    def ibroadcast(self, arrays: Arrays, root: int) -> Operation[Arrays]:
+        """Starts a `broadcast`."""
+        return self._node._broadcast(arrays, root, self._native)
+
+
+def _nothing(_: object) -> None:
+    return None
+
+
+def _returning(filled: Arrays, unstages: list[Callable[[], None]]) -> Callable[[object], Arrays]:
+    def conclude(_: object) -> Arrays:
+        for unstage in unstages:
+            unstage()
+        return filled
+
+    return conclude

@@ -1,0 +1,62 @@
+"""Dicts of arrays, as broadcasts and versions carry them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from . import _arrays, _native
+from ._arrays import Array, View
+from ._errors import InvalidError, UnsupportedError
+
+T = TypeVar("T")
+Arrays = Any
+"""An array, or a dict of arrays by name."""
+
+_LONE = "(array)"
+"""The name under which an array that is in no dict travels."""
+
+
+def sources(arrays: Arrays) -> list[tuple[str, View]]:
+    """Views to send."""
+    return list(_each(arrays, _arrays.source))
+
+
+def sinks(
+    arrays: Arrays, scratch: Callable[[int], _native.Allocation]
+) -> tuple[list[tuple[str, View]], list[Callable[[], None]]]:
+    """Views to receive into, and what to call once they are full.
+
+    Of tied weights the last name fills the memory, as in `load_state_dict`. The others go to
+    `scratch`, since a relay must pass on each name's own bytes even if the root's are not tied.
+    """
+    described = list(_each(arrays, _arrays.sink))
+    last_names = {view[1:5]: name for name, (view, _) in described}
+    views = []
+    for name, (view, _) in described:
+        owner, _, dtype, shape, _, tag = view
+        if last_names[view[1:5]] != name and math.prod(shape) > 0:
+            spare = scratch(owner.nbytes)
+            view = (spare, spare.__array_interface__["data"][0], dtype, shape, None, tag)
+        views.append((name, view))
+    return views, [unstage for _, (_, unstage) in described if unstage]
+
+
+def wrap(received: list[tuple[str, _native.Received]], *, writable: bool = True) -> Arrays:
+    """The array or dict that was sent."""
+    arrays = {name: _arrays.wrap(tensor, writable=writable) for name, tensor in received}
+    return arrays[_LONE] if arrays.keys() == {_LONE} else arrays
+
+
+def _each(arrays: Arrays, describe: Callable[[Array], T]) -> Iterator[tuple[str, T]]:
+    if not isinstance(arrays, Mapping):
+        yield _LONE, describe(arrays)
+        return
+    for name, array in arrays.items():
+        if not isinstance(name, str) or name == _LONE:
+            raise UnsupportedError(f"{name!r} cannot name an array; use another string")
+        try:
+            yield name, describe(array)
+        except InvalidError as error:
+            raise type(error)(f"{name!r}: {error}") from None

@@ -1,0 +1,131 @@
+//! Waiting: without the GIL, on the calling thread, and never deaf to signals.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use pyo3::{IntoPyObjectExt, prelude::*};
+
+use crate::{
+    bell::Bell,
+    error::{self, OrRaise},
+};
+
+/// The longest that Ctrl-C goes unnoticed.
+pub const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+/// A result that becomes an object once we have the GIL.
+type Value = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+type Outcome = railcast::Result<Value>;
+
+/// A future of the library's. Giving it up drops it, which takes back the arrays that it was lent.
+#[pyclass(frozen)]
+pub struct Operation {
+    future: Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>,
+    goes_on: bool,
+}
+
+#[derive(FromPyObject)]
+pub enum Timeout {
+    #[pyo3(annotation = "float")]
+    Seconds(f64),
+    #[pyo3(annotation = "timedelta")]
+    Delta(Duration),
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+thread_local! {
+    static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
+}
+
+impl Operation {
+    /// `future` is polled with no runtime, and only while somebody waits.
+    pub fn new<T>(future: impl Future<Output = railcast::Result<T>> + Send + 'static) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        let erased = async {
+            let value = future.await?;
+            Ok(Box::new(|py: Python<'_>| value.into_py_any(py)) as Value)
+        };
+        Self { future: Mutex::new(Some(Box::pin(erased))), goes_on: true }
+    }
+
+    /// Says whether giving the operation up leaves it running, as most do.
+    pub fn going_on(self, goes_on: bool) -> Self {
+        Self { goes_on, ..self }
+    }
+
+    fn poll_once(&self, waker: &Waker) -> Option<Outcome> {
+        let mut future = self.future.lock();
+        let Some(running) = &mut *future else {
+            let why = "the operation was given up, or another thread has its result";
+            return Some(Err(railcast::Error::Invalid(why.into())));
+        };
+        let Poll::Ready(outcome) = running.as_mut().poll(&mut Context::from_waker(waker)) else {
+            return None;
+        };
+        *future = None;
+        Some(outcome)
+    }
+
+    fn poll_until(&self, until: Instant) -> Option<Outcome> {
+        loop {
+            if let Some(outcome) = UNPARK.with(|waker| self.poll_once(waker)) {
+                return Some(outcome);
+            }
+            thread::park_timeout(until.checked_duration_since(Instant::now())?);
+        }
+    }
+}
+
+#[pymethods]
+impl Operation {
+    fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
+        let patience = match timeout {
+            Some(Timeout::Seconds(seconds)) => Duration::try_from_secs_f64(seconds.max(0.0)).ok(),
+            Some(Timeout::Delta(delta)) => Some(delta),
+            None => None,
+        };
+        let (start, patience) = (Instant::now(), patience.unwrap_or(Duration::MAX));
+        let failure = loop {
+            let until = Instant::now() + patience.saturating_sub(start.elapsed()).min(SIGNAL_CHECK);
+            if let Some(outcome) = py.detach(|| self.poll_until(until)) {
+                return outcome.or_raise()?(py);
+            } else if let Err(interrupt) = py.check_signals() {
+                break interrupt;
+            } else if start.elapsed() >= patience {
+                break error::timeout(py, patience, self.goes_on);
+            }
+        };
+        self.give_up(py);
+        Err(failure)
+    }
+
+    /// The result in a tuple, if there is one. If not, `ring` names the bell that will tell.
+    fn poll(
+        &self,
+        py: Python<'_>,
+        ring: Option<(Bound<'_, Bell>, usize)>,
+    ) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker = ring.map(|(bell, token)| bell.get().waker(token));
+        let outcome = py.detach(|| self.poll_once(waker.as_ref().unwrap_or(Waker::noop())));
+        outcome.map(|outcome| Ok((outcome.or_raise()?(py)?,))).transpose()
+    }
+
+    fn give_up(&self, py: Python<'_>) {
+        py.detach(|| *self.future.lock() = None);
+    }
+}

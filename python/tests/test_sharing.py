@@ -1,0 +1,129 @@
+"""Broadcasts, groups, versions and pages."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import PATIENCE
+
+import railcast
+
+PAGE = 1 << 16
+
+
+def everywhere(nodes, arrays, root=0):
+    started = [node.ibroadcast(ours, root) for node, ours in zip(nodes, arrays, strict=True)]
+    return [operation.wait(PATIENCE) for operation in started]
+
+
+def model(*, tied):
+    embedding, head = torch.nn.Embedding(500, 64), torch.nn.Linear(64, 500)
+    if tied:
+        head.weight = embedding.weight
+    return torch.nn.Sequential(embedding, torch.nn.BatchNorm1d(64), head).bfloat16()
+
+
+def test_a_state_dict_updates_every_model(job):
+    models = [model(tied=True), model(tied=True), model(tied=False)]
+    states = [each.state_dict() for each in models]
+    returned = everywhere(job(4), [*states, None], root=1)
+    assert all(theirs is ours for theirs, ours in zip(returned, states, strict=False))
+    assert list(returned[3]) == list(states[1])
+    for state in [*(each.state_dict() for each in models), returned[3]]:
+        torch.testing.assert_close(dict(state), dict(states[1]), rtol=0, atol=0)
+    assert models[0][2].weight is models[0][0].weight
+
+
+def test_of_weights_tied_only_at_the_receiver_the_last_wins(pair):
+    root, tied = model(tied=False), model(tied=True)
+    everywhere(pair, [root.state_dict(), tied.state_dict()])
+    assert torch.equal(tied[0].weight, root[2].weight)
+
+
+def test_a_lone_array_and_a_mixed_dict_come_as_they_were_sent(pair):
+    assert everywhere(pair, [np.arange(4), None])[1].tolist() == [0, 1, 2, 3]
+    assert everywhere(pair, [np.arange(4), torch.zeros(2, 2).long()])[1].tolist() == [
+        [0, 1],
+        [2, 3],
+    ]
+    assert everywhere(pair, [{}, None])[1] == {}
+    got = everywhere(pair, [{"": np.zeros((0, 2)), "t": torch.ones(2), "b": b"x"}, None])[1]
+    assert [type(value) for value in got.values()] == [np.ndarray, torch.Tensor, bytes]
+    assert got[""].shape == (0, 2)
+
+
+def test_a_rank_that_does_not_fit_fails_alone(job):
+    nodes, small = job(3), np.zeros(3)
+    root, unfit, fit = (
+        n.ibroadcast(a) for n, a in zip(nodes, [np.ones(4), small, None], strict=True)
+    )
+    with pytest.raises(railcast.MismatchError, match=r"32 bytes.*24 bytes"):
+        unfit.wait(PATIENCE)
+    with pytest.raises(railcast.IncompleteError) as incomplete:
+        root.wait(PATIENCE)
+    assert list(incomplete.value.failures) == [1]
+    assert fit.wait(PATIENCE).all() and not small.any()
+
+
+@pytest.mark.parametrize("refused", [0, 1])
+def test_a_refused_call_keeps_its_place_in_the_order(pair, refused):
+    other = pair[1 - refused].ibroadcast({"w": np.zeros(2)})
+    with pytest.raises(railcast.UnsupportedError, match="'extra': a dict"):
+        pair[refused].broadcast({"w": np.zeros(2), "extra": {}})
+    with pytest.raises(railcast.Error, match=f"rank {refused}") as failure:
+        other.wait(PATIENCE)
+    assert not isinstance(failure.value, TimeoutError)
+    assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
+
+
+def test_a_group_broadcasts_without_the_others(job):
+    _, first, second = job(3)
+    group = first.group({2, 1})
+    receiving = group.ibroadcast(None, root=2)
+    second.group([1, 2]).broadcast(np.arange(3), 2, PATIENCE)
+    assert (group.ranks, receiving.wait(PATIENCE).tolist()) == ([1, 2], [0, 1, 2])
+
+
+def test_versions_are_served_until_withdrawn(pair):
+    publisher, fetcher = pair
+    waiting = fetcher.ifetch("policy", 1)
+    with publisher.publish("policy", 1, {"w": torch.ones(50000), "n": np.arange(3)}):
+        with waiting.wait(PATIENCE) as first:
+            assert first.number == 1 and first.arrays["w"].sum() == 50000
+            assert not first.arrays["n"].flags.writeable
+        publisher.publish("policy", 2, np.full(9, 2))
+    assert first.arrays["n"].tolist() == [0, 1, 2]
+    latest = fetcher.fetch("policy", timeout=PATIENCE)
+    assert (latest.number, latest.arrays.tolist()) == (2, [2] * 9)
+    with pytest.raises(railcast.GoneError):
+        fetcher.fetch("policy", 1, PATIENCE)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_pages_are_written_and_read(pair, pooled):
+    owner, user = pair
+    cache, ours = ((node.alloc if pooled else np.zeros)((8, PAGE), np.uint8) for node in pair)
+    ours[:] = np.arange(1, 9)[:, None]
+    with owner.expose(cache, writable=True) as region:
+        owner.send(1, "handle", region.handle)
+        handle = user.recv(0, "handle", timeout=PATIENCE)
+        pages = np.array([[0, 5, 1], [3, 1, 2]]) * PAGE
+        user.write_pages(handle, pages, ours, PATIENCE, notify=("done", b"!"), step=4)
+        assert owner.recv(1, "done", timeout=PATIENCE, step=4) == b"!"
+        assert (cache == np.array([0, 4, 5, 0, 0, 1, 0, 0])[:, None]).all()
+
+        cache[7] = 9
+        assert user.read_pages(handle, [(PAGE, 7 * PAGE, PAGE)], ours, PATIENCE) is ours
+        assert (ours == np.array([1, 9, 3, 4, 5, 6, 7, 8])[:, None]).all()
+        for bad in [(0, 8 * PAGE, 1)], [(8 * PAGE, 0, 1)], [(0, -1, 1)], [(0, 1)], [(0, 0.5, 1)]:
+            with pytest.raises(railcast.InvalidError):
+                user.read_pages(handle, bad, ours, PATIENCE)
+    with pytest.raises(railcast.GoneError):
+        user.write_pages(handle, pages, ours, PATIENCE)
+
+    handle = owner.expose(cache).handle
+    cache[0] = 7
+    assert (user.read_pages(handle, [(0, 0, PAGE)], ours, PATIENCE)[0] == 7).all()
+    with pytest.raises(ValueError, match="read-only"):
+        user.write_pages(handle, pages, ours)
+    with pytest.raises(ValueError, match="contiguous"):
+        owner.expose(cache[:, ::2])

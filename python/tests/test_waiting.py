@@ -1,0 +1,107 @@
+"""Non-blocking forms, asyncio, timeouts, request ids and steps."""
+
+import asyncio
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from conftest import PATIENCE
+
+import railcast
+
+
+def test_an_operation_keeps_its_result(pair):
+    receiving = pair[1].irecv(0, "x")
+    assert not receiving.done()
+    pair[0].send(1, "x", np.arange(3))
+    got = receiving.wait(PATIENCE)
+    receiving.cancel()
+    assert receiving.done() and receiving.wait() is got
+
+
+def test_a_timeout_loses_nothing(pair):
+    out = np.zeros(3, int)
+    for timeout in 0, 0.01, timedelta(milliseconds=10):
+        with pytest.raises(TimeoutError) as timed_out:
+            pair[1].recv(0, "x", out, timeout)
+        assert timed_out.value.goes_on is False
+    with pytest.raises(railcast.DeadlineError, match="goes on"):
+        pair[0].send(1, "x", np.ones(50000), 0.01)
+    assert pair[1].recv(0, "x", timeout=float("inf")).sum() == 50000
+    assert not out.any()
+    assert pickle.loads(pickle.dumps(timed_out.value)).goes_on is False
+
+
+def test_waiting_releases_the_gil(pair):
+    with ThreadPoolExecutor(4) as threads:
+        waits = [threads.submit(pair[1].recv, 0, str(n), None, PATIENCE) for n in range(4)]
+        for n in reversed(range(4)):
+            pair[0].send(1, str(n), np.full(20000, n), PATIENCE)
+        assert [wait.result()[0] for wait in waits] == [0, 1, 2, 3]
+
+
+def test_operations_are_awaited(pair):
+    async def later(n):
+        await asyncio.sleep(0.02)
+        await pair[0].isend(1, str(n), np.full(1 + n % 2 * 9000, n))
+
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(pair[1].irecv(0, "0"), 0.01)
+        receives = asyncio.gather(*(pair[1].irecv(0, str(n)) for n in range(2000)))
+        await asyncio.gather(*map(later, range(2000)))
+        with pytest.raises(railcast.InvalidError):
+            await pair[0].irecv(0, "x")
+        return [got[-1] for got in await receives]
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == list(range(2000))
+
+
+def test_a_request_is_delivered_once(pair):
+    sender, node = pair
+    request, first, second = node.request_id(), np.zeros(20000), np.zeros(20000)
+    with pytest.raises(railcast.DeadlineError, match="goes on"):
+        node.recv(0, "x", first, 0.01, request_id=request)
+    sender.send(1, "x", np.full(20000, 1.0), PATIENCE)
+    sender.send(1, "x", np.full(1, 2.0))
+    assert (node.recv(0, "x", second, PATIENCE, request_id=request) == 1).all()
+    assert not first.any()
+    with pytest.raises(railcast.RequestError):
+        node.recv(0, "x", request_id=request)
+
+    request = node.request_id()
+    node.irecv(0, "x", request_id=request).cancel()
+    node.cancel(request)
+    assert node.recv(0, "x", timeout=PATIENCE) == 2
+
+
+def test_an_aborted_step_fails_its_operations_only(pair):
+    doomed, spared = pair[1].irecv(0, "x", step=3), pair[1].irecv(0, "x", step=4)
+    pair[0].send(1, "x", np.ones(1), step=4)
+    pair[0].abort_step(3, "overflow")
+    with pytest.raises(railcast.StepEndedError) as ended:
+        doomed.wait(PATIENCE)
+    assert (ended.value.step, ended.value.by, ended.value.reason) == (3, 0, "overflow")
+    assert spared.wait(PATIENCE) == 1
+    pair[0].close_step(4)
+    with pytest.raises(railcast.StepEndedError):
+        pair[0].send(1, "x", np.ones(1), step=4)
+
+
+def test_closing_fails_what_is_pending(pair):
+    ours, theirs = pair[0].irecv(1, "x"), pair[1].irecv(0, "x")
+    with pair[0]:
+        pair[0].send(1, "last", np.ones(1))
+    with pytest.raises(railcast.ClosedError):
+        ours.wait(PATIENCE)
+    with pytest.raises(ConnectionError, match="rank 0 has left"):
+        theirs.wait(PATIENCE)
+    assert pair[1].recv(0, "last") == 1
+
+
+def test_an_exception_leaves_the_block_without_waiting_for_peers(pair):
+    with pytest.raises(KeyError), pair[0]:
+        pair[0].isend(1, "never received", np.ones(50000))
+        raise KeyError

@@ -1,0 +1,205 @@
+//! For bindings to languages whose arrays cannot be handed over.
+//!
+//! An operation owns its tensor, and keeps it in quarantine if it must. The owner of a NumPy array
+//! goes on using it whatever became of the operation. So such memory is lent: dropping the
+//! [`Loan`] takes it back, after which nothing writes there, though the transfer goes on.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use crate::{
+    DType, Error, Node, Result, Tensor, TensorInfo,
+    fork::Generation,
+    memory::{Alias, Borrowed, Buffer},
+};
+
+/// Memory that a tensor has the use of, until this is dropped.
+///
+/// If an operation still has the tensor by then, dropping this copies what was lent.
+pub struct Loan {
+    /// The tensor's memory holds the only other reference.
+    lender: Lender,
+    parts: RangeSet<usize>,
+    generation: Generation,
+}
+
+enum Lender {
+    Caller(Arc<Borrowed>),
+    Pool(Arc<Lendable>),
+}
+
+/// Zeroed pool memory whose owner may use it at any time, and can lend it with no loss of speed.
+#[derive(Clone)]
+pub struct Lendable(Arc<Pages>);
+
+struct Pages {
+    /// Before the buffer, which keeps its file open. Without one, nothing can be lent.
+    alias: Option<Alias>,
+    buffer: Arc<Buffer>,
+    /// Where the first whole page starts in the buffer.
+    start: usize,
+    len: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    lent: RangeSet<usize>,
+    /// Pages at which the owner no longer sees the pool's.
+    detached: RangeSet<usize>,
+}
+
+impl Loan {
+    /// Lends `bytes` as a tensor of `u8`, of which operations may write only `parts`.
+    ///
+    /// Only this process's CPUs touch the memory. So what comes over a fabric is copied once more,
+    /// and what is passed on to peers travels in messages.
+    ///
+    /// # Safety
+    /// The bytes must stay valid and writable until the loan is dropped. Until then the tensor and
+    /// its views may be given to operations and copied to, but no slice of them may be taken.
+    pub unsafe fn new(bytes: *mut [u8], parts: &[Range<usize>]) -> Result<(Self, Tensor)> {
+        let borrowed = Arc::new(Borrowed::new(bytes));
+        let tensor = raw(Buffer::borrowed(borrowed.clone(), bytes.len()))?;
+        let parts = parts.iter().filter(|part| !part.is_empty()).cloned().collect();
+        Ok((Self::of(Lender::Caller(borrowed), parts), tensor))
+    }
+
+    fn of(lender: Lender, parts: RangeSet<usize>) -> Self {
+        Self { lender, parts, generation: Generation::current() }
+    }
+
+    /// Whether `tensor` lies in this loan's memory. An operation that had to leave the tensor that
+    /// it was given in quarantine returns a copy, which does not.
+    pub fn holds(&self, tensor: &Tensor) -> bool {
+        match &self.lender {
+            Lender::Caller(borrowed) => tensor.buffer().is_kept_by(borrowed),
+            Lender::Pool(lendable) => tensor.buffer().is_kept_by(lendable),
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // In a forked child nothing is under way, and locks may be held for ever.
+        if self.generation.check().is_err() {
+            return;
+        }
+        match &mut self.lender {
+            Lender::Caller(borrowed) => {
+                if Arc::get_mut(borrowed).is_none() {
+                    // SAFETY: whoever made the loan keeps the bytes until it has been dropped.
+                    unsafe { borrowed.take_back(self.parts.iter().cloned()) };
+                }
+            }
+            Lender::Pool(lendable) => {
+                let is_quiet = Arc::get_mut(lendable).is_some();
+                lendable.0.take_back(&self.parts, is_quiet);
+            }
+        }
+    }
+}
+
+impl Lendable {
+    /// Allocates `len` bytes for `node`'s operations.
+    pub fn new(node: &Node, len: usize) -> Result<Self> {
+        let page = rustix::param::page_size();
+        let room = len.saturating_add(2 * page);
+        let buffer = Arc::new(node.driver().pool.shareable().alloc_zeroed(room)?);
+        let start = buffer.pointer(0..0).align_offset(page);
+        let alias = buffer.alias(start..start + len.max(1).next_multiple_of(page)).transpose();
+        let alias = alias.map_err(|error| Error::os(format!("map {len} bytes"), error))?;
+        Ok(Self(Arc::new(Pages { alias, buffer, start, len, state: Mutex::default() })))
+    }
+
+    /// The memory, which is aligned to a page and valid for as long as `self`.
+    pub fn bytes(&self) -> *mut [u8] {
+        let Pages { alias, buffer, start, len, .. } = &*self.0;
+        let first = alias.as_ref().map_or_else(|| buffer.pointer(*start..*start), Alias::as_ptr);
+        std::ptr::slice_from_raw_parts_mut(first, *len)
+    }
+
+    /// `range` as a tensor of `u8` to send from, unless some of it has left the pool.
+    ///
+    /// # Safety
+    /// The tensor must not be written, and no slice of it may be in use while the bytes change.
+    pub unsafe fn view(&self, range: Range<usize>) -> Option<Tensor> {
+        self.0.buffer.check_ours().ok()?;
+        let is_pooled = !self.0.state.lock().detached.overlaps(&range);
+        is_pooled.then(|| self.0.tensor(range, self.0.clone()))?
+    }
+
+    /// As [`Loan::new`] for `range`, but peers and the fabric reach the memory directly. `parts`
+    /// count from the range's start.
+    ///
+    /// It declines unless they are whole pages, or end where the memory does, and are neither lent
+    /// already nor have left the pool. Pages leave it when taken back from an operation.
+    ///
+    /// # Safety
+    /// The tensor and its views may be given to operations, but no slice of them may be taken.
+    pub unsafe fn lend(
+        &self,
+        range: Range<usize>,
+        parts: &[Range<usize>],
+    ) -> Option<(Loan, Tensor)> {
+        self.0.buffer.check_ours().ok().and(self.0.alias.as_ref())?;
+        let hold = Arc::new(self.clone());
+        let tensor = self.0.tensor(range.clone(), hold.clone())?;
+        let pages = parts.iter().filter(|part| !part.is_empty()).map(|part| {
+            (part.end <= range.len()).then(|| range.start + part.start..range.start + part.end)
+        });
+        let pages: RangeSet<usize> = pages.collect::<Option<_>>()?;
+
+        let mut state = self.0.state.lock();
+        let is_edge = |at: usize| at.is_multiple_of(rustix::param::page_size()) || at == self.0.len;
+        let is_free = |pages| !state.lent.overlaps(pages) && !state.detached.overlaps(pages);
+        if !pages.iter().all(|pages| is_edge(pages.start) && is_edge(pages.end) && is_free(pages)) {
+            return None;
+        }
+        state.lent.extend(pages.iter().cloned());
+        Some((Loan::of(Lender::Pool(hold), pages), tensor))
+    }
+}
+
+impl Pages {
+    /// `keeper` must keep `self`.
+    fn tensor(
+        &self,
+        range: Range<usize>,
+        keeper: Arc<impl Send + Sync + 'static>,
+    ) -> Option<Tensor> {
+        (range.start <= range.end && range.end <= self.len).then_some(())?;
+        raw(self.buffer.part(self.start + range.start..self.start + range.end, keeper)).ok()
+    }
+
+    fn take_back(&self, parts: &RangeSet<usize>, is_quiet: bool) {
+        let mut state = self.state.lock();
+        for part in parts.iter().cloned() {
+            state.lent.remove(part.clone());
+            if let Some(alias) = self.alias.as_ref().filter(|_| !is_quiet) {
+                let pages = part.start..part.end.next_multiple_of(rustix::param::page_size());
+                alias.detach(pages).expect("out of memory, with an array that peers can write");
+                state.detached.insert(part);
+            }
+        }
+    }
+}
+
+fn raw(buffer: Buffer) -> Result<Tensor> {
+    let info = TensorInfo::new(DType::U8, &[buffer.len()])?;
+    Tensor::over(buffer, info)
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan").field("parts", &self.parts).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Lendable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lendable").field("len", &self.0.len).finish_non_exhaustive()
+    }
+}
