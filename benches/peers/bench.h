@@ -110,10 +110,11 @@ static double median_round(const struct workload *w, size_t min_rounds, double s
     return samples[n / 2];
 }
 
-/* Two ranks run the point-to-point workloads; more run the broadcast. */
+/* Two ranks run the point-to-point workloads; more run the broadcast, of $BROADCAST_MIB (64, at most). */
 static void run_workloads(const char *peer, const char *transport) {
     for (size_t i = 0; i < sizeof WORKLOADS / sizeof *WORKLOADS; i++) {
-        const struct workload *w = &WORKLOADS[i];
+        struct workload chosen = WORKLOADS[i], *w = &chosen;
+        if (w->kind == BROADCAST && getenv("BROADCAST_MIB")) w->size = atoi(getenv("BROADCAST_MIB")) * MIB;
         if ((w->kind == BROADCAST) != (ranks > 2)) continue;
         for (size_t at = 0; at < POOL; at += 8) *(uint64_t *)(pool + at) = rank ? 0 : pattern(at);
         acknowledge();

@@ -12,13 +12,12 @@ use crate::{output, settings::JobSettings};
 use workload::{Rounds, Workload};
 
 const MIB: usize = 1 << 20;
-const WORKLOADS: [(Kind, Workload); 6] = [
+const BETWEEN_TWO: [(Kind, Workload); 5] = [
     (Kind::Latency, Workload::Send { pieces: 1, bytes: 8 }),
     (Kind::Bandwidth, Workload::Send { pieces: 1, bytes: MIB }),
     (Kind::Bandwidth, Workload::Send { pieces: 1, bytes: 64 * MIB }),
     (Kind::Rate, Workload::Send { pieces: 64, bytes: 4 << 10 }),
     (Kind::Pages, Workload::Pages { pieces: 1024, bytes: 32 << 10 }),
-    (Kind::Broadcast, Workload::Broadcast { bytes: 64 * MIB }),
 ];
 /// Each phase lasts for at least this many rounds, and this long.
 const WARM_UP: (usize, Duration) = (2, Duration::from_millis(200));
@@ -30,6 +29,9 @@ pub struct Args {
     /// Run only this workload [default: broadcast with more than two ranks, else the others]
     #[arg(long, value_enum, ignore_case = true)]
     workload: Vec<Kind>,
+    /// The size of the broadcast
+    #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    broadcast_mib: u16,
     #[command(flatten)]
     settings: JobSettings,
 }
@@ -45,7 +47,7 @@ enum Kind {
     Rate,
     /// 1,024 scattered pages of 32 KiB, written one-sidedly
     Pages,
-    /// 64 MiB to every rank
+    /// One tensor to every rank
     Broadcast,
 }
 
@@ -68,7 +70,9 @@ pub async fn run(args: Args) -> Result<()> {
         [] => (*kind == Kind::Broadcast) == (ranks > 2),
         _ => args.workload.contains(kind),
     };
-    for (kind, workload) in WORKLOADS.into_iter().filter(|(kind, _)| is_chosen(kind)) {
+    let broadcast = Workload::Broadcast { bytes: usize::from(args.broadcast_mib) * MIB };
+    let workloads = BETWEEN_TWO.into_iter().chain([(Kind::Broadcast, broadcast)]);
+    for (kind, workload) in workloads.filter(|(kind, _)| is_chosen(kind)) {
         ensure!(
             kind == Kind::Broadcast || ranks == 2,
             "only broadcast runs on more than two ranks"

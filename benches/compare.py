@@ -1,0 +1,176 @@
+"""Runs railcast and its peers in turn, and writes a table and a chart of the medians.
+
+`./dev compare` installs what this needs, and calls it.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+RUN = Path(__file__).parent / "peers" / "run"
+MIB = 1 << 20
+
+OURS = {"shm": "railcast-shm", "tcp": "railcast-tcp"}
+PEERS = {
+    "shm": ["mpi-shm", "mpi5-shm", "nixl-shm"],
+    "tcp": ["mpi-tcp", "mpi-ofi", "mpi5-tcp", "mpi5-ofi", "gloo-tcp", "nixl-tcp", "mooncake-tcp"],
+}
+BARE = "ofi-tcp"
+NEWER, NEWER_BARE = "railcast2-tcp", "ofi2-tcp"
+SMALL_PAGES = {"shm": "small-pages-shm", "tcp": "small-pages-tcp"}
+# Each of ours runs next to what it is compared with, as the machine's mood changes by the minute.
+ORDER = [
+    *[SMALL_PAGES["shm"], OURS["shm"], *PEERS["shm"]],
+    *[NEWER_BARE, NEWER, SMALL_PAGES["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
+]
+NAMES = {
+    "railcast": "railcast",
+    "mpi": "Open MPI 4",
+    "mpi5": "Open MPI 5",
+    "gloo": "Gloo",
+    "nixl": "NIXL",
+    "mooncake": "Mooncake",
+    "ofi": "bare libfabric",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    bytes: int
+    title: str
+    scale: float = 1
+    is_cost: bool = False
+
+
+WORKLOADS = [
+    Workload("latency", 8, "8 bytes one way, µs", is_cost=True),
+    Workload("rate", 4096, "4 KiB messages, thousands a second", scale=1e-3),
+    Workload("bandwidth", MIB, "1 MiB, GB/s"),
+    Workload("bandwidth", 64 * MIB, "64 MiB, GB/s"),
+    Workload("pages", 32 * MIB, "1,024 pages of 32 KiB, GB/s"),
+    Workload("broadcast", 64 * MIB, "64 MiB to 3 ranks, GB/s"),
+]
+
+
+@dataclass(frozen=True)
+class Figure:
+    contestant: str
+    values: list[float]
+
+    @property
+    def name(self) -> str:
+        program, transport = self.contestant.rsplit("-", 1)
+        return NAMES[program] + (" on libfabric" if transport == "ofi" else "")
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        return f"{short(self.median)} ({short(min(self.values))} to {short(max(self.values))})"
+
+
+def short(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+class Results:
+    def __init__(self, log: Path) -> None:
+        self.values: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+        for line in map(json.loads, log.read_text().splitlines()):
+            self.values[line["contestant"], line["workload"], line["bytes"]].append(line["value"])
+
+    def ranked(self, contestants: list[str], workload: Workload) -> list[Figure]:
+        """The figures of those that can do the workload, the best first."""
+        runs = {name: self.values[name, workload.name, workload.bytes] for name in contestants}
+        figures = [Figure(name, [v * workload.scale for v in runs[name]]) for name in runs]
+        figures = [figure for figure in figures if figure.values]
+        return sorted(figures, key=lambda figure: figure.median, reverse=not workload.is_cost)
+
+    def best(self, contestants: list[str], workload: Workload) -> Figure:
+        return self.ranked(contestants, workload)[0]
+
+
+def measure(runs: int, log: Path) -> None:
+    with log.open("w") as out:
+        for run in range(1, runs + 1):
+            for contestant in ORDER:
+                print(f"run {run} of {runs}: {contestant}", file=sys.stderr)
+                # A peer that fails says so, and its other runs still count.
+                lines = subprocess.run([RUN, contestant], stdout=subprocess.PIPE, check=False)
+                for line in map(json.loads, lines.stdout.splitlines()):
+                    print(json.dumps({"contestant": contestant, **line}), file=out, flush=True)
+
+
+def row(results: Results, over: str, workload: Workload) -> list[str]:
+    def ratio(ours: str, theirs: list[str]) -> str:
+        a, b = results.best([ours], workload), results.best(theirs, workload)
+        return f"{a.median / b.median:.2f}"
+
+    best = results.best(PEERS[over], workload)
+    cells = [over, workload.title, str(results.best([OURS[over]], workload))]
+    cells += [f"{best.name}: {best}", ratio(OURS[over], PEERS[over])]
+    cells += [ratio(SMALL_PAGES[over], PEERS[over])]
+    if over == "shm":
+        return [*cells, "", "", ""]
+    bare = [
+        ratio(ours, [theirs]) if results.ranked([theirs], workload) else ""
+        for ours, theirs in [(OURS[over], BARE), (NEWER, NEWER_BARE)]
+    ]
+    return [*cells, bare[0], ratio(NEWER, PEERS[over]), bare[1]]
+
+
+def table(results: Results) -> str:
+    head = ["Over", "Workload", "railcast", "Best peer", "To best", "No huge pages", "To bare"]
+    head += ["On 2.6: to best", "to bare"]
+    rows = [head, ["---"] * len(head)]
+    rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+
+
+def chart(results: Results, path: Path) -> None:
+    plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "railcast"})
+    canvas, grid = plt.subplots(len(WORKLOADS), 2, figsize=(9, 9), layout="constrained")
+    for workload, pair in zip(WORKLOADS, grid, strict=True):
+        for over, axes in zip(OURS, pair, strict=True):
+            contestants = [OURS[over], *PEERS[over], *([BARE] if over == "tcp" else [])]
+            for figure in reversed(results.ranked(contestants, workload)):
+                spread = [[figure.median - min(figure.values)], [max(figure.values) - figure.median]]
+                colour = "#d9480f" if figure.contestant == OURS[over] else "#adb5bd"
+                bar = axes.barh(figure.name, figure.median, xerr=spread, color=colour)
+                axes.bar_label(bar, [short(figure.median)], padding=3)
+            where = "Within a host" if over == "shm" else "Over tcp"
+            better = " (less is better)" if workload.is_cost else ""
+            axes.set_title(f"{where}: {workload.title}{better}", loc="left", fontweight="bold")
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+            axes.set_xticks([])
+            axes.margins(x=0.12)
+    canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev compare", description=__doc__)
+    parser.add_argument("--runs", type=int, default=5, help="with 0, draws the last results again")
+    parser.add_argument("--out", type=Path, default=Path("target/compare"), help="a directory")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    log = args.out / "results.jsonl"
+    if args.runs > 0:
+        measure(args.runs, log)
+    results = Results(log)
+    (args.out / "table.md").write_text(table(results))
+    chart(results, args.out / "chart.svg")
+    print(table(results), end="")
+    print(f"The table, the chart and every measurement are in {args.out}.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
