@@ -112,8 +112,8 @@ def measure(runs: int, log: Path) -> None:
 
 def row(results: Results, over: str, workload: Workload) -> list[str]:
     def ratio(ours: str, theirs: list[str]) -> str:
-        a, b = results.best([ours], workload), results.best(theirs, workload)
-        return f"{a.median / b.median:.2f}"
+        a, b = results.ranked([ours], workload), results.ranked(theirs, workload)
+        return f"{a[0].median / b[0].median:.2f}" if a and b else ""
 
     best = results.best(PEERS[over], workload)
     cells = [over, workload.title, str(results.best([OURS[over]], workload))]
@@ -121,11 +121,8 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
     cells += [ratio(SMALL_PAGES[over], PEERS[over])]
     if over == "shm":
         return [*cells, "", "", ""]
-    bare = [
-        ratio(ours, [theirs]) if results.ranked([theirs], workload) else ""
-        for ours, theirs in [(OURS[over], BARE), (NEWER, NEWER_BARE)]
-    ]
-    return [*cells, bare[0], ratio(NEWER, PEERS[over]), bare[1]]
+    newer = [ratio(NEWER, PEERS[over]), ratio(NEWER, [NEWER_BARE])]
+    return [*cells, ratio(OURS[over], [BARE]), *newer]
 
 
 def table(results: Results) -> str:

@@ -38,6 +38,7 @@ mod rail;
 mod report;
 #[cfg(test)]
 mod simulation;
+mod stats;
 mod tensor;
 
 // The conformance suite is written as any client is.
@@ -51,6 +52,7 @@ pub use node::{
     Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version, foreign,
 };
 pub use report::{RailReport, Report};
+pub use stats::{Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
 pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};
 
 /// A process's number in its job, from 0.

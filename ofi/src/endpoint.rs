@@ -15,6 +15,9 @@ use crate::{CallError, Completion, Domain, Error, Local, Provider, Remote, Resul
 /// How long a drop waits for reads that it dare not cut short. Only a frozen peer takes as long.
 const LAST_READS: Duration = Duration::from_millis(100);
 
+/// No provider of ours reads more pieces at once.
+pub(crate) const MAX_PIECES: usize = 4;
+
 /// Room for an address. Ours take from 16 bytes to 48.
 #[repr(C, align(8))]
 struct AddressBuffer([u8; 64]);
@@ -43,6 +46,8 @@ pub struct Endpoint {
     objects: ManuallyDrop<Objects>,
     address: Vec<u8>,
     peer_addresses: HashSet<Vec<u8>>,
+    /// The event queue is looked at each time that this wraps.
+    polls: u8,
 }
 
 /// Fields drop in order: the endpoint, then what is bound to it, then their parent.
@@ -93,6 +98,7 @@ impl Endpoint {
                 objects: ManuallyDrop::new(objects),
                 address,
                 peer_addresses: HashSet::new(),
+                polls: 0,
             })
         }
     }
@@ -182,27 +188,43 @@ impl Endpoint {
         })
     }
 
-    /// Fills `into` from a peer's memory. With tcp or verbs, a wrong key or range also fails the
-    /// other operations pending with that peer.
+    /// Fills each local piece from a peer's memory, in one operation of up to
+    /// [`Limits::pieces`](crate::Limits::pieces). With tcp or verbs, a wrong key or range also fails
+    /// the other operations pending with that peer.
     ///
     /// # Safety
     /// See [Posting](Self#posting).
-    #[doc(alias = "fi_read")]
-    pub unsafe fn read(
+    #[doc(alias("fi_read", "fi_readmsg"))]
+    pub unsafe fn read<'a>(
         &mut self,
         from: Peer,
-        Remote { key, address }: Remote,
-        into: Local<'_>,
+        pieces: impl IntoIterator<Item = (Remote, Local<'a>)>,
         token: u64,
     ) -> Result<(), CallError> {
-        let (endpoint, Local { start, len, descriptor, .. }) = (self.objects.fid.as_ptr(), into);
-        // SAFETY: the caller's promise.
-        self.objects.completions.track("fi_read", token, |context| unsafe {
-            call!(
-                "fi_read",
-                endpoint,
-                rma.read(start, len, descriptor, from.0, address, key, context)
-            )
+        let endpoint = self.objects.fid.as_ptr();
+        let mut sources = [sys::fi_rma_iov { addr: 0, len: 0, key: 0 }; MAX_PIECES];
+        let mut targets = [libc::iovec { iov_base: null_mut(), iov_len: 0 }; MAX_PIECES];
+        let (mut descriptors, mut count) = ([null_mut(); MAX_PIECES], 0);
+        for (Remote { key, address }, Local { start, len, descriptor, .. }) in pieces {
+            sources[count] = sys::fi_rma_iov { addr: address, len, key };
+            targets[count] = libc::iovec { iov_base: start, iov_len: len };
+            descriptors[count] = descriptor;
+            count += 1;
+        }
+        self.objects.completions.track("fi_readmsg", token, |context| {
+            let mut message = Padded::new(sys::fi_msg_rma {
+                msg_iov: targets.as_ptr(),
+                desc: descriptors.as_mut_ptr(),
+                iov_count: count,
+                addr: from.0,
+                rma_iov: sources.as_ptr(),
+                rma_iov_count: count,
+                context,
+                data: 0,
+            });
+            let flags = sys::FI_COMPLETION;
+            // SAFETY: the caller's promise. The provider copies the message and its vectors.
+            unsafe { call!("fi_readmsg", endpoint, rma.readmsg(message.as_mut_ptr(), flags)) }
         })
     }
 
@@ -243,9 +265,9 @@ impl Endpoint {
     /// provider ties to no operation; the endpoint may well go on working.
     #[doc(alias = "fi_cq_read")]
     pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
-        let before = out.len();
         self.objects.completions.poll(out)?;
-        if out.len() == before { self.check_events() } else { Ok(()) }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls == 0 { self.check_events() } else { Ok(()) }
     }
 
     /// Only errors ever come to a connectionless endpoint's event queue.
@@ -275,7 +297,7 @@ impl Endpoint {
         let Objects { domain, completions, .. } = &*self.objects;
         domain.offer().provider == Provider::Tcp
             && sys::Library::loaded().is_some_and(|library| library.version < Version::new(1, 18))
-            && completions.has_pending("fi_read")
+            && completions.has_pending("fi_readmsg")
             // That gives the endpoint a thread, which only closing stops.
             && env::var_os("FI_OFI_RXM_DATA_AUTO_PROGRESS").is_none()
     }

@@ -7,6 +7,7 @@ use std::{iter, marker::PhantomData};
 
 use sys::{Library, fi_info};
 
+use crate::endpoint::MAX_PIECES;
 use crate::environment::rxm_buffer_size;
 use crate::error::check;
 use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider};
@@ -133,6 +134,7 @@ impl Info<'_> {
                     inject: tx.inject_size,
                     eager,
                     transfer: (*info.ep_attr).max_msg_size,
+                    pieces: tx.iov_limit.min(tx.rma_iov_limit).clamp(1, MAX_PIECES),
                     locked: match provider {
                         Provider::Efa => (tx.size + rx.size) * EFA_PACKET,
                         Provider::Verbs => RXM_BUFFERS * (eager + RXM_HEADER),

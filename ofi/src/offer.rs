@@ -39,6 +39,8 @@ pub struct Limits {
     pub eager: usize,
     /// The longest message, read or write.
     pub transfer: usize,
+    /// The most pieces in one read. This one is a count.
+    pub pieces: usize,
     /// About how much memory an endpoint locks for itself, some of it only when first used.
     pub locked: usize,
 }

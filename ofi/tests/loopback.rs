@@ -114,7 +114,7 @@ fn an_endpoint_dropped_halfway_through_a_read_writes_no_more() {
     let remote = pair.far.region.remote(0);
     // SAFETY: the bytes outlive the endpoint, and are looked at only between its polls.
     pair.post(|near, peer| unsafe {
-        near.endpoint.read(peer, remote, near.region.local(0..LONG), 1)
+        near.endpoint.read(peer, [(remote, near.region.local(0..LONG))], 1)
     });
     pair.poll_until(|pair| (pair.near.bytes[0] == 2).then_some(()));
     drop(pair.near.endpoint);
@@ -140,7 +140,7 @@ fn reads_and_writes_touch_only_their_range() {
     let whole = pair.far.region.remote(0);
     // SAFETY: the bytes are left alone until the read completes.
     pair.post(|near, peer| unsafe {
-        near.endpoint.read(peer, whole, near.region.local(0..LEN), 2)
+        near.endpoint.read(peer, [(whole, near.region.local(0..LEN))], 2)
     });
     assert!(pair.near_completion().result.is_ok());
     let mut expected = vec![2; LEN];

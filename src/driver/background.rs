@@ -7,7 +7,7 @@ use topology::CpuList;
 
 use super::{Driver, wake_finished};
 
-/// How long after a task has polled the rails we take over. Until then we keep off their
+/// We take over when no task has polled the rails for this long. Until then we keep off their
 /// descriptors, or every message would wake two threads.
 const TAKEOVER: Duration = Duration::from_millis(1);
 /// How long we keep polling after an event: long enough for a reply to its reply.
@@ -43,16 +43,18 @@ impl Driver {
         }
         let mut descriptors = Vec::new();
         loop {
-            let (mut core, now) = (self.lock(), self.now());
+            let mut core = self.lock();
+            let now = core.clock.read();
             if core.engine.is_closed() {
                 return;
             }
             descriptors.clear();
-            let (state, sleep) = if core.last_attended.is_some_and(|then| now < then + TAKEOVER) {
+            let (state, sleep) = if std::mem::take(&mut core.is_attended) {
                 (Background::Dozing, TAKEOVER)
             } else {
-                core.turn(now);
-                if now < core.last_activity + SPIN || core.engine.is_closed() {
+                core.poll_rails();
+                core.end_burst();
+                if core.clock.idle() < SPIN || core.engine.is_closed() {
                     (Background::Awake, Duration::ZERO)
                 } else {
                     let due = core.engine.deadline(now).saturating_sub(now);

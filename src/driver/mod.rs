@@ -5,6 +5,7 @@
 //! it is the node's own thread (`background`), which sleeps on the rails' descriptors.
 
 mod background;
+mod clock;
 mod exit;
 mod rails;
 mod wait;
@@ -15,7 +16,6 @@ use std::{
     sync::Arc,
     task::Waker,
     thread::JoinHandle,
-    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -30,6 +30,7 @@ use crate::{
     rail::Rail,
 };
 use background::Background;
+use clock::Clock;
 pub(crate) use rails::Rails;
 pub(crate) use wait::Wait;
 
@@ -53,7 +54,6 @@ pub(crate) struct Driver {
     doorbell: UnixDatagram,
     thread: Mutex<Option<JoinHandle<()>>>,
     generation: Generation,
-    epoch: Instant,
 }
 
 struct Core {
@@ -64,10 +64,11 @@ struct Core {
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
     background: Background,
     spinner: wait::Spinner,
-    /// When an operation last started, or a rail last had an event.
-    last_activity: Duration,
-    /// When a waiting task last polled the rails, unless it has since left that to the background.
-    last_attended: Option<Duration>,
+    clock: Clock,
+    /// Whether a task has polled the rails since the background thread last looked.
+    is_attended: bool,
+    /// How many operations have been ready at once since the rails were last polled.
+    unpolled: u32,
     /// Whether starting an operation has sent a message since anybody last waited.
     is_in_burst: bool,
 }
@@ -105,12 +106,13 @@ impl Driver {
             wakers: Map::default(),
             background: Background::Awake,
             spinner: Default::default(),
-            last_activity: Duration::ZERO,
-            last_attended: None,
+            clock: Clock::start(),
+            is_attended: false,
+            unpolled: 0,
             is_in_burst: false,
         });
-        let (thread, generation, epoch) = (Mutex::default(), Generation::current(), Instant::now());
-        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, generation, epoch });
+        let (thread, generation) = (Mutex::default(), Generation::current());
+        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, generation });
         let background = driver.clone();
         let thread = std::thread::Builder::new().name("railcast".into());
         let thread =
@@ -121,11 +123,11 @@ impl Driver {
     }
 
     fn lock(&self) -> Locked<'_> {
-        Locked { core: self.core.lock(), _deferral: Deferral::begin() }
-    }
-
-    fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        let mut core = self.core.lock();
+        if matches!(core.background, Background::Asleep) {
+            core.clock.read();
+        }
+        Locked { core, _deferral: Deferral::begin() }
     }
 
     /// Fails in a forked child, which must not touch the node.
@@ -146,7 +148,9 @@ impl Driver {
 
     /// Makes `member` the process of that rank, and says whether that is news.
     pub fn admit(&self, rank: Rank, member: Member) -> Result<bool> {
-        self.try_call(|engine, rails| engine.admit(rank, member, self.now(), rails))
+        self.check()?;
+        let now = self.lock().clock.read();
+        self.call(|engine, rails| engine.admit(rank, member, now, rails))
     }
 
     /// Acts on the engine, and sends what comes of it.
@@ -155,11 +159,11 @@ impl Driver {
     /// messages, and the last of them leaves with the next wait or the background's next look.
     fn call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> T) -> T {
         let mut guard = self.lock();
-        let (core, now) = (&mut *guard, self.now());
+        let core = &mut *guard;
         let (sent, result) = (core.rails.sent, act(&mut core.engine, &mut core.rails));
-        core.flush(now, if core.is_in_burst { Flush::FullMessages } else { Flush::Everything });
+        core.flush(if core.is_in_burst { Flush::FullMessages } else { Flush::Everything });
         core.is_in_burst |= core.rails.sent != sent;
-        core.last_activity = now;
+        core.clock.note_activity();
         self.unlock(guard);
         result
     }
@@ -167,30 +171,36 @@ impl Driver {
     /// Unlocks, and wakes those who wait for what has finished. Says whether there were any.
     fn unlock(&self, mut core: Locked<'_>) -> bool {
         // The background thread chose what to sleep on, and how long, before this change.
-        let must_ring = match core.background {
-            Background::Asleep => true,
-            Background::Dozing => core.last_attended.is_none(),
-            Background::Awake | Background::Gone => false,
-        };
-        if must_ring {
-            core.background = Background::Awake;
-            // If the socket is full, it has been rung already.
-            _ = self.doorbell.send(&[0]);
+        if matches!(core.background, Background::Asleep) {
+            self.ring(&mut core);
         }
         wake_finished(core)
+    }
+
+    /// Leaves the rails to the background thread at once.
+    fn hand_over(&self, core: &mut Core) {
+        core.is_attended = false;
+        if matches!(core.background, Background::Dozing | Background::Asleep) {
+            self.ring(core);
+        }
+    }
+
+    fn ring(&self, core: &mut Core) {
+        core.background = Background::Awake;
+        // If the socket is full, it has been rung already.
+        _ = self.doorbell.send(&[0]);
     }
 
     /// Closes without waiting for any peer's application, and ends the background thread.
     pub fn shut_down(&self) {
         if self.check().is_ok() {
             self.call(|engine, _| engine.close_now());
-            let mut core = self.lock();
-            core.last_attended = None;
-            self.unlock(core);
+            self.hand_over(&mut self.lock());
             // A waker that it runs can drop the last handle, and it then ends by itself.
             let is_other =
                 |thread: &mut JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-            if let Some(thread) = self.thread.lock().take_if(is_other) {
+            let thread = self.thread.lock().take_if(is_other);
+            if let Some(thread) = thread {
                 _ = thread.join();
             }
         }
@@ -200,6 +210,10 @@ impl Driver {
 /// Wakers run foreign code, so they are called without the lock.
 fn wake_finished(mut guard: Locked<'_>) -> bool {
     let core = &mut *guard;
+    if core.wakers.is_empty() {
+        drop(core.engine.drain_finished());
+        return false;
+    }
     let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
     let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();
     drop(guard);
@@ -207,7 +221,9 @@ fn wake_finished(mut guard: Locked<'_>) -> bool {
 }
 
 impl Core {
-    fn flush(&mut self, now: Duration, flush: Flush) {
+    fn flush(&mut self, flush: Flush) {
+        // Reads are timed, to find how fast each path is.
+        let now = if self.engine.has_transfers() { self.clock.read() } else { self.clock.now() };
         self.engine.flush(now, flush, &mut self.rails);
         if self.engine.is_closed() {
             self.rails.close();
@@ -215,12 +231,18 @@ impl Core {
         }
     }
 
-    /// One turn of the loop: takes in what the rails have, and sends what there is to send.
-    fn turn(&mut self, now: Duration) {
-        if self.rails.poll(&mut self.engine) {
-            self.last_activity = now;
+    /// Takes in what the rails have, and says whether they had anything.
+    fn poll_rails(&mut self) -> bool {
+        let is_eventful = self.rails.poll(&mut self.engine);
+        if is_eventful {
+            self.clock.note_activity();
         }
-        self.flush(now, Flush::Everything);
+        is_eventful
+    }
+
+    /// Sends all that there is to send.
+    fn end_burst(&mut self) {
+        self.flush(Flush::Everything);
         self.is_in_burst = false;
     }
 }

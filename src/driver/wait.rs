@@ -1,11 +1,12 @@
 //! How a task waits for an operation: it spins, then yields, then sleeps.
 
 use std::{
+    cell::Cell,
     task::{Context, Poll},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use super::{Background, Core, Driver};
+use super::{Background, Core, Driver, Locked};
 use crate::{
     Error,
     protocol::{Flush, Goods, Handle, OpId, Outcome},
@@ -16,14 +17,23 @@ use crate::{
 const SPIN: Duration = Duration::from_micros(200);
 /// And for this long while bulk data moves, since serving a read takes polls but shows no events.
 const BULK_SPIN: Duration = Duration::from_millis(20);
-/// Past a round trip within a host, the peer may be waiting for our core, so we offer it.
-const YIELD_AFTER: Duration = Duration::from_micros(3);
-/// A yield this slow means that another thread wanted the core, so bulk spinning stops.
+/// Past a round trip over tcp, the peer may be waiting for our core, so we offer it.
+const YIELD_AFTER: Duration = Duration::from_micros(30);
+/// A yield this slow has run another thread. Until one does not, we offer the core this soon.
+const CROWDED: Duration = Duration::from_micros(3);
+/// After a yield this slow, another thread needs the core more than bulk spinning does.
 const CONTENDED: Duration = Duration::from_micros(100);
 /// The longest that one poll keeps the executor from its other tasks.
 const SLICE: Duration = Duration::from_micros(50);
-/// An operation that is ready at once polls the rails only if nobody has for this long.
-const FRESH: Duration = Duration::from_micros(20);
+/// Polls between two looks at the clock, unless bulk data is moving.
+const POLLS: usize = 12;
+/// Of the operations that are ready at once, one in this many polls the rails.
+const UNPOLLED: u32 = 8;
+
+thread_local! {
+    /// How long this thread's last yield took.
+    static LAST_YIELD: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
 
 /// Only one waiting task spins, or thousands would crowd the executor. The newest takes over.
 #[derive(Default)]
@@ -31,6 +41,13 @@ pub(super) struct Spinner {
     current: Option<OpId>,
     /// The one that it took over from, which goes on if it finishes first.
     previous: Option<OpId>,
+}
+
+/// What one poll has seen of its spinning.
+#[derive(Default)]
+struct Spin {
+    start: Option<Duration>,
+    is_contended: bool,
 }
 
 /// One future's wait for its operation.
@@ -57,45 +74,60 @@ impl Driver {
         if let Err(error) = self.check() {
             return Poll::Ready(error.into());
         }
-        let (op, start) = (wait.handle.op, self.now());
-        let (mut now, mut is_contended, mut has_woken) = (start, false, false);
-        let mut core = self.lock();
-        if core.last_attended.is_none_or(|attended| now > attended + FRESH) {
-            core.attend(now);
-        } else if std::mem::take(&mut core.is_in_burst) {
-            core.flush(now, Flush::Everything);
+        let (op, mut core) = (wait.handle.op, self.lock());
+        core.unpolled += 1;
+        if core.unpolled >= UNPOLLED {
+            core.attend(1);
         }
+        if core.is_in_burst {
+            core.end_burst();
+        }
+        let mut spin: Option<Spin> = None;
         loop {
-            if let Some(outcome) = core.collect(wait.handle, now) {
+            if let Some(outcome) = core.collect(wait.handle) {
                 let successor = core.retire(op).and_then(|next| core.wakers.remove(&next));
                 self.unlock(core);
                 successor.into_iter().flatten().for_each(std::task::Waker::wake);
                 return Poll::Ready(outcome);
             }
-            let patience =
-                if core.engine.has_transfers() && !is_contended { BULK_SPIN } else { SPIN };
-            let is_spinner = core.spinner.claim(op, std::mem::take(&mut wait.is_new));
-            if !is_spinner || now > core.last_activity + patience {
-                core.park(op, is_spinner, cx);
-                self.unlock(core);
-                return Poll::Pending;
+            if !core.spinner.claim(op, std::mem::take(&mut wait.is_new)) {
+                core.flush(Flush::Everything);
+                return self.park(core, op, cx);
             }
-            if has_woken || now > start + SLICE {
-                self.unlock(core);
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
+            let has_transfers = core.engine.has_transfers();
+            if let Some(spin) = &mut spin {
+                let now = core.clock.read();
+                core.end_burst();
+                let (start, idle) = (*spin.start.get_or_insert(now), core.clock.idle());
+                if idle > if has_transfers && !spin.is_contended { BULK_SPIN } else { SPIN } {
+                    core.spinner = Spinner::default();
+                    self.hand_over(&mut core);
+                    return self.park(core, op, cx);
+                }
+                if self.unlock(core) || now > start + SLICE {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                if idle > if LAST_YIELD.get() > CROWDED { CROWDED } else { YIELD_AFTER } {
+                    let before = Instant::now();
+                    std::thread::yield_now();
+                    LAST_YIELD.set(before.elapsed());
+                    spin.is_contended = LAST_YIELD.get() > CONTENDED;
+                }
+                core = self.lock();
             }
-            let is_idle = now > core.last_activity + YIELD_AFTER;
-            has_woken = self.unlock(core);
-            if is_idle {
-                let before = self.now();
-                std::thread::yield_now();
-                is_contended = self.now() > before + CONTENDED;
-            }
-            core = self.lock();
-            now = self.now();
-            core.attend(now);
+            spin.get_or_insert_default();
+            core.attend(if has_transfers { 1 } else { POLLS });
         }
+    }
+
+    fn park(&self, mut core: Locked<'_>, op: OpId, cx: &Context<'_>) -> Poll<Outcome> {
+        let wakers = core.wakers.entry(op).or_default();
+        if !wakers.iter().any(|waker| waker.will_wake(cx.waker())) {
+            wakers.push(cx.waker().clone());
+        }
+        self.unlock(core);
+        Poll::Pending
     }
 
     /// Stops waiting, and returns the memory that can go back to the caller at once.
@@ -124,18 +156,19 @@ impl Spinner {
 }
 
 impl Core {
-    fn attend(&mut self, now: Duration) {
-        self.turn(now);
-        self.last_attended = Some(now);
+    /// Polls the rails up to that many times, until something happens.
+    fn attend(&mut self, polls: usize) {
+        (self.is_attended, self.unpolled) = (true, 0);
+        _ = (0..polls).any(|_| self.poll_rails());
     }
 
-    fn collect(&mut self, handle: Handle, now: Duration) -> Option<Outcome> {
+    fn collect(&mut self, handle: Handle) -> Option<Outcome> {
         let Some(outcome) = self.engine.collect(handle) else {
             // Only a panic ends the background thread with operations unfinished.
             return matches!(self.background, Background::Gone).then(|| Error::Closed.into());
         };
         // Delivery may have freed credit.
-        self.flush(now, Flush::Everything);
+        self.flush(Flush::Everything);
         Some(outcome)
     }
 
@@ -143,15 +176,5 @@ impl Core {
     fn retire(&mut self, op: OpId) -> Option<OpId> {
         self.spinner.current.take_if(|current| *current == op)?;
         self.spinner.previous.take()
-    }
-
-    fn park(&mut self, op: OpId, is_spinner: bool, cx: &Context<'_>) {
-        if is_spinner {
-            (self.spinner, self.last_attended) = Default::default();
-        }
-        let wakers = self.wakers.entry(op).or_default();
-        if !wakers.iter().any(|waker| waker.will_wake(cx.waker())) {
-            wakers.push(cx.waker().clone());
-        }
     }
 }

@@ -3,12 +3,20 @@
 //! The last reference to such memory is often dropped deep within a rail or the protocol, and its
 //! destructor may be slow, take other locks, or use the node.
 
-use std::{any::Any, cell::RefCell, marker::PhantomData, sync::Arc};
+use std::{
+    any::Any,
+    cell::{Cell, RefCell},
+    marker::PhantomData,
+    sync::Arc,
+};
 
 type Owner = Arc<dyn Any + Send + Sync>;
 
 thread_local! {
-    static DEFERRED: RefCell<Option<Vec<Owner>>> = const { RefCell::new(None) };
+    /// How many owners have been kept, if a deferral is under way. It has no destructor, so the
+    /// usual deferral, which keeps none, costs two stores.
+    static KEPT: Cell<Option<usize>> = const { Cell::new(None) };
+    static OWNERS: RefCell<Vec<Owner>> = const { RefCell::new(Vec::new()) };
 }
 
 /// While one lives, the owners that its thread lets go of are kept. They are dropped with it.
@@ -16,20 +24,24 @@ pub(crate) struct Deferral(PhantomData<*const ()>);
 
 impl Deferral {
     pub fn begin() -> Self {
-        // This fails only while the thread is ending, when owners are dropped on the spot.
-        _ = DEFERRED.try_with(|deferred| _ = deferred.borrow_mut().get_or_insert_default());
+        KEPT.set(KEPT.get().or(Some(0)));
         Self(PhantomData)
     }
 }
 
 impl Drop for Deferral {
     fn drop(&mut self) {
-        drop(DEFERRED.try_with(RefCell::take));
+        if let Some(1..) = KEPT.take() {
+            drop(OWNERS.try_with(RefCell::take));
+        }
     }
 }
 
 /// Keeps `owner` alive until the current deferral ends, if there is one.
 pub(super) fn defer(owner: &Owner) {
-    _ = DEFERRED
-        .try_with(|deferred| deferred.borrow_mut().as_mut().map(|all| all.push(owner.clone())));
+    if let Some(kept) = KEPT.get() {
+        KEPT.set(Some(kept + 1));
+        // This fails only while the thread is ending, when owners are dropped on the spot.
+        _ = OWNERS.try_with(|owners| owners.borrow_mut().push(owner.clone()));
+    }
 }

@@ -87,6 +87,12 @@ impl Node {
         &self.0.report
     }
 
+    /// The traffic and health of each peer and path, and the operations that are waiting. It takes
+    /// time in proportion to those, during which the node does nothing else.
+    pub fn stats(&self) -> Result<crate::Stats> {
+        self.driver().tell(|engine| engine.stats())
+    }
+
     /// A tensor of zeros in the node's pool, which is the fastest memory to send from and receive
     /// into.
     pub fn alloc(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -164,7 +164,7 @@ pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<Ten
     let (mut result, goods) = (outcome.result, outcome.goods);
     let set = match goods {
         Goods::None | Goods::Tensor(_) | Goods::Pair(..) | Goods::Version(_) => None,
-        Goods::Set(set) => Some(set),
+        Goods::Set(set) => Some(*set),
         Goods::Sink(names, payload) => {
             let tensors = if result.is_ok() {
                 payload

@@ -149,7 +149,7 @@ pub(super) enum Frame {
 }
 
 /// Where some bytes can be read, for each of their holder's rails that has exposed them.
-pub(super) type Descriptor = SmallVec<[(u8, Remote); 2]>;
+pub(super) type Descriptor = SmallVec<[(u8, Remote); 1]>;
 
 /// The same on every rank that takes part in a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -10,14 +10,19 @@ use super::{
     keyed::{OwnedKey, Queues, Scope},
     outbox::{cost, is_small},
 };
-use crate::{Error, Mismatch, Rank, Result, Tensor, TensorInfo, limits, tensor::Payload};
+use crate::{
+    Error, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    tensor::Payload,
+};
+
+/// Buffers of small tensors that a node keeps for reuse, so that holding one allocates nothing.
+const SPARE_BUFFERS: usize = 256;
 
 pub(super) struct Inbox {
     peer: Rank,
     held: Queues<Held>,
     waiting: Queues<Waiter>,
-    claims: Map<OpId, Claim>,
-    /// Where each unfinished receive is.
+    /// Where each receive is, until it is collected.
     places: Map<OpId, Place>,
     arriving: Map<u64, Arriving>,
     /// Receives that the sender has not been asked for, and would be if it starved.
@@ -43,6 +48,8 @@ struct Held {
 }
 
 enum Body {
+    /// A small tensor, as it came.
+    Bytes(Vec<u8>),
     /// Here, or lost with its sender. A lost tensor keeps its place, to be reported in turn.
     Settled(Result<Tensor>),
     Offered {
@@ -72,6 +79,7 @@ struct Claim {
 enum Place {
     Waiting(OwnedKey, u64),
     Arriving(u64),
+    Finished(Claim),
 }
 
 struct Arriving {
@@ -85,7 +93,6 @@ impl Inbox {
             peer,
             held: Queues::default(),
             waiting: Queues::default(),
-            claims: Map::default(),
             places: Map::default(),
             arriving: Map::default(),
             unrequested: Vec::new(),
@@ -98,6 +105,16 @@ impl Inbox {
             is_sender_starved: false,
             end: None,
         }
+    }
+
+    pub fn unreceived(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
+        let arriving = self.arriving.values().filter(|arriving| arriving.waiter.is_some());
+        let keys = self.waiting.keys().chain(arriving.map(|arriving| &arriving.claim.key));
+        keys.map(|key| Waiting::new(OperationKind::Recv, [self.peer]).under(&key.name, key.step))
     }
 
     fn ticket(&mut self) -> u64 {
@@ -129,7 +146,7 @@ impl Inbox {
         self.waiting.insert(key, ticket, waiter);
         // Most of these have long finished. Clearing them out now and then keeps the cost linear.
         if self.unrequested.len() > 2 * self.waiting.len() + 64 {
-            self.unrequested.retain(|op| self.places.contains_key(op));
+            self.unrequested.retain(|op| matches!(self.places.get(op), Some(Place::Waiting(..))));
         }
         self.unrequested.push(op);
         if self.is_sender_starved {
@@ -169,11 +186,17 @@ impl Inbox {
         if bytes.len() != info.byte_len() || !is_small(&info) {
             return Err("a tensor's bytes do not fit its shape");
         }
-        // Straight into the receive's own tensor where it has one, which allocates nothing.
-        let own = self.waiting.first_mut(&key).and_then(|w| w.into.take_if(|t| *t.info() == info));
-        let tensor = own.map_or_else(|| Tensor::pooled(&cx.pool, info.clone()), Ok);
-        let filled = tensor.and_then(|mut tensor| tensor.fill(bytes).map(|()| tensor));
-        self.arrive(key, Held { info, body: Body::Settled(filled) }, cx)
+        let ticket = self.admit(&key, &info)?;
+        let fits = |waiter: &Waiter| waiter.into.as_ref().is_none_or(|into| *into.info() == info);
+        if let Some((_, waiter)) = self.waiting.pop_if(&key, fits) {
+            self.withdraw(&key, &waiter, cx);
+            self.fill(Claim { key, ticket, info }, waiter, bytes, cx);
+        } else {
+            let mut copy = cx.spare_buffers.pop().unwrap_or_default();
+            bytes.clone_into(&mut copy);
+            self.place(key, ticket, Held { info, body: Body::Bytes(copy) }, cx);
+        }
+        Ok(())
     }
 
     pub fn handle_offer(
@@ -186,19 +209,20 @@ impl Inbox {
         if is_small(&info) || cx.transfers.contains(self.transfer(number)) {
             return Err("an offer is of a small tensor, or repeats another");
         }
-        self.arrive(key, Held { info, body: Body::Offered { number, descriptor } }, cx)
+        let ticket = self.admit(&key, &info)?;
+        self.place(key, ticket, Held { info, body: Body::Offered { number, descriptor } }, cx);
+        Ok(())
     }
 
-    fn arrive(&mut self, key: OwnedKey, held: Held, cx: &mut Common) -> Result<(), Violation> {
+    /// Charges an arrival to its sender's credit, and returns its ticket.
+    fn admit(&mut self, key: &OwnedKey, info: &TensorInfo) -> Result<u64, Violation> {
         // Each request allows one tensor beyond the credit.
-        self.credit -= cost(&key, &held.info) as isize;
+        self.credit -= cost(key, info) as isize;
         self.overdrafts += u64::from(self.credit < 0);
         if self.overdrafts > self.requests_sent {
             return Err("a tensor came beyond its sender's credit");
         }
-        let ticket = self.ticket();
-        self.place(key, ticket, held, cx);
-        Ok(())
+        Ok(self.ticket())
     }
 
     /// Gives a tensor to the first receive that can take it, or else holds it.
@@ -232,6 +256,11 @@ impl Inbox {
         }
         let claim = Claim { key: key.clone(), ticket, info: held.info.clone() };
         let number = match held.body {
+            Body::Bytes(bytes) => {
+                self.fill(claim, waiter, &bytes, cx);
+                cx.spare_buffers.extend((cx.spare_buffers.len() < SPARE_BUFFERS).then_some(bytes));
+                return None;
+            }
             Body::Settled(tensor) => {
                 self.finish(claim, waiter, tensor, cx);
                 return None;
@@ -258,6 +287,13 @@ impl Inbox {
         None
     }
 
+    fn fill(&mut self, claim: Claim, mut waiter: Waiter, bytes: &[u8], cx: &mut Common) {
+        let own = waiter.into.take().map(Ok);
+        let tensor = own.unwrap_or_else(|| Tensor::pooled(&cx.pool, claim.info.clone()));
+        let filled = tensor.and_then(|mut tensor| tensor.fill(bytes).map(|()| tensor));
+        self.finish(claim, waiter, filled, cx);
+    }
+
     fn finish(
         &mut self,
         claim: Claim,
@@ -265,7 +301,7 @@ impl Inbox {
         tensor: Result<Tensor>,
         cx: &mut Common,
     ) {
-        self.claims.insert(op, claim);
+        self.places.insert(op, Place::Finished(claim));
         let outcome = match (tensor, into) {
             (Ok(tensor), Some(into)) => Outcome::ok(Goods::Pair(tensor, into)),
             (Ok(tensor), None) => Outcome::ok(Some(tensor)),
@@ -281,7 +317,6 @@ impl Inbox {
         let mut tensor = payload.and_then(Payload::reclaim).and_then(|mut tensors| tensors.pop());
         let result = result.map(|()| tensor.take().expect("a whole transfer has no reads left"));
         if let Some(mut waiter) = waiter {
-            self.places.remove(&waiter.op);
             waiter.into = waiter.into.or(tensor);
             self.finish(claim, waiter, result, cx);
         } else if let Some(mut held) = self.held.remove(&claim.key, claim.ticket) {
@@ -292,7 +327,7 @@ impl Inbox {
 
     /// The caller has collected the outcome, so its tensor is delivered.
     pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(claim) = self.claims.remove(&op) {
+        if let Some(Place::Finished(claim)) = self.places.remove(&op) {
             self.repay(claim.ticket, cost(&claim.key, &claim.info), cx);
         }
     }
@@ -300,17 +335,17 @@ impl Inbox {
     /// Undoes a receive, and returns its own tensor if that has not been used.
     pub fn give_up(&mut self, op: OpId, cx: &mut Common) -> Option<Tensor> {
         let outcome = cx.ops.remove(op);
-        let (claim, body, unused) = match (self.places.remove(&op), self.claims.remove(&op)) {
-            (Some(Place::Waiting(key, ticket)), _) => {
+        let (claim, body, unused) = match self.places.remove(&op) {
+            Some(Place::Waiting(key, ticket)) => {
                 let waiter = self.waiting.remove(&key, ticket)?;
                 self.withdraw(&key, &waiter, cx);
                 return waiter.into;
             }
-            (Some(Place::Arriving(number)), _) => {
+            Some(Place::Arriving(number)) => {
                 let arriving = self.arriving.get_mut(&number)?;
                 (arriving.claim.clone(), Body::Arriving { number }, arriving.waiter.take()?.into)
             }
-            (None, claim) => {
+            place => {
                 let (tensor, unused) = match outcome? {
                     Outcome { goods: Goods::Pair(tensor, into), .. } => (Ok(tensor), Some(into)),
                     Outcome { result, goods } => {
@@ -319,7 +354,7 @@ impl Inbox {
                         (result.map(|()| tensor.take().expect("a receive ends with one")), tensor)
                     }
                 };
-                let Some(claim) = claim else { return unused };
+                let Some(Place::Finished(claim)) = place else { return unused };
                 (claim, Body::Settled(tensor), unused)
             }
         };
@@ -335,7 +370,7 @@ impl Inbox {
 
     fn discard(&mut self, key: &OwnedKey, ticket: u64, held: Held, cx: &mut Common) {
         match held.body {
-            Body::Settled(_) => {}
+            Body::Bytes(_) | Body::Settled(_) => {}
             Body::Offered { number, .. } => {
                 cx.links
                     .push(self.peer, &Frame::Done { id: self.transfer(number), complete: false });
@@ -432,7 +467,7 @@ impl Inbox {
 
     /// Fails a finished receive that has not been collected, and frees its tensor.
     pub fn revoke(&mut self, op: OpId, error: Error, cx: &mut Common) {
-        if self.claims.contains_key(&op) {
+        if matches!(self.places.get(&op), Some(Place::Finished(_))) {
             self.delivered(op, cx);
             cx.ops.overrule(op, error);
         }

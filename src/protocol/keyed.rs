@@ -66,18 +66,26 @@ impl<T> Queues<T> {
         (found == key).then_some((*ticket, value))
     }
 
-    pub fn first_mut(&mut self, key: &OwnedKey) -> Option<&mut T> {
-        let ((found, _), value) = self.0.range_mut((key.clone(), 0)..).next()?;
-        (found == key).then_some(value)
-    }
-
     pub fn get_mut(&mut self, key: &OwnedKey, ticket: u64) -> Option<&mut T> {
         self.0.get_mut(&(key.clone(), ticket))
     }
 
     pub fn pop(&mut self, key: &OwnedKey) -> Option<(u64, T)> {
-        let (ticket, _) = self.first(key)?;
+        self.pop_if(key, |_| true)
+    }
+
+    pub fn pop_if(&mut self, key: &OwnedKey, is_wanted: impl Fn(&T) -> bool) -> Option<(u64, T)> {
+        let first = self.0.first_entry()?;
+        // With one key in use, as is usual, this finds its queue without a search.
+        if first.key().0 == *key {
+            return is_wanted(first.get()).then(|| (first.key().1, first.remove()));
+        }
+        let (ticket, _) = self.first(key).filter(|(_, value)| is_wanted(value))?;
         Some((ticket, self.remove(key, ticket)?))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &OwnedKey> {
+        self.0.keys().map(|(key, _)| key)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&OwnedKey, &mut T)> {

@@ -6,11 +6,11 @@ use super::{
     Roster, Route, Wire,
     frame::{Decoder, Frame},
     header::{Header, Kind},
-    path::{Health, Path},
+    path::Path,
     paths::Paths,
     stream::{Incoming, Outgoing},
 };
-use crate::{Loss, Rank};
+use crate::{Health, Loss, Rank};
 
 /// How long we keep trying to tell a lost peer so, or to acknowledge its last frame.
 const LINGER: Duration = Duration::from_secs(1);
@@ -69,6 +69,10 @@ pub(super) struct Link {
     pub incoming: Incoming,
     pub decoder: Decoder,
 
+    /// Bytes that the peer has read from us in place.
+    pub bytes_served: u64,
+    pub duplicate_requests: u64,
+
     /// How long since we last heard and last probed, counted in ticks.
     silence: Duration,
     since_probe: Duration,
@@ -88,6 +92,8 @@ impl Link {
             holds_tensors: false,
             incoming: Incoming::default(),
             decoder: Decoder::default(),
+            bytes_served: 0,
+            duplicate_requests: 0,
             silence: Duration::ZERO,
             since_probe: Duration::ZERO,
         }

@@ -2,8 +2,11 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use foldhash::fast::FixedState;
+use indexmap::IndexMap;
+
 use super::{
-    Flush, Map, Roster, Route, Wire,
+    Flush, Roster, Route, Wire,
     frame::Frame,
     link::{Link, Timing},
 };
@@ -19,9 +22,11 @@ pub(super) enum LinkEvent {
 pub(super) struct Links {
     pub roster: Arc<Roster>,
     pub events: VecDeque<LinkEvent>,
-    links: Map<Rank, Entry>,
-    /// The links that may have something to send.
-    awake: Vec<Rank>,
+    links: IndexMap<Rank, Entry, FixedState>,
+    /// The place of the link that was last used. One message looks its link up many times.
+    latest: usize,
+    /// The places of the links that may have something to send.
+    awake: Vec<usize>,
     pub timing: Timing,
     last_tick: Duration,
     retry_at: Option<Duration>,
@@ -38,7 +43,8 @@ impl Links {
         Self {
             roster,
             events: VecDeque::new(),
-            links: Map::default(),
+            links: IndexMap::default(),
+            latest: 0,
             awake: Vec::new(),
             timing,
             last_tick: Duration::ZERO,
@@ -49,8 +55,9 @@ impl Links {
     /// Takes a roster in which `peer` is a new process. Its predecessor must have been lost.
     pub fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
         (self.timing, self.roster) = (Timing::new(&roster), roster);
-        self.links.remove(&peer);
-        self.awake.retain(|&awake| awake != peer);
+        self.links.swap_remove(&peer);
+        self.retry_at = None;
+        self.awake = Vec::from_iter((0..self.links.len()).filter(|&i| self.links[i].is_awake));
     }
 
     pub fn is_open(&self, peer: Rank) -> bool {
@@ -58,15 +65,27 @@ impl Links {
     }
 
     /// The link to `peer`, which the next transmission will look at.
+    #[inline]
     pub fn open(&mut self, peer: Rank) -> &mut Link {
-        let entry = self.links.entry(peer).or_insert_with(|| {
+        let index = match self.links.get_index(self.latest) {
+            Some((&latest, _)) if latest == peer => self.latest,
+            _ => self.find(peer),
+        };
+        let entry = &mut self.links[index];
+        if !std::mem::replace(&mut entry.is_awake, true) {
+            self.awake.push(index);
+        }
+        &mut entry.link
+    }
+
+    fn find(&mut self, peer: Rank) -> usize {
+        let entry = self.links.entry(peer);
+        self.latest = entry.index();
+        entry.or_insert_with(|| {
             self.events.push_back(LinkEvent::Opened(peer));
             Entry { link: Link::new(&self.roster, peer), is_awake: false }
         });
-        if !std::mem::replace(&mut entry.is_awake, true) {
-            self.awake.push(peer);
-        }
-        &mut entry.link
+        self.latest
     }
 
     pub fn push(&mut self, peer: Rank, frame: &Frame) {
@@ -83,17 +102,25 @@ impl Links {
         self.links.values().map(|entry| &entry.link)
     }
 
+    pub fn by_peer(&self) -> impl Iterator<Item = (Rank, &Link)> {
+        self.links.iter().map(|(&peer, entry)| (peer, &entry.link))
+    }
+
     /// Fails if the peer is lost.
     pub fn check(&mut self, peer: Rank) -> Result<()> {
-        let lost = self.open(peer).lost.clone();
-        lost.map_or(Ok(()), |cause| Err(Error::PeerLost { peer, cause }))
+        match &self.open(peer).lost {
+            Some(cause) => Err(Error::PeerLost { peer, cause: cause.clone() }),
+            None => Ok(()),
+        }
     }
 
     /// Fails if the peer is lost or closing, and so will take nothing new.
     pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
-        let link = self.open(peer);
-        let cause = link.lost.clone().or(link.is_peer_closing.then_some(Loss::Left));
-        cause.map_or(Ok(()), |cause| Err(Error::PeerLost { peer, cause }))
+        self.check(peer)?;
+        if self.open(peer).is_peer_closing {
+            return Err(Error::PeerLost { peer, cause: Loss::Left });
+        }
+        Ok(())
     }
 
     pub fn lose(&mut self, peer: Rank, cause: Loss) {
@@ -105,27 +132,34 @@ impl Links {
     }
 
     /// Sends heartbeats and finds silent peers, if a tick is due. Returns the time that it counts.
+    #[inline]
     pub fn tick(&mut self, now: Duration, wire: &mut impl Wire) -> Option<Duration> {
-        if now < self.last_tick + self.timing.tick {
-            return None;
-        }
+        (now >= self.last_tick + self.timing.tick).then(|| self.tick_all(now, wire))
+    }
+
+    fn tick_all(&mut self, now: Duration, wire: &mut impl Wire) -> Duration {
         // A long gap means that we were the ones not running, and could have heard nobody.
         let elapsed = (now - self.last_tick).min(2 * self.timing.tick);
         self.last_tick = now;
         let (timing, roster) = (self.timing, self.roster.clone());
-        for peer in Vec::from_iter(self.links.keys().copied()) {
+        for index in 0..self.links.len() {
+            let peer = self.links.keys()[index];
             if let Err(cause) = self.open(peer).tick(elapsed, timing, &roster, wire) {
                 self.lose(peer, cause);
             }
         }
-        Some(elapsed)
+        elapsed
     }
 
     pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        if self.awake.is_empty() {
+            return;
+        }
         let mut dead = Vec::new();
         self.retry_at = None;
-        self.awake.retain(|&peer| {
-            let Entry { link, is_awake } = self.links.get_mut(&peer).expect("an awake link exists");
+        self.awake.retain(|&index| {
+            let (&peer, Entry { link, is_awake }) =
+                self.links.get_index_mut(index).expect("a link");
             let retry_at = link.transmit(now, flush, wire);
             self.retry_at = self.retry_at.into_iter().chain(retry_at).min();
             for path in &mut link.paths.tried {

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// A path has at most this many of its largest chunks in flight.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
 /// And at most this many reads, however small, so that many peers fit in one rail's queue.
-const READS_IN_FLIGHT: usize = 32;
+const READS_IN_FLIGHT: usize = 64;
 /// One of several paths gets no more reads than this until it has shown its speed.
 const TRIAL_READS: usize = 2;
 /// The speed is that of about this many last bytes.

@@ -67,6 +67,7 @@ struct Common {
     ended: steps::EndedSteps,
     ids: Arc<Ids>,
     pool: Arc<Pool>,
+    spare_buffers: Vec<Vec<u8>>,
     is_closing: bool,
     /// The first loss of a tensor whose send could not report it, for `close` to report.
     undelivered: Option<Error>,

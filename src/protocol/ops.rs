@@ -16,6 +16,7 @@ pub(crate) struct Outcome {
     pub goods: Goods,
 }
 
+/// The large kinds are boxed, since every small message moves one of these several times.
 #[derive(Default)]
 pub(crate) enum Goods {
     #[default]
@@ -24,9 +25,9 @@ pub(crate) enum Goods {
     /// A tensor that has come, and the receive's own, into which it has yet to be copied.
     Pair(Tensor, Tensor),
     /// A set that nothing was received into.
-    Set(TensorSet),
+    Set(Box<TensorSet>),
     /// Tensors that were received into, some of which may be in quarantine.
-    Sink(Vec<SmolStr>, Payload),
+    Sink(Vec<SmolStr>, Box<Payload>),
     Version(Box<Lease>),
 }
 
@@ -60,7 +61,7 @@ impl From<Option<Tensor>> for Goods {
 
 impl From<Option<TensorSet>> for Goods {
     fn from(set: Option<TensorSet>) -> Self {
-        set.map_or(Self::None, Self::Set)
+        set.map_or(Self::None, |set| Self::Set(set.into()))
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
     ring::{Admission, Ring},
     transfer,
 };
-use crate::{Error, Rank, Tensor, TensorInfo, limits, tensor::Payload};
+use crate::{Error, OperationKind, Rank, Tensor, TensorInfo, Waiting, limits, tensor::Payload};
 
 pub(super) struct Outbox {
     peer: Rank,
@@ -28,14 +28,14 @@ pub(super) struct Outbox {
     /// Made at the first request. Most peers never send one.
     seen_requests: Option<Ring>,
     /// Sends whose offers have yet to be taken, by number.
-    offered: BTreeMap<u64, (Option<u64>, OpId)>,
+    offered: BTreeMap<u64, (OwnedKey, OpId)>,
 }
 
-pub(super) struct Send {
+pub(super) struct Send<T = Tensor> {
     pub op: OpId,
     /// Counts this node's sends.
     pub number: u64,
-    pub tensor: Tensor,
+    pub tensor: T,
 }
 
 pub(super) fn is_small(info: &TensorInfo) -> bool {
@@ -73,36 +73,42 @@ impl Outbox {
         !self.waiting.is_empty()
     }
 
+    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
+        let keys = self.waiting.keys().chain(self.offered.values().map(|(key, _)| key));
+        keys.map(|key| Waiting::new(OperationKind::Send, [self.peer]).under(&key.name, key.step))
+    }
+
     pub fn send(
         &mut self,
         key: OwnedKey,
-        send: Send,
+        send: Send<&Tensor>,
         cx: &mut Common,
         wire: Option<&mut dyn Wire>,
     ) {
         let is_requested = self.requests.first(&key).is_some();
         let is_next = self.waiting.first(&key).is_none();
-        if is_requested || (is_next && self.can_afford(&key, &send)) {
+        if is_requested || (is_next && self.can_afford(&key, send.tensor)) {
             // Saying now where a large tensor lies spares its receiver the round trip of a pull.
             let peer = self.peer;
             self.dispatch(key, send, cx, |payload, cx| {
                 Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire?))
             });
         } else {
-            self.order.insert(send.number, key.clone());
-            self.waiting.insert(key, send.number, send);
+            let Send { op, number, tensor } = send;
+            self.order.insert(number, key.clone());
+            self.waiting.insert(key, number, Send { op, number, tensor: tensor.clone() });
             self.announce(cx);
         }
     }
 
-    fn can_afford(&self, key: &OwnedKey, send: &Send) -> bool {
-        cost(key, send.tensor.info()) as isize <= self.credit
+    fn can_afford(&self, key: &OwnedKey, tensor: &Tensor) -> bool {
+        cost(key, tensor.info()) as isize <= self.credit
     }
 
     fn dispatch(
         &mut self,
         key: OwnedKey,
-        Send { op, number, tensor }: Send,
+        Send { op, number, tensor }: Send<&Tensor>,
         cx: &mut Common,
         describe: impl FnOnce(&Payload, &mut Common) -> Option<Descriptor>,
     ) {
@@ -117,20 +123,24 @@ impl Outbox {
             link.holds_tensors = true;
             return cx.ops.finish(op, Ok(()));
         }
-        let payload = Payload::source(vec![tensor]);
+        let payload = Payload::source(vec![tensor.clone()]);
         let descriptor = describe(&payload, cx).unwrap_or_default();
         let id = TransferId::Tensor { sender: cx.me, number };
         cx.transfers.hold(id, payload);
-        cx.transfers.add_reader(id, self.peer, !descriptor.is_empty());
-        self.offered.insert(number, (key.step, op));
+        cx.transfers.add_reader(
+            id,
+            self.peer,
+            if descriptor.is_empty() { 0 } else { info.byte_len() },
+        );
+        self.offered.insert(number, (key.clone(), op));
         cx.links.push(self.peer, &Frame::Offer { key, info, number, descriptor });
     }
 
     /// Sends the first waiting tensor of `key`, and says whether there was one.
     fn release(&mut self, key: &OwnedKey, cx: &mut Common) -> bool {
-        let Some((number, send)) = self.waiting.pop(key) else { return false };
+        let Some((number, Send { op, tensor, .. })) = self.waiting.pop(key) else { return false };
         self.order.remove(&number);
-        self.dispatch(key.clone(), send, cx, |_, _| None);
+        self.dispatch(key.clone(), Send { op, number, tensor: &tensor }, cx, |_, _| None);
         true
     }
 
@@ -146,7 +156,7 @@ impl Outbox {
         let credit = self.credit.checked_add_unsigned(credit);
         self.credit = credit.filter(|&c| c <= limits::CREDIT as isize).ok_or("too much credit")?;
         while let Some(key) = self.order.values().next().cloned()
-            && self.waiting.first(&key).is_some_and(|(_, send)| self.can_afford(&key, send))
+            && self.waiting.first(&key).is_some_and(|(_, send)| self.can_afford(&key, &send.tensor))
         {
             self.release(&key, cx);
         }
@@ -163,6 +173,7 @@ impl Outbox {
         // Answering a request twice would part with a tensor that nobody has asked for.
         if self.seen_requests.get_or_insert_default().admit(id) != Admission::Fresh {
             tracing::debug!(peer = self.peer, id, "dropped a repeated request");
+            cx.links.open(self.peer).duplicate_requests += 1;
             return Ok(());
         }
         if self.release(&key, cx) {
@@ -202,8 +213,8 @@ impl Outbox {
             self.order.remove(&number);
             fail(send.op, error(key.step), cx);
         }
-        for (_, (step, op)) in self.offered.extract_if(.., |_, (step, _)| scope.contains(*step)) {
-            fail(op, error(step), cx);
+        for (_, (key, op)) in self.offered.extract_if(.., |_, (key, _)| scope.contains(key.step)) {
+            fail(op, error(key.step), cx);
         }
         self.requests.extract(scope);
         self.announce(cx);

@@ -6,18 +6,7 @@
 use std::time::Duration;
 
 use super::{Refusal, Route, Wire, header::Kind, link::Timing, load::Load};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Health {
-    /// Nothing has come this way yet.
-    Unheard,
-    Up,
-    Doubted,
-    /// Its rail has reported an error, or the peer answers only elsewhere.
-    Failed,
-    /// Its rail will never reach the peer again.
-    Dead,
-}
+use crate::Health;
 
 pub(super) struct Path {
     pub route: Route,

@@ -5,12 +5,8 @@
 
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
-use super::{
-    RailCard, Roster, Route, Wire,
-    header::Kind,
-    path::{Health, Path},
-};
-use crate::{Provider, Rank};
+use super::{RailCard, Roster, Route, Wire, header::Kind, path::Path};
+use crate::{Health, Provider, Rank};
 
 /// Once the peer has been reached, a pair that has not answered for this long is given up, unless
 /// neither of its rails has another use.

@@ -12,7 +12,7 @@ use super::{
     transfer::Notice,
 };
 use crate::{
-    Error, Rank, Result, Tensor, limits,
+    Error, OperationKind, Rank, Result, Tensor, Waiting, limits,
     tensor::{Payload, Window},
 };
 
@@ -59,7 +59,7 @@ fn open(id: TransferId, peer: Rank, payload: Payload, is_sink: bool, cx: &mut Co
         cx.transfers.fetch(peer, (id, all), Descriptor::new(), &mut cx.links);
     } else {
         cx.transfers.hold(id, payload);
-        cx.transfers.add_reader(id, peer, false);
+        cx.transfers.add_reader(id, peer, 0);
     }
 }
 
@@ -71,6 +71,10 @@ impl Regions {
         self.count += 1;
         self.regions.insert(self.count, Region { window, batches: 0, revoker: None });
         Ok(self.count)
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
+        self.started.values().map(|batch| Waiting::new(OperationKind::Pages, [batch.owner]))
     }
 
     pub fn window(&self, region: u64) -> &Window {

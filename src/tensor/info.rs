@@ -12,7 +12,7 @@ use crate::{Error, Result, limits};
 pub(super) type Dims<T> = SmallVec<[T; 4]>;
 
 /// A tensor's element type and shape.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "(DType, Dims<usize>, u8)")]
 pub struct TensorInfo {
     dtype: DType,
@@ -38,7 +38,7 @@ impl hash::Hash for Tag {
 impl TensorInfo {
     pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         Error::check_limit(shape.len(), limits::DIMENSIONS, "dimensions in a tensor")?;
-        let info = Self { dtype, shape: shape.into(), tag: Tag(0) };
+        let info = Self { dtype, shape: Dims::from_slice(shape), tag: Tag(0) };
         // Empty dimensions count as one, since strides are products of the others.
         let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size.max(1)));
         if bits.is_none_or(|bits| isize::try_from(bits).is_err()) {
@@ -87,6 +87,13 @@ impl TryFrom<(DType, Dims<usize>, u8)> for TensorInfo {
 
     fn try_from((dtype, shape, tag): (DType, Dims<usize>, u8)) -> Result<Self> {
         Ok(Self { tag: Tag(tag), ..Self::new(dtype, &shape)? })
+    }
+}
+
+/// A derived one would push the dimensions one by one.
+impl Clone for TensorInfo {
+    fn clone(&self) -> Self {
+        Self { shape: Dims::from_slice(&self.shape), ..*self }
     }
 }
 

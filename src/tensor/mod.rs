@@ -38,7 +38,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Tensor {
     buffer: Arc<Buffer>,
-    layout: Layout,
+    /// Behind a pointer, since a tensor is moved many times on the path of a small message.
+    layout: Arc<Layout>,
 }
 
 impl Tensor {
@@ -76,7 +77,7 @@ impl Tensor {
         if needed != given {
             return Err(Error::Invalid(format!("{info} takes {needed} bytes, not {given}")));
         }
-        Ok(Self { buffer: Arc::new(buffer), layout: Layout::contiguous(info, 0) })
+        Ok(Self { buffer: Arc::new(buffer), layout: Layout::contiguous(info, 0).into() })
     }
 
     /// The element type and shape.
@@ -98,7 +99,7 @@ impl Tensor {
     /// [`TensorInfo::tag`] unless it brings a tensor to fill. Views have none.
     #[must_use]
     pub fn with_tag(mut self, tag: u8) -> Self {
-        self.layout.info.tag.0 = tag;
+        Arc::make_mut(&mut self.layout).info.tag.0 = tag;
         self
     }
 

@@ -20,7 +20,7 @@ impl Tensor {
         if info.byte_len() != range.len() {
             return Err(Error::Invalid(format!("{self:?} and {info} differ in size")));
         }
-        Ok(Self { layout: Layout::contiguous(info, range.start), ..self })
+        Ok(Self { layout: Layout::contiguous(info, range.start).into(), ..self })
     }
 
     /// The tensor with dimensions `a` and `b` swapped.
@@ -67,6 +67,9 @@ impl Tensor {
 
     fn relaid(self, shape: &[usize], strides: &[isize], start: usize) -> Result<Self> {
         let info = TensorInfo::new(self.dtype(), shape)?;
-        Ok(Self { layout: Layout::strided(info, strides, start, self.buffer.len())?, ..self })
+        Ok(Self {
+            layout: Layout::strided(info, strides, start, self.buffer.len())?.into(),
+            ..self
+        })
     }
 }

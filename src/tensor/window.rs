@@ -41,7 +41,7 @@ impl Window {
             Self::check_page(range, self.len(), "the tensor")?;
             let info = TensorInfo::new(DType::U8, &[range.len()])?;
             let layout = Layout::contiguous(info, self.tensor.layout.start + range.start);
-            Ok(Tensor { buffer: self.tensor.buffer.clone(), layout })
+            Ok(Tensor { buffer: self.tensor.buffer.clone(), layout: layout.into() })
         };
         Ok(Payload::of_window(ranges.iter().map(view).collect::<Result<_>>()?, is_sink))
     }

@@ -18,7 +18,7 @@ use super::{
     frame::{BroadcastId, Frame, TransferId, Verdict, Violation},
     transfer::Notice,
 };
-use crate::{Error, Loss, Rank, Result, TensorSet, digest::digest, limits};
+use crate::{Error, Loss, OperationKind, Rank, Result, TensorSet, Waiting, digest::digest, limits};
 use receiver::Receiver;
 use root::Root;
 
@@ -189,6 +189,19 @@ impl Broadcasts {
         }
         self.update(id, cx, |_, _| ());
         Ok(())
+    }
+
+    pub fn waits(&self, cx: &Common) -> impl Iterator<Item = Waiting> {
+        self.running.iter().map(|(&id, (_, role))| {
+            let peers = match role {
+                Role::Root(root) => root.unreported.clone(),
+                Role::Receiver(receiver) if !receiver.has_plan() => [receiver.root].into(),
+                Role::Receiver(Receiver { root, .. }) => {
+                    cx.transfers.partners(TransferId::Broadcast { id, root: *root })
+                }
+            };
+            Waiting::new(OperationKind::Broadcast, peers)
+        })
     }
 
     fn is_future(&self, id: BroadcastId) -> bool {

@@ -105,7 +105,7 @@ impl Receiver {
         };
         if let Some(error) = self.failure.take() {
             let payload = cx.transfers.discard(id, &mut cx.links);
-            let goods = payload.map(|payload| Goods::Sink(std::mem::take(names), payload));
+            let goods = payload.map(|payload| Goods::Sink(std::mem::take(names), payload.into()));
             return Some(Outcome::failed(error, goods.unwrap_or_default()));
         }
         if !cx.transfers.is_whole(id) {
@@ -115,7 +115,7 @@ impl Receiver {
             cx.links.push(self.root, &Frame::Report { id: self.id, verdict: Verdict::Received });
         }
         let payload = cx.transfers.take_if_quiet(id)?;
-        Some(Outcome::ok(Goods::Sink(std::mem::take(names), payload)))
+        Some(Outcome::ok(Goods::Sink(std::mem::take(names), payload.into())))
     }
 }
 

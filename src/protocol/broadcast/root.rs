@@ -18,7 +18,7 @@ pub(super) struct Root {
     transfer: TransferId,
     dependants: BTreeMap<Rank, Vec<Rank>>,
     tensors: Option<TensorSet>,
-    unreported: BTreeSet<Rank>,
+    pub unreported: BTreeSet<Rank>,
     failures: Vec<(Rank, Error)>,
     is_aborted: bool,
 }

@@ -47,7 +47,7 @@ impl Engine {
     fn handle_frame(&mut self, peer: Rank, frame: Frame, tail: &[u8]) -> Result<(), Violation> {
         // Each frame must find the consequences of the ones before it.
         self.react();
-        if self.cx.links.check(peer).is_err() {
+        if self.cx.links.open(peer).lost.is_some() {
             return Ok(());
         }
         let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
@@ -109,7 +109,9 @@ impl Engine {
                 cx.transfers.handle_bytes(peer, (id, offset), tail, &mut cx.links)?;
             }
             Frame::Refuse { id } => cx.transfers.bypass(id, peer, &mut cx.links),
-            Frame::Done { id, complete } => cx.transfers.handle_done(peer, id, complete),
+            Frame::Done { id, complete } => {
+                cx.transfers.handle_done(peer, id, complete, &mut cx.links)
+            }
 
             Frame::Closing => {
                 let error = Error::PeerLost { peer, cause: Loss::Left };
@@ -142,7 +144,14 @@ impl Engine {
     }
 
     /// Passes what links and transfers have to tell on to the operations above them.
+    #[inline]
     pub(super) fn react(&mut self) {
+        if !self.cx.transfers.notices.is_empty() || !self.cx.links.events.is_empty() {
+            self.dispatch();
+        }
+    }
+
+    fn dispatch(&mut self) {
         loop {
             // Transfers first: one that was whole before its peer was lost has succeeded.
             if let Some((id, notice)) = self.cx.transfers.notices.pop_front() {

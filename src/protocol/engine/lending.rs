@@ -48,6 +48,7 @@ impl Engine {
         if let Some((key, _)) = &notification {
             self.check_keyed(owner, key).and(self.cx.check_open(key.step, owner))?;
         }
+        // Before the window is opened, so that a refused call keeps its tensor.
         let len = tensor.as_ref().map_or(0, Tensor::byte_len);
         local.iter().try_for_each(|range| Window::check_page(range, len, "the tensor"))?;
         let window = Window::open(tensor, !access.is_write)?;
@@ -71,7 +72,7 @@ impl Engine {
     ) {
         let Some((key, tensor)) = notification else { return self.cx.ops.finish(op, Ok(())) };
         match self.cx.check_open(key.step, owner).and(self.cx.links.check_staying(owner)) {
-            Ok(()) => self.enqueue(op, (owner, key), tensor, None),
+            Ok(()) => self.enqueue(op, (owner, key), &tensor, None),
             Err(error) => self.cx.ops.finish(op, error),
         }
     }

@@ -6,6 +6,7 @@ mod events;
 pub(super) mod fuzz;
 mod lending;
 mod membership;
+mod stats;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -89,6 +90,7 @@ impl Engine {
             ended: Default::default(),
             ids,
             pool,
+            spare_buffers: Vec::new(),
             is_closing: false,
             undelivered: None,
         };
@@ -130,7 +132,7 @@ impl Engine {
         self.cx.links.check_staying(peer)?;
         self.cx.ops.check_room()?;
         let op = self.cx.ops.start();
-        self.enqueue(op, (peer, key), tensor.clone(), Some(wire));
+        self.enqueue(op, (peer, key), tensor, Some(wire));
         Ok(op.into())
     }
 
@@ -138,7 +140,7 @@ impl Engine {
         &mut self,
         op: OpId,
         (peer, key): (Rank, OwnedKey),
-        tensor: Tensor,
+        tensor: &Tensor,
         wire: Option<&mut dyn Wire>,
     ) {
         self.sends += 1;
@@ -155,18 +157,23 @@ impl Engine {
     ) -> Result<Handle> {
         self.check_keyed(peer, &key)?;
         into.as_mut().map_or(Ok(()), Tensor::check_writable)?;
-        let request = Request { peer, key, into: into.as_ref().map(|into| into.info().clone()) };
+        let expected = || into.as_ref().map(|into| into.info().clone());
+        let named = id.map(|id| (id, Request { peer, key: key.clone(), into: expected() }));
         let handle = |op| Handle { op, sender: Some(peer), request: id };
-        if let Some(op) = id.map_or(Ok(None), |id| self.requests.join(id, &request))? {
+        if let Some((id, request)) = &named
+            && let Some(op) = self.requests.join(*id, request)?
+        {
+            self.cx.links.open(peer).duplicate_requests += 1;
             self.mailboxes.inbox(peer).retry(op, &mut self.cx);
             return Ok(handle(op));
         }
-        self.cx.check_open(request.key.step, peer)?;
+        self.cx.check_open(key.step, peer)?;
         self.cx.ops.check_room()?;
-        self.requests.admit(id.unwrap_or_else(|| self.cx.ids.mint()))?;
+        let admission = self.requests.admit(id.unwrap_or_else(|| self.cx.ids.mint()));
+        admission.inspect_err(|_| self.cx.links.open(peer).duplicate_requests += 1)?;
         let op = self.cx.ops.start();
-        self.mailboxes.inbox(peer).recv(op, request.key.clone(), into.take(), &mut self.cx);
-        if let Some(id) = id {
+        self.mailboxes.inbox(peer).recv(op, key, into.take(), &mut self.cx);
+        if let Some((id, request)) = named {
             self.requests.keep(id, op, request);
         }
         Ok(handle(op))

@@ -16,7 +16,7 @@ mod serve;
 mod sources;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
     sync::Arc,
     time::Duration,
@@ -154,6 +154,17 @@ impl Transfers {
         self.table.contains_key(&id)
     }
 
+    /// The peers that we fetch the transfer from, or wait for to finish reading it.
+    pub fn partners(&self, id: TransferId) -> BTreeSet<Rank> {
+        let transfer = self.table.get(&id).into_iter();
+        transfer.flat_map(|t| t.sources.keys().chain(t.readers.keys())).copied().collect()
+    }
+
+    pub fn quarantined_bytes(&self) -> usize {
+        let buffers = self.quarantine.iter().map(|span| (span.as_ptr(), span.buffer_len()));
+        BTreeSet::from_iter(buffers).iter().map(|(_, len)| len).sum()
+    }
+
     /// Whether we have every byte.
     pub fn is_whole(&self, id: TransferId) -> bool {
         self.table.get(&id).is_some_and(|t| t.have.gaps(&(0..t.payload.len())).next().is_none())
@@ -208,7 +219,7 @@ impl Transfers {
             let (reader, source) = (transfer.readers.remove(&peer), transfer.sources.remove(&peer));
             transfer.stalled.retain(|(reader, _)| *reader != peer);
             if let Some(reader) = reader {
-                pins.extend(transfer.payload.pin().filter(|_| reader.may_be_reading));
+                pins.extend(transfer.payload.pin().filter(|_| reader.granted > 0));
                 self.notify(id, Notice::ReaderDone { peer, complete: false });
             }
             if let Some(source) = source {
@@ -231,8 +242,15 @@ impl Transfers {
     }
 
     /// Answers pulls and starts reads, as far as links and rails allow.
+    #[inline]
     pub fn advance(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
         self.is_refused = false;
+        if !self.untimed.is_empty() || !self.busy.is_empty() {
+            self.advance_lanes(now, links, wire);
+        }
+    }
+
+    fn advance_lanes(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
         for (route, len) in self.untimed.drain(..) {
             links.open(route.peer).paths.get(route).load.finish(len, now);
         }

@@ -26,7 +26,8 @@ const LATENESS: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Reader {
-    pub may_be_reading: bool,
+    /// Bytes that it has been allowed to read in place.
+    pub granted: usize,
 }
 
 /// What remains to be answered of a reader's request.
@@ -49,9 +50,9 @@ pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire)
 
 impl Transfers {
     /// Keeps the transfer for a reader that was offered it, and may read without a pull.
-    pub fn add_reader(&mut self, id: TransferId, peer: Rank, may_be_reading: bool) {
+    pub fn add_reader(&mut self, id: TransferId, peer: Rank, granted: usize) {
         let transfer = self.table.get_mut(&id).expect("offers are of held transfers");
-        transfer.readers.insert(peer, Reader { may_be_reading });
+        transfer.readers.insert(peer, Reader { granted });
     }
 
     /// If we lack the transfer but it `may_come`, the pull waits a little for it.
@@ -95,13 +96,14 @@ impl Transfers {
         });
     }
 
-    pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool) {
+    pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool, links: &mut Links) {
         if let Some(early) = self.early.get_mut(&id) {
             early.retain(|(reader, ..)| *reader != peer);
         }
         let Some(transfer) = self.table.get_mut(&id) else { return };
         transfer.stalled.retain(|(reader, _)| *reader != peer);
-        if transfer.readers.remove(&peer).is_some() {
+        if let Some(reader) = transfer.readers.remove(&peer) {
+            links.open(peer).bytes_served += if complete { reader.granted as u64 } else { 0 };
             self.notify(id, Notice::ReaderDone { peer, complete });
         }
     }
@@ -139,7 +141,7 @@ impl Transfers {
             let link = links.open(peer);
             let granted =
                 (!pull.staged).then(|| grant(pull.id, &transfer.payload, &ready, link, wire));
-            reader.may_be_reading |= granted.flatten().is_some();
+            reader.granted += granted.flatten().map_or(0, |end| end - ready.start);
             pull.range.start =
                 granted.flatten().unwrap_or_else(|| stage(pull.id, &transfer.payload, ready, link));
             if !pull.range.is_empty() {

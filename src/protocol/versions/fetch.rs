@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 
 use super::{Contents, Held, Versions};
 use crate::{
-    Error, Rank,
+    Error, OperationKind, Rank, Waiting,
     protocol::{
         Common, Goods, OpId, Outcome,
         frame::{Frame, Loan, Stripe, TransferId, VersionId, Violation},
@@ -37,6 +37,18 @@ impl Versions {
     /// Whether a version may be lent to us at any moment.
     pub fn is_asking(&self) -> bool {
         !self.asking.is_empty()
+    }
+
+    pub fn waits(&self, cx: &Common) -> impl Iterator<Item = Waiting> {
+        let asking = self.asking.values().map(|asking| {
+            Waiting::new(OperationKind::Fetch, asking.publisher).under(&asking.name, None)
+        });
+        let arriving = self.held.iter().filter_map(|(&id, held)| {
+            let Contents::Arriving { fetchers, .. } = &held.contents else { return None };
+            let sources = cx.transfers.partners(TransferId::Version(id));
+            Some(vec![Waiting::new(OperationKind::Fetch, sources); fetchers.len()])
+        });
+        asking.chain(arriving.flatten())
     }
 
     fn ask(&mut self, number: u64, cx: &mut Common) {

@@ -5,6 +5,7 @@
 
 mod discovery;
 mod locked;
+mod reads;
 mod registry;
 mod route;
 mod slots;
@@ -17,12 +18,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use ofi::{Completion, Domain, Endpoint, Provider, Wait};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+use smallvec::SmallVec;
 
 pub(crate) use self::discovery::{FabricNic, Fabrics};
 use self::{
     locked::{Claim, Unregistered},
+    reads::Pieces,
     registry::Registry,
     route::{Route, Traffic},
     slots::{Slot, Slots},
@@ -48,7 +52,7 @@ const REVIVAL: Duration = Duration::from_millis(200);
 enum Operation {
     Receive(Slot),
     Send(Port, Slot),
-    Read { from: Port, _into: Span, token: u64 },
+    Read(Port, Pieces),
 }
 
 pub(crate) struct FabricRail {
@@ -58,6 +62,8 @@ pub(crate) struct FabricRail {
     slots: Slots,
     registry: Registry,
     routes: Vec<Route>,
+    /// Short reads that wait for the next poll, so that several can share an operation.
+    gathered: HashMap<Port, Pieces>,
     /// Receive buffers that are waiting to be posted again.
     unposted: Vec<Slot>,
     /// Kept between polls for its capacity.
@@ -65,6 +71,8 @@ pub(crate) struct FabricRail {
     last_revived: Instant,
     provider: Provider,
     sizes: Sizes,
+    max_inject: usize,
+    max_pieces: usize,
     _providers_share: Claim,
 }
 
@@ -88,10 +96,14 @@ impl FabricRail {
             slots,
             registry: Registry::new(domain),
             routes: Vec::new(),
+            gathered: HashMap::default(),
             completions: Vec::new(),
             last_revived: Instant::now(),
             provider: nic.provider(),
             sizes,
+            max_pieces: limits.pieces,
+            // Only a socket is certain to deliver what it was given, if it is closed at once.
+            max_inject: if nic.provider() == Provider::Tcp { limits.inject } else { 0 },
             _providers_share: providers_share,
         };
         rail.post_receives()?;
@@ -120,13 +132,13 @@ impl FabricRail {
         match self.operations.remove(key) {
             Some(Operation::Receive(slot)) => self.unposted.push(slot),
             Some(Operation::Send(_, slot)) => self.slots.give_back(slot),
-            Some(Operation::Read { .. }) | None => {}
+            Some(Operation::Read(..)) | None => {}
         }
     }
 
     fn complete(&mut self, done: Completion, on_event: &mut dyn FnMut(Event<'_>)) {
         let key = KeyData::from_ffi(done.token).into();
-        let (port, traffic, token) = match self.operations[key] {
+        let (port, traffic, tokens) = match self.operations[key] {
             Operation::Receive(ref slot) => {
                 match done.result {
                     // SAFETY: the receive is over, and the slot is posted again only after this.
@@ -136,15 +148,15 @@ impl FabricRail {
                 }
                 return self.release(key);
             }
-            Operation::Send(port, _) => (port, Traffic::Send, None),
-            Operation::Read { from, token, .. } => (from, Traffic::Read, Some(token)),
+            Operation::Send(port, _) => (port, Traffic::Send, SmallVec::new()),
+            Operation::Read(port, ref pieces) => (port, Traffic::Read, reads::tokens(pieces)),
         };
         self.route(port).completed(traffic);
         // Otherwise the operation stays in the table, which quarantines its memory.
         if done.result.is_ok() || self.provider.stops_on_failure() {
             self.release(key);
             let event = if done.result.is_ok() { Event::Read } else { Event::ReadStopped };
-            token.map(event).into_iter().for_each(&mut *on_event);
+            tokens.into_iter().map(event).for_each(&mut *on_event);
         }
         if let Err(error) = done.result {
             on_event(Event::Broken(port, self.route(port).fail(error)));
@@ -188,14 +200,19 @@ impl Rail for FabricRail {
 
     /// The provider keeps the address: removing one with operations pending is undefined.
     fn abandon(&mut self, port: Port) {
+        self.gathered.remove(&port);
         self.route(port).abandon();
     }
 
-    /// Never injects. That saves under 3% over tcp, and would hide both a failure and whether the
-    /// message has left.
+    /// A short message is injected, which spares a completion, and over tcp two system calls. That
+    /// hides a failure, which the link finds by itself.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
         let route = &mut self.routes[to.0 as usize];
         route.admit(Traffic::Send, self.endpoint.room())?;
+        if message.len() <= self.max_inject && route.is_idle() {
+            // SAFETY: the peer is this endpoint's.
+            return route.injected(unsafe { self.endpoint.inject(route.peer, message) });
+        }
         let slot = self.slots.take_filled(message).ok_or_else(|| route.refuse_for_now())?;
         let from = self.slots.local(&slot, message.len());
         let key = self.operations.insert(Operation::Send(to, slot));
@@ -211,30 +228,21 @@ impl Rail for FabricRail {
     }
 
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
-        if into.is_borrowed() {
-            return Err(Refusal::Unsuitable);
-        }
-        let region = self.registry.region(into.block()).ok_or(Refusal::Unsuitable)?;
-        let route = &mut self.routes[from.0 as usize];
-        route.admit(Traffic::Read, self.endpoint.room())?;
-        let source = ofi::Remote { key: source.key, address: source.address };
-        let local = region.local(into.offset()..into.offset() + into.len());
-        let key = self.operations.insert(Operation::Read { from, _into: into.clone(), token });
-        // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
-        // keeps the span until the read is over, and so its block stays registered.
-        let answer = unsafe { self.endpoint.read(route.peer, source, local, key.data().as_ffi()) };
-        route.posted(Traffic::Read, answer).inspect_err(|_| self.release(key))
+        self.start_read(from, source, into, token)
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        self.post_gathered(on_event);
         let mut completions = mem::take(&mut self.completions);
+        // Not as each receive completes, where it would delay the answer.
+        let posted = self.post_receives();
         let polled = self.endpoint.poll(&mut completions);
         for done in completions.drain(..) {
             self.complete(done, on_event);
         }
         self.completions = completions;
         // These errors name no peer. If they matter, heartbeats will find the ones affected.
-        if let Err(error) = polled.and(self.post_receives()) {
+        if let Err(error) = polled.and(posted) {
             tracing::warn!(%error, provider = %self.provider, "the endpoint reported an error");
         }
         self.registry.close_retired();
@@ -245,8 +253,12 @@ impl Rail for FabricRail {
     }
 
     fn rest(&mut self) -> Rest<'_> {
+        // An error will come again at the next poll, which reports it.
+        _ = self.post_receives();
         let needs_polling = |route: &Route| route.needs_polling(self.provider);
-        let must_poll = !self.unposted.is_empty() || self.routes.iter().any(needs_polling);
+        let must_poll = !self.unposted.is_empty()
+            || !self.gathered.is_empty()
+            || self.routes.iter().any(needs_polling);
         match self.endpoint.prepare_to_wait() {
             Wait::Ready => Rest::NotYet,
             Wait::Readable(fd) if !must_poll => Rest::Until(fd),

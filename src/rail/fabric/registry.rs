@@ -30,6 +30,11 @@ impl Registry {
         entry.as_ref().map(|locked| &locked.region)
     }
 
+    /// As [`Self::region`], for a block that it has found.
+    pub fn registered(&self, block: &Block) -> &Region {
+        &self.blocks[&block.id()].as_ref().expect("the block is registered").region
+    }
+
     pub fn close_retired(&mut self) {
         while let Some(id) = self.retired.pop() {
             self.blocks.remove(&id);

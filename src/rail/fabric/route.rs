@@ -79,15 +79,24 @@ impl Route {
         (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
     }
 
+    /// Whether no send is queued, behind which an injected one would wait unseen.
+    pub fn is_idle(&self) -> bool {
+        self.pending(Traffic::Send) == 0
+    }
+
     /// Takes note of the provider's answer to a post.
     pub fn posted(
         &mut self,
         traffic: Traffic,
         answer: Result<(), CallError>,
     ) -> Result<(), Refusal> {
+        self.injected(answer).map(|()| self.pending[traffic as usize] += 1)
+    }
+
+    /// The same, for a post that will have no completion.
+    pub fn injected(&mut self, answer: Result<(), CallError>) -> Result<(), Refusal> {
         match answer {
             Ok(()) => {
-                self.pending[traffic as usize] += 1;
                 self.stall = None;
                 Ok(())
             }

@@ -98,6 +98,10 @@ impl Board {
 impl Board {
     /// The last open piece of the newest read, which is the one the reader would reach last.
     pub fn opening(&self) -> Option<Opening> {
+        // Every idle poll comes this far. Relaxed: the tickets are loaded again.
+        if self.tickets.iter().fold(0, |open, ticket| open | ticket.load(Relaxed)) as Pieces == 0 {
+            return None;
+        }
         // Acquire: pairs with `post`.
         let tickets = self.tickets.iter().map(|ticket| ticket.load(Acquire)).zip(0..);
         let (ticket, slot) = tickets.filter(|&(ticket, _)| ticket as Pieces != 0).max()?;

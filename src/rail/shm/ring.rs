@@ -118,6 +118,10 @@ impl Reader {
         inbox: &mut [u8; MAX_MESSAGE],
         mut deliver: impl FnMut(&[u8]),
     ) -> Result<usize, Corrupt> {
+        // A new record is two cache misses, for the position and the bytes. This overlaps them.
+        let (next, _) = ring.locate(self.position, 1);
+        // SAFETY: as in `copy_out`, and the value is not used.
+        unsafe { next.read_volatile() };
         // Acquire: pairs with `push`.
         let written = ring.written.load(Ordering::Acquire);
         let unread = written.wrapping_sub(self.position);

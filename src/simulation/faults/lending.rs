@@ -131,7 +131,7 @@ impl World {
             }
             (Task::Withdraw, Goods::Set(set)) => {
                 // Another lease may share them. If none does, a reader would see this.
-                for (_, mut tensor) in set {
+                for (_, mut tensor) in *set {
                     _ = tensor.as_bytes_mut().map(|bytes| bytes.fill(0xff));
                 }
             }

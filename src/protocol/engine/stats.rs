@@ -1,0 +1,54 @@
+//! Gathers a snapshot from every layer.
+
+use super::Engine;
+use crate::{
+    Health, PathStats, PeerStats, Rank, Stats,
+    protocol::{link::Link, path::Path},
+};
+
+impl Engine {
+    pub fn stats(&self) -> Stats {
+        let links = self.cx.links.by_peer();
+        let mut peers = Vec::from_iter(links.map(|(peer, link)| self.peer_stats(peer, link)));
+        peers.sort_by_key(|peer| peer.rank);
+        let mailboxes = self.mailboxes.0.values();
+        let keyed = mailboxes.flat_map(|(inbox, outbox)| inbox.waits().chain(outbox.waits()));
+        let waiting = keyed
+            .chain(self.broadcasts.waits(&self.cx))
+            .chain(self.regions.waits())
+            .chain(self.versions.waits(&self.cx));
+        let quarantined_bytes = self.cx.transfers.quarantined_bytes() as u64;
+        Stats { peers, waiting: waiting.collect(), quarantined_bytes }
+    }
+
+    fn peer_stats(&self, rank: Rank, link: &Link) -> PeerStats {
+        let paths = Vec::from_iter(link.paths.tried.iter().map(|path| self.path_stats(path)));
+        let best = paths.iter().map(|path| path.health).min();
+        let inbox = self.mailboxes.0.get(&rank).map(|(inbox, _)| inbox);
+        PeerStats {
+            rank,
+            health: best.filter(|_| link.lost.is_none()).unwrap_or(Health::Dead),
+            loss: link.lost.clone(),
+            bytes_sent: link.bytes_served + paths.iter().map(|path| path.bytes_sent).sum::<u64>(),
+            bytes_received: paths.iter().map(|path| path.bytes_received + path.bytes_read).sum(),
+            resent_messages: link.outgoing.resent,
+            duplicate_messages: link.incoming.duplicates,
+            duplicate_requests: link.duplicate_requests,
+            unreceived_tensors: inbox.map_or(0, |inbox| inbox.unreceived() as u64),
+            paths,
+        }
+    }
+
+    fn path_stats(&self, path: &Path) -> PathStats {
+        PathStats {
+            rail: path.route.ours.into(),
+            far_end: self.roster().far_end(path.route).into(),
+            health: path.health(),
+            bytes_sent: path.counts.sent,
+            bytes_received: path.counts.received,
+            bytes_read: path.counts.read,
+            retried_reads: path.counts.retried_reads,
+            failures: path.counts.failures,
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Posts reads. Where the provider can, short ones that follow another share an operation: over
+//! tcp each operation costs four system calls, which is more than copying 32 KiB does.
+
+use std::mem;
+
+use slotmap::Key;
+use smallvec::{SmallVec, smallvec};
+
+use super::{FabricRail, Operation, route::Traffic};
+use crate::{
+    memory::Span,
+    rail::{Event, Port, Refusal, Remote},
+};
+
+pub(super) struct Piece {
+    source: Remote,
+    into: Span,
+    token: u64,
+}
+
+pub(super) type Pieces = SmallVec<[Piece; 4]>;
+
+pub(super) fn tokens(pieces: &Pieces) -> SmallVec<[u64; 4]> {
+    pieces.iter().map(|piece| piece.token).collect()
+}
+
+impl FabricRail {
+    pub(super) fn start_read(
+        &mut self,
+        port: Port,
+        source: Remote,
+        into: &Span,
+        token: u64,
+    ) -> Result<(), Refusal> {
+        if into.is_borrowed() || self.registry.region(into.block()).is_none() {
+            return Err(Refusal::Unsuitable);
+        }
+        let piece = Piece { source, into: into.clone(), token };
+        let can_share = self.max_pieces > 1 && into.len() <= self.sizes.chunk / self.max_pieces;
+        if !can_share || self.route(port).pending(Traffic::Read) == 0 {
+            return self.post_read(port, &mut smallvec![piece]);
+        }
+        let mut pieces = self.gathered.remove(&port).unwrap_or_default();
+        let room =
+            if pieces.len() < self.max_pieces { Ok(()) } else { self.post_read(port, &mut pieces) };
+        pieces.extend(room.is_ok().then_some(piece));
+        self.gathered.insert(port, pieces);
+        room
+    }
+
+    /// A piece waits only behind a pending read. With none, the connection must have gone.
+    pub(super) fn post_gathered(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        if self.gathered.is_empty() {
+            return;
+        }
+        let mut gathered = mem::take(&mut self.gathered);
+        gathered.retain(|&port, pieces| {
+            if self.post_read(port, pieces).is_err() && self.route(port).pending(Traffic::Read) == 0
+            {
+                tokens(&mem::take(pieces))
+                    .into_iter()
+                    .map(Event::ReadStopped)
+                    .for_each(&mut *on_event);
+            }
+            !pieces.is_empty()
+        });
+        self.gathered = gathered;
+    }
+
+    /// Takes the pieces, unless it fails.
+    fn post_read(&mut self, port: Port, pieces: &mut Pieces) -> Result<(), Refusal> {
+        let route = &mut self.routes[port.0 as usize];
+        route.admit(Traffic::Read, self.endpoint.room())?;
+        let parts = pieces.iter().map(|Piece { source: Remote { key, address }, into, .. }| {
+            let (region, start) = (self.registry.registered(into.block()), into.offset());
+            (ofi::Remote { key: *key, address: *address }, region.local(start..start + into.len()))
+        });
+        let posted = self.operations.try_insert_with_key(|key| {
+            // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
+            // keeps the spans until the read is over, and so their blocks stay registered.
+            let answer = unsafe { self.endpoint.read(route.peer, parts, key.data().as_ffi()) };
+            route.posted(Traffic::Read, answer).map(|()| Operation::Read(port, Pieces::new()))
+        })?;
+        self.operations[posted] = Operation::Read(port, mem::take(pieces));
+        Ok(())
+    }
+}
