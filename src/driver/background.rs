@@ -3,6 +3,7 @@
 use std::{os::unix::net::UnixDatagram, task::Waker, time::Duration};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use smallvec::SmallVec;
 use topology::CpuList;
 
 use super::{Driver, wake_finished};
@@ -68,7 +69,8 @@ impl Driver {
                 continue;
             }
             let rails = descriptors.iter().map(|descriptor| PollFd::new(descriptor, PollFlags::IN));
-            let mut all: Vec<_> = rails.chain([PollFd::new(bell, PollFlags::IN)]).collect();
+            let mut all: SmallVec<[_; 8]> =
+                rails.chain([PollFd::new(bell, PollFlags::IN)]).collect();
             // An interruption only makes the next turn early.
             _ = rustix::event::poll(&mut all, Timespec::try_from(sleep).ok().as_ref());
             if all.last().is_some_and(|bell| !bell.revents().is_empty()) {
