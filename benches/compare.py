@@ -140,7 +140,10 @@ def chart(results: Results, path: Path) -> None:
         for over, axes in zip(OURS, pair, strict=True):
             contestants = [OURS[over], *PEERS[over], *([BARE] if over == "tcp" else [])]
             for figure in reversed(results.ranked(contestants, workload)):
-                spread = [[figure.median - min(figure.values)], [max(figure.values) - figure.median]]
+                spread = [
+                    [figure.median - min(figure.values)],
+                    [max(figure.values) - figure.median],
+                ]
                 colour = "#d9480f" if figure.contestant == OURS[over] else "#adb5bd"
                 bar = axes.barh(figure.name, figure.median, xerr=spread, color=colour)
                 axes.bar_label(bar, [short(figure.median)], padding=3)

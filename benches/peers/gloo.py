@@ -6,10 +6,9 @@ Start one per rank, with RANK, WORLD_SIZE and GLOO_SOCKET_IFNAME set.
 import os
 import sys
 
+import bench
 import torch
 import torch.distributed as dist
-
-import bench
 
 
 class Gloo:

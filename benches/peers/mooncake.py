@@ -12,7 +12,7 @@ import bench
 
 # This file would otherwise hide the package of the same name.
 sys.path.append(sys.path.pop(0))
-from mooncake.engine import TransferEngine  # noqa: E402
+from mooncake.engine import TransferEngine
 
 
 def check(status: int) -> None:
@@ -50,7 +50,9 @@ class Mooncake:
         sources = [self.base + source for source, _ in offsets]
         targets = [self.remote_base + target for _, target in offsets]
         sizes = [size] * len(offsets)
-        return lambda: check(self.engine.batch_transfer_sync_write(self.other, sources, targets, sizes))
+        return lambda: check(
+            self.engine.batch_transfer_sync_write(self.other, sources, targets, sizes)
+        )
 
 
 def main(rank: int, pipe: Connection) -> None:

@@ -10,9 +10,8 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
-import nixl_cu12 as nixl
-
 import bench
+import nixl_cu12 as nixl
 
 
 class Nixl:
@@ -52,7 +51,9 @@ class Nixl:
 
     def request(self, size: int, offsets: bench.Offsets) -> object:
         sources = self.nixl.get_xfer_descs([(self.base + s, size, 0) for s, _ in offsets], "DRAM")
-        targets = self.nixl.get_xfer_descs([(self.remote_base + t, size, 0) for _, t in offsets], "DRAM")
+        targets = self.nixl.get_xfer_descs(
+            [(self.remote_base + t, size, 0) for _, t in offsets], "DRAM"
+        )
         return self.nixl.initialize_xfer("WRITE", sources, targets, self.other, b"written")
 
     def prepare(self, name: str, size: int, offsets: bench.Offsets) -> bench.Round:
