@@ -58,6 +58,8 @@ pub(super) struct Link {
     /// Whether the rails have yet to hear of the loss.
     is_newly_lost: bool,
     pub is_peer_closing: bool,
+    /// Nothing may follow that: the peer would answer our probes, but acknowledge no more.
+    has_said_bye: bool,
     stamp: u64,
     me: Rank,
 
@@ -85,6 +87,7 @@ impl Link {
             lost: None,
             is_newly_lost: false,
             is_peer_closing: false,
+            has_said_bye: false,
             stamp: roster.stamp(roster.me, peer),
             me: roster.me,
             outgoing: Outgoing::default(),
@@ -100,8 +103,9 @@ impl Link {
     }
 
     pub fn push(&mut self, frame: &Frame, tail: impl FnOnce(&mut Vec<u8>)) {
-        if self.lost.is_none() {
+        if self.lost.is_none() && !self.has_said_bye {
             self.outgoing.push(frame, tail);
+            self.has_said_bye = matches!(frame, Frame::Bye);
         }
     }
 
@@ -175,7 +179,7 @@ impl Link {
         self.since_probe += elapsed;
         if self.since_probe >= timing.patience {
             self.since_probe = Duration::ZERO;
-            self.paths.probe(wire);
+            self.paths.probe(timing.verdict, wire);
         }
         let rival = self.paths.up().next().map(|_| self.silence);
         self.paths.tried.iter_mut().for_each(|path| path.tick(elapsed, timing, rival));

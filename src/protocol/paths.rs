@@ -62,12 +62,19 @@ impl Paths {
             carrier: None,
             latest: 0,
         };
-        paths.try_more();
+        paths.try_more(Partnered::default());
         paths
     }
 
-    fn partnered(&self) -> Partnered {
-        let working = |path: &&Path| !matches!(path.health(), Health::Unheard | Health::Dead);
+    /// The rails that have a partner. With no path up, one that has been down for `verdict` does
+    /// not count: each end may have lost another rail, which leaves only a pair that is untried.
+    fn partnered(&self, verdict: Duration) -> Partnered {
+        let is_any_up = self.up().next().is_some();
+        let working = |path: &&Path| match path.health() {
+            Health::Up => true,
+            Health::Doubted | Health::Failed => is_any_up || path.steady < verdict,
+            Health::Unheard | Health::Dead => false,
+        };
         self.tried
             .iter()
             .filter(working)
@@ -76,8 +83,7 @@ impl Paths {
     }
 
     /// Probes one more partner for each rail that has none, preferring partners that have none.
-    fn try_more(&mut self) {
-        let mut partnered = self.partnered();
+    fn try_more(&mut self, mut partnered: Partnered) {
         for needed in [2, 1] {
             self.untried.retain(|&(route, max_chunk)| {
                 let is_useful = partnered.lacks(route) >= needed;
@@ -93,8 +99,8 @@ impl Paths {
     }
 
     /// Probes again wherever an answer is missing, and tries more pairs.
-    pub fn probe(&mut self, wire: &mut impl Wire) {
-        let partnered = self.partnered();
+    pub fn probe(&mut self, verdict: Duration, wire: &mut impl Wire) {
+        let partnered = self.partnered(verdict);
         for path in &mut self.tried {
             match path.health() {
                 Health::Up | Health::Dead => {}
@@ -107,7 +113,7 @@ impl Paths {
                 }
             }
         }
-        self.try_more();
+        self.try_more(partnered);
     }
 
     /// The path of a message that came by `route`.
@@ -218,7 +224,7 @@ mod tests {
     fn only_rails_without_a_partner_try_more() {
         let mut paths = paths(&[""; 3], &[""; 3]);
         paths.heard(Route { peer: 1, ours: 0, theirs: 0 }).unwrap().hear(1);
-        paths.try_more();
+        paths.try_more(paths.partnered(Duration::MAX));
         assert_eq!(tried(&paths), [(0, 0), (1, 1), (1, 2), (2, 1), (2, 2)]);
     }
 }

@@ -73,6 +73,10 @@ impl Transfers {
                 return;
             }
             if !in_place().all(is_stuck) {
+                // One of these may be stuck too, on a path that seems to work.
+                for read in self.reads.values_mut().filter(|read| read.id == id) {
+                    read.condemned.get_or_insert_default();
+                }
                 return self.draining.push(id);
             }
             if transfer.payload.move_from_quarantine(&self.pool).is_err() {
