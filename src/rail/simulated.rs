@@ -1,75 +1,243 @@
 //! An in-memory rail that is as unkind as EFA may be, by the throw of a seeded die.
 //!
-//! Messages hold 8 KiB and arrive in any order, reads land in any order and late, any call may be
-//! refused as busy, and some memory cannot be registered. A rail that is dropped vanishes without
-//! a word. EFA's 4 bytes of completion data need no stand-in, since rails are given none at all.
+//! Messages hold 8 KiB, and arrive in any order or not at all. Reads land in any order, and one
+//! that has failed may land long after. Queues are short, any call may be refused as busy, some
+//! memory cannot be registered, and a key outlives its use. EFA's 4 bytes of completion data need
+//! no stand-in, since rails are given none at all.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
 use crate::memory::{Memory, Span};
 
-const SIZES: Sizes = Sizes { message: 8 << 10, chunk: 256 << 10 };
+const MESSAGE: usize = 8 << 10;
+/// What is on its way arrives within this many polls, unless the way is cut.
+const MAX_DELAY: u8 = 3;
 
-/// What all the rails of one simulation share.
+/// What all the rails of one simulation share. Their addresses count up from 0.
 #[derive(Clone)]
 pub(crate) struct Network(Arc<Mutex<State>>);
 
 struct State {
-    die: fastrand::Rng,
+    die: Rng,
+    /// The longest read.
+    chunk: usize,
+    /// How many messages, and how many reads, a rail can have on their way to one peer.
+    queue: usize,
+    /// The chance that a call is refused for no reason.
+    busy: f32,
+    /// The chance that a message or read fails on a way that is open.
+    loss: f32,
+    /// The chance that a failed read is not stopped.
+    straying: f32,
+    /// Whether a rail ever learns that a peer's is gone.
+    tells_of_death: bool,
+    /// The reader and the holder of each read that has strayed since they were last taken.
+    strayed: Vec<(usize, usize)>,
     /// By address. A rail that has been dropped has none.
     endpoints: Vec<Option<Endpoint>>,
 }
 
 #[derive(Default)]
 struct Endpoint {
-    inbox: Vec<Vec<u8>>,
-    /// By key. Like a real one, a key outlives its use.
+    inbox: Vec<Message>,
+    /// By key. None is ever closed, so a late read finds whatever the memory holds by then.
     regions: Vec<Arc<Memory>>,
-    /// Each block's key, if it could be registered.
-    keys: HashMap<u64, Option<u64>>,
+    /// By address, whether the way from there to here is cut.
+    is_cut_from: Vec<bool>,
+}
+
+struct Message {
+    from: usize,
+    bytes: Vec<u8>,
+    delay: u8,
+}
+
+struct Read {
+    from: usize,
+    source: Remote,
+    into: Span,
+    token: u64,
+    delay: u8,
 }
 
 pub(crate) struct SimulatedRail {
     network: Network,
     address: usize,
-    reads: Vec<(Port, Remote, Span, u64)>,
+    reads: Vec<Read>,
+    /// Reads that have failed, and can land for as long as the rail lives.
+    strays: Vec<Read>,
+    /// Ports whose messages have failed since the last poll.
+    broken: Vec<Port>,
 }
 
 impl Network {
+    /// A network that has yet to lose anything.
     pub fn new(seed: u64) -> Self {
+        let mut die = Rng::with_seed(seed);
         Self(Arc::new(Mutex::new(State {
-            die: fastrand::Rng::with_seed(seed),
+            chunk: 16 << die.u8(10..15),
+            queue: 8 << die.u8(..5),
+            busy: die.f32() / 3.0,
+            loss: 0.0,
+            straying: die.choice([0.0, 0.5]).unwrap(),
+            tells_of_death: die.bool(),
+            strayed: Vec::new(),
             endpoints: Vec::new(),
+            die,
         })))
     }
 
     pub fn rail(&self) -> SimulatedRail {
         let endpoints = &mut self.0.lock().endpoints;
         endpoints.push(Some(Endpoint::default()));
-        SimulatedRail { network: self.clone(), address: endpoints.len() - 1, reads: Vec::new() }
+        let (address, (reads, strays, broken)) = (endpoints.len() - 1, Default::default());
+        SimulatedRail { network: self.clone(), address, reads, strays, broken }
+    }
+
+    pub fn set_loss(&self, chance: f32) {
+        self.0.lock().loss = chance;
+    }
+
+    /// Cuts the ways from one address to another that `is_cut` names, and mends the rest.
+    pub fn set_cuts(&self, is_cut: impl Fn(usize, usize) -> bool) {
+        let endpoints = &mut self.0.lock().endpoints;
+        let addresses = 0..endpoints.len();
+        for (to, endpoint) in endpoints.iter_mut().enumerate() {
+            if let Some(endpoint) = endpoint {
+                endpoint.is_cut_from = addresses.clone().map(|from| is_cut(from, to)).collect();
+            }
+        }
+    }
+
+    /// The addresses at both ends of each read that has strayed since the last call.
+    pub fn take_strayed(&self) -> Vec<(usize, usize)> {
+        std::mem::take(&mut self.0.lock().strayed)
     }
 }
 
 impl State {
-    fn admit(&mut self) -> Result<(), Refusal> {
-        if self.die.u8(..5) == 0 { Err(Refusal::Busy) } else { Ok(()) }
+    fn throw(&mut self, chance: f32) -> bool {
+        self.die.f32() < chance
     }
 
+    fn endpoint(&mut self, address: usize) -> &mut Endpoint {
+        self.endpoints[address].as_mut().expect("its rail is alive")
+    }
+
+    fn is_open(&self, from: usize, to: usize) -> bool {
+        self.endpoints[to].as_ref().is_some_and(|to| to.is_cut_from.get(from) != Some(&true))
+    }
+
+    fn is_open_both_ways(&self, a: usize, b: usize) -> bool {
+        self.is_open(a, b) && self.is_open(b, a)
+    }
+
+    /// Decides whether a call is accepted, with `queued` of its kind already on their way.
+    fn admit(&mut self, from: usize, to: usize, queued: usize) -> Result<(), Refusal> {
+        if queued >= self.queue || self.throw(self.busy) {
+            Err(Refusal::Busy)
+        } else if !self.is_open(from, to) && self.throw(0.2) {
+            Err(Refusal::Broken("there is no way".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Returns the span's key. Which memory is refused goes by its length, which replays.
     fn register(&mut self, address: usize, span: &Span) -> Option<u64> {
-        let Endpoint { regions, keys, .. } = self.endpoints[address].as_mut()?;
-        *keys.entry(span.block().id().0).or_insert_with(|| {
-            regions.push(span.block().memory().clone());
-            (self.die.u8(..8) > 0).then_some(regions.len() as u64 - 1)
-        })
+        if Rng::with_seed((span.buffer_len() + address) as u64).u8(..8) == 0 {
+            return None;
+        }
+        let (regions, memory) = (&mut self.endpoint(address).regions, span.block().memory());
+        let known = regions.iter().rposition(|region| Arc::ptr_eq(region, memory));
+        Some(known.unwrap_or_else(|| {
+            regions.push(memory.clone());
+            regions.len() - 1
+        }) as u64)
+    }
+
+    /// Copies the first `len` bytes of a read whose holder is alive.
+    fn land(&mut self, Read { from, source, into, .. }: &Read, len: usize) {
+        let memory = &self.endpoint(*from).regions[source.key as usize];
+        let start = source.address as usize;
+        assert!(start + into.len() <= memory.len(), "a read leaves its region");
+        // SAFETY: the source is within memory that the region keeps mapped, and the caller of
+        // `read` lets us write the span for as long as we hold it.
+        unsafe { memory.as_ptr().add(start).copy_to(into.as_ptr(), len) };
+    }
+
+    fn land_in_part(&mut self, read: &Read, reader: usize) {
+        if self.is_open_both_ways(reader, read.from) {
+            let len = self.die.usize(..=read.into.len());
+            self.land(read, len);
+        }
+    }
+}
+
+/// Counts down each item's delay, and takes out those that are due, in any order.
+fn take_due<T>(items: &mut Vec<T>, delay: fn(&mut T) -> &mut u8, die: &mut Rng) -> Vec<T> {
+    let is_due = |item: &mut T| delay(item).checked_sub(1).map(|n| *delay(item) = n).is_none();
+    let mut due = Vec::from_iter(items.extract_if(.., is_due));
+    die.shuffle(&mut due);
+    due
+}
+
+impl SimulatedRail {
+    fn deliver_messages(&self, state: &mut State, on_event: &mut dyn FnMut(Event<'_>)) {
+        let mut inbox = std::mem::take(&mut state.endpoint(self.address).inbox);
+        for message in take_due(&mut inbox, |message| &mut message.delay, &mut state.die) {
+            if state.is_open(message.from, self.address) {
+                on_event(Event::Message(&message.bytes));
+            } else if state.throw(0.9) {
+                inbox.push(message);
+            }
+        }
+        state.endpoint(self.address).inbox = inbox;
+    }
+
+    fn finish_reads(&mut self, state: &mut State, on_event: &mut dyn FnMut(Event<'_>)) {
+        for read in take_due(&mut self.reads, |read| &mut read.delay, &mut state.die) {
+            let (is_open, token) = (state.is_open_both_ways(self.address, read.from), read.token);
+            if is_open && !state.throw(state.loss) {
+                state.land(&read, read.into.len());
+                drop(read);
+                on_event(Event::Read(token));
+            } else if !is_open && state.throw(0.9) {
+                self.reads.push(read);
+            } else if state.throw(state.straying) {
+                if state.throw(0.8) {
+                    on_event(Event::Broken(Port(read.from as u32), "a read has failed".into()));
+                }
+                state.strayed.push((self.address, read.from));
+                self.strays.push(read);
+            } else {
+                state.land_in_part(&read, self.address);
+                drop(read);
+                on_event(Event::ReadStopped(token));
+            }
+        }
+    }
+
+    fn report_failures(&mut self, state: &State, on_event: &mut dyn FnMut(Event<'_>)) {
+        for port in self.broken.drain(..) {
+            let peer = port.0 as usize;
+            if state.tells_of_death && state.endpoints[peer].is_none() {
+                self.strays.extend(self.reads.extract_if(.., |read| read.from == peer));
+                on_event(Event::Dead(port, "it has exited".into()));
+            } else {
+                on_event(Event::Broken(port, "a message was lost".into()));
+            }
+        }
     }
 }
 
 impl Rail for SimulatedRail {
     fn sizes(&self) -> Sizes {
-        SIZES
+        Sizes { message: MESSAGE, chunk: self.network.0.lock().chunk }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -80,12 +248,16 @@ impl Rail for SimulatedRail {
         Ok(Port(u32::from_le_bytes(address.try_into().map_err(|_| "a bad address")?)))
     }
 
-    fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
-        assert!(message.len() <= SIZES.message);
-        let mut state = self.network.0.lock();
-        state.admit()?;
-        if let Some(endpoint) = &mut state.endpoints[to.0 as usize] {
-            endpoint.inbox.push(message.into());
+    fn send(&mut self, port: Port, message: &[u8]) -> Result<(), Refusal> {
+        assert!(message.len() <= MESSAGE);
+        let (state, from, to) = (&mut *self.network.0.lock(), self.address, port.0 as usize);
+        let inbox = state.endpoints[to].iter().flat_map(|endpoint| &endpoint.inbox);
+        state.admit(from, to, inbox.filter(|message| message.from == from).count())?;
+        let delay = state.die.u8(..MAX_DELAY);
+        if state.endpoints[to].is_some() && !state.throw(state.loss) {
+            state.endpoint(to).inbox.push(Message { from, bytes: message.into(), delay });
+        } else if state.throw(0.3) {
+            self.broken.push(port);
         }
         Ok(())
     }
@@ -95,32 +267,26 @@ impl Rail for SimulatedRail {
         Some(Remote { key, address: span.offset() as u64 })
     }
 
-    fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
-        assert!(into.len() <= SIZES.chunk);
-        let mut state = self.network.0.lock();
+    fn read(&mut self, port: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        let (state, from) = (&mut *self.network.0.lock(), port.0 as usize);
+        assert!(into.len() <= state.chunk);
         state.register(self.address, into).ok_or(Refusal::Unsuitable)?;
-        state.admit().map(|()| self.reads.push((from, source, into.clone(), token)))
+        let queued = self.reads.iter().filter(|read| read.from == from).count();
+        state.admit(self.address, from, queued)?;
+        let delay = state.die.u8(..MAX_DELAY);
+        self.reads.push(Read { from, source, into: into.clone(), token, delay });
+        Ok(())
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
-        let state = &mut *self.network.0.lock();
-        let inbox = &mut state.endpoints[self.address].as_mut().expect("we are alive").inbox;
-        for _ in 0..state.die.usize(..=inbox.len()) {
-            on_event(Event::Message(&inbox.swap_remove(state.die.usize(..inbox.len()))));
+        let network = self.network.clone();
+        let state = &mut *network.0.lock();
+        self.report_failures(state, on_event);
+        if let Some(stray) = state.die.choice(&self.strays).filter(|_| state.throw(0.3)) {
+            state.land_in_part(stray, self.address);
         }
-        for _ in 0..state.die.usize(..=self.reads.len()) {
-            let index = state.die.usize(..self.reads.len());
-            let (from, source, into, token) = &self.reads[index];
-            let Some(holder) = &state.endpoints[from.0 as usize] else { continue };
-            let (memory, start) = (&holder.regions[source.key as usize], source.address as usize);
-            assert!(start + into.len() <= memory.len(), "a read leaves its region");
-            // SAFETY: the source is within memory that the region keeps mapped, and the caller of
-            // `read` lets us write the span.
-            unsafe { memory.as_ptr().add(start).copy_to(into.as_ptr(), into.len()) };
-            let token = *token;
-            self.reads.swap_remove(index);
-            on_event(Event::Read(token));
-        }
+        self.finish_reads(state, on_event);
+        self.deliver_messages(state, on_event);
     }
 
     fn is_sending(&self, _: Port) -> bool {
@@ -132,6 +298,7 @@ impl Rail for SimulatedRail {
     }
 }
 
+/// It vanishes without a word, though what it has sent still arrives.
 impl Drop for SimulatedRail {
     fn drop(&mut self) {
         self.network.0.lock().endpoints[self.address] = None;

@@ -3,6 +3,7 @@
 #[path = "../bin/railcast/conformance/mod.rs"]
 mod conformance;
 mod faults;
+mod scale;
 
 use std::time::Duration;
 
@@ -10,16 +11,20 @@ use crate::{
     Node, Provider, RailReport, Rank, Report, bootstrap,
     driver::Parts,
     memory::{Pool, PoolOptions},
-    protocol::{Member, Roster},
+    protocol::{Member, RailCard, Roster},
     rail::{Rail, simulated::Network},
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
+fn cards(rails: &[Box<dyn Rail>]) -> Vec<RailCard> {
+    let report = RailReport { provider: Provider::Efa, nic: None, ip: None };
+    rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect()
+}
+
 /// What each rank of a job would have after its join. Ranks have one to three rails.
 fn join(seed: u64, size: u32) -> Vec<Parts> {
-    let (network, report) =
-        (Network::new(seed), RailReport { provider: Provider::Efa, nic: None, ip: None });
+    let network = Network::new(seed);
     let open = |rank| {
         (0..=(seed + u64::from(rank)) % 3).map(|_| Box::new(network.rail()) as Box<dyn Rail>)
     };
@@ -28,7 +33,7 @@ fn join(seed: u64, size: u32) -> Vec<Parts> {
         incarnation: fastrand::Rng::with_seed(seed << 32 | u64::from(rank)).u64(..),
         host: u64::from(rank) / (1 + seed % 4),
         neighbourhood: rank.into(),
-        rails: rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect(),
+        rails: cards(rails),
         peer_timeout: PEER_TIMEOUT,
         ..Member::default()
     };

@@ -1,0 +1,131 @@
+//! Who could reach whom, and so which errors the storm accounts for.
+//!
+//! That cuts both ways. A peer that cannot be heard must be reported in time, and one that was
+//! out of reach only briefly, or only on some rails, must never be.
+
+use std::{ops::Range, time::Duration};
+
+use super::{
+    process::{Pending, Pid, Process},
+    world::{MAX_PROCESSES, World},
+};
+use crate::{Error, Loss, Rank, simulation::PEER_TIMEOUT};
+
+/// An outage up to this long must be survived. The rest of the timeout is for the heartbeat that
+/// was due before it, and for finding the way again.
+const SURVIVABLE: Duration = Duration::from_secs(6);
+const LONGEST_WAIT: Duration = PEER_TIMEOUT.saturating_add(Duration::from_secs(2));
+
+#[derive(Default)]
+pub struct Contact {
+    /// By pid.
+    lives: Vec<Life>,
+    /// For each pair, how long they have been apart, less what they have since made up for. Once
+    /// past what is survivable, it stays there.
+    outages: [[Duration; MAX_PROCESSES]; MAX_PROCESSES],
+}
+
+struct Life {
+    rank: Rank,
+    addresses: Range<usize>,
+    /// Killed, closing or closed.
+    is_departed: bool,
+    /// Whether a read of its own has failed and not been stopped.
+    has_strays: bool,
+}
+
+impl Contact {
+    pub fn processes(&self) -> usize {
+        self.lives.len()
+    }
+
+    pub fn note_start(&mut self, rank: Rank, addresses: Range<usize>) {
+        self.lives.push(Life { rank, addresses, is_departed: false, has_strays: false });
+    }
+
+    pub fn note_departure(&mut self, pid: Pid) {
+        self.lives[pid].is_departed = true;
+    }
+
+    pub fn is_departed(&self, pid: Pid) -> bool {
+        self.lives[pid].is_departed
+    }
+
+    fn owner(&self, address: usize) -> Pid {
+        self.lives.partition_point(|life| life.addresses.end <= address)
+    }
+
+    fn set_outage(&mut self, a: Pid, b: Pid, outage: Duration) {
+        (self.outages[a][b], self.outages[b][a]) = (outage, outage);
+    }
+
+    /// Whether `process` has had cause to give up on a process of `rank`, or that on it.
+    pub fn may_have_lost(&self, process: &Process, rank: Rank) -> bool {
+        let is_estranged =
+            |pid: Pid| self.is_departed(pid) || self.outages[process.pid][pid] > SURVIVABLE;
+        (0..self.lives.len()).any(|pid| self.lives[pid].rank == rank && is_estranged(pid))
+    }
+}
+
+impl World {
+    /// Whether `from` is running, and has a way to `to`: or with `and_back`, a way there and back.
+    fn reaches(&self, from: Pid, to: Pid, and_back: bool) -> bool {
+        let (ours, theirs) = (&self.contact.lives[from], &self.contact.lives[to]);
+        let is_sending = |process: &Process| {
+            process.pid == from && process.knows(theirs.rank) == to && !self.storm.is_frozen(from)
+        };
+        let is_open = |a, b| !(self.storm.is_cut(a, b) || (and_back && self.storm.is_cut(b, a)));
+        self.processes[ours.rank as usize].as_ref().is_some_and(is_sending)
+            && ours.addresses.clone().any(|a| theirs.addresses.clone().any(|b| is_open(a, b)))
+    }
+
+    pub fn time_outages(&mut self, elapsed: Duration) {
+        for (a, b) in (0..self.contact.processes()).flat_map(|a| (0..a).map(move |b| (a, b))) {
+            let outage = self.contact.outages[a][b];
+            if outage <= SURVIVABLE {
+                let is_apart = !(self.reaches(a, b, true) && self.reaches(b, a, true));
+                let outage =
+                    if is_apart { outage + elapsed } else { outage.saturating_sub(elapsed / 2) };
+                self.contact.set_outage(a, b, outage);
+            }
+        }
+    }
+
+    pub fn note_strays(&mut self) {
+        for (reader, holder) in self.network.take_strayed() {
+            let (reader, holder) = (self.contact.owner(reader), self.contact.owner(holder));
+            self.contact.lives[reader].has_strays = true;
+            // Pages cannot move out of a stray's way, so their reader gives up on the holder.
+            if !self.regions.is_empty() {
+                self.contact.set_outage(reader, holder, Duration::MAX);
+            }
+        }
+    }
+
+    /// No operation waits on a lost peer.
+    pub fn time_wait(&self, process: &Process, pending: &mut Pending, elapsed: Duration) {
+        let Pending { needs: Some(peer), unheard, task, .. } = pending else { return };
+        let is_heard = self.reaches(process.knows(*peer), process.pid, false);
+        *unheard = if is_heard { Duration::ZERO } else { *unheard + elapsed };
+        assert!(*unheard <= LONGEST_WAIT, "rank {} waits on rank {peer}: {task:?}", process.rank);
+    }
+
+    /// Whether `process` may have had to put memory in quarantine.
+    pub fn may_have_quarantine(&self, process: &Process) -> bool {
+        self.contact.lives[process.pid].has_strays
+            || (0..self.size()).any(|rank| self.contact.may_have_lost(process, rank))
+    }
+
+    /// Whether the storm accounts for an error that any operation can have.
+    pub fn explains(&self, process: &Process, error: &Error) -> bool {
+        let is_closing = self.contact.is_departed(process.pid);
+        match error {
+            Error::Closed => is_closing,
+            Error::PeerLost { cause: Loss::Protocol(_), .. } => false,
+            Error::PeerLost { peer, .. } => self.contact.may_have_lost(process, *peer),
+            // A process that has taken a lost one's rank knows nothing of its work.
+            Error::PeerFailed { peer, .. } => self.latest(*peer) != *peer as Pid,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! One simulated process: the production engine on its rails, and what its caller holds.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{keyed::Receive, memory::Pattern};
+use crate::{
+    Rank, Tensor,
+    driver::Rails,
+    memory::Pool,
+    protocol::{Engine, Handle, Ids, Lease, Members, Roster},
+    rail::Rail,
+};
+
+/// Numbers a world's processes, since several may have one rank in turn. It is also the low byte
+/// of the incarnation, so a roster tells which process a rank is taken for.
+pub type Pid = usize;
+
+pub struct Process {
+    pub pid: Pid,
+    pub rank: Rank,
+    pub rails: Rails,
+    pub engine: Engine,
+    pub ids: Arc<Ids>,
+    pub pool: Arc<Pool>,
+    /// Each buffer refers to its pool. This many references are not buffers'.
+    pool_owners: usize,
+    /// The processes that started the job, if this is one of them.
+    pub founders: Option<Members>,
+    /// Whether its caller has dropped the node, and so makes no more calls.
+    pub is_dropped: bool,
+
+    pub pending: Vec<Pending>,
+    pub receives: Vec<Receive>,
+    pub broadcasts: usize,
+    pub leases: Vec<Lease>,
+    pub region: Option<u64>,
+}
+
+/// An operation that its caller waits for.
+pub struct Pending {
+    pub handle: Handle,
+    pub task: Task,
+    /// The one peer without which it cannot go on.
+    pub needs: Option<Rank>,
+    /// How long it has waited for that peer with no way of hearing from it.
+    pub unheard: Duration,
+}
+
+#[derive(Debug)]
+pub enum Task {
+    Send(Pattern, Tensor),
+    /// By its place in `receives`.
+    Receive(usize),
+    Broadcast(usize),
+    Fetch(u64),
+    Withdraw,
+    /// With the elements that it reads.
+    ReadPage(std::ops::Range<usize>),
+    WritePage,
+    Revoke,
+    Close,
+}
+
+impl Process {
+    pub fn start(roster: Roster, rails: Vec<Box<dyn Rail>>, pool: Arc<Pool>) -> Self {
+        let (rank, roster, ids) = (roster.me, Arc::new(roster), Arc::<Ids>::default());
+        let pid = pid_of(&roster, rank);
+        let everyone = Members::new(&roster, roster.iter().map(|(rank, _)| rank)).unwrap();
+        let engine = Engine::new(roster.clone(), pool.clone(), ids.clone());
+        Self {
+            pid,
+            rank,
+            rails: Rails::new(roster, rails),
+            engine,
+            ids,
+            pool_owners: Arc::strong_count(&pool),
+            pool,
+            founders: (pid == rank as Pid).then_some(everyone),
+            is_dropped: false,
+            pending: Vec::new(),
+            receives: Vec::new(),
+            broadcasts: 0,
+            leases: Vec::new(),
+            region: None,
+        }
+    }
+
+    /// The process that this one takes to have `rank`.
+    pub fn knows(&self, rank: Rank) -> Pid {
+        pid_of(self.engine.roster(), rank)
+    }
+
+    pub fn wait_for(&mut self, handle: Handle, task: Task, needs: Option<Rank>) {
+        self.pending.push(Pending { handle, task, needs, unheard: Duration::ZERO });
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.pending.iter().map(|pending| &pending.task)
+    }
+
+    /// How many of its pool's buffers are in use.
+    pub fn buffers(&self) -> usize {
+        Arc::strong_count(&self.pool) - self.pool_owners
+    }
+}
+
+pub fn pid_of(roster: &Roster, rank: Rank) -> Pid {
+    (roster.member(rank).incarnation as u8).into()
+}
