@@ -4,7 +4,12 @@
 
 mod command;
 
-use std::{fs::File, net::Ipv4Addr};
+use std::{
+    fs::{self, File},
+    net::Ipv4Addr,
+    thread,
+    time::Duration,
+};
 
 use command::{Process, railcast, run, tree::Tree, wait_until};
 use railcast::{Config, Node};
@@ -33,6 +38,7 @@ impl HeldCast {
         port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
         let addr = port.local_addr().unwrap().to_string();
         let job = format!("cast src {dest} --world-size 4 --addr {addr} --token test");
+        let (job, stale) = (job + " --peer-timeout 3", dir.staging());
         let ranks = [0, 1, 2]
             .map(|rank| Process::start(&mut railcast(dir, &format!("{job} --rank {rank}"))));
 
@@ -42,6 +48,7 @@ impl HeldCast {
             ("world_size", "4"),
             ("addr", &addr),
             ("token", "test"),
+            ("peer_timeout", "3"),
             ("provider", &provider),
         ];
         let config = settings
@@ -56,7 +63,8 @@ impl HeldCast {
             node.broadcast(0, None).await.unwrap();
             node
         });
-        wait_until("every rank has a staging directory", || dir.staging().len() == 3);
+        let made = || dir.staging().iter().filter(|path| !stale.contains(path)).count();
+        wait_until("every rank has a staging directory", || made() == 3);
         Self { ranks, hold: Hold { node, runtime } }
     }
 }
@@ -121,6 +129,40 @@ fn a_killed_root_fails_the_others() {
     }
     assert!(!dir.join("out").exists());
     assert_eq!(dir.staging().len(), 1);
+}
+
+#[test]
+fn a_frozen_rank_is_given_up_on_and_cleans_up_when_it_wakes() {
+    let dir = source();
+    let HeldCast { ranks: [root, frozen, survivor], hold } = HeldCast::start(&dir, "out/{rank}");
+    frozen.signal(Signal::STOP);
+    frozen.wait_until_frozen();
+    hold.release();
+    survivor.wait().succeeded();
+    root.wait().exited(1, &["did not reach ranks 1, 3\n"]);
+    frozen.signal(Signal::CONT);
+    frozen.wait().exited(1, &["rank 0"]);
+    assert_eq!(dir.snapshot("out/2"), dir.snapshot("src"));
+    assert!(!dir.join("out/1").exists() && dir.staging().is_empty());
+}
+
+#[test]
+fn casts_that_are_killed_at_any_moment_pile_up_no_files() {
+    let dir = source();
+    for seed in 0..4 {
+        let HeldCast { ranks, hold } = HeldCast::start(&dir, "out-{rank}");
+        assert_eq!(dir.staging().len(), 3);
+        hold.release();
+        thread::sleep(Duration::from_millis(fastrand::Rng::with_seed(seed).u64(..60)));
+        ranks.iter().for_each(|rank| rank.signal(Signal::KILL));
+        drop(ranks);
+        for copy in ["out-0", "out-1", "out-2"].into_iter().filter(|copy| dir.join(copy).exists()) {
+            assert_eq!(dir.snapshot(copy), dir.snapshot("src"));
+            fs::remove_dir_all(dir.join(copy)).unwrap();
+        }
+    }
+    run(&mut railcast(&dir, "cast src/first first")).succeeded();
+    assert_eq!(fs::read_dir(&*dir).unwrap().count(), ["src", "first"].len());
 }
 
 #[test]

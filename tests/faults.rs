@@ -11,8 +11,11 @@ use anyhow::{Result, bail, ensure};
 use railcast::{
     Access, DType, Error, Failed, Loss, Node, Pages, Rank, RegionHandle, Tensor, TensorSet,
 };
-use ranks::{Job, die_or_freeze, peer_timeout, round, scaled, signal_self};
-use rustix::process::{Pid, Signal, kill_process};
+use ranks::{
+    Job, die_or_freeze, die_or_freeze_soon, fate, longest_wait, peer_timeout, round, scaled,
+    signal_self, trials,
+};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
 const MIB: usize = 1 << 20;
 
@@ -54,7 +57,7 @@ fn a_peer_lost_with_our_queue_full_fails_every_operation_on_it_and_no_other() {
                 for send in sends.drain(128..) {
                     assert_lost(send.await, 1);
                 }
-                assert!(since.elapsed() < peer_timeout() + Duration::from_secs(2));
+                assert!(since.elapsed() < longest_wait());
                 assert_lost(receive.await, 1);
                 assert_lost(broadcast.await, 1);
                 assert_lost(node.send(1, "new", &small).timeout(Duration::ZERO).await, 1);
@@ -387,20 +390,14 @@ fn a_fork_during_a_transfer_harms_neither_side() {
     });
 }
 
-/// `RAILCAST_TEST_TRIALS=200` runs more.
 #[test]
 fn two_ranks_go_on_talking_whenever_the_third_is_lost() {
-    let trials = std::env::var("RAILCAST_TEST_TRIALS").map_or(6, |trials| trials.parse().unwrap());
-    Job::of(3).rounds(trials).victim(|round| Some(round % 3)).run(async |node| {
+    Job::of(3).rounds(trials(6)).victim(|round| Some(round % 3)).run(async |node| {
         let (me, victim) = (node.rank(), round() % 3);
         node.broadcast(0, TensorSet::new()).await?;
         node.broadcast(0, TensorSet::new()).await?;
         if me == victim {
-            let moment = fastrand::Rng::with_seed(round().into()).u64(20_000..80_000);
-            thread::spawn(move || {
-                thread::sleep(Duration::from_micros(moment));
-                die_or_freeze()
-            });
+            die_or_freeze_soon();
             _ = tokio::join!(
                 chatter(&node, (me + 1) % 3, None),
                 chatter(&node, (me + 2) % 3, None)
@@ -423,10 +420,13 @@ async fn chatter(
     peer: Rank,
     enough: Option<&std::cell::Cell<bool>>,
 ) -> Result<(), Error> {
-    for (turn, len) in (0u64..).zip([8, 4 * MIB, 20_000, 300_000].into_iter().cycle()) {
+    for (turn, len) in
+        (0u64..).zip([8, scaled(4 * MIB), 20_000, scaled(300_000)].into_iter().cycle())
+    {
         let has_enough = enough.is_some_and(std::cell::Cell::get);
-        let received = [node.recv(peer, "data"), node.recv(peer, "enough")];
+        let received = ["data", "enough"].map(|key| node.recv(peer, key).timeout(longest_wait()));
         let sent = node.send(peer, "data", &filled(node, turn as u8, len).unwrap());
+        let sent = sent.timeout(longest_wait());
         node.send(peer, "enough", &Tensor::scalar(u8::from(has_enough))).await?;
         let [data, theirs] = received;
         assert!(is_all(&data.await?, turn as u8));
@@ -439,4 +439,71 @@ async fn chatter(
         tokio::task::yield_now().await;
     }
     Ok(())
+}
+
+/// The victim is the root and rank 0, then each relay, then the last of the chain. A frozen one is
+/// woken once the others have given up on it and have reused all the memory that they can.
+#[test]
+fn broadcasts_outlast_the_loss_of_any_rank_at_any_moment() {
+    let killed = |round: u32| round.is_multiple_of(2).then_some(round / 2 % 4);
+    Job::of(4).rounds(trials(8)).victim(killed).run(async |node| {
+        let victim = round() / 2 % 4;
+        let ours = TensorSet::from([("pid", Tensor::scalar(std::process::id()))]);
+        let pid = node.broadcast(victim, ours).await?["pid"].to_vec::<u32>()?[0];
+        if node.rank() == victim {
+            die_or_freeze_soon();
+            // What it is given after waking must be right too.
+            return broadcast_until_a_loss(&node, victim).await.map(drop);
+        }
+        let mut ours = broadcast_until_a_loss(&node, victim).await?;
+        assert_lost(node.recv(victim, "never").timeout(longest_wait()).await, victim);
+        ours.retain_mut(|tensor| tensor.as_bytes_mut().map(|bytes| bytes.fill(0xee)).is_ok());
+        for _ in 0..3 {
+            ours.push(filled(&node, 0xee, scaled(8 * MIB))?);
+        }
+        for peer in (0..4).filter(|&peer| peer != victim && peer != node.rank()) {
+            meet(&node, peer).await?;
+        }
+        let pid = Pid::from_raw(pid as i32).unwrap();
+        while fate() == Signal::STOP && test_kill_process(pid).is_ok() {
+            _ = kill_process(pid, Signal::CONT);
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        ensure!(ours.iter().all(|tensor| is_all(tensor, 0xee)));
+        Ok(())
+    });
+}
+
+/// Returns the tensors that the last two broadcasts have handed back.
+async fn broadcast_until_a_loss(node: &Node, victim: Rank) -> Result<Vec<Tensor>> {
+    const LAST: u8 = 255;
+    let (mut returned, mut is_lost) = (Vec::new(), false);
+    let patience = if node.rank() == victim { Duration::MAX } else { longest_wait() };
+    for turn in (0..100).cycle() {
+        // Receivers bring other bytes, and the root tells them which broadcast is the last.
+        let byte = [100, if is_lost { LAST } else { turn }][usize::from(node.rank() == 0)];
+        let ours = TensorSet::from([("w", filled(node, byte, scaled(8 * MIB))?)]);
+        let (result, set) = match node.broadcast(0, ours).timeout(patience).await {
+            Ok(set) => (Ok(()), Some(set)),
+            Err(Failed { error, returned, .. }) => (Err(error), returned),
+        };
+        returned.drain(..returned.len().saturating_sub(1));
+        returned.extend(set.into_iter().flatten().map(|(_, tensor)| tensor));
+        match result {
+            Ok(()) if is_all(returned.last().unwrap(), turn) => {}
+            Ok(()) if is_all(returned.last().unwrap(), LAST) => break,
+            Ok(()) => bail!("a broadcast has delivered wrong bytes"),
+            Err(Error::Incomplete { failures, .. }) => {
+                let is_named =
+                    matches!(failures[..], [(rank, Error::PeerLost { .. })] if rank == victim);
+                ensure!(is_named || victim == 0, "{failures:?}");
+                if std::mem::replace(&mut is_lost, true) || victim == 0 {
+                    break;
+                }
+            }
+            Err(Error::PeerLost { peer: 0, .. }) if [0, node.rank()].contains(&victim) => break,
+            Err(error) => bail!(error),
+        }
+    }
+    Ok(returned)
 }

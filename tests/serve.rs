@@ -6,13 +6,13 @@ mod command;
 
 use std::net::Ipv4Addr;
 
-use command::{Process, railcast, run, tree::Tree, wait_until};
+use command::{Process, railcast, run, tree::Tree};
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
-/// Takes long enough to be disturbed halfway.
-const LARGE: u64 = 256 << 20;
+/// More than a fetcher takes in ahead of its disk.
+const LARGE: u64 = 64 << 20;
 
 /// A source at `src`, and a port to serve it at.
 struct Site {
@@ -47,8 +47,16 @@ impl Site {
         ["bytes_sent", "bytes_skipped"].map(|field| result[field].clone())
     }
 
-    fn wait_for_staging(&self, fetchers: usize) {
-        wait_until("the fetchers are writing", || self.dir.staging().len() == fetchers);
+    /// Starts a fetcher to `held/out` and then the server, and returns them when the fetcher has
+    /// frozen, at the very start of its writing.
+    fn freeze_a_fetch(&self, options: &str) -> [Process; 2] {
+        self.dir.sparse("src/large", LARGE);
+        self.dir.dir("held");
+        let fetcher = self.start(&format!("fetch held/out {options}"));
+        let _watch = fetcher.signal_on_creation(&self.dir.join("held"), Signal::STOP);
+        let server = self.start(&format!("serve src {options}"));
+        fetcher.wait_until_frozen();
+        [fetcher, server]
     }
 }
 
@@ -88,44 +96,39 @@ fn a_later_fetch_gets_only_what_has_changed() {
 #[test]
 fn a_killed_fetcher_stops_neither_its_batch_nor_the_server() {
     let site = Site::new();
-    site.dir.sparse("src/large", LARGE);
-    let server = site.start("serve src");
-    let [victim, survivor] = ["fetch a", "fetch b"].map(|command| site.start(command));
-    site.wait_for_staging(2);
+    let survivor = site.start("fetch b");
+    let [victim, server] = site.freeze_a_fetch("--peer-timeout 3");
     victim.signal(Signal::KILL);
     victim.wait();
     site.finish(survivor, "b");
     assert_eq!(failures(&server, 2), 1);
-    assert!(!site.dir.join("a").exists());
+    assert!(!site.dir.join("held/out").exists());
 
-    site.fetch("a");
+    assert_eq!(site.dir.staging().len(), 1);
+    site.fetch("held/out");
     assert!(site.dir.staging().is_empty());
 }
 
 #[test]
 fn a_frozen_fetcher_holds_up_no_later_batch() {
     let site = Site::new();
-    site.dir.sparse("src/large", LARGE);
-    let server = site.start("serve src --peer-timeout 1000");
-    let frozen = site.start("fetch a --peer-timeout 1000");
-    site.wait_for_staging(1);
-    frozen.signal(Signal::STOP);
+    let [frozen, server] = site.freeze_a_fetch("--peer-timeout 1000");
     site.finish(site.start("fetch b --peer-timeout 1000"), "b");
-    assert!(!site.dir.join("a").exists());
+    assert!(!site.dir.join("held/out").exists());
     frozen.signal(Signal::CONT);
-    site.finish(frozen, "a");
+    site.finish(frozen, "held/out");
     assert_eq!(failures(&server, 2), 0);
 }
 
 #[test]
 fn a_killed_server_fails_the_fetch_and_leaves_nothing() {
     let site = Site::new();
-    site.dir.sparse("src/large", 4 * LARGE);
-    let [server, fetcher] = ["serve src", "fetch out"].map(|command| site.start(command));
-    site.wait_for_staging(1);
+    let [fetcher, server] = site.freeze_a_fetch("--peer-timeout 3");
     server.signal(Signal::KILL);
+    server.wait();
+    fetcher.signal(Signal::CONT);
     fetcher.wait().exited(1, &["rank 0"]);
-    assert!(!site.dir.join("out").exists() && site.dir.staging().is_empty());
+    assert!(!site.dir.join("held/out").exists() && site.dir.staging().is_empty());
 }
 
 #[test]

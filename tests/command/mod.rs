@@ -7,7 +7,10 @@ pub mod tree;
 use std::{
     env,
     fs::File,
-    os::unix::{fs::FileExt, process::CommandExt},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::{fs::FileExt, process::CommandExt},
+    },
     path::Path,
     process::{Child, Command, Stdio},
     thread,
@@ -15,7 +18,8 @@ use std::{
 };
 
 use rustix::{
-    process::{Pid, Signal, kill_process},
+    fs::inotify::{self, CreateFlags, WatchFlags},
+    process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid},
     thread::{CapabilitySet, remove_capability_from_bounding_set},
 };
 
@@ -84,6 +88,28 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Has the kernel signal the process as soon as something is made in `dir`, so that it gets no
+    /// further however slow the test is. That holds for as long as the result lives.
+    pub fn signal_on_creation(&self, dir: &Path, signal: Signal) -> OwnedFd {
+        const F_SETSIG: i32 = 10;
+        let watch = inotify::init(CreateFlags::CLOEXEC).unwrap();
+        let pid = self.child.id() as i32;
+        for (setting, value) in
+            [(libc::F_SETOWN, pid), (F_SETSIG, signal.as_raw()), (libc::F_SETFL, libc::O_ASYNC)]
+        {
+            // SAFETY: each of these settings takes a number, and the descriptor is open.
+            assert_eq!(unsafe { libc::fcntl(watch.as_raw_fd(), setting, value) }, 0);
+        }
+        inotify::add_watch(&watch, dir, WatchFlags::CREATE | WatchFlags::ONESHOT).unwrap();
+        watch
+    }
+
+    pub fn wait_until_frozen(&self) {
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let is_frozen = || waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap();
+        wait_until("the command is frozen", || is_frozen().is_some());
     }
 
     /// Waits for that many lines of standard output, and returns them.

@@ -45,7 +45,7 @@ impl Job {
         Self { size, rounds: 1, is_elastic: false, victim: |_| None }
     }
 
-    /// Runs that many jobs, one after another. See [`round`].
+    /// Runs that many jobs. See [`round`].
     pub fn rounds(self, rounds: u32) -> Self {
         Self { rounds, ..self }
     }
@@ -67,19 +67,28 @@ impl Job {
             pass();
         }
         let providers = env::var("RAILCAST_PROVIDER").unwrap_or("tcp shm".into());
-        for provider in providers.split_whitespace() {
-            (0..self.rounds).for_each(|round| self.supervise(provider, round));
+        let rounds = |provider| (0..self.rounds).map(move |round| (provider, round));
+        let jobs = Vec::from_iter(providers.split_whitespace().flat_map(rounds));
+        // A job with a victim spends most of its time waiting for the peer timeout.
+        let at_once = if (self.victim)(0).is_some() { scaled(4).max(1) } else { 1 };
+        let (job, test) = (&self, &thread::current());
+        for jobs in jobs.chunks(at_once) {
+            thread::scope(|scope| {
+                for &(provider, round) in jobs {
+                    scope.spawn(move || job.supervise(test.name().unwrap(), provider, round));
+                }
+            });
         }
     }
 
-    fn supervise(&self, provider: &str, round: u32) {
+    fn supervise(&self, test: &str, provider: &str, round: u32) {
         let (_reservation, mut addr) = reserve_port();
         addr.set_ip(env::var("RAILCAST_TEST_IP").map_or(addr.ip(), |ip| ip.parse().unwrap()));
         let start = |rank: Rank| {
             let host = env::var(format!("RAILCAST_TEST_HOST_{rank}")).unwrap_or_default();
             let mut command = Command::new("env");
             command.args(host.split_whitespace()).arg(env::current_exe().unwrap());
-            command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+            command.args([test, "--exact", "--include-ignored", "--nocapture"]);
             command.env("RAILCAST_RANK", rank.to_string()).env(ROUND, round.to_string());
             command.env("RAILCAST_ELASTIC", self.is_elastic.to_string());
             command.env("RAILCAST_WORLD_SIZE", self.size.to_string());
@@ -117,6 +126,16 @@ pub fn peer_timeout() -> Duration {
     Duration::from_secs_f64(env::var("RAILCAST_PEER_TIMEOUT").map_or(2.0, |s| s.parse().unwrap()))
 }
 
+/// How long an operation may wait for a peer that is lost.
+pub fn longest_wait() -> Duration {
+    peer_timeout() + Duration::from_secs(2)
+}
+
+/// How many rounds a test of random faults has. `RAILCAST_TEST_TRIALS=200` runs more.
+pub fn trials(usual: u32) -> u32 {
+    env::var("RAILCAST_TEST_TRIALS").map_or(usual, |trials| trials.parse().unwrap())
+}
+
 /// A size or count, divided by `RAILCAST_TEST_SHRINK` where tests run in an emulator.
 pub fn scaled(size: usize) -> usize {
     size / env::var("RAILCAST_TEST_SHRINK").map_or(1, |divisor| divisor.parse().unwrap())
@@ -143,10 +162,23 @@ pub fn pass() -> ! {
 
 /// Kills this rank in even rounds, and freezes it in odd ones.
 pub fn die_or_freeze() -> ! {
-    signal_self(if round().is_multiple_of(2) { Signal::KILL } else { Signal::STOP });
+    signal_self(fate());
     loop {
         thread::park();
     }
+}
+
+/// The same at a random moment soon, whatever the rank is doing then. A frozen one can be woken.
+pub fn die_or_freeze_soon() {
+    let moment = fastrand::Rng::with_seed(round().into()).u64(20_000..80_000);
+    thread::spawn(move || {
+        thread::sleep(Duration::from_micros(moment));
+        signal_self(fate());
+    });
+}
+
+pub fn fate() -> Signal {
+    if round().is_multiple_of(2) { Signal::KILL } else { Signal::STOP }
 }
 
 pub fn signal_self(signal: Signal) {

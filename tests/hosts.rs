@@ -1,0 +1,90 @@
+//! Jobs for `tests/cluster/namespaces` to run: those that need hosts, or the machine to themselves.
+
+mod ranks;
+
+use std::{
+    collections::VecDeque,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use railcast::{Error, Loss, Node, Tensor, TensorSet};
+use ranks::{Job, longest_wait, peer_timeout};
+
+/// The tensor with that number in a stream. Each element tells both the tensor and its own place.
+fn numbered(number: u64) -> Tensor {
+    let len = [1, 500, 4000, 40_000, 400_000][number as usize % 5];
+    Vec::from_iter((0..len).map(|index| number << 32 | index)).into()
+}
+
+/// Streams tensors both ways between two ranks, until the file `enough` exists.
+async fn stream(node: &Node) -> Result<()> {
+    let peer = 1 - node.rank();
+    let send = async {
+        let mut sends = VecDeque::new();
+        for number in (0..).take_while(|_| !Path::new("enough").exists()) {
+            sends.push_back(node.send(peer, "stream", &numbered(number)));
+            if sends.len() > 10 {
+                sends.pop_front().unwrap().timeout(longest_wait()).await?;
+            }
+        }
+        anyhow::Ok(node.send(peer, "stream", &Tensor::scalar(0u8)).await?)
+    };
+    let receive = async {
+        for number in 0.. {
+            let tensor = node.recv(peer, "stream").timeout(longest_wait()).await?;
+            if tensor.shape().is_empty() {
+                break;
+            }
+            ensure!(tensor == numbered(number), "tensor {number} is not the one that was sent");
+        }
+        Ok(())
+    };
+    tokio::try_join!(send, receive).map(drop)
+}
+
+#[test]
+#[ignore = "./dev test-cluster runs it, and disturbs its network"]
+fn a_stream_arrives_once_and_in_order() {
+    Job::of(2).run(async |node| {
+        stream(&node).await?;
+        if node.rank() == 0 {
+            let more = node.recv(1, "stream").await;
+            ensure!(matches!(more, Err(Error::PeerLost { cause: Loss::Left, .. })), "{more:?}");
+        }
+        Ok(node.close().await?)
+    });
+}
+
+#[test]
+#[ignore = "./dev test-cluster runs it, and cuts its network"]
+fn a_stream_fails_with_its_peer() {
+    Job::of(2).run(async |node| {
+        let error: Error = stream(&node).await.unwrap_err().downcast()?;
+        let is_typed = matches!(error, Error::PeerLost { peer, cause: Loss::Silent(_) | Loss::Disconnected(_), .. }
+            if peer == 1 - node.rank());
+        ensure!(is_typed, "{error:?}");
+        Ok(())
+    });
+}
+
+/// They keep every core busy for longer than the peer timeout, from a new root each time.
+#[test]
+#[ignore = "./dev test-cluster runs it, with the machine to itself"]
+fn sixty_four_ranks_broadcast_and_nobody_is_taken_for_dead() {
+    Job::of(64).run(async |node| {
+        let end = Instant::now() + peer_timeout() + Duration::from_secs(1);
+        for turn in 0u32.. {
+            let (root, weights) = (turn * 23 % 64, Tensor::from(vec![turn; 1 << 20]));
+            let is_last = Tensor::scalar(u8::from(Instant::now() > end));
+            let ours = TensorSet::from([("weights", weights.clone()), ("is last", is_last)]);
+            let got = node.broadcast(root, (node.rank() == root).then_some(ours)).await?;
+            ensure!(got["weights"] == weights);
+            if got["is last"] == Tensor::scalar(1u8) {
+                break;
+            }
+        }
+        Ok(node.close().await?)
+    });
+}
