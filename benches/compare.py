@@ -25,10 +25,11 @@ PEERS = {
 BARE = "ofi-tcp"
 NEWER, NEWER_BARE = "railcast2-tcp", "ofi2-tcp"
 SMALL_PAGES = {"shm": "small-pages-shm", "tcp": "small-pages-tcp"}
+HEAP = {"shm": "heap-shm", "tcp": "heap-tcp"}
 # Each of ours runs next to what it is compared with, as the machine's mood changes by the minute.
 ORDER = [
-    *[SMALL_PAGES["shm"], OURS["shm"], *PEERS["shm"]],
-    *[NEWER_BARE, NEWER, SMALL_PAGES["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
+    *[HEAP["shm"], SMALL_PAGES["shm"], OURS["shm"], *PEERS["shm"]],
+    *[NEWER_BARE, NEWER, HEAP["tcp"], SMALL_PAGES["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
 ]
 NAMES = {
     "railcast": "railcast",
@@ -99,15 +100,19 @@ class Results:
         return self.ranked(contestants, workload)[0]
 
 
-def measure(runs: int, log: Path) -> None:
+def measure(runs: int, log: Path) -> list[str]:
+    """Returns the contestant of each run that failed."""
+    failures = []
     with log.open("w") as out:
         for run in range(1, runs + 1):
             for contestant in ORDER:
                 print(f"run {run} of {runs}: {contestant}", file=sys.stderr)
-                # A peer that fails says so, and its other runs still count.
-                lines = subprocess.run([RUN, contestant], stdout=subprocess.PIPE, check=False)
-                for line in map(json.loads, lines.stdout.splitlines()):
-                    print(json.dumps({"contestant": contestant, **line}), file=out, flush=True)
+                done = subprocess.run([RUN, contestant], stdout=subprocess.PIPE, check=False)
+                failures += [contestant] if done.returncode else []
+                for line in done.stdout.splitlines():
+                    if line.startswith(b"{"):
+                        print(json.dumps({"contestant": contestant} | json.loads(line)), file=out)
+    return failures
 
 
 def row(results: Results, over: str, workload: Workload) -> list[str]:
@@ -118,7 +123,7 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
     best = results.best(PEERS[over], workload)
     cells = [over, workload.title, str(results.best([OURS[over]], workload))]
     cells += [f"{best.name}: {best}", ratio(OURS[over], PEERS[over])]
-    cells += [ratio(SMALL_PAGES[over], PEERS[over])]
+    cells += [ratio(variant[over], PEERS[over]) for variant in (SMALL_PAGES, HEAP)]
     if over == "shm":
         return [*cells, "", "", ""]
     newer = [ratio(NEWER, PEERS[over]), ratio(NEWER, [NEWER_BARE])]
@@ -126,8 +131,8 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
 
 
 def table(results: Results) -> str:
-    head = ["Over", "Workload", "railcast", "Best peer", "To best", "No huge pages", "To bare"]
-    head += ["On 2.6: to best", "to bare"]
+    head = ["Over", "Workload", "railcast", "Best peer", "To best", "No huge pages", "Heap"]
+    head += ["To bare", "On 2.6: to best", "to bare"]
     rows = [head, ["---"] * len(head)]
     rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
@@ -163,13 +168,16 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     log = args.out / "results.jsonl"
+    failures = []
     if args.runs > 0:
-        measure(args.runs, log)
+        failures = measure(args.runs, log)
     results = Results(log)
     (args.out / "table.md").write_text(table(results))
     chart(results, args.out / "chart.svg")
     print(table(results), end="")
     print(f"The table, the chart and every measurement are in {args.out}.", file=sys.stderr)
+    if failures:
+        sys.exit(f"The figures lack these runs, which failed: {', '.join(failures)}")
 
 
 if __name__ == "__main__":

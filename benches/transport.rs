@@ -15,7 +15,7 @@ use anyhow::Result;
 use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, measurement::WallTime};
 use railcast::{Config, Node, Provider, Tensor};
 use tokio::runtime::{Builder, Runtime};
-use workload::{Rounds, Workload};
+use workload::{Memory, Rounds, Workload};
 
 const SIZES: [usize; 9] =
     [8, 512, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 8 << 20, 64 << 20, 256 << 20];
@@ -64,8 +64,10 @@ impl Job {
         group.throughput(Throughput::Bytes((pieces * bytes) as u64));
         group.bench_function(id, |bencher| {
             let rounds = rounds.get_or_insert_with(|| {
-                self.order(async move |node| Rounds::new(node, workload).await?.follow().await);
-                self.runtime.block_on(Rounds::new(&self.node, workload)).unwrap()
+                self.order(async move |node| {
+                    Rounds::new(node, workload, Memory::Pool).await?.follow().await
+                });
+                self.runtime.block_on(Rounds::new(&self.node, workload, Memory::Pool)).unwrap()
             });
             bencher.iter_custom(|count| self.runtime.block_on(time(rounds, count, pause)).unwrap());
         });

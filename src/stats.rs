@@ -112,6 +112,10 @@ pub enum OperationKind {
     Pages,
     /// A fetch of a version.
     Fetch,
+    /// The revocation of a region.
+    Revoke,
+    /// The closing of the node.
+    Close,
 }
 
 impl Waiting {

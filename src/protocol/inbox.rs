@@ -194,6 +194,8 @@ impl Inbox {
         } else {
             let mut copy = cx.spare_buffers.pop().unwrap_or_default();
             bytes.clone_into(&mut copy);
+            // Credit pays for the bytes and their bookkeeping, not for a large buffer.
+            copy.shrink_to(2 * bytes.len().max(128));
             self.place(key, ticket, Held { info, body: Body::Bytes(copy) }, cx);
         }
         Ok(())

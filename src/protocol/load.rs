@@ -21,7 +21,9 @@ pub(super) struct Load {
     done: usize,
     busy: Duration,
     timed_until: Duration,
-    /// How long reads have been in flight with none completing, counted in ticks.
+    /// Whether the rail has been too busy for a read since the last tick.
+    pub was_refused: bool,
+    /// How long reads have been in flight or refused with none completing, counted in ticks.
     stall: Duration,
 }
 
@@ -72,7 +74,8 @@ impl Load {
 
     /// Lets `elapsed` pass, and returns how long the path has been stalled.
     pub fn tick(&mut self, elapsed: Duration) -> Duration {
-        self.stall += if self.reads > 0 { elapsed } else { Duration::ZERO };
+        let has_work = std::mem::take(&mut self.was_refused) || self.reads > 0;
+        self.stall = if has_work { self.stall + elapsed } else { Duration::ZERO };
         self.stall
     }
 }

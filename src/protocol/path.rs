@@ -117,6 +117,7 @@ impl Path {
             Refusal::Busy | Refusal::Unsuitable => {}
             Refusal::Broken(why) => self.fail(Some(why)),
             Refusal::Dead(why) => {
+                tracing::debug!(peer = self.route.peer, "a path is dead: {why}");
                 (self.trouble, self.owed, self.is_newly_failed) = (Some(why), 0, true);
                 self.turn(Health::Dead);
             }

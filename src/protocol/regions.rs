@@ -4,7 +4,7 @@
 //! owner's node pull it. So the owner checks every range and right itself, and revoking a region
 //! has only its own reads to wait for.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use super::{
     Common, Map, OpId, Outcome, OwnedKey,
@@ -74,7 +74,18 @@ impl Regions {
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        self.started.values().map(|batch| Waiting::new(OperationKind::Pages, [batch.owner]))
+        let revoked = self.regions.iter().filter(|(_, region)| region.revoker.is_some());
+        let revocations = revoked.map(|(number, _)| {
+            let initiators = self.serving.iter().filter_map(|(id, region)| match id {
+                TransferId::Pages { initiator, .. } if region == number => Some(*initiator),
+                _ => None,
+            });
+            Waiting::new(OperationKind::Revoke, BTreeSet::from_iter(initiators))
+        });
+        self.started
+            .values()
+            .map(|batch| Waiting::new(OperationKind::Pages, [batch.owner]))
+            .chain(revocations)
     }
 
     pub fn window(&self, region: u64) -> &Window {

@@ -129,18 +129,22 @@ impl Payload {
     /// Replaces each tensor of a sink that something else refers to with a copy. Until this
     /// returns, late reads must bring only bytes that are missing or the same.
     pub fn move_from_quarantine(&mut self, pool: &Arc<Pool>) -> Result<()> {
+        // All or none, since a read that still counts must land in the tensor that we keep.
+        let mut moves = Vec::new();
         for tensor in &mut self.tensors {
             if self.is_sink && !tensor.is_exclusive() {
-                let len = tensor.buffer.len();
-                let copy = pool.alloc(len)?;
-                let hold = tensor.buffer.hold();
-                // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read
-                // changes no byte of the original that we go on to use.
-                unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
-                drop(hold);
-                self.displaced.push(tensor.clone());
-                tensor.buffer = Arc::new(copy);
+                moves.push((pool.alloc(tensor.buffer.len())?, tensor));
             }
+        }
+        for (copy, tensor) in moves {
+            let (len, hold) = (copy.len(), tensor.buffer.hold());
+            copy.prepare_to_fill(0..len);
+            // SAFETY: both buffers are `len` long, and the copy is ours alone. A late read changes
+            // no byte of the original that we go on to use.
+            unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
+            drop(hold);
+            self.displaced.push(tensor.clone());
+            tensor.buffer = Arc::new(copy);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@
 
 use super::{Engine, Handle};
 use crate::{
-    Error,
+    Error, OperationKind, Waiting,
     protocol::{OpId, Wire, frame::Frame, keyed::Scope},
 };
 
@@ -58,6 +58,14 @@ impl Engine {
             outbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.cx);
         }
         self.broadcasts.close(true, &mut self.cx);
+    }
+
+    /// The peers that have yet to acknowledge. What they have yet to take are waits of their own.
+    pub(super) fn closing_waits(&self) -> impl Iterator<Item = Waiting> {
+        self.closing.callers.iter().map(|_| {
+            let unsettled = self.cx.links.by_peer().filter(|(_, link)| !link.is_settled());
+            Waiting::new(OperationKind::Close, unsettled.map(|(peer, _)| peer))
+        })
     }
 
     pub fn is_closed(&self) -> bool {

@@ -16,7 +16,8 @@ impl Engine {
         let waiting = keyed
             .chain(self.broadcasts.waits(&self.cx))
             .chain(self.regions.waits())
-            .chain(self.versions.waits(&self.cx));
+            .chain(self.versions.waits(&self.cx))
+            .chain(self.closing_waits());
         let quarantined_bytes = self.cx.transfers.quarantined_bytes() as u64;
         Stats { peers, waiting: waiting.collect(), quarantined_bytes }
     }

@@ -105,7 +105,10 @@ impl Transfers {
             match refusal {
                 Refusal::Unsuitable if !grant.must_bounce => grant.must_bounce = true,
                 Refusal::Unsuitable => grant.descriptor.retain(|(rail, _)| *rail != route.theirs),
-                Refusal::Busy => return self.is_refused = true,
+                Refusal::Busy => {
+                    link.paths.get(route).load.was_refused = true;
+                    return self.is_refused = true;
+                }
                 trouble => link.paths.get(route).refused(trouble),
             }
         }

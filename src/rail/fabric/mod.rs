@@ -28,7 +28,7 @@ use self::{
     locked::{Claim, Unregistered},
     reads::Pieces,
     registry::Registry,
-    route::{Route, Traffic},
+    route::{Respite, Route, Traffic},
     slots::{Slot, Slots},
 };
 use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
@@ -68,6 +68,7 @@ pub(crate) struct FabricRail {
     unposted: Vec<Slot>,
     /// Kept between polls for its capacity.
     completions: Vec<Completion>,
+    respite: Respite,
     last_revived: Instant,
     provider: Provider,
     sizes: Sizes,
@@ -98,6 +99,7 @@ impl FabricRail {
             routes: Vec::new(),
             gathered: HashMap::default(),
             completions: Vec::new(),
+            respite: Respite::default(),
             last_revived: Instant::now(),
             provider: nic.provider(),
             sizes,
@@ -152,8 +154,9 @@ impl FabricRail {
             Operation::Read(port, ref pieces) => (port, Traffic::Read, reads::tokens(pieces)),
         };
         self.route(port).completed(traffic);
-        // Otherwise the operation stays in the table, which quarantines its memory.
-        if done.result.is_ok() || self.provider.stops_on_failure() {
+        // A message is one packet, so it is over once it has failed. A read that may not be stays in
+        // the table, which quarantines its memory.
+        if done.result.is_ok() || tokens.is_empty() || self.provider.stops_on_failure() {
             self.release(key);
             let event = if done.result.is_ok() { Event::Read } else { Event::ReadStopped };
             tokens.into_iter().map(event).for_each(&mut *on_event);
@@ -208,17 +211,20 @@ impl Rail for FabricRail {
     /// hides a failure, which the link finds by itself.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
         let route = &mut self.routes[to.0 as usize];
-        route.admit(Traffic::Send, self.endpoint.room())?;
+        route.admit(Traffic::Send, self.endpoint.room(), &self.respite)?;
         if message.len() <= self.max_inject && route.is_idle() {
             // SAFETY: the peer is this endpoint's.
-            return route.injected(unsafe { self.endpoint.inject(route.peer, message) });
+            let answer = unsafe { self.endpoint.inject(route.peer, message) };
+            return route.posted(None, answer, &mut self.respite);
         }
         let slot = self.slots.take_filled(message).ok_or_else(|| route.refuse_for_now())?;
         let from = self.slots.local(&slot, message.len());
         let key = self.operations.insert(Operation::Send(to, slot));
         // SAFETY: the peer is this endpoint's, and the table keeps the slot until the send is over.
         let answer = unsafe { self.endpoint.send(route.peer, from, key.data().as_ffi()) };
-        route.posted(Traffic::Send, answer).inspect_err(|_| self.release(key))
+        route
+            .posted(Some(Traffic::Send), answer, &mut self.respite)
+            .inspect_err(|_| self.release(key))
     }
 
     fn expose(&mut self, _reader: Port, span: &Span) -> Option<Remote> {

@@ -18,10 +18,17 @@ const SHARE: usize = 32;
 /// this fraction of the time refused so far, which is also the most that it delays a live peer.
 const PAUSE_FRACTION: u32 = 8;
 const MAX_PAUSE: Duration = Duration::from_millis(100);
-/// With verbs 1.17, an attempt on a NIC that does not answer blocks the node for two seconds. The
-/// pause after such a one grows faster, and further.
+/// A stall that has lasted this long is no ordinary connecting, and can wait for its next retry.
+const CONNECTING: Duration = Duration::from_secs(10);
+/// With verbs 1.17, an attempt on a NIC that does not answer blocks the node for two seconds. That
+/// peer's pause then grows faster and further, and all attempts wait, so that heartbeats can go.
 const BLOCKED: Range<Duration> = Duration::from_millis(1900)..Duration::from_secs(5);
 const MAX_BLOCKED_PAUSE: Duration = Duration::from_secs(60);
+const RESPITE: Duration = Duration::from_secs(1);
+
+/// Until when a rail makes no attempt to connect.
+#[derive(Default)]
+pub(super) struct Respite(Option<Instant>);
 
 /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
 #[derive(Clone, Copy)]
@@ -33,6 +40,9 @@ pub(super) enum Traffic {
 pub(super) struct Route {
     pub peer: Peer,
     pending: [usize; 2],
+    is_connected: bool,
+    /// When the post under way began, if it may have to connect.
+    attempt: Option<Instant>,
     stall: Option<Stall>,
     abandoned: bool,
 }
@@ -42,14 +52,19 @@ pub(super) struct Route {
 #[derive(Clone, Copy)]
 struct Stall {
     since: Instant,
-    /// When the last attempt began, and when the next may.
-    tried_at: Instant,
     retry_at: Instant,
 }
 
 impl Route {
     pub fn new(peer: Peer) -> Self {
-        Self { peer, pending: [0; 2], stall: None, abandoned: false }
+        Self {
+            peer,
+            pending: [0; 2],
+            is_connected: false,
+            attempt: None,
+            stall: None,
+            abandoned: false,
+        }
     }
 
     pub fn pending(&self, traffic: Traffic) -> usize {
@@ -61,8 +76,7 @@ impl Route {
         match self.stall {
             _ if self.abandoned => false,
             None => provider.has_silent_timers() && self.pending != [0; 2],
-            // Whoever was refused has stopped trying, if the last attempt is long past.
-            Some(stall) => stall.tried_at.elapsed() < 3 * MAX_PAUSE,
+            Some(stall) => stall.since.elapsed() < CONNECTING,
         }
     }
 
@@ -71,10 +85,15 @@ impl Route {
     }
 
     /// Says whether to try a post, given the room left in the endpoint.
-    pub fn admit(&mut self, traffic: Traffic, room: usize) -> Result<(), Refusal> {
-        if let Some(stall) = &mut self.stall {
-            let now = Instant::now();
-            stall.tried_at = Some(now).filter(|&now| now >= stall.retry_at).ok_or(Refusal::Busy)?;
+    pub fn admit(
+        &mut self,
+        traffic: Traffic,
+        room: usize,
+        respite: &Respite,
+    ) -> Result<(), Refusal> {
+        self.attempt = (!self.is_connected).then(Instant::now);
+        if self.attempt.is_some() && self.attempt < respite.0.max(self.stall.map(|s| s.retry_at)) {
+            return Err(Refusal::Busy);
         }
         (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
     }
@@ -84,25 +103,31 @@ impl Route {
         self.pending(Traffic::Send) == 0
     }
 
-    /// Takes note of the provider's answer to a post.
+    /// Takes note of the provider's answer to a post. An injected one will have no completion, and
+    /// so is no `traffic`.
     pub fn posted(
         &mut self,
-        traffic: Traffic,
+        traffic: Option<Traffic>,
         answer: Result<(), CallError>,
+        respite: &mut Respite,
     ) -> Result<(), Refusal> {
-        self.injected(answer).map(|()| self.pending[traffic as usize] += 1)
-    }
-
-    /// The same, for a post that will have no completion.
-    pub fn injected(&mut self, answer: Result<(), CallError>) -> Result<(), Refusal> {
-        match answer {
+        let refusal = match answer {
             Ok(()) => {
-                self.stall = None;
-                Ok(())
+                traffic.into_iter().for_each(|traffic| self.pending[traffic as usize] += 1);
+                (self.is_connected, self.stall) = (true, None);
+                return Ok(());
             }
-            Err(error) if error.is_busy() => Err(self.refuse_for_now()),
-            Err(error) => Err(Refusal::Broken(self.fail(error))),
+            Err(error) if error.is_busy() => self.refuse_for_now(),
+            Err(error) => Refusal::Broken(self.fail(error)),
+        };
+        if let Some(took) =
+            self.attempt.map(|began| began.elapsed()).filter(|t| BLOCKED.contains(t))
+            && let Some(Stall { since, retry_at }) = &mut self.stall
+        {
+            *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
+            respite.0 = Some(Instant::now() + RESPITE);
         }
+        Err(refusal)
     }
 
     pub fn refuse_for_now(&mut self) -> Refusal {
@@ -114,13 +139,9 @@ impl Route {
 
     fn pause(&mut self) {
         let now = Instant::now();
-        let stall = self.stall.get_or_insert(Stall { since: now, tried_at: now, retry_at: now });
-        let pause = if BLOCKED.contains(&(now - stall.tried_at)) {
-            (now - stall.since).min(MAX_BLOCKED_PAUSE)
-        } else {
-            ((now - stall.since) / PAUSE_FRACTION).min(MAX_PAUSE)
-        };
-        stall.retry_at = now + pause;
+        let since = self.stall.map_or(now, |stall| stall.since);
+        let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
+        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at }));
     }
 
     pub fn completed(&mut self, traffic: Traffic) {

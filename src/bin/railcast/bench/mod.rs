@@ -9,7 +9,7 @@ use railcast::Node;
 use serde::Serialize;
 
 use crate::{output, settings::JobSettings};
-use workload::{Rounds, Workload};
+use workload::{Memory, Rounds, Workload};
 
 const MIB: usize = 1 << 20;
 const BETWEEN_TWO: [(Kind, Workload); 5] = [
@@ -29,6 +29,9 @@ pub struct Args {
     /// Run only this workload [default: broadcast with more than two ranks, else the others]
     #[arg(long, value_enum, ignore_case = true)]
     workload: Vec<Kind>,
+    /// Use ordinary vectors, not memory from the node's pool
+    #[arg(long)]
+    heap: bool,
     /// The size of the broadcast
     #[arg(long, value_name = "MIB", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     broadcast_mib: u16,
@@ -77,7 +80,9 @@ pub async fn run(args: Args) -> Result<()> {
             kind == Kind::Broadcast || ranks == 2,
             "only broadcast runs on more than two ranks"
         );
-        let mut rounds = Rounds::new(&node, workload).await?;
+        let mut rounds =
+            Rounds::new(&node, workload, if args.heap { Memory::Heap } else { Memory::Pool })
+                .await?;
         if node.rank() > 0 {
             rounds.follow().await?;
             continue;

@@ -31,6 +31,14 @@ impl Workload {
     }
 }
 
+/// Where the pieces lie.
+#[derive(Clone, Copy, Debug)]
+pub enum Memory {
+    Pool,
+    #[allow(dead_code, reason = "`cargo bench` shares this file")]
+    Heap,
+}
+
 /// One rank's part in the rounds of a workload.
 pub struct Rounds {
     node: Node,
@@ -56,12 +64,12 @@ fn scattered(pages: usize) -> impl Iterator<Item = (usize, usize)> {
 }
 
 impl Rounds {
-    pub async fn new(node: &Node, workload: Workload) -> Result<Self> {
+    pub async fn new(node: &Node, workload: Workload, memory: Memory) -> Result<Self> {
         let mut rounds = match workload {
             Workload::Pages { pieces, bytes } => {
-                Self::allocate(node, workload, (1, 2 * pieces * bytes))?
+                Self::allocate(node, (workload, memory), (1, 2 * pieces * bytes))?
             }
-            _ => return Self::allocate(node, workload, workload.shape()),
+            _ => return Self::allocate(node, (workload, memory), workload.shape()),
         };
         if node.rank() == 0 {
             let ((pieces, bytes), mut pages) = (workload.shape(), Pages::new());
@@ -77,9 +85,16 @@ impl Rounds {
         Ok(rounds)
     }
 
-    fn allocate(node: &Node, workload: Workload, (count, bytes): (usize, usize)) -> Result<Self> {
+    fn allocate(
+        node: &Node,
+        (workload, memory): (Workload, Memory),
+        (count, bytes): (usize, usize),
+    ) -> Result<Self> {
         let piece = |piece| {
-            let mut tensor = node.alloc(DType::U64, &[bytes / 8])?;
+            let mut tensor = match memory {
+                Memory::Pool => node.alloc(DType::U64, &[bytes / 8])?,
+                Memory::Heap => vec![0u64; bytes / 8].into(),
+            };
             if node.rank() == 0 {
                 let words = tensor.as_mut_slice()?.iter_mut();
                 words.zip(pattern(piece, bytes)).for_each(|(word, value)| *word = value);
