@@ -2,7 +2,7 @@
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
-use crate::{Rank, TensorInfo};
+use crate::{Rank, TensorInfo, feed::FeedError};
 
 /// The result of a railcast call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -126,6 +126,9 @@ pub enum Error {
         /// Its own error message.
         reason: String,
     },
+    /// A feed was refused, or could not go on.
+    #[error(transparent)]
+    Feed(#[from] FeedError),
     /// A documented limit would be passed.
     #[error("more than {limit} {what}")]
     #[non_exhaustive]

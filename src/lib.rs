@@ -25,6 +25,7 @@ mod config;
 mod digest;
 mod driver;
 mod error;
+pub mod feed;
 mod fork;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

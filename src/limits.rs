@@ -27,6 +27,14 @@ pub(crate) const GROUPS: usize = 1 << 16;
 pub(crate) const ENDED_STEPS: usize = 1 << 16;
 /// Below this, heartbeats cannot be told from scheduling noise.
 pub(crate) const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+/// Jobs of one feed: those that are being read, and all that have a name.
+pub(crate) const FEED_JOBS: usize = 1 << 16;
+/// Tensors in one batch of a feed.
+pub(crate) const BATCH_TENSORS: usize = 4096;
+/// Batches that a trainer asks of one worker in advance.
+pub(crate) const PREFETCH: usize = 64;
+/// Batches in one cache, however small they are.
+pub(crate) const CACHED_BATCHES: usize = 1 << 20;
 
 /// The largest tensor that travels inside frames. Above this, saving two copies is worth the
 /// round trip of a read.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::Node;
 use crate::{
@@ -15,18 +15,39 @@ use crate::{
 pub(crate) struct Door {
     driver: Weak<Driver>,
     arrivals: mpsc::Sender<Rank>,
+    pub(super) admissions: watch::Sender<()>,
+}
+
+/// A process of the job, as this one sees it.
+pub(crate) struct Process {
+    pub rank: Rank,
+    pub incarnation: u64,
+    pub distance: Distance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Distance {
+    /// It shares memory with us, and is not known to be on another CPU package.
+    Package,
+    /// It shares memory with us.
+    Host,
+    Network,
 }
 
 impl Door {
     pub(super) fn new(driver: &Arc<Driver>) -> (Self, mpsc::Receiver<Rank>) {
         let (arrivals, queue) = mpsc::channel(crate::limits::RANKS);
-        (Self { driver: Arc::downgrade(driver), arrivals }, queue)
+        let admissions = watch::Sender::new(());
+        (Self { driver: Arc::downgrade(driver), arrivals, admissions }, queue)
     }
 
     pub fn admit(&self, rank: Rank, member: Member) {
         match self.driver.upgrade().map(|driver| driver.admit(rank, member)) {
-            // A full queue is one that nobody reads.
-            Some(Ok(true)) => _ = self.arrivals.try_send(rank),
+            Some(Ok(true)) => {
+                // A full queue is one that nobody reads.
+                _ = self.arrivals.try_send(rank);
+                self.admissions.send_replace(());
+            }
             Some(Err(error)) => tracing::warn!("rank {rank} was not admitted: {error}"),
             _ => {}
         }
@@ -48,6 +69,31 @@ impl Node {
     /// Every rank that this node knows of, in order. Some may have left.
     pub fn ranks(&self) -> Result<Vec<Rank>> {
         self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
+    }
+
+    /// The processes that have those [`ranks`](Self::ranks) now.
+    pub(crate) fn processes(&self) -> Result<Vec<Process>> {
+        let (roster, us) = (self.driver().tell(|engine| engine.roster().clone())?, &self.0.member);
+        let distance = |them: &Member| match us.package.zip(them.package) {
+            _ if them.neighbourhood != us.neighbourhood => Distance::Network,
+            Some((ours, theirs)) if ours != theirs => Distance::Host,
+            _ => Distance::Package,
+        };
+        let process = |(rank, member): (Rank, &Member)| Process {
+            rank,
+            incarnation: member.incarnation,
+            distance: distance(member),
+        };
+        Ok(roster.iter().map(process).collect())
+    }
+
+    /// Changes whenever [`processes`](Self::processes) does, and takes no arrival from the caller.
+    pub(crate) fn admissions(&self) -> watch::Receiver<()> {
+        self.0.admissions.subscribe()
+    }
+
+    pub(crate) fn incarnation(&self) -> u64 {
+        self.0.member.incarnation
     }
 
     /// What another node needs in order to [`connect`](Self::connect) to this one. Whoever has it
@@ -74,6 +120,8 @@ impl Node {
             let [ours, theirs] = fabrics;
             return Err(invalid(format!("this node's {ours} cannot reach rank {rank}'s {theirs}")));
         }
-        self.driver().admit(rank, theirs).map(|_| rank)
+        self.driver().admit(rank, theirs)?;
+        self.0.admissions.send_replace(());
+        Ok(rank)
     }
 }

@@ -12,7 +12,7 @@ use std::{fmt, sync::Arc};
 
 pub use group::Group;
 pub use key::{Key, RequestId};
-pub(crate) use members::Door;
+pub(crate) use members::{Distance, Door};
 pub use operation::Operation;
 pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
@@ -42,6 +42,7 @@ struct Inner {
     /// The processes that started the job, if this is one of them.
     founders: Option<Members>,
     arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
+    admissions: tokio::sync::watch::Sender<()>,
     report: Report,
 }
 
@@ -63,13 +64,19 @@ impl Node {
             is_founder.then(|| Members::new(&parts.roster, 0..world_size)).transpose()?;
         let driver = Driver::start(parts)?;
         let (door, arrivals) = Door::new(&driver);
+        let (arrivals, admissions) = (arrivals.into(), door.admissions.clone());
         let inner =
-            Inner { driver, rank, member, world_size, founders, arrivals: arrivals.into(), report };
+            Inner { driver, rank, member, world_size, founders, arrivals, admissions, report };
         Ok((Self(Arc::new(inner)), door))
     }
 
     fn driver(&self) -> &Driver {
         &self.0.driver
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.driver().check()
     }
 
     /// This process's number in the job.

@@ -1,0 +1,580 @@
+//! Each guarantee of a feed, and each refusal, between real processes.
+
+mod ranks;
+
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+use futures_util::FutureExt;
+use railcast::{
+    Config, Error, Node, Rank, Tensor, TensorSet,
+    feed::{Batch, BoxError, Feed, FeedError, Options, Reader, Sharding, Target, Worker},
+};
+use ranks::{Job, die_or_freeze, reserve_port, round};
+use tokio::time::{sleep, timeout};
+
+/// A batch's worker, epoch, split, and place in that.
+type Id = [u64; 4];
+
+/// How many batches this process has made.
+static MADE: AtomicU64 = AtomicU64::new(0);
+
+/// Large enough to be read from its sender, and not carried in frames.
+const DATA: usize = 10_000;
+const BATCH_BYTES: usize = 8 * (DATA + 1);
+
+fn batch(split: u64, index: u64) -> TensorSet {
+    let data = Tensor::from(vec![split * 1000 + index; DATA]);
+    TensorSet::from([("index", Tensor::scalar(index)), ("data", data)])
+}
+
+fn batches(split: u64, len: u64) -> impl Iterator<Item = Result<TensorSet, BoxError>> {
+    (0..len).map(move |index| {
+        MADE.fetch_add(1, Relaxed);
+        Ok(batch(split, index))
+    })
+}
+
+/// Serves that many splits of `len` batches, if this rank is among the `workers`.
+fn serve(
+    node: &Node,
+    name: &str,
+    workers: &[Rank],
+    (splits, len): (u64, u64),
+) -> Result<(Feed, Option<Worker>)> {
+    let feed = node.feed(name, workers.iter().copied())?;
+    let serve = || feed.serve(0..splits, move |split| Ok(batches(split, len)));
+    let worker = workers.contains(&node.rank()).then(serve).transpose()?;
+    Ok((feed, worker))
+}
+
+fn identify(Batch { tensors, worker, split, epoch, .. }: Batch) -> Id {
+    let index = tensors["index"].to_vec().unwrap()[0];
+    assert!(tensors == batch(split as u64, index), "batch {index} of split {split} is wrong");
+    [worker.into(), epoch, split as u64, index]
+}
+
+async fn read_some(reader: &mut Reader, count: usize) -> Result<Vec<Id>> {
+    let mut ids = Vec::new();
+    while ids.len() < count
+        && let Some(batch) = reader.next().await?
+    {
+        ids.push(identify(batch));
+    }
+    Ok(ids)
+}
+
+async fn read_all(reader: &mut Reader) -> Result<Vec<Id>> {
+    read_some(reader, usize::MAX).await
+}
+
+async fn read(feed: &Feed, options: Options) -> Result<Vec<Id>> {
+    let mut reader = feed.read(options).await?;
+    let ids = read_all(&mut reader).await?;
+    ensure!(reader.cut_short().is_empty() && reader.skipped() == 0);
+    Ok(ids)
+}
+
+/// Gives each of `ranks` what they all have, in their order. That also makes it a barrier.
+async fn gather(node: &Node, ranks: &[Rank], ids: &[Id]) -> Result<Vec<Vec<Id>>> {
+    let (ours, me) = (Tensor::from(ids.concat()), node.rank());
+    let others = ranks.iter().filter(|&&rank| rank != me);
+    let sends = Vec::from_iter(others.map(|&rank| node.send(rank, "ids", &ours)));
+    let mut all = Vec::new();
+    for &rank in ranks {
+        let theirs = if rank == me { ours.clone() } else { node.recv(rank, "ids").await? };
+        all.push(theirs.to_vec::<u64>()?.as_chunks().0.to_vec());
+    }
+    futures_util::future::try_join_all(sends).await?;
+    Ok(all)
+}
+
+async fn barrier(node: &Node, ranks: &[Rank]) -> Result<()> {
+    gather(node, ranks, &[]).await.map(drop)
+}
+
+/// Whoever made them.
+fn sorted(ids: &[Id]) -> Vec<[u64; 3]> {
+    let mut ids = Vec::from_iter(ids.iter().map(|&[_, epoch, split, index]| [epoch, split, index]));
+    ids.sort();
+    ids
+}
+
+fn each_once(epochs: u64, (splits, len): (u64, u64)) -> Vec<[u64; 3]> {
+    Vec::from_iter(
+        (0..epochs * splits * len).map(|n| [n / len / splits, n / len % splits, n % len]),
+    )
+}
+
+fn makers(ids: &[Id]) -> Vec<u64> {
+    BTreeSet::from_iter(ids.iter().map(|id| id[0])).into_iter().collect()
+}
+
+fn dynamic() -> Options {
+    Options::new().sharding(Sharding::Dynamic).target(Target::Any)
+}
+
+macro_rules! assert_refused {
+    ($result:expr, $error:pat, $cure:literal) => {
+        match $result {
+            Err(error @ Error::Feed($error)) => {
+                assert!(error.to_string().contains($cure), "{error}")
+            }
+            other => bail!("{other:?} is not {}", stringify!($error)),
+        }
+    };
+}
+
+#[test]
+fn trainers_of_one_job_get_each_batch_once_whatever_they_retry() {
+    const SIZE: (u64, u64) = (25, 7);
+    const RETRY: Id = [u64::MAX; 4];
+    Job::of(6).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[0, 1, 2], SIZE)?;
+        let (options, mut ids) = (dynamic().job("train").epochs(2), Vec::new());
+        if node.rank() >= 3 {
+            let mut reader = feed.read(options.clone()).await?;
+            let mut random = fastrand::Rng::with_seed(node.rank().into());
+            loop {
+                let attempt = match random.u64(..4) {
+                    0 => timeout(Duration::from_micros(500), reader.next()).await.ok(),
+                    _ => reader.next().now_or_never(),
+                };
+                match attempt.transpose()? {
+                    Some(Some(batch)) => ids.push(identify(batch)),
+                    Some(None) => break,
+                    None if ids.last() != Some(&RETRY) => ids.push(RETRY),
+                    None => {}
+                }
+            }
+            ensure!(reader.cut_short().is_empty() && reader.next().await?.is_none());
+            ensure!(read(&feed, options).await?.is_empty(), "a job that has ended stays ended");
+        }
+        let all = gather(&node, &[0, 1, 2, 3, 4, 5], &ids).await?.concat();
+        let (retries, all): (Vec<_>, Vec<_>) = all.into_iter().partition(|&id| id == RETRY);
+        ensure!(sorted(&all) == each_once(2, SIZE) && !retries.is_empty());
+        Ok(node.close().await?)
+    });
+}
+
+#[test]
+fn each_kind_of_sharding_divides_the_splits_as_it_says() {
+    const SIZE: (u64, u64) = (7, 3);
+    Job::of(4).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[2, 0], SIZE)?;
+        // With no job name each rank has a pass of its own, the workers too.
+        let off = read(&feed, Options::new().target(Target::Any)).await?;
+        for worker in [0, 2] {
+            let theirs = off.iter().filter(|id| id[0] == worker).map(|id| [id[1], id[2], id[3]]);
+            ensure!(Vec::from_iter(theirs) == each_once(1, SIZE), "not everything, in order");
+        }
+        let fixed = read(&feed, Options::new().sharding(Sharding::Static).epochs(3)).await?;
+        ensure!(sorted(&fixed) == each_once(3, SIZE));
+        ensure!(fixed.iter().all(|&[worker, _, split, _]| worker == [2, 0][split as usize % 2]));
+        ensure!(sorted(&read(&feed, dynamic().prefetch(1)).await?) == each_once(1, SIZE));
+
+        let shared = read(&feed, Options::new().sharding(Sharding::Static).job("one")).await?;
+        let (empty, _worker) = serve(&node, "empty", &[1], (0, 0))?;
+        ensure!(read(&empty, dynamic()).await?.is_empty());
+        let all = gather(&node, &[0, 1, 2, 3], &shared).await?.concat();
+        ensure!(sorted(&all) == each_once(1, SIZE));
+        Ok(node.close().await?)
+    });
+}
+
+#[test]
+fn targets_choose_workers_by_shared_memory() {
+    const SIZE: (u64, u64) = (4, 2);
+    Job::of(3).run(async |node| {
+        let (feed, worker) = serve(&node, "data", &[0, 1], SIZE)?;
+        let to = |target, sharding| Options::new().target(target).sharding(sharding);
+        let has_neighbours = !node.report().neighbours.is_empty();
+        let is_near =
+            |&rank: &Rank| rank == node.rank() || node.report().neighbours.contains(&rank);
+        let local = Vec::from_iter([0, 1].into_iter().filter(is_near).map(u64::from));
+        if local.is_empty() {
+            let refused = feed.read(to(Target::Local, Sharding::Off).job("a")).await;
+            assert_refused!(refused, FeedError::NoLocalWorker, "set the target to `any`");
+            let refused = feed.read(to(Target::Local, Sharding::Static)).await;
+            assert_refused!(refused, FeedError::NoLocalShard, "a worker on each trainer's host");
+            // A refusal has not started the job.
+            ensure!(makers(&read(&feed, Options::new().job("a")).await?) == [0, 1]);
+        } else {
+            ensure!(makers(&read(&feed, to(Target::Local, Sharding::Off)).await?) == local);
+            let shares = read(&feed, to(Target::Local, Sharding::Static)).await?;
+            ensure!(makers(&shares) == local && shares.len() == 4 * local.len());
+            let auto = read(&feed, to(Target::Auto, Sharding::Dynamic)).await?;
+            ensure!(sorted(&auto) == each_once(1, SIZE));
+            ensure!(makers(&auto).iter().all(|maker| local.contains(maker)));
+        }
+        ensure!(makers(&read(&feed, to(Target::Any, Sharding::Off)).await?) == [0, 1]);
+        let all_shares = read(&feed, to(Target::Auto, Sharding::Static)).await?;
+        ensure!(sorted(&all_shares) == each_once(1, SIZE));
+        barrier(&node, &[0, 1, 2]).await?;
+
+        if node.rank() == 1 && !has_neighbours {
+            worker.unwrap().leave().await?;
+            ensure!(makers(&read(&feed, Options::new()).await?) == [0], "`auto` turns to the rest");
+            let stranded = feed.read(to(Target::Local, Sharding::Off)).await?.next().await;
+            assert_refused!(stranded, FeedError::WorkerStopped { worker: 1, .. }, "has stopped");
+        }
+        barrier(&node, &[0, 1, 2]).await
+    });
+}
+
+/// Checks that in each step the consumers have consecutive batches of one worker.
+fn assert_in_step(consumers: &[Vec<Id>], steps: impl Iterator<Item = usize>, len: u64) {
+    for step in steps {
+        let place = |ids: &Vec<Id>| (ids[step][0], ids[step][2] * len + ids[step][3]);
+        let (worker, first) = place(&consumers[0]);
+        let expected = (first..).map(|place| (worker, place));
+        assert!(consumers.iter().map(place).eq(expected.take(consumers.len())), "in step {step}");
+    }
+}
+
+#[test]
+fn coordinated_consumers_get_consecutive_batches_of_one_worker() {
+    Job::of(4).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[0, 1], (4, 5))?;
+        let as_consumer = |job, index| Options::new().job(job).coordinated(index, 3);
+        if node.rank() > 0 {
+            let mut reader = feed.read(as_consumer("whole", node.rank() - 1)).await?;
+            let ids = read_all(&mut reader).await?;
+            ensure!(ids.iter().map(|id| id[0]).eq([0, 1].repeat(6)), "workers take turns");
+            ensure!(reader.skipped() == 4, "each worker's 20 batches leave 2 over");
+            assert_in_step(&gather(&node, &[1, 2, 3], &ids).await?, 0..12, 5);
+
+            // The others go on when one leaves.
+            let mut reader = feed.read(as_consumer("part", node.rank() - 1).prefetch(1)).await?;
+            let count = if node.rank() == 2 { 1 } else { 99 };
+            ensure!(read_some(&mut reader, count).await?.len() == count.min(12));
+        }
+        barrier(&node, &[0, 1, 2, 3]).await
+    });
+}
+
+#[test]
+fn coordinated_consumers_get_back_in_step_when_a_worker_dies_within_a_round() {
+    Job::of(4).victim(|_| Some(1)).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[1, 0], (1, 40))?;
+        if node.rank() == 0 {
+            return barrier(&node, &[0, 2, 3]).await;
+        } else if node.rank() == 1 {
+            node.recv(2, "die").await?;
+            die_or_freeze();
+        }
+        let options = Options::new().job("a").coordinated(node.rank() - 2, 2);
+        let (mut reader, is_ahead) = (feed.read(options.prefetch(1)).await?, node.rank() == 2);
+        // One consumer gets two of the victim's rounds, and the other at most the one it prefetched.
+        let mut ids = read_some(&mut reader, if is_ahead { 3 } else { 0 }).await?;
+        if is_ahead {
+            node.send(1, "die", &Tensor::scalar(0u8)).await?;
+        }
+        ensure!(node.recv(1, "never").await.is_err());
+        // In step with the other, this one would be the first to miss a round.
+        ids.extend(read_some(&mut reader, if is_ahead { 0 } else { 3 }).await?);
+        barrier(&node, &[2, 3]).await?;
+        ids.extend(read_all(&mut reader).await?);
+        let both = gather(&node, &[2, 3], &ids).await?;
+        ensure!(both[0].len() == both[1].len() && (reader.skipped() > 0) == is_ahead);
+        assert_in_step(&both, 6..ids.len(), 40);
+        barrier(&node, &[0, 2, 3]).await
+    });
+}
+
+#[test]
+fn cached_trainers_share_each_batch_and_a_slow_one_holds_nobody_back() {
+    const ALL: [Rank; 5] = [0, 1, 2, 3, 4];
+    Job::of(5).run(async |node| {
+        let feed = node.feed("data", [0])?;
+        if node.rank() == 0 {
+            let _worker = feed.serve_endless(0..5, |split| Ok(batches(split, 10)))?;
+            barrier(&node, &ALL).await?;
+            let made = MADE.load(Relaxed);
+            ensure!((60..80).contains(&made), "four trainers' 60 batches cost {made}");
+            barrier(&node, &ALL).await?;
+            return barrier(&node, &ALL).await;
+        }
+        let cache = |job, batches| Options::new().job(job).cache(batches * BATCH_BYTES);
+        let place = |[_, epoch, split, index]: Id| (epoch * 5 + split) * 10 + index;
+        let ids = read_some(&mut feed.read(cache("large", 100)).await?, 60).await?;
+        ensure!(ids.into_iter().map(place).eq(0..60));
+        barrier(&node, &ALL).await?;
+        barrier(&node, &ALL).await?;
+
+        if node.rank() == 1 {
+            let mut slow = feed.read(cache("small", 6)).await?;
+            let mut ids = read_some(&mut slow, 1).await?;
+            barrier(&node, &[1, 2]).await?;
+            barrier(&node, &[1, 2]).await?;
+            ids.extend(read_some(&mut slow, 9).await?);
+            ensure!(slow.skipped() > 80 && ids.iter().map(|&id| place(id)).is_sorted());
+            ensure!(place(ids[9]) == 9 + slow.skipped());
+        } else if node.rank() == 2 {
+            barrier(&node, &[1, 2]).await?;
+            let ids = read_some(&mut feed.read(cache("small", 6)).await?, 100).await?;
+            ensure!(place(ids[99]) >= 99);
+            barrier(&node, &[1, 2]).await?;
+        }
+        barrier(&node, &ALL).await
+    });
+}
+
+#[test]
+fn options_that_cannot_work_are_refused_before_a_batch_is_made() {
+    use FeedError::*;
+    Job::of(2).run(async |node| {
+        let (finite, _worker) = serve(&node, "finite", &[0], (3, 3))?;
+        let endless = node.feed("endless", [0])?;
+        if node.rank() == 0 {
+            let _worker = endless.serve_endless(0..1, |split| Ok(batches(split, 1)))?;
+            ensure!(serve(&node, "finite", &[0], (3, 3)).is_err(), "served twice");
+            barrier(&node, &[0, 1]).await?;
+            ensure!(MADE.load(Relaxed) == 0);
+            barrier(&node, &[0, 1]).await?;
+            return barrier(&node, &[0, 1]).await;
+        }
+        let (job, read) =
+            (|| Options::new().job("job"), async |options| endless.read(options).await);
+        let local = job().target(Target::Local);
+        assert_refused!(read(local.coordinated(0, 2)).await, LocalCoordinated, "set it to `any`");
+        assert_refused!(read(Options::new().cache(9)).await, CacheWithoutJob, "give the job one");
+        assert_refused!(finite.read(job().cache(9)).await, CacheOfFiniteFeed, "as endless");
+        assert_refused!(read(job().cache(9).epochs(2)).await, CacheWithEpochs, "epochs at 1");
+        assert_refused!(read(job().cache(9).coordinated(0, 2)).await, CacheCoordinated, "off");
+        let out_of_range = read(job().coordinated(2, 2)).await;
+        assert_refused!(out_of_range, ConsumerOutOfRange { index: 2, consumers: 2, .. }, "from 0");
+        let unnamed = read(Options::new().coordinated(0, 2)).await;
+        assert_refused!(unnamed, CoordinatedWithoutJob, "give the job one");
+        ensure!(matches!(read(job().epochs(0)).await, Err(Error::Invalid(_))));
+        ensure!(matches!(read(job().prefetch(65)).await, Err(Error::Limit { .. })));
+        for workers in [&[][..], &[0, 0], &[2]] {
+            ensure!(matches!(node.feed("a", workers.to_vec()), Err(Error::Invalid(_))));
+        }
+        let unserved = node.feed("finite", [0, 1])?;
+        ensure!(matches!(unserved.read(job()).await, Err(Error::Invalid(_))));
+        let other = unserved.serve(0..4, |split| Ok(batches(split, 1)))?;
+        assert_refused!(other.ready().await, FeedsDiffer { .. }, "[0, 1] (finite, 4 splits)");
+        assert_refused!(unserved.read(job()).await, FeedsDiffer { .. }, "make them agree");
+        barrier(&node, &[0, 1]).await?;
+        barrier(&node, &[0, 1]).await?;
+
+        let _first = read(job().coordinated(0, 2)).await?;
+        assert_refused!(read(job().coordinated(0, 2)).await, ConsumerTaken { index: 0, .. }, "own");
+        let differing = read(job().coordinated(1, 2).sharding(Sharding::Dynamic)).await;
+        assert_refused!(differing, OptionsDiffer { .. }, "sharding `off`, and this trainer");
+        let mut cramped = read(Options::new().job("cramped").cache(BATCH_BYTES - 1)).await?;
+        let too_large = cramped.next().await;
+        assert_refused!(
+            too_large,
+            BatchExceedsCache { batch: BATCH_BYTES, .. },
+            "enlarge the cache"
+        );
+        barrier(&node, &[0, 1]).await
+    });
+}
+
+#[test]
+fn an_error_or_panic_in_the_function_reaches_the_trainer() {
+    Job::of(3).run(async |node| {
+        let (feed, barren) = (node.feed("data", [0, 1])?, node.feed("barren", [0])?);
+        if node.rank() < 2 {
+            let _barren = barren.serve_endless(0..3, |split| Ok(batches(split, 0)))?;
+            let _worker = feed.serve(0..6, |split| {
+                let last = (split == 2).then(|| Err("no such file".into()));
+                if split == 5 {
+                    std::panic::resume_unwind(Box::new("a bug"));
+                }
+                Ok(batches(split, 2).chain(last))
+            })?;
+            return barrier(&node, &[0, 1, 2]).await;
+        }
+        let mut reader = feed.read(Options::new().sharding(Sharding::Static)).await?;
+        let (mut ids, mut errors) = (Vec::new(), BTreeSet::new());
+        while let Some(next) = reader.next().await.transpose() {
+            match next {
+                Ok(batch) => ids.push(identify(batch)),
+                Err(error) => ensure!(errors.insert(error.to_string())),
+            }
+        }
+        let told = ["rank 0 failed on split 2: no such file", "rank 1 failed on split 5: a bug"];
+        ensure!(errors.iter().eq(told), "{errors:?}");
+        ensure!(sorted(&ids) == each_once(1, (4, 2)));
+        ensure!(reader.cut_short().is_superset(&[2, 4, 5].into()));
+        let nothing = barren.read(Options::new()).await?.next().await;
+        assert_refused!(nothing, FeedError::SplitFailed { .. }, "no split yields a batch");
+        barrier(&node, &[0, 1, 2]).await
+    });
+}
+
+#[test]
+fn neither_a_blocked_function_nor_an_idle_trainer_holds_up_others() {
+    static IS_BLOCKED: AtomicU64 = AtomicU64::new(0);
+    Job::of(2).run(async |node| {
+        let feed = node.feed("data", [0])?;
+        if node.rank() == 0 {
+            let calls = AtomicU64::new(0);
+            let _worker = feed.serve(0..1, move |split| {
+                if calls.fetch_add(1, Relaxed) == 0 {
+                    IS_BLOCKED.store(1, Relaxed);
+                    loop {
+                        std::thread::park();
+                    }
+                }
+                Ok(batches(split, 100))
+            })?;
+            while IS_BLOCKED.load(Relaxed) == 0 {
+                sleep(Duration::from_millis(1)).await;
+            }
+            barrier(&node, &[0, 1]).await?;
+            // The worker goes on while its program's only thread is busy.
+            while MADE.load(Relaxed) < 100 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            barrier(&node, &[0, 1]).await?;
+            let ahead = MADE.load(Relaxed) - 100;
+            ensure!(ahead <= 1 + 2 + 8 + 1, "{ahead} batches were made for a trainer that read 1");
+            return Ok(());
+        }
+        let _blocked = feed.read(Options::new()).await?;
+        barrier(&node, &[0, 1]).await?;
+        let mut idle = feed.read(Options::new().prefetch(2)).await?;
+        read_some(&mut idle, 1).await?;
+        ensure!(read(&feed, Options::new()).await?.len() == 100);
+        barrier(&node, &[0, 1]).await
+    });
+}
+
+/// Round 0 kills the first worker, round 1 freezes it, and round 2 kills another.
+#[test]
+fn trainers_go_on_without_a_lost_worker_and_learn_what_it_cut_short() {
+    const SIZE: (u64, u64) = (12, 20);
+    const VICTIMS: [Rank; 3] = [1, 1, 2];
+    Job::of(5).rounds(3).victim(|round| Some(VICTIMS[round as usize])).run(async |node| {
+        let (victim, trainers) = (VICTIMS[round() as usize], [0, 4]);
+        let (feed, _worker) = serve(&node, "data", &[1, 2, 3], SIZE)?;
+        let survivors = Vec::from_iter((0..5).filter(|&rank| rank != victim));
+        if node.rank() == victim {
+            node.recv(0, "die").await?;
+            die_or_freeze();
+        } else if !trainers.contains(&node.rank()) {
+            return barrier(&node, &survivors).await;
+        }
+        let mut readers = Vec::new();
+        for sharding in [Sharding::Dynamic, Sharding::Static] {
+            let options = dynamic().sharding(sharding).job(sharding.to_string());
+            let (mut reader, mut ids) = (feed.read(options).await?, Vec::new());
+            while !makers(&ids).contains(&victim.into()) {
+                ids.extend(read_some(&mut reader, 1).await?);
+                sleep(Duration::from_millis(2)).await;
+            }
+            readers.push((sharding, reader, ids));
+        }
+        barrier(&node, &trainers).await?;
+        if node.rank() == 0 {
+            node.send(victim, "die", &Tensor::scalar(0u8)).await?;
+        }
+        ensure!(node.recv(victim, "never").await.is_err());
+        for (sharding, mut reader, mut ids) in readers {
+            ids.extend(read_all(&mut reader).await?);
+            let all = gather(&node, &trainers, &ids).await?.concat();
+            let (got, cut) = (sorted(&all), reader.cut_short());
+            ensure!(got.windows(2).all(|pair| pair[0] != pair[1]), "a batch came twice");
+            let missing = each_once(1, SIZE).into_iter().filter(|id| !got.contains(id));
+            let incomplete = BTreeSet::from_iter(missing.map(|id| id[1] as usize));
+            ensure!(
+                !incomplete.is_empty() && cut.is_superset(&incomplete),
+                "{cut:?} {incomplete:?}"
+            );
+            let is_blameless =
+                |id: &Id| id[0] == u64::from(victim) || !cut.contains(&(id[2] as usize));
+            ensure!(all.iter().all(is_blameless), "{sharding}: {cut:?} has a survivor's split");
+        }
+        // A job that starts after the loss lacks nothing.
+        ensure!(sorted(&read(&feed, dynamic()).await?) == each_once(1, SIZE));
+        barrier(&node, &survivors).await
+    });
+}
+
+#[test]
+fn a_job_outlives_a_trainer_but_not_its_last_worker() {
+    const SIZE: (u64, u64) = (10, 10);
+    Job::of(3).victim(|_| Some(2)).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[1], SIZE)?;
+        if node.rank() == 1 {
+            node.recv(0, "exit").await?;
+            ranks::pass();
+        }
+        let mut reader = feed.read(dynamic().job("shared").prefetch(2)).await?;
+        if node.rank() == 2 {
+            read_some(&mut reader, 3).await?;
+            die_or_freeze();
+        }
+        ensure!(node.recv(2, "never").await.is_err());
+        let count = read_all(&mut reader).await?.len();
+        ensure!(
+            (95..=97).contains(&count),
+            "it took 3, and had up to 2 more, but {count} are left"
+        );
+
+        let mut reader = feed.read(dynamic()).await?;
+        read_some(&mut reader, 1).await?;
+        node.send(1, "exit", &Tensor::scalar(0u8)).await?;
+        ensure!(node.recv(1, "never").await.is_err());
+        let error = read_all(&mut reader).await.unwrap_err().downcast()?;
+        ensure!(matches!(error, Error::PeerLost { peer: 1, .. }), "{error}");
+        ensure!(matches!(reader.next().await, Err(Error::PeerLost { peer: 1, .. })));
+        ensure!(matches!(feed.read(dynamic()).await, Err(Error::PeerLost { peer: 1, .. })));
+        Ok(())
+    });
+}
+
+#[tokio::test]
+async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
+    const SIZE: (u64, u64) = (60, 5);
+    let (_port, addr) = reserve_port();
+    let config = Config::new().addr(addr.to_string()).token("secret").elastic(true).world_size(3);
+    let rank = |rank| config.clone().rank(rank).join();
+    let (trainer, first, second) = tokio::try_join!(rank(0), rank(1), rank(2))?;
+    let start =
+        |node: &Node| node.feed("data", [1, 2])?.serve(0..SIZE.0, |s| Ok(batches(s, SIZE.1)));
+    let (leaver, _stayer, options) = (start(&first)?, start(&second)?, dynamic().job("a"));
+    let mut reader = trainer.feed("data", [1, 2])?.read(options.clone()).await?;
+    let mut ids = Vec::new();
+    let mut read_until_from = async |reader: &mut Reader, node: &Node| {
+        let known = ids.len();
+        while !makers(&ids[known..]).contains(&node.rank().into()) {
+            ids.push(identify(reader.next().await?.expect("the worker is used before the end")));
+            sleep(Duration::from_millis(2)).await;
+        }
+        anyhow::Ok(())
+    };
+    read_until_from(&mut reader, &first).await?;
+
+    // The first worker leaves. Its rank returns as a new process, and so does a new rank.
+    let mut drained = Vec::new();
+    let drain = async {
+        loop {
+            drained.extend(read_some(&mut reader, 1).await.unwrap());
+            sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::select! { left = leaver.leave() => left?, () = drain => {} }
+    first.close().await?;
+    let mut workers = Vec::new();
+    for node in [rank(1).await?, config.clone().join_late().await?] {
+        ensure!(trainer.next_arrival().await? == node.rank(), "feeds take nobody's arrivals");
+        workers.push(start(&node)?);
+        workers.last().unwrap().ready().await?;
+        read_until_from(&mut reader, &node).await?;
+    }
+    let late = config.join_late().await?;
+    let late_ids = read(&late.feed("data", [1, 2])?, options).await?;
+    let all = [ids, drained, late_ids, read_all(&mut reader).await?].concat();
+    ensure!(sorted(&all) == each_once(1, SIZE) && reader.cut_short().is_empty());
+    Ok(())
+}
