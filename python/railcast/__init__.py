@@ -6,6 +6,7 @@
 `railcast launch -n 4 -- python PROGRAM` or torchrun runs a program as four ranks.
 """
 
+from . import feed as feed
 from ._errors import (
     ClosedError,
     DeadlineError,

@@ -17,6 +17,7 @@ from ._native import RequestId
 from ._operation import Operation, Timeout
 from ._sets import Arrays
 from ._sharing import Notification, Pages, Region, Version
+from .feed import Feed
 
 
 class Node:
@@ -35,7 +36,7 @@ class Node:
     def __init__(self, native: _native.Node) -> None:
         self._native = native
         self.rank, self.world_size = native.rank, native.world_size
-        # Regions and publications, which must not end just because their object was dropped.
+        # Regions, publications and workers, which must not end just because their object was dropped.
         self._kept: set[object] = set()
 
     def __repr__(self) -> str:
@@ -268,6 +269,14 @@ class Node:
         batch = _sharing.batch(handle, pages, notify, step)
         view = _arrays.in_place(out, writable=True)
         return Operation(self._native.read_pages(batch, view), _returning(out, []))
+
+    def feed(self, name: str, workers: Iterable[int]) -> Feed:
+        """The feed called `name` that `workers` serve. It takes no communication.
+
+        Every rank that uses it must list the same workers in the same order. Trainers wait for
+        those, while ranks that are not listed may serve it too, and come and go.
+        """
+        return Feed(_native.Feed(self._native, name, list(workers)), self._kept)
 
     def next_arrival(self, timeout: Timeout = None) -> int:
         """Waits for the next process to join an elastic job, and returns its rank."""

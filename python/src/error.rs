@@ -61,6 +61,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         }
         Error::StaleHandle { .. } | Error::NoSuchVersion { .. } => ("GoneError", fields!()),
         Error::Closed | Error::Forked => ("ClosedError", fields!()),
+        Error::Feed(error) => return crate::feed::exception(py, error),
         _ => ("Error", fields!()),
     };
     let exception = new(py, class, error.to_string())?;

@@ -7,6 +7,7 @@
 
 mod bell;
 mod error;
+mod feed;
 mod memory;
 mod node;
 mod operation;
@@ -21,6 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         bell::Bell,
+        feed::{Feed, Order, Orders, Reader, Worker},
         memory::{Allocation, Received},
         node::{Group, Node, RequestId, join},
         operation::Operation,

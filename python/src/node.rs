@@ -30,7 +30,7 @@ pub struct Group(railcast::Group);
 pub struct RequestId(railcast::RequestId);
 
 /// A number that is refused by name if it cannot be a rank.
-pub struct Peer(Rank);
+pub struct Peer(pub Rank);
 
 impl FromPyObject<'_, '_> for Peer {
     type Error = PyErr;
