@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use futures_util::FutureExt;
 use railcast::{
-    Config, Error, Node, Rank, Tensor, TensorSet,
+    Config, Error, Key, Node, Rank, Tensor, TensorSet,
     feed::{Batch, BoxError, Feed, FeedError, Options, Reader, Sharding, Target, Worker},
 };
 use ranks::{Job, die_or_freeze, reserve_port, round};
@@ -269,7 +269,7 @@ fn coordinated_consumers_get_back_in_step_when_a_worker_dies_within_a_round() {
         }
         let options = Options::new().job("a").coordinated(node.rank() - 2, 2);
         let (mut reader, is_ahead) = (feed.read(options.prefetch(1)).await?, node.rank() == 2);
-        // One consumer gets two of the victim's rounds, and the other at most the one it prefetched.
+        // One consumer gets two of the victim's rounds, and the other at most one.
         let mut ids = read_some(&mut reader, if is_ahead { 3 } else { 0 }).await?;
         if is_ahead {
             node.send(1, "die", &Tensor::scalar(0u8)).await?;
@@ -451,7 +451,7 @@ fn neither_a_blocked_function_nor_an_idle_trainer_holds_up_others() {
 
 /// Round 0 kills the first worker, round 1 freezes it, and round 2 kills another.
 #[test]
-fn trainers_go_on_without_a_lost_worker_and_learn_what_it_cut_short() {
+fn a_job_goes_on_without_a_lost_worker_and_its_trainers_learn_what_was_cut_short() {
     const SIZE: (u64, u64) = (12, 20);
     const VICTIMS: [Rank; 3] = [1, 1, 2];
     Job::of(5).rounds(3).victim(|round| Some(VICTIMS[round as usize])).run(async |node| {
@@ -459,7 +459,8 @@ fn trainers_go_on_without_a_lost_worker_and_learn_what_it_cut_short() {
         let (feed, _worker) = serve(&node, "data", &[1, 2, 3], SIZE)?;
         let survivors = Vec::from_iter((0..5).filter(|&rank| rank != victim));
         if node.rank() == victim {
-            node.recv(0, "die").await?;
+            // Nothing is sent for it, since a send to a peer that then dies could fail `close`.
+            ensure!(node.recv(0, Key::from("never").in_step(0)).await.is_err());
             die_or_freeze();
         } else if !trainers.contains(&node.rank()) {
             return barrier(&node, &survivors).await;
@@ -476,7 +477,7 @@ fn trainers_go_on_without_a_lost_worker_and_learn_what_it_cut_short() {
         }
         barrier(&node, &trainers).await?;
         if node.rank() == 0 {
-            node.send(victim, "die", &Tensor::scalar(0u8)).await?;
+            node.abort_step(0, "the victim is to die");
         }
         ensure!(node.recv(victim, "never").await.is_err());
         for (sharding, mut reader, mut ids) in readers {
@@ -496,7 +497,8 @@ fn trainers_go_on_without_a_lost_worker_and_learn_what_it_cut_short() {
         }
         // A job that starts after the loss lacks nothing.
         ensure!(sorted(&read(&feed, dynamic()).await?) == each_once(1, SIZE));
-        barrier(&node, &survivors).await
+        barrier(&node, &survivors).await?;
+        Ok(node.close().await?)
     });
 }
 

@@ -36,7 +36,7 @@ class Node:
     def __init__(self, native: _native.Node) -> None:
         self._native = native
         self.rank, self.world_size = native.rank, native.world_size
-        # Regions, publications and workers, which must not end just because their object was dropped.
+        # Regions, publications and workers, which must outlive the objects that stand for them.
         self._kept: set[object] = set()
 
     def __repr__(self) -> str:

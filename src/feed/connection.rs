@@ -14,8 +14,9 @@ use crate::{Error, Key, Loss, Node, Operation, Rank, Result, Tensor, TensorSet};
 /// Why a step of a feed was ended. With one reason for all, consecutive ones are remembered as one.
 pub(super) const CLOSED: &str = "a feed's connection was closed";
 
+/// By its name, a message that a lost peer never got is no failure of [`Node::close`].
 pub(super) fn key(step: u64) -> Key {
-    Key::from("feed").in_step(step)
+    Key::from("railcast.feed").in_step(step)
 }
 
 /// Sends in progress. While they are kept, losing their peer is no failure of [`Node::close`].

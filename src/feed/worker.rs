@@ -62,7 +62,7 @@ impl Worker {
     }
 
     /// Waits until trainers can find this worker, which one that is not listed may want to know.
-    /// Fails if the first worker has a different idea of the feed. Dropping the future does nothing.
+    /// Fails if the first worker describes the feed differently. Dropping the future does nothing.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + use<> {
         let (checked, mut seat) = (self.feed.node.check(), self.seat.clone());
         async move {
@@ -194,9 +194,10 @@ struct Stream {
 impl Stream {
     async fn run(&mut self, trainer: &mut Connection, prefetch: usize) -> Result<(Ending, u64)> {
         let end = loop {
+            let has_room = self.unread.len() < prefetch;
             tokio::select! {
                 biased;
-                next = self.job.next(&mut self.cursor), if self.unread.len() < prefetch => match next {
+                next = self.job.next(&mut self.cursor), if has_room => match next {
                     Next::Batch((tensors, hold), skipped) => {
                         let header = Delivery::Batch { ticket: hold.ticket, skipped };
                         self.unread.push_back((hold, trainer.send_with(&header, tensors)));

@@ -15,6 +15,13 @@ pub(crate) struct OwnedKey {
     pub name: SmolStr,
 }
 
+impl OwnedKey {
+    /// Whether it is the library's own, as a feed's is. Whoever uses one reports its losses.
+    pub fn is_internal(&self) -> bool {
+        self.step.is_some() && self.name.starts_with("railcast.")
+    }
+}
+
 /// Which keys something applies to.
 #[derive(Clone, Debug)]
 pub(super) enum Scope {

@@ -117,10 +117,10 @@ impl Outbox {
         self.requests.pop(&key);
         if is_small(&info) {
             let link = cx.links.open(self.peer);
+            link.holds_tensors |= !key.is_internal();
             link.push(&Frame::Tensor { key, info }, |tail| {
                 tensor.gather(0..tensor.byte_len(), tail)
             });
-            link.holds_tensors = true;
             return cx.ops.finish(op, Ok(()));
         }
         let payload = Payload::source(vec![tensor.clone()]);

@@ -27,7 +27,7 @@ class Worker:
         readiness.wait(timeout)
 
     def leave(self, timeout: Timeout = None) -> None:
-        """Takes no more splits, waits until trainers have read those that it has started, and stops.
+        """Takes no more splits, and stops once trainers have read those that it has started.
 
         Under dynamic sharding that loses nothing. A timeout stops the worker at once.
         """
