@@ -4,7 +4,10 @@ mod ranks;
 
 use std::{
     collections::BTreeSet,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -456,23 +459,30 @@ fn a_job_goes_on_without_a_lost_worker_and_its_trainers_learn_what_was_cut_short
     const VICTIMS: [Rank; 3] = [1, 1, 2];
     Job::of(5).rounds(3).victim(|round| Some(VICTIMS[round as usize])).run(async |node| {
         let (victim, trainers) = (VICTIMS[round() as usize], [0, 4]);
-        let (feed, _worker) = serve(&node, "data", &[1, 2, 3], SIZE)?;
+        let feed = node.feed("data", [1, 2, 3])?;
         let survivors = Vec::from_iter((0..5).filter(|&rank| rank != victim));
-        if node.rank() == victim {
-            // Nothing is sent for it, since a send to a peer that then dies could fail `close`.
-            ensure!(node.recv(0, Key::from("never").in_step(0)).await.is_err());
-            die_or_freeze();
-        } else if !trainers.contains(&node.rank()) {
+        if !trainers.contains(&node.rank()) {
+            // The others take a split each, and make no batch of it while the victim lives.
+            static START: OnceLock<()> = OnceLock::new();
+            let _worker = feed.serve(0..SIZE.0, |split| {
+                START.wait();
+                Ok(batches(split, SIZE.1))
+            })?;
+            if node.rank() == victim {
+                START.get_or_init(|| ());
+                // Nothing is sent for it, since a send to a peer that then dies could fail `close`.
+                ensure!(node.recv(0, Key::from("never").in_step(0)).await.is_err());
+                die_or_freeze();
+            }
+            ensure!(node.recv(victim, "never").await.is_err());
+            START.get_or_init(|| ());
             return barrier(&node, &survivors).await;
         }
         let mut readers = Vec::new();
         for sharding in [Sharding::Dynamic, Sharding::Static] {
-            let options = dynamic().sharding(sharding).job(sharding.to_string());
-            let (mut reader, mut ids) = (feed.read(options).await?, Vec::new());
-            while !makers(&ids).contains(&victim.into()) {
-                ids.extend(read_some(&mut reader, 1).await?);
-                sleep(Duration::from_millis(2)).await;
-            }
+            let mut reader =
+                feed.read(dynamic().sharding(sharding).job(sharding.to_string())).await?;
+            let ids = read_some(&mut reader, 13).await?;
             readers.push((sharding, reader, ids));
         }
         barrier(&node, &trainers).await?;
@@ -527,17 +537,21 @@ fn a_job_outlives_a_trainer_but_not_its_last_worker() {
         read_some(&mut reader, 1).await?;
         node.send(1, "exit", &Tensor::scalar(0u8)).await?;
         ensure!(node.recv(1, "never").await.is_err());
-        let error = read_all(&mut reader).await.unwrap_err().downcast()?;
-        ensure!(matches!(error, Error::PeerLost { peer: 1, .. }), "{error}");
-        ensure!(matches!(reader.next().await, Err(Error::PeerLost { peer: 1, .. })));
-        ensure!(matches!(feed.read(dynamic()).await, Err(Error::PeerLost { peer: 1, .. })));
+        // A process that exits both stops its worker and leaves, in either order.
+        let is_gone = |error| {
+            use {Error::*, FeedError::WorkerStopped};
+            matches!(error, PeerLost { peer: 1, .. } | Feed(WorkerStopped { worker: 1, .. }))
+        };
+        ensure!(is_gone(read_all(&mut reader).await.unwrap_err().downcast()?));
+        ensure!(is_gone(reader.next().await.unwrap_err()));
+        ensure!(is_gone(feed.read(dynamic()).await.unwrap_err()));
         Ok(())
     });
 }
 
 #[tokio::test]
 async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
-    const SIZE: (u64, u64) = (60, 5);
+    const SIZE: (u64, u64) = (300, 5);
     let (_port, addr) = reserve_port();
     let config = Config::new().addr(addr.to_string()).token("secret").elastic(true).world_size(3);
     let rank = |rank| config.clone().rank(rank).join();
@@ -578,5 +592,25 @@ async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
     let late_ids = read(&late.feed("data", [1, 2])?, options).await?;
     let all = [ids, drained, late_ids, read_all(&mut reader).await?].concat();
     ensure!(sorted(&all) == each_once(1, SIZE) && reader.cut_short().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_reader_does_not_wait_for_the_new_process_of_a_lost_workers_rank() -> Result<()> {
+    let (_port, addr) = reserve_port();
+    let config = Config::new().addr(addr.to_string()).token("secret").elastic(true).world_size(2);
+    let (trainer, old) =
+        tokio::try_join!(config.clone().rank(0).join(), config.clone().rank(1).join())?;
+    let (feed, _ours) = serve(&trainer, "data", &[0, 1], (2, 50))?;
+    let (_, _theirs) = serve(&old, "data", &[0, 1], (2, 50))?;
+    let mut reader = feed.read(Options::new().sharding(Sharding::Static)).await?;
+    while makers(&read_some(&mut reader, 1).await?) != [1] {}
+    // Lets every receive that the reader has started get its tensor.
+    sleep(Duration::from_millis(50)).await;
+    _ = old.close().await;
+    let _new = config.rank(1).join().await?;
+    trainer.next_arrival().await?;
+    timeout(Duration::from_secs(100), read_all(&mut reader)).await??;
+    ensure!(reader.cut_short().iter().eq(&[1]));
     Ok(())
 }

@@ -3,8 +3,12 @@
 import asyncio
 import itertools
 import os
+import re
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,3 +195,11 @@ def test_a_loader_with_processes_is_told_to_do_without(served, start):
     with pytest.raises(railcast.InvalidError, match="num_workers=0"):
         next(iter(DataLoader(dataset, num_workers=1, multiprocessing_context=start)))
     assert numbers(running) == everything(4)
+
+
+def test_the_example_learns():
+    example = Path(__file__).parents[2] / "examples" / "feed.py"
+    command = ["railcast", "launch", "-n", "4", "--", sys.executable, example]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    scores = re.findall(r"epoch 2: 96 batches, ([\d.]+)% right", output)
+    assert len(scores) == 2 and all(float(score) > 95 for score in scores), output

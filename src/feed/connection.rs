@@ -27,7 +27,7 @@ pub(super) struct Connection {
     pipe: Pipe,
     /// How many messages arrive while nobody waits for them.
     pub prefetch: usize,
-    /// Kept, since new operations might reach a new process of the peer's rank.
+    /// The first failure is final.
     failure: Option<Error>,
 }
 
@@ -41,8 +41,9 @@ struct Remote {
     step: u64,
     /// Each is a request with an id of its own, which keeps its place until it is collected.
     receives: VecDeque<Operation<Result<Tensor>>>,
-    /// Until the first answer: a receive that fails if the other end will never give one.
-    refusal: Option<Operation<Result<Tensor>>>,
+    /// Nothing is sent for this. It fails when the peer is lost, even if a new process has its
+    /// rank before the next receive starts, and when the step that it watches ends.
+    alarm: Operation<Result<Tensor>>,
     tensors_per_message: usize,
 }
 
@@ -54,13 +55,11 @@ impl Connection {
         [Pipe::Local(to_b, from_b), Pipe::Local(to_a, from_a)].map(|pipe| Self::over(rank, pipe))
     }
 
-    pub fn remote(
-        node: &Node,
-        (peer, step): (Rank, u64),
-        refusal: Option<Operation<Result<Tensor>>>,
-    ) -> Self {
-        let (node, receives) = (node.clone(), VecDeque::from([node.recv(peer, key(step))]));
-        let remote = Remote { node, step, receives, refusal, tensors_per_message: 1 };
+    /// A connection in `step`, which also fails if the step `watched` ends.
+    pub fn remote(node: &Node, peer: Rank, step: u64, watched: u64) -> Self {
+        let alarm = node.recv(peer, Key::from("railcast.alarm").in_step(watched));
+        let (node, receives) = (node.clone(), VecDeque::new());
+        let remote = Remote { node, step, receives, alarm, tensors_per_message: 1 };
         Self::over(peer, Pipe::Remote(remote.into()))
     }
 
@@ -127,16 +126,15 @@ impl Connection {
 
 impl Remote {
     async fn next_tensor(&mut self, peer: Rank, prefetch: usize) -> Result<Tensor> {
-        // One more than is awaited, so that a loss of the peer always finds a receive to fail.
+        // One more than the messages take, since the first is about to be collected.
         while self.receives.len() <= prefetch * self.tensors_per_message {
             self.receives.push_back(self.node.recv(peer, key(self.step)));
         }
-        let first = &mut self.receives[0];
-        let received = match &mut self.refusal {
-            Some(refusal) => tokio::select! { biased; got = first => got, got = refusal => got },
-            None => first.await,
+        let received = tokio::select! {
+            biased;
+            received = &mut self.receives[0] => received,
+            failure = &mut self.alarm => failure,
         };
-        self.refusal = None;
         self.receives.pop_front();
         received
     }

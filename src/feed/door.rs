@@ -60,7 +60,7 @@ impl Feed {
         let count = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         let (step, door) = (RESERVED | node.incarnation().wrapping_add(count), self.door(worker));
         drop(node.send(worker, key(door), &Tensor::scalar(step)));
-        Connection::remote(node, (worker, step), Some(node.recv(worker, key(door))))
+        Connection::remote(node, worker, step, door)
     }
 }
 
@@ -100,7 +100,7 @@ impl Door {
                     Ok(step) => {
                         self.listen(peer);
                         if let Ok(&[step]) = step.as_slice() {
-                            return Ok(Connection::remote(&self.feed.node, (peer, step), None));
+                            return Ok(Connection::remote(&self.feed.node, peer, step, step));
                         }
                     }
                     Err(Error::PeerLost { .. }) => {}
