@@ -126,9 +126,11 @@ pub fn peer_timeout() -> Duration {
     Duration::from_secs_f64(env::var("RAILCAST_PEER_TIMEOUT").map_or(2.0, |s| s.parse().unwrap()))
 }
 
-/// How long an operation may wait for a peer that is lost.
+/// How long an operation may wait for a peer that is lost. An emulator, which can stall a process
+/// for many seconds, allows more with `RAILCAST_TEST_SLACK`.
 pub fn longest_wait() -> Duration {
-    peer_timeout() + Duration::from_secs(2)
+    let slack = env::var("RAILCAST_TEST_SLACK").map_or(2, |seconds| seconds.parse().unwrap());
+    peer_timeout() + Duration::from_secs(slack)
 }
 
 /// How many rounds a test of random faults has. `RAILCAST_TEST_TRIALS=200` runs more.
