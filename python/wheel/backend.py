@@ -16,7 +16,7 @@ DATA = Path("railcast._native.data")
 
 
 def build_command() -> str:
-    command = ["cargo", "build", "--release", "--bin", "railcast"]
+    command = ["cargo", "build", "--release", "--workspace", "--bin", "railcast"]
     command.append("--message-format=json-render-diagnostics")
     messages = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
     return next(filter(None, (json.loads(line).get("executable") for line in messages)))
