@@ -14,7 +14,7 @@ from . import _arrays, _dtypes, _native, _sets, _sharing
 from ._arrays import Array
 from ._errors import InvalidError
 from ._native import RequestId
-from ._operation import Operation, Timeout
+from ._operation import Operation, Timeout, run
 from ._sets import Arrays
 from ._sharing import Notification, Pages, Region, Version
 from .feed import Feed
@@ -109,7 +109,7 @@ class Node:
         With a `request_id` it keeps its place and its array for a repeat with the same id, which
         never takes the next array: once delivered, a repeat is a `RequestError`.
         """
-        return self.irecv(peer, key, out, step=step, request_id=request_id).wait(timeout)
+        return run(lambda: self.irecv(peer, key, out, step=step, request_id=request_id), timeout)
 
     def irecv(
         self,
@@ -155,7 +155,7 @@ class Node:
 
         A rank that is lost or mismatched holds up no other, and the root gets `IncompleteError`.
         """
-        return self.ibroadcast(arrays, root).wait(timeout)
+        return run(lambda: self.ibroadcast(arrays, root), timeout)
 
     def ibroadcast(self, arrays: Arrays = None, root: int = 0) -> Operation[Arrays]:
         """Starts a `broadcast`."""
@@ -254,7 +254,7 @@ class Node:
         step: int | None = None,
     ) -> Array:
         """As `write_pages`, but from the region into `out`, which it returns."""
-        return self.iread_pages(handle, pages, out, notify=notify, step=step).wait(timeout)
+        return run(lambda: self.iread_pages(handle, pages, out, notify=notify, step=step), timeout)
 
     def iread_pages(
         self,
@@ -322,7 +322,7 @@ class Group:
 
     def broadcast(self, arrays: Arrays, root: int, timeout: Timeout = None) -> Arrays:
         """As `Node.broadcast`, among this group. `root` is a rank of the job."""
-        return self.ibroadcast(arrays, root).wait(timeout)
+        return run(lambda: self.ibroadcast(arrays, root), timeout)
 
     def ibroadcast(self, arrays: Arrays, root: int) -> Operation[Arrays]:
         """Starts a `broadcast`."""

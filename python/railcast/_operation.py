@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import traceback
 from collections.abc import Callable, Generator
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
@@ -72,8 +73,21 @@ class Operation(Generic[T]):
                 self._result = (conclude(value[0]),)
             except Error as error:
                 self._error = error
+            except BaseException:
+                self.cancel()
+                raise
             self._conclude = None
         return True
+
+
+def run(start: Callable[[], Operation[T]], timeout: Timeout) -> T:
+    """Starts an operation that fills a caller's array, and waits for it."""
+    try:
+        return start().wait(timeout)
+    except BaseException as error:
+        # An interrupt can come just before the wait. Its traceback would keep the operation going.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class _Listener:

@@ -66,6 +66,23 @@ def test_a_broadcast_that_is_given_up_goes_on_elsewhere(pair):
         sending.wait(PATIENCE)
 
 
+def test_a_relay_that_gives_up_passes_on_none_of_its_later_edits(job):
+    root, *relays, last = job(4)
+    sent = np.arange(1, WORDS + 1, dtype=np.uint32)
+    for outs in zip(*map(destinations, relays), strict=True):
+        relaying = [node.ibroadcast(out) for node, (_, out) in zip(relays, outs, strict=True)]
+        receiving, sending = last.ibroadcast(), root.ibroadcast(sent)
+        deadline = time.monotonic() + PATIENCE
+        for operation, (whole, out) in zip(relaying, outs, strict=True):
+            while not out[0] and time.monotonic() < deadline:
+                pass
+            operation.cancel()
+            whole[:] = 0xDEAD
+        assert np.array_equal(receiving.wait(PATIENCE), sent)
+        sending.wait(PATIENCE)
+        assert all((whole == 0xDEAD).all() for whole, _ in outs)
+
+
 def test_a_region_follows_its_array_when_a_receive_into_that_is_given_up(pair):
     owner, user = pair
     cache = owner.alloc(1 << 18, np.uint8)

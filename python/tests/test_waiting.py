@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -32,6 +33,22 @@ def test_a_timeout_loses_nothing(pair):
     assert pair[1].recv(0, "x", timeout=float("inf")).sum() == 50000
     assert not out.any()
     assert pickle.loads(pickle.dumps(timed_out.value)).goes_on is False
+
+
+def test_an_interrupt_at_any_moment_gives_the_receive_up(pair):
+    out, interrupts = np.zeros(1), []
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for microseconds in range(1, 200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+                pair[1].recv(0, "x", out, PATIENCE)
+            except KeyboardInterrupt as interrupt:
+                interrupts.append(interrupt)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    pair[0].send(1, "x", np.ones(1))
+    assert (pair[1].recv(0, "x", timeout=PATIENCE), out, len(interrupts)) == (1, 0, 199)
 
 
 def test_waiting_releases_the_gil(pair):
