@@ -55,6 +55,10 @@ class Node:
         """Which provider and NICs this node uses, and why."""
         return dict(json.loads(self._native.report()))
 
+    def stats(self) -> dict[str, Any]:
+        """The traffic and health of each peer and path, and the operations that are waiting."""
+        return dict(json.loads(self._native.stats()))
+
     def alloc(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Array:
         """Zeros in the fastest memory to send from and receive into.
 

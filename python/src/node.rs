@@ -95,6 +95,11 @@ impl Node {
         serde_json::to_string(self.0.report()).expect("it is plain data")
     }
 
+    fn stats(&self, py: Python<'_>) -> PyResult<String> {
+        let stats = py.detach(|| self.0.stats()).or_raise()?;
+        Ok(serde_json::to_string(&stats).expect("it is plain data"))
+    }
+
     fn alloc(&self, py: Python<'_>, len: usize) -> PyResult<Allocation> {
         py.detach(|| Lendable::new(&self.0, len)).map(Allocation::new).or_raise()
     }

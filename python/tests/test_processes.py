@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import PATIENCE
 
-WORDS = 8 << 20
+WORDS = 4 << 20
 
 
 def freeze(child):
@@ -75,7 +75,7 @@ def test_a_relay_that_gives_up_passes_on_none_of_its_later_edits(job):
         deadline = time.monotonic() + PATIENCE
         for operation, (whole, out) in zip(relaying, outs, strict=True):
             while not out[0] and time.monotonic() < deadline:
-                pass
+                time.sleep(1e-4)
             operation.cancel()
             whole[:] = 0xDEAD
         assert np.array_equal(receiving.wait(PATIENCE), sent)

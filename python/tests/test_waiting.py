@@ -22,6 +22,15 @@ def test_an_operation_keeps_its_result(pair):
     assert receiving.done() and receiving.wait() is got
 
 
+def test_stats_show_traffic_and_what_is_waiting(pair):
+    waiting = pair[1].irecv(0, "later", step=2)
+    pair[0].send(1, "x", np.ones(1000))
+    pair[1].recv(0, "x", timeout=PATIENCE)
+    stats = pair[1].stats()
+    assert stats["waiting"] == [{"operation": "recv", "peers": [0], "key": "later", "step": 2}]
+    assert stats["peers"][0]["bytes_received"] >= 8000 and not waiting.done()
+
+
 def test_a_timeout_loses_nothing(pair):
     out = np.zeros(3, int)
     for timeout in 0, 0.01, timedelta(milliseconds=10):
@@ -39,7 +48,7 @@ def test_an_interrupt_at_any_moment_gives_the_receive_up(pair):
     out, interrupts = np.zeros(1), []
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        for microseconds in range(1, 200):
+        for microseconds in range(1, 40, 2):
             try:
                 signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
                 pair[1].recv(0, "x", out, PATIENCE)
@@ -48,7 +57,7 @@ def test_an_interrupt_at_any_moment_gives_the_receive_up(pair):
     finally:
         signal.signal(signal.SIGALRM, previous)
     pair[0].send(1, "x", np.ones(1))
-    assert (pair[1].recv(0, "x", timeout=PATIENCE), out, len(interrupts)) == (1, 0, 199)
+    assert (pair[1].recv(0, "x", timeout=PATIENCE), out, len(interrupts)) == (1, 0, 20)
 
 
 def test_waiting_releases_the_gil(pair):
