@@ -174,7 +174,7 @@ class Node:
             if root == self.rank:
                 views, unstages = _sets.sources(arrays), list[Callable[[], None]]()
             else:
-                views, unstages = _sets.sinks(arrays, self._native.alloc)
+                views, unstages = _sets.sinks(arrays)
         except Exception:
             # Take our turn with nothing, so that peers are told and later broadcasts still match.
             self._native.broadcast(root, None if root == self.rank else [], group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -23,23 +22,10 @@ def sources(arrays: Arrays) -> list[tuple[str, View]]:
     return list(_each(arrays, _arrays.source))
 
 
-def sinks(
-    arrays: Arrays, scratch: Callable[[int], _native.Allocation]
-) -> tuple[list[tuple[str, View]], list[Callable[[], None]]]:
-    """Views to receive into, and what to call once they are full.
-
-    Of tied weights the last name fills the memory, as in `load_state_dict`. The others go to
-    `scratch`, since a relay must pass on each name's own bytes even if the root's are not tied.
-    """
+def sinks(arrays: Arrays) -> tuple[list[tuple[str, View]], list[Callable[[], None]]]:
+    """Views to receive into, and what to call once they are full."""
     described = list(_each(arrays, _arrays.sink))
-    last_names = {view[1:5]: name for name, (view, _) in described}
-    views = []
-    for name, (view, _) in described:
-        owner, _, dtype, shape, _, tag = view
-        if last_names[view[1:5]] != name and math.prod(shape) > 0:
-            spare = scratch(owner.nbytes)
-            view = (spare, spare.__array_interface__["data"][0], dtype, shape, None, tag)
-        views.append((name, view))
+    views = [(name, view) for name, (view, _) in described]
     return views, [unstage for _, (_, unstage) in described if unstage]
 
 

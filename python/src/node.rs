@@ -15,7 +15,7 @@ use crate::{
     memory::{Allocation, Received},
     operation::{Operation, SIGNAL_CHECK},
     sharing::{self, Batch, Region, Version},
-    view::{View, sources, with_sinks},
+    view::{View, sinks, sources, with_sinks},
 };
 
 #[pyclass(frozen)]
@@ -77,6 +77,16 @@ pub fn join(
         runtime.shutdown_background();
         joined
     })
+}
+
+impl Node {
+    /// Whether a broadcast has a third rank, and one beyond this host's shared memory.
+    fn may_relay(&self, group: Option<&Group>) -> bool {
+        let ranks = group.map_or_else(|| (0..self.0.world_size()).collect(), Group::ranks);
+        let is_near =
+            |rank: &Rank| *rank == self.0.rank() || self.0.report().neighbours.contains(rank);
+        ranks.len() > 2 && !ranks.iter().all(is_near)
+    }
 }
 
 #[pymethods]
@@ -181,17 +191,12 @@ impl Node {
             let broadcast = start(Some(sources(py, arrays).or_raise()?));
             return Ok(Operation::new(async { Ok(broadcast.await.map(drop)?) }));
         }
-        let (mut sinks, mut tensors) = (HashMap::new(), TensorSet::new());
-        for (name, array) in arrays {
-            let (sink, tensor) = array.sink(None).or_raise()?;
-            tensors.insert(&name, tensor);
-            sinks.insert(name, sink);
-        }
+        let (tensors, sinks) = sinks(&self.0, arrays, self.may_relay(group)).or_raise()?;
         let lent = with_sinks((start(Some(tensors)), sinks));
         Ok(Operation::new(async {
             let (filled, mut sinks): (Result<_, Failed<_>>, _) = lent.await;
             filled?.into_iter().try_for_each(|(name, tensor)| {
-                sinks.remove(&name).expect("the same names come back").settle(tensor)
+                sinks.remove(&name).map_or(Ok(()), |sink| sink.settle(tensor))
             })
         }))
     }

@@ -1,9 +1,16 @@
 //! Callers' arrays as tensors: to send from, or on loan to be filled.
 
-use std::{ops::Range, ptr, slice};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+    ptr, slice,
+};
 
 use pyo3::prelude::*;
-use railcast::{DType, Result, Tensor, TensorSet, foreign::Loan};
+use railcast::{
+    DType, Node, Result, Tensor, TensorSet,
+    foreign::{self, Loan},
+};
 
 use crate::memory::Allocation;
 
@@ -25,9 +32,10 @@ pub struct View(
     u8,
 );
 
-/// An array on loan. Dropping this takes it back.
+/// An array that is being filled. Dropping this takes it back.
 pub struct Sink {
-    loan: Loan,
+    /// With none, the operation has other memory, which is copied at the end.
+    loan: Option<Loan>,
     view: View,
 }
 
@@ -134,14 +142,14 @@ impl View {
 
     fn on_loan(self, (loan, bytes): (Loan, Tensor)) -> Result<(Sink, Tensor)> {
         let tensor = self.lay_out(bytes)?;
-        Ok((Sink { loan, view: self }, tensor))
+        Ok((Sink { loan: Some(loan), view: self }, tensor))
     }
 }
 
 impl Sink {
     /// Takes the array back with the elements of `filled`, which the operation has returned.
     pub fn settle(self, filled: Tensor) -> Result<()> {
-        if self.loan.holds(&filled) {
+        if self.loan.as_ref().is_some_and(|loan| loan.holds(&filled)) {
             drop(filled);
             return Ok(());
         }
@@ -153,6 +161,36 @@ impl Sink {
 
 pub fn sources(py: Python<'_>, views: Vec<(String, View)>) -> Result<TensorSet> {
     views.into_iter().map(|(name, view)| Ok((name, view.source(py)?))).collect()
+}
+
+/// Tensors for a broadcast to fill, and by name the arrays to settle with them.
+///
+/// Peers cannot read an ordinary array that is on loan, so a rank that `may_relay` receives into
+/// the pool. Of tied weights the last name fills the array, as in `load_state_dict`. The others
+/// need memory of their own, as the root's may differ.
+pub fn sinks(
+    node: &Node,
+    views: Vec<(String, View)>,
+    may_relay: bool,
+) -> Result<(TensorSet, HashMap<String, Sink>)> {
+    let (mut tensors, mut sinks, mut seen) = (TensorSet::new(), HashMap::new(), HashSet::new());
+    for (name, view) in views.into_iter().rev() {
+        let scratch = |view: &View| foreign::scratch(node, view.dtype(), &view.3);
+        if !seen.insert((view.1, view.2, view.3.clone(), view.4.clone())) {
+            tensors.insert(name, scratch(&view)?);
+            continue;
+        }
+        let (sink, tensor) = match view.lend_in_place(None) {
+            Some(lent) => view.on_loan(lent)?,
+            None if may_relay => {
+                scratch(&view).map(|tensor| (Sink { loan: None, view }, tensor))?
+            }
+            None => view.sink_by_copy(None)?,
+        };
+        tensors.insert(&name, tensor);
+        sinks.insert(name, sink);
+    }
+    Ok((tensors, sinks))
 }
 
 /// Awaits `operation`, and then has the `sinks` that it was lent. If it is dropped, the operation

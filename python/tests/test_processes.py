@@ -74,7 +74,7 @@ def test_a_relay_that_gives_up_passes_on_none_of_its_later_edits(job):
         receiving, sending = last.ibroadcast(), root.ibroadcast(sent)
         deadline = time.monotonic() + PATIENCE
         for operation, (whole, out) in zip(relaying, outs, strict=True):
-            while not out[0] and time.monotonic() < deadline:
+            while not (out[0] or operation.done()) and time.monotonic() < deadline:
                 time.sleep(1e-4)
             operation.cancel()
             whole[:] = 0xDEAD

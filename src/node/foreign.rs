@@ -187,6 +187,11 @@ impl Pages {
     }
 }
 
+/// A tensor of pool memory with whatever that held last, to receive into and then copy from.
+pub fn scratch(node: &Node, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    Tensor::pooled(&node.driver().pool, TensorInfo::new(dtype, shape)?)
+}
+
 fn raw(buffer: Buffer) -> Result<Tensor> {
     let info = TensorInfo::new(DType::U8, &[buffer.len()])?;
     Tensor::over(buffer, info)
