@@ -4,16 +4,22 @@
 pub use crate::rail::fuzz_handshake as handshake;
 pub use crate::{bootstrap::fuzz::join, protocol::fuzz_engine as engine};
 
+/// `RAILCAST_TEST_INPUTS=1000000` tries more. It is far quicker than a fuzzer, though blind.
 #[test]
 fn random_input_breaks_no_target() {
-    for seed in 0..300 {
+    let inputs = std::env::var("RAILCAST_TEST_INPUTS").map_or(300, |count| count.parse().unwrap());
+    let breaks_one = |&seed: &u64| {
         let mut random = fastrand::Rng::with_seed(seed);
         // Small numbers are the likeliest to be valid.
-        let byte = |_| random.u8(..) >> random.u8(..8);
-        let input = Vec::from_iter((0..seed * 2).map(byte));
-        engine(&input);
-        join(&input);
-        #[cfg(target_os = "linux")]
-        handshake(&input);
-    }
+        let byte = |_| random.u8(..) >> random.u8(..=(seed % 2 * 7) as u8);
+        let input = Vec::from_iter((0..seed % 300 * 2).map(byte));
+        let outcome = std::panic::catch_unwind(|| {
+            engine(&input);
+            join(&input);
+            #[cfg(target_os = "linux")]
+            handshake(&input);
+        });
+        outcome.is_err()
+    };
+    assert_eq!(Vec::from_iter((0..inputs).filter(breaks_one)), [0; 0], "these seeds fail");
 }

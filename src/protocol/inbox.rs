@@ -11,7 +11,7 @@ use super::{
     outbox::{cost, is_small},
 };
 use crate::{
-    Error, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    Error, Loss, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
     tensor::Payload,
 };
 
@@ -268,6 +268,12 @@ impl Inbox {
                 return None;
             }
             Body::Arriving { number } => number,
+            Body::Offered { number, .. } if cx.transfers.contains(self.transfer(number)) => {
+                let cause = Loss::Protocol("an offer repeats another");
+                cx.links.lose(self.peer, cause.clone());
+                self.finish(claim, waiter, Err(Error::PeerLost { peer: self.peer, cause }), cx);
+                return None;
+            }
             Body::Offered { number, ref descriptor } => {
                 let own = waiter.into.take().map(Ok);
                 let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone()))

@@ -15,14 +15,16 @@ use crate::{
     memory::{Pool, PoolOptions, Span},
     protocol::{
         Access, Flush, Lease, Member, Members, OwnedKey, RailCard, Refusal, Remote, Roster, Route,
-        Wire, frame::Frame, manifest::Manifest,
+        Wire,
+        frame::{
+            BroadcastId, Descriptor, Frame, Loan, Part, Stripe, TransferId, Verdict, VersionId,
+        },
+        manifest::Manifest,
     },
 };
 
 const RANKS: Rank = 3;
 const REGION: usize = 40 << 10;
-/// In a forged frame, this byte stands for the group's id, which no fuzzer would guess.
-const GROUP: u8 = 0xfe;
 
 /// Keeps what an engine sends and reads, for the script to deliver.
 #[derive(Default)]
@@ -91,6 +93,61 @@ impl<'a> Script<'a> {
     }
 }
 
+/// Frames whose numbers are likely to be those of something under way.
+impl Script<'_> {
+    fn number(&mut self) -> u64 {
+        (self.byte() % 3).into()
+    }
+
+    fn size(&mut self) -> usize {
+        [0, 0, 1, 2000, REGION, 600 << 10, usize::MAX][usize::from(self.byte() % 7)]
+    }
+
+    fn frame(&mut self) -> Frame {
+        let (kind, number, rank) = (self.byte(), self.number(), self.rank());
+        let (range, is_so) = (self.size()..self.size(), kind >= 128);
+        let group = digest(Vec::from_iter((0..RANKS.into()).flat_map(u64::to_le_bytes)));
+        let (round, serial) = (BroadcastId { group, number: number / 2 }, number + 1);
+        let id = match self.byte() % 4 {
+            0 => TransferId::Tensor { sender: rank, number },
+            1 => TransferId::Broadcast { id: round, root: rank },
+            2 => TransferId::Pages { initiator: rank, number: serial },
+            _ => TransferId::Version(VersionId { publisher: rank, serial }),
+        };
+        let descriptor = Descriptor::from_iter(is_so.then_some((0, Remote { key: 0, address: 0 })));
+        match kind % 12 {
+            0 => Frame::Offer {
+                key: self.key(),
+                info: self.tensor().info().clone(),
+                number,
+                descriptor,
+            },
+            1 => Frame::Pull { id, range, staged: is_so },
+            2 => Frame::Grant { id, range, descriptor },
+            3 => Frame::Bytes { id, offset: range.start },
+            4 => Frame::Refuse { id },
+            5 => Frame::Done { id, complete: is_so },
+            6 => {
+                let stripes =
+                    vec![Stripe { range, sources: [rank, self.rank()].into_iter().collect() }];
+                Frame::Plan {
+                    id: round,
+                    chunk: self.size(),
+                    part: Part { stripes, dependants: Vec::new() },
+                }
+            }
+            7 => Frame::Bypass { id: round, rank },
+            8 => Frame::Report { id: round, verdict: Verdict::Received },
+            9 => Frame::Access { number: serial, region: 1, is_write: is_so, ranges: vec![range] },
+            10 => Frame::Holds { serial, holds: is_so },
+            _ => {
+                let loan = Loan { serial, version: 0, digest: blake3::hash(b""), source: rank };
+                Frame::Lend { number: self.number(), loan: is_so.then_some(loan) }
+            }
+        }
+    }
+}
+
 impl Actor {
     fn new(me: Rank) -> Self {
         static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Pool::new(PoolOptions::default()));
@@ -156,21 +213,16 @@ impl Actor {
         Ok(())
     }
 
-    /// Puts any frame that can be decoded into a link's stream.
-    fn forge(&mut self, script: &mut Script<'_>) {
-        let (peer, mut bytes) = (script.rank(), Vec::new());
-        let group = digest(Vec::from_iter((0..RANKS.into()).flat_map(u64::to_le_bytes)));
-        for &byte in script.bytes() {
-            match byte {
-                GROUP => bytes = postcard::to_extend(&group, bytes).expect("a vector can grow"),
-                _ => bytes.push(byte),
-            }
-        }
-        if let Ok((frame, tail)) = postcard::take_from_bytes::<Frame>(&bytes)
-            && peer != self.engine.cx.me
-        {
-            self.engine.cx.links.open(peer).push(&frame, |stream| stream.extend(tail));
-        }
+    /// Puts a frame into a link's stream: a plausible one, or any that can be decoded.
+    fn forge(&mut self, script: &mut Script<'_>, is_plausible: bool) -> Option<()> {
+        let peer = Some(script.rank()).filter(|&peer| peer != self.engine.cx.me)?;
+        let (frame, tail) = if is_plausible {
+            (script.frame(), Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?)
+        } else {
+            postcard::take_from_bytes(script.bytes()).map(|(f, tail)| (f, tail.to_vec())).ok()?
+        };
+        self.engine.cx.links.open(peer).push(&frame, |stream| stream.extend(tail));
+        Some(())
     }
 }
 
@@ -203,7 +255,7 @@ pub fn engine(input: &[u8]) {
         let actor = &mut actors[rank];
         match step % 8 {
             0 | 1 => _ = actor.call(&mut script),
-            2 | 3 => actor.forge(&mut script),
+            2 | 3 => _ = actor.forge(&mut script, step % 16 != 3),
             4 => settle(&mut actors, now, step / 32 + 1),
             5 => now += Duration::from_millis(step.into()),
             6 => {
@@ -224,10 +276,7 @@ pub fn engine(input: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        Error, Loss, limits,
-        protocol::frame::{BroadcastId, Part},
-    };
+    use crate::{Error, Loss, limits};
 
     /// Has rank 1 send `count` of a frame to rank 0, and returns how that broke the protocol.
     fn breach(frame: &Frame, tail: &[u8], count: usize) -> Option<&'static str> {
@@ -249,6 +298,23 @@ mod tests {
         let fitting = limits::CREDIT / (bytes.len() + 512);
         assert_eq!(breach(&frame, &bytes, fitting), None);
         assert!(breach(&frame, &bytes, fitting + 1).unwrap().contains("credit"));
+    }
+
+    #[test]
+    fn a_sender_that_makes_one_offer_twice_is_lost() {
+        let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+        let key = OwnedKey { step: None, name: "".into() };
+        let info = Tensor::from(vec![0u8; REGION]).info().clone();
+        let offer =
+            Frame::Offer { key: key.clone(), info, number: 1, descriptor: Descriptor::new() };
+        (0..2).for_each(|_| actors[1].engine.cx.links.push(0, &offer));
+        settle(&mut actors, Duration::ZERO, 4);
+        let receives = [(); 2].map(|()| actors[0].engine.recv((1, key.clone()), None, &mut None));
+        settle(&mut actors, Duration::ZERO, 4);
+        for receive in receives {
+            let result = actors[0].engine.collect(receive.unwrap()).unwrap().result;
+            assert!(matches!(result, Err(Error::PeerLost { cause: Loss::Protocol(_), .. })));
+        }
     }
 
     #[test]

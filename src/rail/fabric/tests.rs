@@ -64,6 +64,17 @@ fn a_wrong_key_stops_the_read_and_the_port_recovers() {
 }
 
 #[test]
+fn the_keys_that_we_choose_vary_in_every_bit() {
+    let open = opener();
+    let (mut a, _b) = pair(&open);
+    if a.rail.provider == Provider::Tcp {
+        let spans = Vec::from_iter((0..64).map(|_| whole(&buffer(vec![0; 100]))));
+        let keys = Vec::from_iter(spans.iter().map(|s| a.rail.expose(a.peer, s).unwrap().key));
+        assert_eq!(keys.iter().fold(0, |varied, key| varied | (key ^ keys[0])), u64::MAX);
+    }
+}
+
+#[test]
 fn a_peer_with_other_buffers_is_refused_with_the_cure() {
     let open = opener();
     let mut rail = open(0);
