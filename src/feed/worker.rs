@@ -16,8 +16,9 @@ use super::{
     error::portable,
     job::{Errand, Hold, Job, Next, Recipe, Workshop},
     keeper::{Desk, Keeper},
-    ledger::{JobId, Seat},
+    ledger::{Entry, JobId, Seat},
     message::{Call, Delivery, Ending, Request, Shape, Subscription},
+    unique,
     window::Cursor,
 };
 use crate::{Error, Result};
@@ -149,8 +150,19 @@ impl Server {
         let Ok(patience) = order.await else { return };
         self.workshop.is_leaving.store(true, Ordering::Relaxed);
         tokio::select! {
-            () = self.trainers.closed() => {}
+            () = self.drain() => {}
             _ = patience => {}
+        }
+    }
+
+    /// Waits for the trainers, and then for the ledger to hear of the splits that they finished.
+    async fn drain(&self) {
+        self.trainers.closed().await;
+        if self.seat.borrow().is_some() {
+            // Errands run in order, and this one changes nothing.
+            let (reply, answer) = oneshot::channel();
+            _ = self.workshop.errands.send((JobId::Private(unique()), Entry::Forget, Some(reply)));
+            _ = answer.await;
         }
     }
 
