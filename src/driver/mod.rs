@@ -13,9 +13,9 @@ mod wait;
 use std::{
     ops::{Deref, DerefMut},
     os::unix::net::UnixDatagram,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::Waker,
-    thread::JoinHandle,
+    thread::{JoinHandle, ThreadId},
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -53,6 +53,7 @@ pub(crate) struct Driver {
     /// Wakes the background thread.
     doorbell: UnixDatagram,
     thread: Mutex<Option<JoinHandle<()>>>,
+    thread_id: OnceLock<ThreadId>,
     generation: Generation,
 }
 
@@ -111,12 +112,13 @@ impl Driver {
             unpolled: 0,
             is_in_burst: false,
         });
-        let (thread, generation) = (Mutex::default(), Generation::current());
-        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, generation });
+        let ((thread, thread_id), generation) = (Default::default(), Generation::current());
+        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, thread_id, generation });
         let background = driver.clone();
         let thread = std::thread::Builder::new().name("railcast".into());
         let thread =
             thread.spawn(move || background.run_background(&bell, cpus)).map_err(failed)?;
+        driver.thread_id.get_or_init(|| thread.thread().id());
         *driver.thread.lock() = Some(thread);
         exit::shut_down_at_exit(&driver);
         Ok(driver)
@@ -197,11 +199,10 @@ impl Driver {
             self.call(|engine, _| engine.close_now());
             self.hand_over(&mut self.lock());
             // A waker that it runs can drop the last handle, and it then ends by itself.
-            let is_other =
-                |thread: &mut JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-            let thread = self.thread.lock().take_if(is_other);
-            if let Some(thread) = thread {
-                _ = thread.join();
+            if self.thread_id.get() != Some(&std::thread::current().id()) {
+                // Held while we join, so that an exit waits for a close that another thread began.
+                let mut thread = self.thread.lock();
+                _ = thread.take().map(JoinHandle::join);
             }
         }
     }
