@@ -13,7 +13,8 @@ use crate::Rank;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Turns the connection into a stream of [`Delivery`]s. The trainer answers each batch with an
-    /// empty message as it hands that to its caller, which makes room for another.
+    /// empty message as it hands that to its caller, which makes room for another. A consumer
+    /// of coordinated reads first gets an empty message, which says that the worker knows of it.
     Subscribe(Subscription),
     Call(Call),
 }

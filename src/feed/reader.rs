@@ -114,6 +114,9 @@ impl Reader {
             cut_short: BTreeSet::new(),
         };
         reader.subscribe();
+        for source in reader.line.iter_mut().filter(|_| terms.consumers.is_some()) {
+            source.await_welcome().await;
+        }
         if !terms.needs_fixed_workers() {
             reader.watch_roll(Desk::new(feed), workers.len());
         }

@@ -54,6 +54,12 @@ impl Source {
         Self { pass: pass.clone(), seat, connection, batches: 0, skipped: 0 }
     }
 
+    /// For a consumer of coordinated reads, waits until the worker would notice it leave.
+    pub async fn await_welcome(&mut self) {
+        // A failure shows again in `next`.
+        _ = self.connection.recv::<()>().await;
+    }
+
     /// The future must not be dropped, other than with the source.
     pub async fn next(&mut self) -> Result<Batch, Parting> {
         let worker = self.connection.peer();

@@ -169,6 +169,9 @@ impl Server {
     async fn serve(&self, mut trainer: Connection, subscription: Subscription) {
         let Subscription { job: id, terms, seat, consumer, prefetch } = subscription;
         let _presence = self.trainers.subscribe();
+        if terms.consumers.is_some() {
+            trainer.send(&());
+        }
         let ours =
             self.seat.subscribe().wait_for(Option::is_some).await.ok().and_then(|s| s.clone());
         let (ending, skipped) = match ours {
