@@ -101,7 +101,7 @@ pub(super) async fn reach(
     for port in posted.map_or(venue.ports(), |posted| posted.port..=posted.port) {
         let attempt = async {
             let mut stream = connect(venue.host(), port).await?;
-            let proven = channel::authenticate(&mut stream, Side::Rank, &pass);
+            let proven = channel::authenticate(&mut stream, Side::Rank, &pass, port);
             timeout(HANDSHAKE, proven).await.map_err(io::Error::from)??;
             Ok(stream)
         };

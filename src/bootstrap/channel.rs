@@ -1,7 +1,8 @@
 //! An authenticated connection between a rank and the hub.
 //!
 //! Each side sends its protocol version, its job and a nonce, then proves that it holds the token
-//! with a keyed hash of both nonces. The caller proves first, so that a stranger who connects
+//! with a keyed hash of both nonces and the hub's job.
+//! The caller proves first, so that a stranger who connects
 //! learns nothing to test guesses against.
 
 use std::{io, time::Duration};
@@ -126,27 +127,33 @@ pub(super) fn derive_key(token: Option<&Token>, purpose: &str, salt: &[u8]) -> b
     blake3::keyed_hash(&blake3::derive_key(purpose, token.as_bytes()), salt)
 }
 
+/// `port` is the hub's, as this end sees it. A launcher's job has several, so it is told from the
+/// same job at another: or whoever held the first could pass a rank's proof on to the second.
 pub(super) async fn authenticate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     side: Side,
     Pass { token, job }: &Pass,
+    port: u16,
 ) -> Result<(), Rejection> {
-    let (ours, token, our_job) = (random::<32>()?, token.as_ref(), job.unwrap_or(0).to_le_bytes());
+    let our_job = job.map_or(0, |job| job ^ u64::from(port)).to_le_bytes();
+    let (ours, token) = (random::<32>()?, token.as_ref());
     stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &our_job, &ours].concat()).await?;
     if read_array(stream).await? != MAGIC {
         return Err(Rejection::Stranger);
     }
-    let version = stream.read_u32_le().await?;
-    if version != VERSION {
-        return Err(Rejection::Version(version));
-    }
-    let (their_job, theirs) = (read_array(stream).await?, read_array::<32>(stream).await?);
+    let (version, their_job) = (stream.read_u32_le().await?, read_array(stream).await?);
     if side == Side::Rank && job.is_some() && their_job != our_job {
         return Err(Rejection::OtherJob);
+    } else if version != VERSION {
+        return Err(Rejection::Version(version));
     }
-    let nonces = if side == Side::Rank { [ours, theirs] } else { [theirs, ours] };
-    let rank_proof = derive_key(token, "railcast 1 rank's proof", nonces.as_flattened());
-    let hub_proof = derive_key(token, "railcast 1 hub's proof", nonces.as_flattened());
+    let transcript = match (read_array::<32>(stream).await?, &side) {
+        (echo, _) if echo == ours => return Err(Rejection::Stranger),
+        (theirs, Side::Rank) => [&ours[..], &theirs, &their_job].concat(),
+        (theirs, Side::Hub) => [&theirs[..], &ours, &our_job].concat(),
+    };
+    let rank_proof = derive_key(token, "railcast 1 rank's proof", &transcript);
+    let hub_proof = derive_key(token, "railcast 1 hub's proof", &transcript);
     // Hashes compare in constant time.
     let is_proven = if side == Side::Rank {
         stream.write_all(rank_proof.as_bytes()).await?;
@@ -189,4 +196,23 @@ pub(super) async fn read<T: DeserializeOwned>(
     }
     stream.take(len).read_to_end(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a rank that dialled `port` makes of a hub that listens at 7000.
+    async fn dial(port: u16) -> Result<(), Rejection> {
+        let pass = Pass { token: Some(Token("secret".into())), job: Some(42) };
+        let (mut near, mut far) = tokio::io::duplex(256);
+        let rank = async { (authenticate(&mut near, Side::Rank, &pass, port).await, drop(near)).0 };
+        tokio::join!(rank, authenticate(&mut far, Side::Hub, &pass, 7000)).0
+    }
+
+    #[tokio::test]
+    async fn a_handshake_that_is_relayed_from_another_port_gets_no_proof() {
+        assert!(dial(7000).await.is_ok());
+        assert!(matches!(dial(6999).await, Err(Rejection::OtherJob)));
+    }
 }

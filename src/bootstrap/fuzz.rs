@@ -25,7 +25,7 @@ pub fn join(input: &[u8]) {
     let pass = Pass { token: Some(Token("unguessed".into())), job: None };
     for side in [Side::Hub, Side::Rank] {
         let mut stream = tokio::io::join(input, tokio::io::sink());
-        assert!(at_once(channel::authenticate(&mut stream, side, &pass)).is_err());
+        assert!(at_once(channel::authenticate(&mut stream, side, &pass, 0)).is_err());
     }
     _ = at_once(channel::read::<Call>(&mut { input }, MAX_CALL));
     _ = at_once(channel::read::<Answer>(&mut { input }, MAX_ANSWER));

@@ -103,7 +103,9 @@ async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<M
         unproven.push_back(place);
         connections.spawn(async move {
             _ = tune(&stream);
-            let proven = timeout(HANDSHAKE, channel::authenticate(&mut stream, Side::Hub, &pass));
+            let port = stream.local_addr().map_or(0, |address| address.port());
+            let proven =
+                timeout(HANDSHAKE, channel::authenticate(&mut stream, Side::Hub, &pass, port));
             let proven = tokio::select! {
                 biased;
                 proven = proven => proven.unwrap_or_else(|late| Err(io::Error::from(late).into())),

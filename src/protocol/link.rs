@@ -61,6 +61,7 @@ pub(super) struct Link {
     /// Nothing may follow that: the peer would answer our probes, but acknowledge no more.
     has_said_bye: bool,
     stamp: u64,
+    pub peers_stamp: u64,
     me: Rank,
 
     pub outgoing: Outgoing,
@@ -89,6 +90,7 @@ impl Link {
             is_peer_closing: false,
             has_said_bye: false,
             stamp: roster.stamp(roster.me, peer),
+            peers_stamp: roster.stamp(peer, roster.me),
             me: roster.me,
             outgoing: Outgoing::default(),
             is_suspect: false,

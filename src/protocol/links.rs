@@ -60,6 +60,14 @@ impl Links {
         self.awake = Vec::from_iter((0..self.links.len()).filter(|&i| self.links[i].is_awake));
     }
 
+    /// Whether a message with this stamp is from that peer to us.
+    pub fn is_from(&self, peer: Rank, stamp: u64) -> bool {
+        match self.links.get(&peer) {
+            Some(entry) => stamp == entry.link.peers_stamp,
+            None => self.roster.is_peer(peer) && stamp == self.roster.stamp(peer, self.roster.me),
+        }
+    }
+
     pub fn is_open(&self, peer: Rank) -> bool {
         self.links.contains_key(&peer)
     }

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::Route;
-use crate::{Error, Provider, Rank, Result, inert::inert, limits};
+use crate::{Error, Provider, Rank, Result, digest::digest, inert::inert, limits};
 
 /// The members of the job that one of them knows of. It is replaced whole when another comes.
 #[derive(Clone, Debug)]
@@ -102,7 +102,8 @@ impl Roster {
     }
 
     /// What every message from `from` to `to` carries, and no stranger's or earlier job's does.
+    /// It says nothing of the other direction's, so whoever takes a dead peer's port cannot answer.
     pub fn stamp(&self, from: Rank, to: Rank) -> u64 {
-        self.member(from).incarnation ^ self.member(to).incarnation.rotate_left(32)
+        digest([from, to].map(|rank| self.member(rank).incarnation.to_le_bytes()).as_flattened())
     }
 }

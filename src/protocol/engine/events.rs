@@ -19,8 +19,8 @@ impl Engine {
     /// A message has come on one of our rails. It is dropped unless a member sent it to us.
     pub fn handle_message(&mut self, rail: u8, message: &[u8]) {
         let Some((header, body)) = Header::decode(message) else { return };
-        let (peer, roster) = (header.from, &self.cx.links.roster);
-        if !roster.is_peer(peer) || header.stamp != roster.stamp(peer, self.cx.me) {
+        let peer = header.from;
+        if !self.cx.links.is_from(peer, header.stamp) {
             return;
         }
         let route = Route { peer, ours: rail, theirs: header.rail };
