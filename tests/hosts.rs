@@ -49,6 +49,9 @@ async fn stream(node: &Node) -> Result<()> {
 fn a_stream_arrives_once_and_in_order() {
     Job::of(2).run(async |node| {
         stream(&node).await?;
+        let peer = node.stats()?.peers.remove(0);
+        let troubles = peer.paths.iter().map(|path| path.failures + path.retried_reads);
+        ensure!(peer.resent_messages + troubles.sum::<u64>() > 0, "no fault shows in {peer:?}");
         if node.rank() == 0 {
             let more = node.recv(1, "stream").await;
             ensure!(matches!(more, Err(Error::PeerLost { cause: Loss::Left, .. })), "{more:?}");
