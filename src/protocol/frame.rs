@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use super::{Remote, keyed::OwnedKey};
-use crate::{Rank, TensorInfo, limits};
+use crate::{Rank, TensorInfo, limits, tensor::Repeat};
 
 /// Changes with any change to messages, frames or the join.
 pub(crate) const VERSION: u32 = 1;
@@ -96,6 +96,7 @@ pub(super) enum Frame {
         id: BroadcastId,
         chunk: usize,
         part: Part,
+        repeats: Vec<Repeat>,
     },
     /// From the root: this rank is gone, so do not wait for it to relay.
     Bypass {

@@ -4,6 +4,7 @@ mod dtype;
 mod info;
 mod layout;
 mod payload;
+mod repeats;
 mod set;
 mod view;
 mod window;
@@ -14,6 +15,7 @@ pub use dtype::{DType, Element};
 pub use info::TensorInfo;
 use layout::Layout;
 pub(crate) use payload::Payload;
+pub(crate) use repeats::Repeat;
 pub use set::TensorSet;
 pub(crate) use window::Window;
 

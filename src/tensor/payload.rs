@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::Tensor;
+use super::{Repeat, Tensor};
 use crate::{
     Result,
     memory::{Pool, Span},
@@ -20,6 +20,8 @@ pub(crate) struct Payload {
     is_window: bool,
     /// Tensors that copies have replaced. Readers may have been told where these lie.
     displaced: Vec<Tensor>,
+    /// Tensors that have no bytes in the stream, and get those of another at the end.
+    repeats: Vec<(Repeat, Tensor)>,
 }
 
 impl Payload {
@@ -35,6 +37,7 @@ impl Payload {
             is_sink: false,
             is_window: false,
             displaced: Vec::new(),
+            repeats: Vec::new(),
         }
     }
 
@@ -42,6 +45,29 @@ impl Payload {
     pub fn sink(mut tensors: Vec<Tensor>) -> Self {
         assert!(tensors.iter_mut().all(|tensor| tensor.check_writable().is_ok()));
         Self { is_sink: true, ..Self::source(tensors) }
+    }
+
+    /// Takes the `repeats` out of the stream.
+    pub fn without(self, repeats: &[Repeat]) -> Self {
+        let (mut next, mut kept, mut taken) = (repeats.iter().peekable(), Vec::new(), Vec::new());
+        for (place, tensor) in self.tensors.into_iter().enumerate() {
+            match next.next_if(|repeat| repeat.place == place) {
+                Some(&repeat) => taken.push((repeat, tensor)),
+                None => kept.push(tensor),
+            }
+        }
+        Self { is_sink: self.is_sink, repeats: taken, ..Self::source(kept) }
+    }
+
+    /// The tensors, with the repeats back in their places.
+    fn into_tensors(self) -> Vec<Tensor> {
+        let (mut streamed, mut all) = (self.tensors.into_iter(), Vec::new());
+        for (repeat, tensor) in self.repeats {
+            all.extend(streamed.by_ref().take(repeat.place - all.len()));
+            all.push(tensor);
+        }
+        all.extend(streamed);
+        all
     }
 
     /// Views of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
@@ -106,13 +132,20 @@ impl Payload {
 
     /// The tensors, unless the fabric may still write to one.
     pub fn reclaim(mut self) -> Option<Vec<Tensor>> {
-        (!self.is_sink || self.tensors.iter_mut().all(Tensor::is_exclusive)).then_some(self.tensors)
+        (!self.is_sink || self.tensors.iter_mut().all(Tensor::is_exclusive))
+            .then(|| self.into_tensors())
     }
 
-    /// The tensors, with a copy standing in for each that a lost peer has left in quarantine.
+    /// The tensors of a whole sink, with a copy standing in for each that a lost peer has left in quarantine.
     pub fn reclaim_or_copy(mut self, pool: &Arc<Pool>) -> Result<Vec<Tensor>> {
         self.freeze(pool)?;
-        Ok(self.tensors)
+        let repeats = Vec::from_iter(self.repeats.iter().map(|(repeat, _)| *repeat));
+        let mut tensors = self.into_tensors();
+        for Repeat { place, of } in repeats {
+            let (earlier, rest) = tensors.split_at_mut(place);
+            rest[0].copy_from(&earlier[of])?;
+        }
+        Ok(tensors)
     }
 
     /// Turns a whole sink into a source, whose tensors can be shared.

@@ -165,8 +165,10 @@ impl Broadcasts {
                 .ok_or("too many broadcasts ahead");
         }
         match (frame, self.running.get_mut(&id).map(|(_, role)| role)) {
-            (Frame::Plan { chunk, part, .. }, Some(Role::Receiver(r))) if r.root == peer => {
-                r.handle_plan(chunk, part, tail, cx)?;
+            (Frame::Plan { chunk, part, repeats, .. }, Some(Role::Receiver(r)))
+                if r.root == peer =>
+            {
+                r.handle_plan(chunk, part, (tail, &repeats), cx)?;
             }
             (Frame::Disown { failure, .. }, Some(Role::Receiver(r))) if r.root == peer => {
                 let failed = |reason| Error::PeerFailed { peer, reason };

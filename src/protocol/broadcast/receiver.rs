@@ -9,7 +9,7 @@ use crate::{
         frame::{BroadcastId, Frame, Part, Stripe, TransferId, Verdict, Violation},
         manifest::Manifest,
     },
-    tensor::Payload,
+    tensor::{Payload, Repeat},
 };
 
 pub(super) struct Receiver {
@@ -59,12 +59,15 @@ impl Receiver {
         &mut self,
         chunk: usize,
         Part { stripes, dependants }: Part,
-        manifest: &[u8],
+        (manifest, repeats): (&[u8], &[Repeat]),
         cx: &mut Common,
     ) -> Result<(), Violation> {
         let State::Unplanned(into) = &mut self.state else { return Err("a second plan") };
         let manifest = Manifest::decode(manifest)?;
-        check_plan(chunk, &stripes, manifest.byte_len())?;
+        let lengths = Vec::from_iter(manifest.iter().map(|(_, info)| info.byte_len()));
+        Repeat::are_possible(repeats, &lengths).then_some(()).ok_or("a bad plan")?;
+        let repeated: usize = repeats.iter().map(|repeat| lengths[repeat.place]).sum();
+        check_plan(chunk, &stripes, manifest.byte_len() - repeated)?;
         // With a link, one that comes late hears that we have left, and need not wait to find out.
         for rank in dependants {
             cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
@@ -82,7 +85,8 @@ impl Receiver {
                 return Ok(());
             }
         };
-        cx.transfers.expect(self.transfer(), Payload::sink(tensors), chunk, &mut cx.links);
+        let payload = Payload::sink(tensors).without(repeats);
+        cx.transfers.expect(self.transfer(), payload, chunk, &mut cx.links);
         cx.transfers.fetch_striped(self.transfer(), stripes, self.root, &mut cx.links);
         let names = manifest.into_names();
         self.state = State::Fetching { names, has_reported: false };

@@ -10,7 +10,7 @@ use crate::{
         frame::{BroadcastId, Frame, TransferId, Verdict},
         manifest::Manifest,
     },
-    tensor::Payload,
+    tensor::{Payload, Repeat},
 };
 
 pub(super) struct Root {
@@ -34,7 +34,9 @@ impl Root {
         let nothing = || Error::Invalid("the root of a broadcast must pass its tensors".into());
         let set = tensors.as_ref().ok_or_else(nothing)?;
         let (manifest, roster) = (Manifest::encode(set)?, cx.links.roster.clone());
-        let payload = Payload::source(set.iter().map(|(_, tensor)| tensor.clone()).collect());
+        let all = Vec::from_iter(set.iter().map(|(_, tensor)| tensor.clone()));
+        let repeats = Repeat::find(&all);
+        let payload = Payload::source(all).without(&repeats);
         // Ranks that are known to be gone are left out, so that nobody waits for them to relay.
         let (me, mut ranks, mut failures) = (cx.me, Vec::new(), Vec::new());
         for &rank in group.ranks.iter() {
@@ -51,7 +53,7 @@ impl Root {
         let mut dependants = BTreeMap::new();
         for (rank, part) in plan.parts {
             dependants.insert(rank, part.dependants.clone());
-            let frame = Frame::Plan { id, chunk: plan.chunk, part };
+            let frame = Frame::Plan { id, chunk: plan.chunk, part, repeats: repeats.clone() };
             cx.links.open(rank).push(&frame, |tail| tail.extend_from_slice(&manifest));
         }
         Ok(Self {

@@ -131,6 +131,7 @@ impl Script<'_> {
                 let stripes =
                     vec![Stripe { range, sources: [rank, self.rank()].into_iter().collect() }];
                 Frame::Plan {
+                    repeats: Vec::new(),
                     id: round,
                     chunk: self.size(),
                     part: Part { stripes, dependants: Vec::new() },
@@ -329,7 +330,7 @@ mod tests {
         let (Actor { mut engine, .. }, manifest) = (Actor::new(0), vec![0; limits::MANIFEST]);
         let is_kept = |&number: &u64| {
             let id = BroadcastId { group: 0, number };
-            let plan = Frame::Plan { id, chunk: 1, part: Part::default() };
+            let plan = Frame::Plan { id, chunk: 1, part: Part::default(), repeats: Vec::new() };
             engine.broadcasts.handle(1, plan, &manifest, &mut engine.cx).is_ok()
         };
         assert_eq!((0..20).take_while(is_kept).count(), limits::EARLY_PLANS / manifest.len() - 1);

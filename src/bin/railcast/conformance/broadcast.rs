@@ -141,3 +141,15 @@ pub async fn a_refused_call_still_counts(job: &Job) -> Result<()> {
     }
     job.spread(0, one(patterned(8u8, SMALL))).await
 }
+
+pub async fn tied_tensors_travel_once(job: &Job) -> Result<()> {
+    let received = || anyhow::Ok(job.node.stats()?.peers.iter().map(|p| p.bytes_received).sum());
+    let (tied, other) = (patterned(9u8, LARGE), patterned(10u8, LARGE));
+    let half = tied.clone().narrow(0, 0..LARGE / 2)?;
+    let all = [&tied, &other, &tied, &half].into_iter().chain([&tied; 10]);
+    let set = all.enumerate().map(|(place, tensor)| (place.to_string(), tensor.clone()));
+    let before: u64 = received()?;
+    job.spread(0, set.collect()).await?;
+    ensure!(received()? - before < 10 * LARGE as u64, "a tied tensor came again");
+    Ok(())
+}

@@ -59,6 +59,7 @@ checks! {
     broadcast::a_late_rank_holds_up_only_the_root,
     broadcast::ranks_that_disagree_about_the_root_are_told,
     broadcast::a_refused_call_still_counts,
+    broadcast::tied_tensors_travel_once,
     broadcast::groups_broadcast_independently,
     pages::each_batch_notifies_once_after_all_its_bytes,
     pages::scattered_pages_are_read,
