@@ -320,7 +320,9 @@ fn cached_trainers_share_each_batch_and_a_slow_one_holds_nobody_back() {
         } else if node.rank() == 2 {
             barrier(&node, &[1, 2]).await?;
             let ids = read_some(&mut feed.read(cache("small", 6)).await?, 100).await?;
-            ensure!(place(ids[99]) >= 99);
+            // The slow one has been sent five batches at most. Past those, this one is the fastest.
+            let first = place(ids[5]);
+            ensure!(ids[5..].iter().map(|&id| place(id)).eq(first..first + 95));
             barrier(&node, &[1, 2]).await?;
         }
         barrier(&node, &ALL).await
@@ -407,9 +409,9 @@ fn an_error_or_panic_in_the_function_reaches_the_trainer() {
         let told = ["rank 0 failed on split 2: no such file", "rank 1 failed on split 5: a bug"];
         ensure!(errors.iter().eq(told), "{errors:?}");
         ensure!(sorted(&ids) == each_once(1, (4, 2)));
-        ensure!(reader.cut_short().is_superset(&[2, 4, 5].into()));
-        let nothing = barren.read(Options::new()).await?.next().await;
-        assert_refused!(nothing, FeedError::SplitFailed { .. }, "no split yields a batch");
+        ensure!([2, 4, 5].iter().all(|split| reader.cut_short().contains(split)));
+        let mut reader = barren.read(Options::new()).await?;
+        assert_refused!(reader.next().await, FeedError::SplitFailed { .. }, "no split yields");
         barrier(&node, &[0, 1, 2]).await
     });
 }
@@ -493,7 +495,7 @@ fn a_job_goes_on_without_a_lost_worker_and_its_trainers_learn_what_was_cut_short
         for (sharding, mut reader, mut ids) in readers {
             ids.extend(read_all(&mut reader).await?);
             let all = gather(&node, &trainers, &ids).await?.concat();
-            let (got, cut) = (sorted(&all), reader.cut_short());
+            let (got, cut) = (sorted(&all), BTreeSet::from_iter(reader.cut_short().to_vec()));
             ensure!(got.windows(2).all(|pair| pair[0] != pair[1]), "a batch came twice");
             let missing = each_once(1, SIZE).into_iter().filter(|id| !got.contains(id));
             let incomplete = BTreeSet::from_iter(missing.map(|id| id[1] as usize));
@@ -551,21 +553,27 @@ fn a_job_outlives_a_trainer_but_not_its_last_worker() {
 
 #[tokio::test]
 async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
-    const SIZE: (u64, u64) = (300, 5);
-    let (_port, addr) = reserve_port();
-    let config = Config::new().addr(addr.to_string()).token("secret").elastic(true).world_size(3);
-    let rank = |rank| config.clone().rank(rank).join();
-    let (trainer, first, second) = tokio::try_join!(rank(0), rank(1), rank(2))?;
-    let start =
-        |node: &Node| node.feed("data", [1, 2])?.serve(0..SIZE.0, |s| Ok(batches(s, SIZE.1)));
-    let (leaver, _stayer, options) = (start(&first)?, start(&second)?, dynamic().job("a"));
+    const SIZE: (u64, u64) = (100, 5);
+    let ([trainer, first, second], config) = elastic(Config::new()).await?;
+    // Workers pause after a quota of splits, so that some are left for all, however late.
+    static ALL_HAVE_COME: OnceLock<()> = OnceLock::new();
+    let start = |node: &Node, quota: u64| {
+        let started = AtomicU64::new(0);
+        node.feed("data", [1, 2])?.serve(0..SIZE.0, move |split| {
+            if started.fetch_add(1, Relaxed) >= quota {
+                ALL_HAVE_COME.wait();
+            }
+            Ok(batches(split, SIZE.1))
+        })
+    };
+    let (leaver, _stayer) = (start(&first, SIZE.0)?, start(&second, 10)?);
+    let options = dynamic().job("a");
     let mut reader = trainer.feed("data", [1, 2])?.read(options.clone()).await?;
     let mut ids = Vec::new();
     let mut read_until_from = async |reader: &mut Reader, node: &Node| {
         let known = ids.len();
         while !makers(&ids[known..]).contains(&node.rank().into()) {
             ids.push(identify(reader.next().await?.expect("the worker is used before the end")));
-            sleep(Duration::from_millis(2)).await;
         }
         anyhow::Ok(())
     };
@@ -576,18 +584,18 @@ async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
     let drain = async {
         loop {
             drained.extend(read_some(&mut reader, 1).await.unwrap());
-            sleep(Duration::from_millis(2)).await;
         }
     };
     tokio::select! { left = leaver.leave() => left?, () = drain => {} }
     first.close().await?;
     let mut workers = Vec::new();
-    for node in [rank(1).await?, config.clone().join_late().await?] {
+    for node in [config.clone().rank(1).join().await?, config.clone().join_late().await?] {
         ensure!(trainer.next_arrival().await? == node.rank(), "feeds take nobody's arrivals");
-        workers.push(start(&node)?);
+        workers.push(start(&node, 10)?);
         workers.last().unwrap().ready().await?;
         read_until_from(&mut reader, &node).await?;
     }
+    ALL_HAVE_COME.get_or_init(|| ());
     let late = config.join_late().await?;
     let late_ids = read(&late.feed("data", [1, 2])?, options).await?;
     let all = [ids, drained, late_ids, read_all(&mut reader).await?].concat();
@@ -597,10 +605,7 @@ async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
 
 #[tokio::test]
 async fn a_reader_does_not_wait_for_the_new_process_of_a_lost_workers_rank() -> Result<()> {
-    let (_port, addr) = reserve_port();
-    let config = Config::new().addr(addr.to_string()).token("secret").elastic(true).world_size(2);
-    let (trainer, old) =
-        tokio::try_join!(config.clone().rank(0).join(), config.clone().rank(1).join())?;
+    let ([trainer, old], config) = elastic(Config::new()).await?;
     let (feed, _ours) = serve(&trainer, "data", &[0, 1], (2, 50))?;
     let (_, _theirs) = serve(&old, "data", &[0, 1], (2, 50))?;
     let mut reader = feed.read(Options::new().sharding(Sharding::Static)).await?;
@@ -612,5 +617,40 @@ async fn a_reader_does_not_wait_for_the_new_process_of_a_lost_workers_rank() -> 
     trainer.next_arrival().await?;
     timeout(Duration::from_secs(100), read_all(&mut reader)).await??;
     ensure!(reader.cut_short().iter().eq(&[1]));
+    Ok(())
+}
+
+/// The nodes of an elastic job in this process, and the settings of any that join it later.
+async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> {
+    let (_port, addr) = reserve_port();
+    let config = config.addr(addr.to_string()).token("secret").elastic(true).world_size(N as u32);
+    let joins = (0..N as Rank).map(|rank| config.clone().rank(rank).join());
+    Ok((futures_util::future::try_join_all(joins).await?.try_into().unwrap(), config))
+}
+
+#[tokio::test]
+async fn a_shared_dynamic_job_reads_from_far_workers_too() -> Result<()> {
+    let ([ours, theirs], _) = elastic(Config::new().set("provider", "tcp")?).await?;
+    let (feed, _near) = serve(&ours, "data", &[0, 1], (6, 2))?;
+    let _far = serve(&theirs, "data", &[0, 1], (6, 2))?;
+    // Otherwise the splits that a far worker took for a trainer that left would go unread.
+    let options = Options::new().sharding(Sharding::Dynamic).job("a").epochs(u32::MAX);
+    let (mut reader, start) = (feed.read(options).await?, std::time::Instant::now());
+    while makers(&read_some(&mut reader, 1).await?) != [1] {
+        ensure!(start.elapsed() < Duration::from_secs(100), "it keeps to its own worker");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_coordinated_read_that_times_out_leaves_its_index_free() -> Result<()> {
+    let ([early, late], _) = elastic(Config::new()).await?;
+    let (feed, _early) = serve(&early, "data", &[0, 1], (1, 4))?;
+    let as_consumer = |index| Options::new().job("a").coordinated(index, 2);
+    ensure!(timeout(Duration::from_millis(100), feed.read(as_consumer(0))).await.is_err());
+    let _late = serve(&late, "data", &[0, 1], (1, 4))?;
+    let (first, second) =
+        tokio::try_join!(read(&feed, as_consumer(0)), read(&feed, as_consumer(1)))?;
+    ensure!((first.len(), second.len()) == (4, 4));
     Ok(())
 }

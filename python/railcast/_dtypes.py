@@ -26,6 +26,8 @@ _COMMON_NAMES = {
     "f8e4m3fnuz": "float8_e4m3fnuz",
     "f8e5m2fnuz": "float8_e5m2fnuz",
 }
+# NumPy alone lacks these.
+_EXOTIC_NAMES = {name for name in _COMMON_NAMES.values() if name.startswith(("bfloat", "float8"))}
 NAMES = [_COMMON_NAMES.get(name) for name in DTYPES]
 
 
@@ -34,7 +36,7 @@ def index_of(dtype: Any) -> int:
     """The index of a NumPy or PyTorch element type, in either byte order."""
     if not isinstance(dtype, np.dtype):
         name = str(dtype).removeprefix("torch.")
-    elif dtype.names and dtype == _stand_in(dtype.names[0]):
+    elif dtype.names and dtype.names[0] in _EXOTIC_NAMES and dtype == _stand_in(dtype.names[0]):
         name = dtype.names[0]
     else:
         name = dtype.name

@@ -93,7 +93,8 @@ def _all_gather(text: str, group: Any) -> list[str]:
     import torch
     import torch.distributed as dist
 
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    device = "cpu" if "cpu" in devices else devices[0]
     ours = torch.tensor(list(text.encode().ljust(512)), dtype=torch.uint8, device=device)
     everyone = [torch.empty_like(ours) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, ours, group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ class Node:
         self.rank, self.world_size = native.rank, native.world_size
         # Regions, publications and workers, which must outlive the objects that stand for them.
         self._kept: set[object] = set()
+        # By feed, how many passes its datasets have made.
+        self._passes: dict[str, Counter[object]] = {}
 
     def __repr__(self) -> str:
         return f"<railcast.Node: rank {self.rank} of {self.world_size}>"
@@ -175,7 +178,7 @@ class Node:
                 views, unstages = _sets.sources(arrays), list[Callable[[], None]]()
             else:
                 views, unstages = _sets.sinks(arrays)
-        except Exception:
+        except BaseException:
             # Take our turn with nothing, so that peers are told and later broadcasts still match.
             self._native.broadcast(root, None if root == self.rank else [], group)
             raise
@@ -280,7 +283,8 @@ class Node:
         Every rank that uses it must list the same workers in the same order. Trainers wait for
         those, while ranks that are not listed may serve it too, and come and go.
         """
-        return Feed(_native.Feed(self._native, name, list(workers)), self._kept)
+        native = _native.Feed(self._native, name, list(workers))
+        return Feed(native, self._kept, self._passes.setdefault(name, Counter()))
 
     def next_arrival(self, timeout: Timeout = None) -> int:
         """Waits for the next process to join an elastic job, and returns its rank."""

@@ -3,38 +3,51 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
+import threading
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from . import _native
-from ._errors import Error
+from ._errors import DeadlineError, Error
 
 T = TypeVar("T")
 Timeout = float | timedelta | None
 
 
-class Operation(Generic[T]):
+class Operation(Coroutine[Any, Any, T]):
     """An operation that has started, and makes progress by itself. Call `wait`, or `await` it.
 
     A timeout, an interrupt, a cancelled task, `cancel` and garbage collection all give it up.
     Nothing writes to the caller's arrays after that. A receive is undone and loses nothing, while
-    a send, a broadcast or a batch of pages goes on, since peers count on it.
+    a broadcast or a batch of pages goes on, since peers count on it. One that only reads an array,
+    such as a send, is not given up: wait for it again to learn when the array may be changed.
+
+    One thread or task may wait at a time, while any calls `done` or `cancel`.
     """
 
-    __slots__ = ("_conclude", "_error", "_native", "_result")
+    __slots__ = ("_conclude", "_error", "_has_waiter", "_lock", "_native", "_result", "_task")
 
     def __init__(self, native: _native.Operation, conclude: Callable[[Any], T]) -> None:
         self._native = native
         self._conclude: Callable[[Any], T] | None = conclude
         self._result: tuple[T] | None = None
         self._error: Error | None = None
+        # `done` polls under the lock, unless it would take a waiter's result or wake-up call.
+        self._lock, self._has_waiter = threading.Lock(), False
+        self._task: Coroutine[Any, Any, T] | None = None
 
     def wait(self, timeout: Timeout = None) -> T:
-        """Returns the result, or gives up with `DeadlineError` after `timeout` seconds."""
-        self._advance(lambda: (self._native.wait(timeout),))
+        """Returns the result, or raises `DeadlineError` after `timeout` seconds."""
+        try:
+            with self._lock:
+                self._has_waiter = True
+            self._advance(lambda: (self._native.wait(timeout),))
+        finally:
+            self._has_waiter = False
         if self._result is None:
             assert self._error is not None
             raise self._error
@@ -42,7 +55,8 @@ class Operation(Generic[T]):
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once. Unlike a timeout, this gives nothing up."""
-        return self._advance(lambda: self._native.poll(None))
+        with self._lock:
+            return self._advance(lambda: None if self._has_waiter else self._native.poll(None))
 
     def cancel(self) -> None:
         """Gives the operation up, unless `wait` or `done` has seen it finish."""
@@ -51,16 +65,38 @@ class Operation(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         return self._finish().__await__()
 
+    # A task that is cancelled before its first step runs no `__await__`, but it does call `throw`.
+    def send(self, value: Any, /) -> Any:
+        """For asyncio, to which this is a coroutine."""
+        task, self._task = self._task or self._finish(), None
+        awaited = task.send(value)
+        self._task = task
+        return awaited
+
+    def throw(self, *exception: Any) -> Any:
+        """As `cancel`, for asyncio."""
+        self.cancel()
+        task, self._task = self._task or self._finish(), None
+        return task.throw(*exception)
+
+    def close(self) -> None:
+        """As `cancel`, for asyncio."""
+        with contextlib.suppress(GeneratorExit):
+            self.throw(GeneratorExit())
+
     async def _finish(self) -> T:
         listener = _Listener.enter()
         ring = (listener.bell, next(_TOKENS))
         try:
+            with self._lock:
+                self._has_waiter = True
             while not self._advance(lambda: self._native.poll(ring)):
                 await listener.expect(ring[1])
         except BaseException:
             self.cancel()
             raise
         finally:
+            self._has_waiter = False
             listener.leave(ring[1])
         return self.wait()
 
@@ -72,6 +108,8 @@ class Operation(Generic[T]):
                     return False
                 self._result = (conclude(value[0]),)
             except Error as error:
+                if isinstance(error, DeadlineError) and self._native.is_lasting:
+                    raise
                 self._error = error
             except BaseException:
                 self.cancel()

@@ -42,6 +42,7 @@ def _each(arrays: Arrays, describe: Callable[[Array], T]) -> Iterator[tuple[str,
     for name, array in arrays.items():
         if not isinstance(name, str) or name == _LONE:
             raise UnsupportedError(f"{name!r} cannot name an array; use another string")
+        name.encode()  # Fails here, where a broadcast can still take its turn.
         try:
             yield name, describe(array)
         except InvalidError as error:

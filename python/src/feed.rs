@@ -158,7 +158,7 @@ impl Reader {
         let next = async move {
             let mut reader = reader.lock().await;
             let batch = reader.next().await;
-            *losses.lock() = (reader.skipped(), reader.cut_short().iter().copied().collect());
+            *losses.lock() = (reader.skipped(), reader.cut_short().to_vec());
             batch?.map(|batch| unshared(&node, batch)).transpose()
         };
         Operation::new(next).going_on(false)

@@ -122,7 +122,8 @@ impl Node {
         step: Option<u64>,
         array: View,
     ) -> PyResult<Operation> {
-        Ok(Operation::new(self.0.send(peer.0, key(name, step), &array.source(py).or_raise()?)))
+        let send = self.0.send(peer.0, key(name, step), &array.source(py).or_raise()?);
+        Ok(Operation::new(send).lasting())
     }
 
     fn recv(
@@ -187,11 +188,15 @@ impl Node {
             let broadcast = start(None);
             return Ok(Operation::new(async { Ok(Received::all(broadcast.await?)) }));
         };
+        // A refused call takes its turn with nothing, so that later broadcasts still match.
         if root == self.0.rank() {
-            let broadcast = start(Some(sources(py, arrays).or_raise()?));
-            return Ok(Operation::new(async { Ok(broadcast.await.map(drop)?) }));
+            let tensors = sources(py, arrays).inspect_err(|_| drop(start(None)));
+            let broadcast = start(Some(tensors.or_raise()?));
+            return Ok(Operation::new(async { Ok(broadcast.await.map(drop)?) }).lasting());
         }
-        let (tensors, sinks) = sinks(&self.0, arrays, self.may_relay(group)).or_raise()?;
+        let sinks = sinks(&self.0, arrays, self.may_relay(group));
+        let (tensors, sinks) =
+            sinks.inspect_err(|_| drop(start(Some(TensorSet::new())))).or_raise()?;
         let lent = with_sinks((start(Some(tensors)), sinks));
         Ok(Operation::new(async {
             let (filled, mut sinks): (Result<_, Failed<_>>, _) = lent.await;

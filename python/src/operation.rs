@@ -28,6 +28,9 @@ type Outcome = railcast::Result<Value>;
 pub struct Operation {
     future: Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>,
     goes_on: bool,
+    /// Whether giving it up does nothing.
+    #[pyo3(get)]
+    is_lasting: bool,
 }
 
 #[derive(FromPyObject)]
@@ -35,7 +38,12 @@ pub enum Timeout {
     #[pyo3(annotation = "float")]
     Seconds(f64),
     #[pyo3(annotation = "timedelta")]
-    Delta(Duration),
+    Delta(#[pyo3(from_py_with = total_seconds)] f64),
+}
+
+/// Unlike a `Duration`, this can be negative.
+fn total_seconds(delta: &Bound<'_, PyAny>) -> PyResult<f64> {
+    delta.call_method0("total_seconds")?.extract()
 }
 
 struct Unpark(Thread);
@@ -60,12 +68,17 @@ impl Operation {
             let value = future.await?;
             Ok(Box::new(|py: Python<'_>| value.into_py_any(py)) as Value)
         };
-        Self { future: Mutex::new(Some(Box::pin(erased))), goes_on: true }
+        Self { future: Mutex::new(Some(Box::pin(erased))), goes_on: true, is_lasting: false }
     }
 
     /// Says whether giving the operation up leaves it running, as most do.
     pub fn going_on(self, goes_on: bool) -> Self {
         Self { goes_on, ..self }
+    }
+
+    /// For an operation that only reads an array: its owner must be able to learn when that ends.
+    pub fn lasting(self) -> Self {
+        Self { is_lasting: true, ..self }
     }
 
     fn poll_once(&self, waker: &Waker) -> Option<Outcome> {
@@ -94,11 +107,9 @@ impl Operation {
 #[pymethods]
 impl Operation {
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
-        let patience = match timeout {
-            Some(Timeout::Seconds(seconds)) => Duration::try_from_secs_f64(seconds.max(0.0)).ok(),
-            Some(Timeout::Delta(delta)) => Some(delta),
-            None => None,
-        };
+        let patience = timeout.and_then(|(Timeout::Seconds(seconds) | Timeout::Delta(seconds))| {
+            Duration::try_from_secs_f64(seconds.max(0.0)).ok()
+        });
         let (start, patience) = (Instant::now(), patience.unwrap_or(Duration::MAX));
         let failure = loop {
             let until = Instant::now() + patience.saturating_sub(start.elapsed()).min(SIGNAL_CHECK);
@@ -126,6 +137,8 @@ impl Operation {
     }
 
     fn give_up(&self, py: Python<'_>) {
-        py.detach(|| *self.future.lock() = None);
+        if !self.is_lasting {
+            py.detach(|| *self.future.lock() = None);
+        }
     }
 }

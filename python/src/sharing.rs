@@ -84,7 +84,7 @@ impl Batch {
 
 pub fn write_pages(py: Python<'_>, node: &Node, batch: &Batch, array: &View) -> Result<Operation> {
     let (region, pages) = batch.parse(py)?;
-    Ok(Operation::new(node.write_pages(&region, &pages, &array.source(py)?)))
+    Ok(Operation::new(node.write_pages(&region, &pages, &array.source(py)?)).lasting())
 }
 
 pub fn read_pages(py: Python<'_>, node: &Node, batch: &Batch, into: View) -> Result<Operation> {

@@ -145,6 +145,7 @@ def test_what_cannot_travel_is_refused_by_name(pair):
     refused = {
         "object": np.array([{}]),
         "<U4": np.array(["text"]),
+        "float64": np.zeros(2, [("float64", "u1")]),
         "datetime64": np.array([0], "datetime64[s]"),
         "complex128": torch.zeros(2, dtype=torch.complex128),
         "MaskedArray": np.ma.masked_array([1, 2], [0, 1]),

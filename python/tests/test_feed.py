@@ -187,6 +187,22 @@ def test_a_dataset_makes_a_pass_for_each_loop(served):
 
 
 @on_shm
+def test_a_dataset_that_is_made_again_makes_a_new_pass(pair, served):
+    for _ in range(2):
+        dataset = pair[1].feed("data", [0]).dataset(PATIENCE, job="train")
+        assert isinstance(dataset, feeds.Dataset) and numbers(dataset) == everything(4)
+
+
+@on_shm
+def test_a_dataset_times_out(pair, served):
+    with pytest.raises(TimeoutError):
+        iter(pair[1].feed("unserved", [0]).dataset(0.01))
+    # The other consumer never comes.
+    with pytest.raises(TimeoutError):
+        list(served.dataset(0.2, job="train", coordinated=(0, 2)))
+
+
+@on_shm
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_loader_with_processes_is_told_to_do_without(served, start):

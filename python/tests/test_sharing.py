@@ -75,6 +75,26 @@ def test_a_refused_call_keeps_its_place_in_the_order(pair, refused):
     assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
 
 
+class Interrupting:
+    def __dlpack__(self, **options):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("refused", [0, 1])
+def test_a_call_that_fails_in_any_other_way_keeps_its_place_too(pair, refused):
+    for arrays, error in [
+        (Interrupting(), KeyboardInterrupt),
+        (torch.zeros([1] * 65), railcast.InvalidError),
+        ({"\ud800": np.zeros(2)}, UnicodeError),
+    ]:
+        other = pair[1 - refused].ibroadcast(np.zeros(2))
+        with pytest.raises(error):
+            pair[refused].broadcast(arrays, timeout=PATIENCE)
+        with pytest.raises(railcast.Error, match=f"rank {refused}"):
+            other.wait(PATIENCE)
+    assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
+
+
 def test_a_group_broadcasts_without_the_others(job):
     _, first, second = job(3)
     group = first.group({2, 1})

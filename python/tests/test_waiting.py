@@ -1,8 +1,10 @@
 """Non-blocking forms, asyncio, timeouts, request ids and steps."""
 
 import asyncio
+import gc
 import pickle
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -33,7 +35,7 @@ def test_stats_show_traffic_and_what_is_waiting(pair):
 
 def test_a_timeout_loses_nothing(pair):
     out = np.zeros(3, int)
-    for timeout in 0, 0.01, timedelta(milliseconds=10):
+    for timeout in 0, 0.01, -1, timedelta(milliseconds=10), timedelta(seconds=-1):
         with pytest.raises(TimeoutError) as timed_out:
             pair[1].recv(0, "x", out, timeout)
         assert timed_out.value.goes_on is False
@@ -44,8 +46,62 @@ def test_a_timeout_loses_nothing(pair):
     assert pickle.loads(pickle.dumps(timed_out.value)).goes_on is False
 
 
+def test_a_send_can_be_waited_for_again(pair):
+    big = np.ones(50000)
+    for start, receive in [
+        (lambda: pair[0].isend(1, "x", big), lambda: pair[1].recv(0, "x", timeout=PATIENCE)),
+        (lambda: pair[0].ibroadcast(big), lambda: pair[1].broadcast(timeout=PATIENCE)),
+    ]:
+        sending = start()
+        with pytest.raises(railcast.DeadlineError, match="goes on"):
+            sending.wait(0.01)
+        sending.cancel()
+        assert not sending.done()
+        assert receive().all()
+        sending.wait(PATIENCE)
+
+
+def test_done_takes_nothing_from_a_waiter(pair):
+    with ThreadPoolExecutor(1) as thread:
+        for n in range(50):
+            receiving = pair[1].irecv(0, "x")
+            waiting = thread.submit(receiving.wait, PATIENCE)
+            pair[0].send(1, "x", np.full(1, n))
+            while not receiving.done():
+                time.sleep(0)
+            assert waiting.result() == n
+
+    async def main():
+        receiving = pair[1].irecv(0, "x")
+        task = asyncio.create_task(receiving)
+        await asyncio.sleep(0)
+        assert not receiving.done()
+        pair[0].send(1, "x", np.ones(1))
+        return await task
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == 1
+
+
+def test_a_task_that_is_cancelled_before_it_starts_gives_the_receive_up(pair):
+    out = np.zeros(1)
+
+    async def main():
+        kept = [pair[1].irecv(0, "x", out) for _ in range(3)]
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(kept[0], 0)
+        asyncio.ensure_future(kept[1]).cancel()
+        await asyncio.sleep(0)
+        kept[2].close()
+        pair[0].send(1, "x", np.ones(1))
+        assert (pair[1].recv(0, "x", timeout=PATIENCE), out) == (1, 0)
+
+    asyncio.run(main())
+
+
 def test_an_interrupt_at_any_moment_gives_the_receive_up(pair):
     out, interrupts = np.zeros(1), []
+    # Python drops an interrupt that comes in a finalizer, so leave none to run.
+    gc.collect()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for microseconds in range(1, 40, 2):

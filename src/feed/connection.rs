@@ -9,7 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
 
 use super::FeedError;
-use crate::{Error, Key, Loss, Node, Operation, Rank, Result, Tensor, TensorSet};
+use crate::{Error, Key, Loss, Node, Operation, Rank, Result, Tensor, TensorSet, limits};
 
 /// Why a step of a feed was ended. With one reason for all, consecutive ones are remembered as one.
 pub(super) const CLOSED: &str = "a feed's connection was closed";
@@ -71,6 +71,11 @@ impl Connection {
         self.peer
     }
 
+    /// Makes every receive fail, as if the peer had been lost.
+    pub fn lose(&mut self, cause: Loss) {
+        self.failure = Some(Error::PeerLost { peer: self.peer, cause });
+    }
+
     /// Never waits, so callers bound what they send. A failure shows in the next receive.
     pub fn send(&self, message: &impl Serialize) {
         self.send_with(message, TensorSet::new());
@@ -98,8 +103,9 @@ impl Connection {
             peer: self.peer,
             cause: Loss::Protocol("a garbled message of a feed"),
         };
-        let (message, names): (M, Vec<String>) =
-            postcard::from_bytes(header.as_bytes()?).map_err(|_| garbled)?;
+        let decoded = postcard::from_bytes::<(M, Vec<String>)>(header.as_bytes()?).ok();
+        let (message, names) =
+            decoded.filter(|(_, names)| names.len() <= limits::BATCH_TENSORS).ok_or(garbled)?;
         if let Pipe::Remote(remote) = &mut self.pipe {
             remote.tensors_per_message = remote.tensors_per_message.max(1 + names.len());
         }

@@ -20,7 +20,7 @@ use super::{
     Feed,
     connection::{CLOSED, Connection, key},
 };
-use crate::{Error, Rank, Result, Tensor};
+use crate::{Error, Loss, Rank, Result, Tensor};
 
 /// Feeds keep to the steps that have this bit, far from those that programs count.
 const RESERVED: u64 = 1 << 63;
@@ -61,6 +61,16 @@ impl Feed {
         let (step, door) = (RESERVED | node.incarnation().wrapping_add(count), self.door(worker));
         drop(node.send(worker, key(door), &Tensor::scalar(step)));
         Connection::remote(node, worker, step, door)
+    }
+
+    /// As [`connect`](Self::connect), but not to the rank's next process, which may never serve.
+    pub(super) fn connect_to(&self, worker: Rank, incarnation: Option<u64>) -> Connection {
+        // First, since from then on the connection notices a replacement by itself.
+        let mut connection = self.connect(worker);
+        if self.node.incarnation_of(worker) != incarnation {
+            connection.lose(Loss::Replaced);
+        }
+        connection
     }
 }
 

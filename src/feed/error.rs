@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Rank, limits};
+use crate::{Error, Rank, inert::inert, limits};
 
 /// Why a feed was refused, or could not go on. It comes in an [`Error::Feed`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
@@ -70,7 +70,11 @@ pub enum FeedError {
         index: u32,
     },
     /// The job was started with other options.
-    #[error("the job has {theirs}, and this trainer {ours}: use the same, or another job name")]
+    #[error(
+        "the job has {}, and this trainer {}: use the same, or another job name",
+        inert(theirs),
+        inert(ours)
+    )]
     #[non_exhaustive]
     OptionsDiffer {
         /// The first option that differs, as this trainer has it.
@@ -79,7 +83,11 @@ pub enum FeedError {
         theirs: String,
     },
     /// Two ranks describe the feed differently.
-    #[error("ranks describe the feed differently, with {one} and with {other}: make them agree")]
+    #[error(
+        "ranks describe the feed differently, with {} and with {}: make them agree",
+        inert(one),
+        inert(other)
+    )]
     #[non_exhaustive]
     FeedsDiffer {
         /// One description.
@@ -89,8 +97,8 @@ pub enum FeedError {
     },
     /// A batch would not fit in the cache.
     #[error(
-        "a batch of {batch} bytes does not fit in a cache of {cache}: enlarge the cache, or make \
-         smaller batches"
+        "a batch of {batch} bytes does not fit in a cache of {cache}: enlarge the cache under a \
+         new job name, or make smaller batches"
     )]
     #[non_exhaustive]
     BatchExceedsCache {
@@ -103,7 +111,7 @@ pub enum FeedError {
     #[error("more than {} jobs of one feed: leave unnamed those not shared", limits::FEED_JOBS)]
     TooManyJobs,
     /// The function that makes batches failed.
-    #[error("rank {worker} failed on split {split}: {message}")]
+    #[error("rank {worker} failed on split {split}: {}", indented(message))]
     #[non_exhaustive]
     SplitFailed {
         /// The worker that ran it.
@@ -121,8 +129,17 @@ pub enum FeedError {
         worker: Rank,
     },
     /// A worker could not get its next split, or start on it.
-    #[error("the job cannot go on: {0}")]
-    Halted(String),
+    #[error("the job cannot go on: {}", inert(reason))]
+    #[non_exhaustive]
+    Halted {
+        /// The worker's own error message.
+        reason: String,
+    },
+}
+
+/// A peer's text as inert lines, so that a traceback stays readable, yet plainly part of the error.
+fn indented(text: &str) -> String {
+    Vec::from_iter(text.lines().map(inert)).join("\n  ")
 }
 
 /// Whether the error means that the other end has gone, and not that something is wrong here.
@@ -134,6 +151,17 @@ pub(super) fn is_departure(error: &Error) -> bool {
 pub(super) fn portable(error: Error) -> FeedError {
     match error {
         Error::Feed(error) => error,
-        other => FeedError::Halted(other.to_string()),
+        other => FeedError::Halted { reason: other.to_string() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_message_is_inert_but_keeps_its_lines() {
+        let error = FeedError::SplitFailed { worker: 1, split: 2, message: "a\x1b[2J\nb".into() };
+        assert_eq!(error.to_string(), "rank 1 failed on split 2: a\\u{1b}[2J\n  b");
     }
 }

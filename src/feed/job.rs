@@ -84,7 +84,7 @@ impl Drop for Hold {
 pub(super) type Made = (TensorSet, Arc<Hold>);
 
 /// Dropping it ends its thread, once the user's function has returned.
-pub(super) struct Job(Arc<Shelf>);
+pub(super) struct Job(Arc<Shelf>, Terms);
 
 struct Shelf {
     state: Mutex<State>,
@@ -112,11 +112,11 @@ impl Job {
         if let Err(error) = std::thread::Builder::new().name("railcast-job".into()).spawn(run) {
             shelf.end(Ending::Failed(portable(Error::os("start a thread", error))));
         }
-        Self(shelf)
+        Self(shelf, terms)
     }
 
-    pub fn join(&self, consumer: u32) -> Cursor {
-        self.0.state.lock().window.cursor(consumer)
+    pub fn join(&self, terms: &Terms, consumer: u32) -> Result<Cursor, FeedError> {
+        terms.check_same(&self.1).map(|()| self.0.state.lock().window.cursor(consumer))
     }
 
     pub fn leave(&self, cursor: &Cursor) {

@@ -11,7 +11,7 @@ use super::{
     Feed, FeedError,
     connection::Connection,
     error::is_departure,
-    ledger::{Entry, Excerpt, JobId, Ledger, Seat},
+    ledger::{Entry, Excerpt, JobId, Ledger, Occupant, Seat},
     message::{Answer, Call, Request, Roll, Shape},
 };
 use crate::{Rank, Result};
@@ -28,13 +28,22 @@ impl Feed {
 /// A caller's line to whichever keeper leads.
 pub(super) struct Desk {
     feed: Feed,
+    /// The processes that were the keepers when the desk was made. Later ones lack the ledger.
+    incarnations: Vec<Option<u64>>,
     keeper: Seat,
     connection: Connection,
 }
 
 impl Desk {
     pub fn new(feed: &Feed) -> Self {
-        Self { feed: feed.clone(), keeper: 0, connection: feed.connect(feed.listed[0]) }
+        let incarnations =
+            feed.keepers().iter().map(|&rank| feed.node.incarnation_of(rank)).collect();
+        Self {
+            feed: feed.clone(),
+            incarnations,
+            keeper: 0,
+            connection: feed.connect(feed.listed[0]),
+        }
     }
 
     /// A desk whose call has been dropped must not be used again.
@@ -49,7 +58,8 @@ impl Desk {
                 Err(error) => return Err(error),
             };
             let &next = self.feed.keepers().get(self.keeper + 1).ok_or(departure)?;
-            (self.keeper, self.connection) = (self.keeper + 1, self.feed.connect(next));
+            self.keeper += 1;
+            self.connection = self.feed.connect_to(next, self.incarnations[self.keeper]);
         }
     }
 }
@@ -59,7 +69,7 @@ pub(super) struct Keeper {
     seat: Seat,
     state: Mutex<State>,
     /// The ledger's workers, or none once a later keeper leads.
-    roll: watch::Sender<Option<Vec<Rank>>>,
+    roll: watch::Sender<Option<Vec<Occupant>>>,
 }
 
 struct State {
@@ -75,8 +85,9 @@ impl Keeper {
         let keepers = feed.keepers();
         let seat = keepers.iter().position(|&rank| rank == feed.node.rank()).unwrap_or(KEEPERS);
         let followers = keepers.iter().skip(seat + 1).map(|&rank| feed.connect(rank)).collect();
-        let state = State { ledger: Ledger::new(&shape.listed), leader: 0, followers }.into();
-        Self { roll: watch::Sender::new(Some(shape.listed.clone())), shape, seat, state }
+        let ledger = Ledger::new(&shape.listed);
+        let roll = watch::Sender::new(Some(ledger.workers()));
+        Self { shape, seat, state: State { ledger, leader: 0, followers }.into(), roll }
     }
 
     /// Answers one caller until it leaves.

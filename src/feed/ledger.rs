@@ -10,6 +10,9 @@ use crate::{Rank, limits};
 /// A worker's place in the ledger. The listed ones come first, and each process has its own.
 pub(super) type Seat = usize;
 
+/// Who has a seat: a rank, and its incarnation once that has enlisted.
+pub(super) type Occupant = (Rank, Option<u64>);
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum JobId {
     Named(String),
@@ -20,8 +23,8 @@ pub(super) enum JobId {
 pub(super) struct Ledger {
     /// Counts the changes.
     version: u64,
-    /// By seat: the rank, and its incarnation once that has enlisted.
-    workers: Vec<(Rank, Option<u64>)>,
+    /// By seat.
+    workers: Vec<Occupant>,
     books: BTreeMap<JobId, Book>,
 }
 
@@ -85,7 +88,7 @@ pub(super) struct Statement {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Excerpt {
     version: u64,
-    workers: Vec<(Rank, Option<u64>)>,
+    workers: Vec<Occupant>,
     book: Option<(JobId, Option<Book>)>,
 }
 
@@ -95,8 +98,8 @@ impl Ledger {
         Self { version: 0, workers, books: BTreeMap::new() }
     }
 
-    pub fn workers(&self) -> Vec<Rank> {
-        self.workers.iter().map(|&(rank, _)| rank).collect()
+    pub fn workers(&self) -> Vec<Occupant> {
+        self.workers.clone()
     }
 
     pub fn enlist(&mut self, rank: Rank, incarnation: u64) -> Seat {
@@ -120,7 +123,8 @@ impl Ledger {
                 return Ok(Statement::default());
             }
             Entry::Take { seat, .. } | Entry::Finish { seat, .. } | Entry::Close { seat, .. } => {
-                let forgotten = || FeedError::Halted("the first worker lost its trainer".into());
+                let forgotten =
+                    || FeedError::Halted { reason: "the first worker lost its trainer".into() };
                 (seat, self.books.get_mut(job).ok_or_else(forgotten)?)
             }
         };

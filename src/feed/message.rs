@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FeedError, Sharding,
-    ledger::{Entry, Excerpt, JobId, Seat},
+    FeedError, Options, Sharding,
+    ledger::{Entry, Excerpt, JobId, Occupant, Seat},
     options::Terms,
 };
-use crate::Rank;
+use crate::{Rank, Result};
 
 /// What a worker can be asked.
 #[derive(Serialize, Deserialize)]
@@ -26,6 +26,15 @@ pub(super) struct Subscription {
     pub seat: Seat,
     pub consumer: u32,
     pub prefetch: usize,
+}
+
+impl Subscription {
+    /// Refuses what its sender should have.
+    pub fn check(&self) -> Result<()> {
+        let Self { terms, consumer, prefetch, .. } = *self;
+        let job = if let JobId::Named(name) = &self.job { Some(name.clone()) } else { None };
+        Options { job, terms, consumer, prefetch }.check()
+    }
 }
 
 /// What a keeper of the ledger can be asked. Each is safe to repeat.
@@ -48,7 +57,7 @@ pub(super) type Answer<T> = Option<Result<T, FeedError>>;
 pub(super) struct Roll {
     pub shape: Shape,
     /// By seat.
-    pub workers: Vec<Rank>,
+    pub workers: Vec<Occupant>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,11 +95,11 @@ pub(super) struct Shape {
 
 impl Shape {
     pub fn split(&self, ticket: u64) -> usize {
-        (ticket % self.splits) as usize
+        (ticket % self.splits.max(1)) as usize
     }
 
     pub fn epoch(&self, ticket: u64) -> u64 {
-        ticket / self.splits
+        ticket / self.splits.max(1)
     }
 
     /// How many tickets a job has.

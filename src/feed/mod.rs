@@ -117,7 +117,8 @@ impl Feed {
     /// [`FeedError`] before any batch is made. If this rank is also a worker, serve first.
     ///
     /// Like a receive, this waits for workers that are alive but have yet to serve the feed.
-    /// Dropping the future is like dropping the reader.
+    /// Dropping the future is like dropping the reader, except that a consumer takes its index only
+    /// once all workers serve.
     pub async fn read(&self, options: Options) -> Result<Reader> {
         Reader::open(self, options).await
     }

@@ -132,20 +132,20 @@ impl Options {
         ];
         refusals.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, e)| Err(e.into()))
     }
-}
 
-impl Terms {
-    /// Whether a trainer gets all that is due to it from any one worker.
-    pub fn any_worker_will_do(&self) -> bool {
-        match self.sharding {
-            _ if self.consumers.is_some() => false,
+    /// Whether the job loses nothing if this trainer reads from only some workers.
+    pub(super) fn any_worker_will_do(&self) -> bool {
+        match self.terms.sharding {
+            _ if self.terms.consumers.is_some() => false,
             Sharding::Off => true,
-            // A cache's trainers are each due the splits that the others' workers take.
-            Sharding::Dynamic => self.cache.is_none(),
+            // In a shared job other workers take splits too, and their trainers may leave.
+            Sharding::Dynamic => self.job.is_none(),
             Sharding::Static => false,
         }
     }
+}
 
+impl Terms {
     /// Whether shares or rounds depend on the list of workers, so that no others can take part.
     pub fn needs_fixed_workers(&self) -> bool {
         self.sharding == Sharding::Static || self.consumers.is_some()

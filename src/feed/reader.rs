@@ -1,22 +1,26 @@
 //! A trainer's side of a job: which workers it reads from, and in what order.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    fmt,
-    sync::Arc,
-};
+use std::{collections::VecDeque, fmt, sync::Arc};
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream::FuturesUnordered,
+};
 
 use super::{
     Feed, FeedError, Options, Sharding, Target,
+    connection::Connection,
     keeper::Desk,
-    ledger::{Entry, JobId, Seat, Statement},
-    message::{Call, Roll, Shape},
+    ledger::{Entry, JobId, Occupant, Seat, Statement},
+    message::{Answer, Call, Request, Roll, Shape},
     source::{Parting, Pass, Source},
     unique,
 };
-use crate::{Error, Rank, Result, TensorSet, node::Distance};
+use crate::{
+    Error, Rank, Result, TensorSet,
+    node::{Distance, Process},
+};
 
 /// Some tensors of a feed, and where they are from.
 #[derive(Clone, Debug)]
@@ -51,13 +55,27 @@ pub struct Reader {
     /// Rounds to drop, to get back in step with the other consumers.
     surplus: u64,
     skipped: u64,
-    cut_short: BTreeSet<usize>,
+    cut_short: Vec<usize>,
 }
 
 struct Candidate {
     seat: Seat,
     rank: Rank,
+    incarnation: u64,
     distance: Distance,
+}
+
+impl Candidate {
+    fn connect(&self, feed: &Feed) -> Connection {
+        feed.connect_to(self.rank, Some(self.incarnation))
+    }
+
+    /// Waits until it serves the feed, or is gone.
+    async fn await_service(&self, feed: &Feed) {
+        let mut connection = self.connect(feed);
+        connection.send(&Request::Call(Call::Roll { known: 0 }));
+        _ = connection.recv::<Answer<Roll>>().await;
+    }
 }
 
 enum Event {
@@ -84,17 +102,21 @@ impl Reader {
         if terms.cache.is_some() && !shape.is_endless {
             return Err(FeedError::CacheOfFiniteFeed.into());
         }
-        let usable = if terms.needs_fixed_workers() { &shape.listed } else { &workers };
-        let spares = candidates(feed, usable, 0)?;
+        let mut spares = candidates(feed, &workers, 0)?;
+        spares.retain(|spare| spare.seat < shape.listed.len() || !terms.needs_fixed_workers());
         let reach = match (terms.target, nearest(&spares)) {
             (Target::Local, Distance::Network) if terms.sharding == Sharding::Static => {
                 return Err(FeedError::NoLocalShard.into());
             }
             (Target::Local, Distance::Network) => return Err(FeedError::NoLocalWorker.into()),
             (Target::Local, _) => Distance::Host,
-            (Target::Auto, nearest) if terms.any_worker_will_do() => nearest,
+            (Target::Auto, nearest) if options.any_worker_will_do() => nearest,
             (Target::Auto | Target::Any, _) => Distance::Network,
         };
+        if terms.consumers.is_some() {
+            // An index is taken for good, so whatever may be given up must be waited for first.
+            join_all(spares.iter().map(|spare| spare.await_service(feed))).await;
+        }
 
         let trainer = unique();
         let job = options.job.clone().map_or(JobId::Private(trainer), JobId::Named);
@@ -111,7 +133,7 @@ impl Reader {
             last_departure: None,
             surplus: 0,
             skipped: 0,
-            cut_short: BTreeSet::new(),
+            cut_short: Vec::new(),
         };
         reader.subscribe();
         for source in reader.line.iter_mut().filter(|_| terms.consumers.is_some()) {
@@ -167,9 +189,9 @@ impl Reader {
         }
     }
 
-    /// The splits, by position, of which this job may lack batches because a worker was lost, left
-    /// or failed. Any other split of the workers that this trainer reads from comes whole.
-    pub fn cut_short(&self) -> &BTreeSet<usize> {
+    /// The splits, by ascending position, of which this job may lack batches because one of this
+    /// trainer's workers was lost, left or failed. What is lost with another trainer is not listed.
+    pub fn cut_short(&self) -> &[usize] {
         &self.cut_short
     }
 
@@ -203,7 +225,9 @@ impl Reader {
 
     fn subscribe(&mut self) {
         let within_reach = self.spares.extract_if(.., |spare| spare.distance <= self.reach);
-        self.line.extend(within_reach.map(|w| Source::open(&self.pass, w.seat, w.rank)));
+        self.line.extend(
+            within_reach.map(|w| Source::open(&self.pass, w.seat, w.connect(&self.pass.feed))),
+        );
     }
 
     /// Turns to the next nearest workers, and says whether there were any.
@@ -222,17 +246,20 @@ impl Reader {
         self.has_seen_end |= departure.is_none();
         self.last_departure = departure.or(self.last_departure.take());
         self.cut_short.extend(cut_short);
+        self.cut_short.sort_unstable();
+        self.cut_short.dedup();
         self.surplus += surplus;
         failure.map_or(Ok(()), Err)
     }
 }
 
 /// The `workers` from seat `first` on, but for any that this node has not heard of.
-fn candidates(feed: &Feed, workers: &[Rank], first: Seat) -> Result<Vec<Candidate>> {
+fn candidates(feed: &Feed, workers: &[Occupant], first: Seat) -> Result<Vec<Candidate>> {
     let processes = feed.node.processes()?;
-    let candidate = |(seat, &rank): (Seat, &Rank)| {
+    let candidate = |(seat, &(rank, enlisted)): (Seat, &Occupant)| {
         let index = processes.binary_search_by_key(&rank, |process| process.rank).ok()?;
-        Some(Candidate { seat, rank, distance: processes[index].distance })
+        let Process { incarnation, distance, .. } = processes[index];
+        Some(Candidate { seat, rank, incarnation: enlisted.unwrap_or(incarnation), distance })
     };
     Ok(workers.iter().enumerate().skip(first).filter_map(candidate).collect())
 }

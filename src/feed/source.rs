@@ -12,7 +12,7 @@ use super::{
     ledger::{Entry, JobId, Seat, Statement},
     message::{Call, Delivery, Ending, Request, Shape, Subscription},
 };
-use crate::{Error, Rank, Result};
+use crate::{Error, Result};
 
 /// A trainer's part in a job, which its sources share.
 pub(super) struct Pass {
@@ -45,10 +45,9 @@ pub(super) struct Parting {
 }
 
 impl Source {
-    pub fn open(pass: &Arc<Pass>, seat: Seat, worker: Rank) -> Self {
+    pub fn open(pass: &Arc<Pass>, seat: Seat, mut connection: Connection) -> Self {
         let (Options { terms, consumer, prefetch, .. }, job) =
             (pass.options.clone(), pass.job.clone());
-        let mut connection = pass.feed.connect(worker);
         connection.prefetch = prefetch;
         connection.send(&Request::Subscribe(Subscription { job, terms, seat, consumer, prefetch }));
         Self { pass: pass.clone(), seat, connection, batches: 0, skipped: 0 }
@@ -90,10 +89,18 @@ impl Source {
             Call::Record(job.clone(), Entry::Close { seat: self.seat, batches: self.batches });
         let statement = desk.lock().await.call(close).await;
         let failure = (!is_departure(&error)).then(|| error.clone());
+        let departure = match &error {
+            // A worker's failure is reported once. After that it has merely stopped.
+            Error::Feed(_) => FeedError::WorkerStopped { worker: self.connection.peer() }.into(),
+            other => other.clone(),
+        };
         let Ok(Statement { account, handed_out }) = statement else {
             // With no ledger, nobody can say what is missing.
-            let failure = Some(error.clone());
-            return Parting { departure: Some(error), failure, ..Parting::default() };
+            return Parting {
+                departure: Some(departure),
+                failure: Some(error),
+                ..Parting::default()
+            };
         };
         let tickets = shape.tickets(terms);
         let (owed, is_over) = match terms.sharding {
@@ -110,10 +117,10 @@ impl Source {
             account.held.into_iter().filter(|&ticket| !has_delivered_all && ticket < tickets);
         let fewest = account.closed_after.filter(|_| terms.consumers.is_some());
         Parting {
-            departure: (!is_over).then_some(error),
+            departure: (!is_over).then_some(departure),
             failure,
             cut_short: held.chain(owed).map(|ticket| shape.split(ticket)).collect(),
-            surplus: fewest.map_or(0, |fewest| self.batches - fewest),
+            surplus: fewest.map_or(0, |fewest| self.batches.saturating_sub(fewest)),
         }
     }
 }

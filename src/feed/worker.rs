@@ -74,7 +74,8 @@ impl Worker {
     }
 
     /// Takes no more splits, waits until trainers have read those that it has started, and stops.
-    /// Under dynamic sharding that loses nothing. Dropping the future stops the worker at once.
+    /// Under dynamic sharding that loses nothing, as long as one of the first four listed workers
+    /// stays. Dropping the future stops the worker at once.
     pub async fn leave(mut self) -> Result<()> {
         self.feed.node.check()?;
         let (_waiting, patience) = oneshot::channel();
@@ -167,34 +168,39 @@ impl Server {
     }
 
     async fn serve(&self, mut trainer: Connection, subscription: Subscription) {
-        let Subscription { job: id, terms, seat, consumer, prefetch } = subscription;
         let _presence = self.trainers.subscribe();
-        if terms.consumers.is_some() {
+        if subscription.terms.consumers.is_some() {
             trainer.send(&());
         }
         let ours =
             self.seat.subscribe().wait_for(Option::is_some).await.ok().and_then(|s| s.clone());
-        let (ending, skipped) = match ours {
-            Some(Ok(ours)) if ours == seat => {
-                let start = || Arc::new(Job::start(&self.workshop, id.clone(), terms, seat));
-                let job = match id {
-                    JobId::Private(_) => start(),
-                    JobId::Named(_) => {
-                        self.named_jobs.lock().entry(id.clone()).or_insert_with(start).clone()
-                    }
-                };
-                let mut stream =
-                    Stream { cursor: job.join(consumer), job, unread: VecDeque::new() };
-                let Ok(end) = stream.run(&mut trainer, prefetch).await else { return };
-                end
-            }
-            Some(Err(refusal)) => (Ending::Failed(portable(refusal)), 0),
+        let stream = match ours {
+            Some(Ok(ours)) if ours == subscription.seat => self.admit(&subscription),
+            Some(Err(refusal)) => Err(refusal),
             // The trainer is after an earlier process of this rank.
             _ => return,
         };
+        let end = match stream {
+            Ok(mut stream) => stream.run(&mut trainer, subscription.prefetch).await,
+            Err(refusal) => Ok((Ending::Failed(portable(refusal)), 0)),
+        };
+        let Ok((ending, skipped)) = end else { return };
         trainer.send(&Delivery::End { ending, skipped });
         // Closing first would discard that.
         _ = trainer.recv::<()>().await;
+    }
+
+    fn admit(&self, subscription: &Subscription) -> Result<Stream> {
+        subscription.check()?;
+        let Subscription { job: ref id, terms, seat, consumer, .. } = *subscription;
+        let start = || Arc::new(Job::start(&self.workshop, id.clone(), terms, seat));
+        let job = match id {
+            JobId::Private(_) => start(),
+            JobId::Named(_) => {
+                self.named_jobs.lock().entry(id.clone()).or_insert_with(start).clone()
+            }
+        };
+        Ok(Stream { cursor: job.join(&terms, consumer)?, job, unread: VecDeque::new() })
     }
 }
 

@@ -4,7 +4,14 @@
 //! goes on using it whatever became of the operation. So such memory is lent: dropping the
 //! [`Loan`] takes it back, after which nothing writes there, though the transfer goes on.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
@@ -12,8 +19,13 @@ use rangemap::RangeSet;
 use crate::{
     DType, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
-    memory::{Alias, Borrowed, Buffer},
+    memory::{Alias, Borrowed, Buffer, Pool},
 };
+
+/// How many ranges of pool pages a process may have lent or detached. Detaching one costs up to
+/// two mappings, of which Linux allows 65,530 by default, and cannot be allowed to fail.
+const MAX_RANGES: usize = 8192;
+static SPARE_RANGES: AtomicUsize = AtomicUsize::new(MAX_RANGES);
 
 /// Memory that a tensor has the use of, until this is dropped.
 ///
@@ -49,6 +61,8 @@ struct State {
     lent: RangeSet<usize>,
     /// Pages at which the owner no longer sees the pool's.
     detached: RangeSet<usize>,
+    /// Ranges that touch count apart, since their mappings need not merge.
+    detachments: usize,
 }
 
 impl Loan {
@@ -105,9 +119,13 @@ impl Drop for Loan {
 impl Lendable {
     /// Allocates `len` bytes for `node`'s operations.
     pub fn new(node: &Node, len: usize) -> Result<Self> {
+        Self::in_pool(&node.driver().pool, len)
+    }
+
+    fn in_pool(pool: &Arc<Pool>, len: usize) -> Result<Self> {
         let page = rustix::param::page_size();
         let room = len.saturating_add(2 * page);
-        let buffer = Arc::new(node.driver().pool.shareable().alloc_zeroed(room)?);
+        let buffer = Arc::new(pool.shareable().alloc_zeroed(room)?);
         let start = buffer.pointer(0..0).align_offset(page);
         let alias = buffer.alias(start..start + len.max(1).next_multiple_of(page)).transpose();
         let alias = alias.map_err(|error| Error::os(format!("map {len} bytes"), error))?;
@@ -135,7 +153,8 @@ impl Lendable {
     /// count from the range's start.
     ///
     /// It declines unless they are whole pages, or end where the memory does, and are neither lent
-    /// already nor have left the pool. Pages leave it when taken back from an operation.
+    /// already nor have left the pool. Pages leave it when taken back from an operation. It also
+    /// declines once the process has thousands of ranges in either state.
     ///
     /// # Safety
     /// The tensor and its views may be given to operations, but no slice of them may be taken.
@@ -158,6 +177,7 @@ impl Lendable {
         if !pages.iter().all(|pages| is_edge(pages.start) && is_edge(pages.end) && is_free(pages)) {
             return None;
         }
+        SPARE_RANGES.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(pages.len())).ok()?;
         state.lent.extend(pages.iter().cloned());
         Some((Loan::of(Lender::Pool(hold), pages), tensor))
     }
@@ -182,8 +202,17 @@ impl Pages {
                 let pages = part.start..part.end.next_multiple_of(rustix::param::page_size());
                 alias.detach(pages).expect("out of memory, with an array that peers can write");
                 state.detached.insert(part);
+                state.detachments += 1;
+            } else {
+                SPARE_RANGES.fetch_add(1, Relaxed);
             }
         }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        SPARE_RANGES.fetch_add(self.state.get_mut().detachments, Relaxed);
     }
 }
 

@@ -96,6 +96,11 @@ impl Node {
         self.0.member.incarnation
     }
 
+    /// The incarnation that has `rank` now, if this node is open and knows of one.
+    pub(crate) fn incarnation_of(&self, rank: Rank) -> Option<u64> {
+        self.driver().tell(|engine| Some(engine.roster().get(rank)?.incarnation)).ok()?
+    }
+
     /// What another node needs in order to [`connect`](Self::connect) to this one. Whoever has it
     /// can pose as this node, so keep it where only the job can read it.
     pub fn address(&self) -> Vec<u8> {

@@ -12,7 +12,7 @@ use std::{fmt, sync::Arc};
 
 pub use group::Group;
 pub use key::{Key, RequestId};
-pub(crate) use members::{Distance, Door};
+pub(crate) use members::{Distance, Door, Process};
 pub use operation::Operation;
 pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;

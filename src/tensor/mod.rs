@@ -99,6 +99,8 @@ impl Tensor {
 
     /// The tensor with a byte of the caller's own, which a receiver finds in
     /// [`TensorInfo::tag`] unless it brings a tensor to fill. Views have none.
+    ///
+    /// Tags 1 to 3 are reserved: they have Python make a PyTorch tensor, a CUDA one or `bytes`.
     #[must_use]
     pub fn with_tag(mut self, tag: u8) -> Self {
         Arc::make_mut(&mut self.layout).info.tag.0 = tag;

@@ -6,6 +6,8 @@ for batch in feed.read(sharding="dynamic"):  # on any rank
     ...
 """
 
+from typing import TYPE_CHECKING
+
 from ._errors import (
     BatchExceedsCacheError,
     CacheCoordinatedError,
@@ -28,6 +30,19 @@ from ._errors import (
 from ._feed import Feed
 from ._reader import Options, Reader
 from ._worker import Worker
+
+if TYPE_CHECKING:
+    from ._dataset import Dataset as Dataset
+else:
+
+    def __getattr__(name: str) -> type:
+        """`Dataset` needs torch, so it is imported on demand, and left out of `__all__`."""
+        if name != "Dataset":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._dataset import Dataset
+
+        return Dataset
+
 
 __all__ = [
     "BatchExceedsCacheError",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -23,8 +24,8 @@ Split = TypeVar("Split")
 class Feed:
     """A named stream of batches. `Node.feed` makes one."""
 
-    def __init__(self, native: _native.Feed, keeper: set[object]) -> None:
-        self._native, self._keeper = native, keeper
+    def __init__(self, native: _native.Feed, keeper: set[object], passes: Counter[object]) -> None:
+        self._native, self._keeper, self._passes = native, keeper, passes
 
     def serve(
         self,
@@ -64,13 +65,15 @@ class Feed:
         """A `read` to wait on or await, which gets on only while that is done."""
         return Operation(self._native.read(choices(options)), Reader)
 
-    def dataset(self, **options: Unpack[Options]) -> Dataset:
+    def dataset(self, timeout: Timeout = None, **options: Unpack[Options]) -> Dataset:
         """The feed as a PyTorch `IterableDataset` of batches, with the options of `read`.
 
         Each iteration is a new pass. Trainers with one job name share their first passes, their
         second, and so on. A `DataLoader` needs `batch_size=None` and `num_workers=0`.
+
+        `timeout` bounds the start of each pass, and the wait for each batch.
         """
         from ._dataset import Dataset
 
         choices(options)
-        return Dataset(self, options)
+        return Dataset(self, options, timeout, self._passes)

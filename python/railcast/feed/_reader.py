@@ -93,7 +93,8 @@ class Reader:
     def next(self, timeout: Timeout = None) -> Arrays | None:
         """The next batch as it was yielded, or `None` at the end.
 
-        A timeout or an interrupt loses nothing: the next call takes up the same requests.
+        A timeout loses nothing: the next call takes up the same requests. Nor does an interrupt,
+        unless it comes just as a batch is being returned, which it then discards.
         """
         return self._start().wait(timeout)
 
