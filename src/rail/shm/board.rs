@@ -96,7 +96,9 @@ impl Board {
 
 /// The holder's half.
 impl Board {
-    /// The last open piece of the newest read, which is the one the reader would reach last.
+    /// The last open piece of the oldest read that has several, so that a buffer which is used
+    /// again finds each half in the cache of the core that fills it. Failing that, the newest
+    /// read's, which the reader would reach last.
     pub fn opening(&self) -> Option<Opening> {
         // Every idle poll comes this far. Relaxed: the tickets are loaded again.
         if self.tickets.iter().fold(0, |open, ticket| open | ticket.load(Relaxed)) as Pieces == 0 {
@@ -104,7 +106,11 @@ impl Board {
         }
         // Acquire: pairs with `post`.
         let tickets = self.tickets.iter().map(|ticket| ticket.load(Acquire)).zip(0..);
-        let (ticket, slot) = tickets.filter(|&(ticket, _)| ticket as Pieces != 0).max()?;
+        let open = tickets.filter(|&(ticket, _)| ticket as Pieces != 0);
+        let (ticket, slot) =
+            open.min_by_key(
+                |&(ticket, _)| if (ticket as Pieces).count_ones() > 1 { ticket } else { !ticket },
+            )?;
         let [source_key, source_address, target_key, target_address, len, stream] =
             self.slots[slot].order.each_ref().map(|field| field.load(Relaxed));
         let order = Order {
