@@ -120,9 +120,14 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
         a, b = results.ranked([ours], workload), results.ranked(theirs, workload)
         return f"{a[0].median / b[0].median:.2f}" if a and b else ""
 
+    def best_run(contestants: list[str]) -> float:
+        values = [v for figure in results.ranked(contestants, workload) for v in figure.values]
+        return min(values) if workload.is_cost else max(values)
+
     best = results.best(PEERS[over], workload)
     cells = [over, workload.title, str(results.best([OURS[over]], workload))]
     cells += [f"{best.name}: {best}", ratio(OURS[over], PEERS[over])]
+    cells += [f"{best_run([OURS[over]]) / best_run(PEERS[over]):.2f}"]
     cells += [ratio(variant[over], PEERS[over]) for variant in (SMALL_PAGES, HEAP)]
     if over == "shm":
         return [*cells, "", "", ""]
@@ -131,8 +136,8 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
 
 
 def table(results: Results) -> str:
-    head = ["Over", "Workload", "railcast", "Best peer", "To best", "No huge pages", "Heap"]
-    head += ["To bare", "On 2.6: to best", "to bare"]
+    head = ["Over", "Workload", "railcast", "Best peer", "To best", "Best runs"]
+    head += ["No huge pages", "Heap", "To bare", "On 2.6: to best", "to bare"]
     rows = [head, ["---"] * len(head)]
     rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
@@ -140,7 +145,7 @@ def table(results: Results) -> str:
 
 def chart(results: Results, path: Path) -> None:
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "railcast"})
-    canvas, grid = plt.subplots(len(WORKLOADS), 2, figsize=(9, 9), layout="constrained")
+    canvas, grid = plt.subplots(len(WORKLOADS), 2, figsize=(11, 9), layout="constrained")
     for workload, pair in zip(WORKLOADS, grid, strict=True):
         for over, axes in zip(OURS, pair, strict=True):
             contestants = [OURS[over], *PEERS[over], *([BARE] if over == "tcp" else [])]
@@ -158,7 +163,7 @@ def chart(results: Results, path: Path) -> None:
             axes.spines[["top", "right", "bottom"]].set_visible(False)
             axes.set_xticks([])
             axes.margins(x=0.12)
-    canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {})
+    canvas.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:

@@ -116,7 +116,14 @@ class Node:
         With a `request_id` it keeps its place and its array for a repeat with the same id, which
         never takes the next array: once delivered, a repeat is a `RequestError`.
         """
-        return run(lambda: self.irecv(peer, key, out, step=step, request_id=request_id), timeout)
+        # No variable holds the native operation, so any exception drops it and gives it up.
+        if out is None:
+            return _arrays.wrap(self._native.recv(peer, key, step, request_id, None).wait(timeout))
+        view, unstage = _arrays.sink(out)
+        self._native.recv(peer, key, step, request_id, view).wait(timeout)
+        if unstage:
+            unstage()
+        return out
 
     def irecv(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from railcast import _native
 
 # Far beyond what anything here takes, so that a hang fails one test.
 PATIENCE = 60
+
+# A shell starts its background jobs with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def found(world_size, **settings):
