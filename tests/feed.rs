@@ -388,7 +388,8 @@ fn an_error_or_panic_in_the_function_reaches_the_trainer() {
     Job::of(3).run(async |node| {
         let (feed, barren) = (node.feed("data", [0, 1])?, node.feed("barren", [0])?);
         if node.rank() < 2 {
-            let _barren = barren.serve_endless(0..3, |split| Ok(batches(split, 0)))?;
+            let serve = || barren.serve_endless(0..3, |split| Ok(batches(split, 0)));
+            let _barren = (node.rank() == 0).then(serve).transpose()?;
             let _worker = feed.serve(0..6, |split| {
                 let last = (split == 2).then(|| Err("no such file".into()));
                 if split == 5 {
@@ -412,6 +413,7 @@ fn an_error_or_panic_in_the_function_reaches_the_trainer() {
         ensure!([2, 4, 5].iter().all(|split| reader.cut_short().contains(split)));
         let mut reader = barren.read(Options::new()).await?;
         assert_refused!(reader.next().await, FeedError::SplitFailed { .. }, "no split yields");
+        assert_refused!(reader.next().await, FeedError::WorkerStopped { .. }, "has stopped");
         barrier(&node, &[0, 1, 2]).await
     });
 }
@@ -626,6 +628,37 @@ async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> 
     let config = config.addr(addr.to_string()).token("secret").elastic(true).world_size(N as u32);
     let joins = (0..N as Rank).map(|rank| config.clone().rank(rank).join());
     Ok((futures_util::future::try_join_all(joins).await?.try_into().unwrap(), config))
+}
+
+#[tokio::test]
+async fn nobody_waits_for_a_rank_that_was_a_worker_and_returns_as_none() -> Result<()> {
+    // Small, since closing a node waits for the larger ones that it has sent.
+    let small = |_| Ok((0..50u8).map(|n| Ok(TensorSet::from([("n", Tensor::scalar(n))]))));
+    let count = async |reader: &mut Reader| {
+        let mut count = 0;
+        while timeout(Duration::from_secs(100), reader.next()).await??.is_some() {
+            count += 1;
+        }
+        anyhow::Ok(count)
+    };
+    let ([trainer, first, second, third], config) = elastic(Config::new()).await?;
+    let mut workers = Vec::new();
+    for node in [&first, &second, &third] {
+        workers.push(node.feed("data", [1, 2, 3])?.serve(0..4, small)?);
+    }
+    futures_util::future::try_join_all(workers.iter().map(Worker::ready)).await?;
+    let feed = trainer.feed("data", [1, 2, 3])?;
+    let mut running = feed.read(dynamic()).await?;
+    _ = second.close().await;
+    let _successor = config.rank(2).join().await?;
+    trainer.next_arrival().await?;
+    third.next_arrival().await?;
+    ensure!(count(&mut feed.read(dynamic()).await?).await? == 200);
+
+    // The ledger passes from the first worker to the third.
+    _ = first.close().await;
+    ensure!(count(&mut running).await? >= 100, "the other two took one split each at most");
+    Ok(())
 }
 
 #[tokio::test]

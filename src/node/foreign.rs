@@ -237,3 +237,76 @@ impl fmt::Debug for Lendable {
         f.debug_struct("Lendable").field("len", &self.0.len).finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    fn pages(count: usize) -> (Lendable, usize) {
+        let page = rustix::param::page_size();
+        (Lendable::in_pool(&Pool::new(Default::default()), count * page).unwrap(), page)
+    }
+
+    fn lend(memory: &Lendable, parts: &[Range<usize>]) -> Option<(Loan, Tensor)> {
+        // SAFETY: the tests only copy to the tensor.
+        unsafe { memory.lend(0..memory.bytes().len(), parts) }
+    }
+
+    fn fill(tensor: &mut Tensor, byte: u8) {
+        tensor.copy_from(&Tensor::from(vec![byte; tensor.byte_len()])).unwrap();
+    }
+
+    #[test]
+    fn a_callers_memory_is_not_touched_once_it_is_taken_back() {
+        let mut bytes = vec![0u8; 100];
+        // SAFETY: the bytes outlive the loan, and the tensor is only copied.
+        let (loan, mut tensor) =
+            unsafe { Loan::new(&raw mut bytes[..], &[0..10, 90..100]) }.unwrap();
+        fill(&mut tensor, 1);
+        assert!(loan.holds(&tensor));
+        drop(loan);
+        let mut kept = Tensor::from(vec![0u8; 100]);
+        kept.copy_from(&tensor).unwrap();
+        assert_eq!(kept, Tensor::from([&[1u8; 10][..], &[0; 80], &[1; 10]].concat()));
+        fill(&mut tensor, 2);
+        assert_eq!(bytes, [1; 100]);
+        drop(bytes);
+        fill(&mut tensor, 3);
+    }
+
+    #[test]
+    fn pages_that_are_taken_from_an_operation_leave_the_pool_with_their_bytes() {
+        let (memory, page) = pages(3);
+        let ends = [0..page, 2 * page..3 * page];
+        assert!(lend(&memory, &[0..1, page..2 * page]).is_none(), "not a whole page");
+        let (loan, tensor) = lend(&memory, &ends).unwrap();
+        assert!(lend(&memory, &ends[1..]).is_none(), "lent already");
+        drop((tensor, loan));
+
+        let (loan, mut tensor) = lend(&memory, &ends).unwrap();
+        fill(&mut tensor, 1);
+        drop(loan);
+        fill(&mut tensor, 2);
+        // SAFETY: nothing writes there any more.
+        let seen = unsafe { &*memory.bytes() };
+        assert!(seen == [1, 2, 1].map(|byte| vec![byte; page]).concat());
+        assert!(lend(&memory, &ends[1..]).is_none(), "out of the pool");
+        drop(memory);
+        fill(&mut tensor, 3);
+    }
+
+    #[test]
+    fn a_process_lends_no_more_ranges_than_it_can_detach() {
+        let ((first, page), (second, _)) = (pages(2 * MAX_RANGES), pages(2 * MAX_RANGES));
+        let scattered =
+            Vec::from_iter((0..MAX_RANGES / 2 + 1).map(|n| 2 * n * page..(2 * n + 1) * page));
+        let (loan, tensor) = lend(&first, &scattered).unwrap();
+        drop((loan, tensor));
+        assert!(lend(&second, &scattered).is_none());
+        drop(first);
+        for _ in 0..2 {
+            let (loan, tensor) = lend(&second, &scattered).unwrap();
+            drop((tensor, loan));
+        }
+    }
+}
