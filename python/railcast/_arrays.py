@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
 
 def source(array: Array) -> View:
     """A view of the array's elements, to send."""
+    if view := _usual_tensor(array):
+        return view
     array, kind = _recognise(array)
     if view := _view(array, kind):
         return view
@@ -46,6 +48,8 @@ def source(array: Array) -> View:
 
 def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
     """A view to receive into, and what to call once it is full if it is not the array itself."""
+    if view := _usual_tensor(array):
+        return view, None
     array, kind = _recognise(array)
     _check_writable(array)
     if view := _view(array, kind):
@@ -93,6 +97,19 @@ def _import_torch() -> Any:
         return importlib.import_module("torch")
     except ImportError:
         return None
+
+
+def _usual_tensor(array: Array) -> View | None:
+    """A contiguous tensor in host memory. The general way is a sixth of a small message's time."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(array) is not torch.Tensor or not array.is_cpu:
+        return None
+    if array.layout is not torch.strided or array.is_nested or array.is_conj() or array.is_neg():
+        return None
+    if not array.is_contiguous() or (address := array.data_ptr()) == 0:
+        return None
+    dtype = _dtypes.index_of(array.dtype)
+    return array.untyped_storage(), address, dtype, array.shape, None, Kind.TORCH
 
 
 def _recognise(array: Array) -> tuple[Array, Kind]:
