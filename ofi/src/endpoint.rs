@@ -1,6 +1,6 @@
 //! Reliable datagram endpoints.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -45,7 +45,7 @@ pub struct Peer(sys::fi_addr_t);
 pub struct Endpoint {
     objects: ManuallyDrop<Objects>,
     address: Vec<u8>,
-    peer_addresses: HashSet<Vec<u8>>,
+    peer_addresses: HashMap<Peer, Vec<u8>>,
     /// The event queue is looked at each time that this wraps.
     polls: u8,
 }
@@ -97,7 +97,7 @@ impl Endpoint {
             Ok(Self {
                 objects: ManuallyDrop::new(objects),
                 address,
-                peer_addresses: HashSet::new(),
+                peer_addresses: HashMap::new(),
                 polls: 0,
             })
         }
@@ -115,20 +115,43 @@ impl Endpoint {
         if address.len() != self.address.len() {
             return Err(Error::ForeignAddress);
         }
-        self.peer_addresses.insert(address.to_vec());
         let mut buffer = AddressBuffer([0; _]);
         buffer.0[..address.len()].copy_from_slice(address);
-        let (address, mut peer) = (buffer.0.as_ptr().cast(), sys::FI_ADDR_UNSPEC);
+        let (name, mut peer) = (buffer.0.as_ptr().cast(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the provider takes the length from the address's family, and the buffer is long
         // enough for any.
         let added = unsafe {
             call!(
                 "fi_av_insert",
                 self.objects.peers.as_ptr(),
-                ops.insert(address, 1, &mut peer, 0, null_mut())
+                ops.insert(name, 1, &mut peer, 0, null_mut())
             )
         }?;
-        if added == 1 { Ok(Peer(peer)) } else { Err(Error::ForeignAddress) }
+        if added != 1 {
+            return Err(Error::ForeignAddress);
+        }
+        self.peer_addresses.insert(Peer(peer), address.to_vec());
+        Ok(Peer(peer))
+    }
+
+    /// After an operation has failed, makes the next post connect again, and returns the peer's
+    /// new number. Over verbs, rxm would go on using the queue pair that has failed, and the only
+    /// way to end that connection is to forget the peer.
+    ///
+    /// # Safety
+    /// `peer` must be from this endpoint, have nothing pending, and not be used again. The last
+    /// post to it must have been accepted: rxm crashes on a connection that it could not start.
+    #[doc(alias = "fi_av_remove")]
+    pub unsafe fn reconnect(&mut self, mut peer: Peer) -> Result<Peer> {
+        if self.objects.domain.offer().provider != Provider::Verbs {
+            return Ok(peer);
+        }
+        let address = self.peer_addresses[&peer].clone();
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!("fi_av_remove", self.objects.peers.as_ptr(), ops.remove(&mut peer.0, 1, 0))
+        }?;
+        self.add_peer(&address)
     }
 
     /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
@@ -136,7 +159,8 @@ impl Endpoint {
     pub fn break_dead_connections(&mut self) {
         #[cfg(target_os = "linux")]
         if self.objects.domain.offer().provider == Provider::Tcp {
-            crate::sockets::break_dead(&self.address, &self.peer_addresses);
+            let peers = self.peer_addresses.values().map(Vec::as_slice).collect();
+            crate::sockets::break_dead(&self.address, &peers);
         }
     }
 

@@ -67,6 +67,8 @@ impl Host {
         if self.verbs {
             // One receive queue for the endpoint, not 2 MiB of locked buffers for each peer.
             want("FI_OFI_RXM_USE_SRX", &1);
+            // Lets `Endpoint::reconnect` end a connection whose queue pair has failed.
+            want("FI_AV_REMOVE_CLEANUP", &1);
             if self.lock_limit.is_some_and(|limit| limit < ROOMY_LOCK_LIMIT) {
                 want(RXM_BUFFER_SIZE, &SMALL_RXM_BUFFER);
                 // A real device's queues are locked memory too.

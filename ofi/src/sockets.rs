@@ -15,13 +15,13 @@ const SYN_SENT: u8 = 2;
 
 /// Shuts down this process's connections that were accepted at `ours` or made to one of `peers`,
 /// and whose packets go unacknowledged. A frozen peer's are left alone, as its kernel answers.
-pub(crate) fn break_dead(ours: &[u8], peers: &HashSet<Vec<u8>>) {
+pub(crate) fn break_dead(ours: &[u8], peers: &HashSet<&[u8]>) {
     let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     // Only sockets are copied, since closing a copy of a file would drop its locks.
     for socket in numbers.filter(|&fd| is_dead(fd)).filter_map(copy) {
         let (fd, len) = (socket.as_raw_fd(), ours.len());
-        let is_ours = local_address(fd, len) == ours || peers.contains(&peer_address(fd, len));
+        let is_ours = local_address(fd, len) == ours || peers.contains(&*peer_address(fd, len));
         if is_ours && is_dead(fd) {
             tracing::debug!("shutting down a connection whose packets go unacknowledged");
             // SAFETY: the call touches no memory.

@@ -162,7 +162,9 @@ impl FabricRail {
             tokens.into_iter().map(event).for_each(&mut *on_event);
         }
         if let Err(error) = done.result {
-            on_event(Event::Broken(port, self.route(port).fail(error)));
+            let route = &mut self.routes[port.0 as usize];
+            route.reconnect(&mut self.endpoint);
+            on_event(Event::Broken(port, route.fail(error)));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ofi::{CallError, Peer, Provider};
+use ofi::{CallError, Endpoint, Peer, Provider};
 
 use super::locked::Unregistered;
 use crate::rail::Refusal;
@@ -41,6 +41,10 @@ pub(super) struct Route {
     pub peer: Peer,
     pending: [usize; 2],
     is_connected: bool,
+    /// Whether the provider took the last post.
+    was_accepted: bool,
+    /// Why the peer's address is gone from the endpoint, if it is.
+    lost: Option<String>,
     /// When the post under way began, if it may have to connect.
     attempt: Option<Instant>,
     stall: Option<Stall>,
@@ -61,6 +65,8 @@ impl Route {
             peer,
             pending: [0; 2],
             is_connected: false,
+            was_accepted: false,
+            lost: None,
             attempt: None,
             stall: None,
             abandoned: false,
@@ -91,6 +97,9 @@ impl Route {
         room: usize,
         respite: &Respite,
     ) -> Result<(), Refusal> {
+        if let Some(why) = &self.lost {
+            return Err(Refusal::Dead(why.clone()));
+        }
         self.attempt = (!self.is_connected).then(Instant::now);
         if self.attempt.is_some() && self.attempt < respite.0.max(self.stall.map(|s| s.retry_at)) {
             return Err(Refusal::Busy);
@@ -111,6 +120,7 @@ impl Route {
         answer: Result<(), CallError>,
         respite: &mut Respite,
     ) -> Result<(), Refusal> {
+        self.was_accepted = answer.is_ok();
         let refusal = match answer {
             Ok(()) => {
                 traffic.into_iter().for_each(|traffic| self.pending[traffic as usize] += 1);
@@ -148,7 +158,19 @@ impl Route {
         self.pending[traffic as usize] -= 1;
     }
 
-    /// Returns the reason. The provider connects again at the next post.
+    /// Has the next post connect again, once all that was pending has failed. If the last post was
+    /// refused instead, either it was connecting already or a later one will fail in its turn.
+    pub fn reconnect(&mut self, endpoint: &mut Endpoint) {
+        if self.pending == [0; 2] && !self.abandoned && std::mem::take(&mut self.was_accepted) {
+            // SAFETY: the conditions were just checked. Without a new peer, `admit` refuses all.
+            match unsafe { endpoint.reconnect(self.peer) } {
+                Ok(peer) => self.peer = peer,
+                Err(error) => self.lost = Some(error.to_string()),
+            }
+        }
+    }
+
+    /// Returns the reason.
     pub fn fail(&mut self, error: CallError) -> String {
         self.pause();
         // Making a connection locks memory for its queues.

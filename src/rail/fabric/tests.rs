@@ -44,7 +44,7 @@ fn opener() -> impl Fn(usize) -> FabricRail {
 conformance!(opener());
 
 #[test]
-fn a_wrong_key_stops_the_read_and_a_tcp_port_recovers() {
+fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     let open = opener();
     let (mut a, mut b) = pair(&open);
     let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
@@ -54,10 +54,6 @@ fn a_wrong_key_stops_the_read_and_a_tcp_port_recovers() {
     drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
     assert!(a.reads.is_empty());
     assert_eq!(a.stopped, Vec::from_iter(a.rail.provider.stops_on_failure().then_some(0)));
-    // Over verbs, rxm keeps a connection whose queue pair has failed.
-    if a.rail.provider != Provider::Tcp {
-        return;
-    }
     // The provider takes a moment to drop the broken connection, and what is sent until then is lost.
     drive(&mut a, &mut b, |a, b| {
         _ = a.rail.send(a.peer, b"probe");
