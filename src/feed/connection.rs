@@ -3,7 +3,7 @@
 //! Between ranks, a connection is a key in a step of its own. Ending the step closes it: whatever
 //! waits at either end fails, and what was on its way is freed.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::LazyLock};
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
@@ -17,6 +17,11 @@ pub(super) const CLOSED: &str = "a feed's connection was closed";
 /// By its name, a message that a lost peer never got is no failure of [`Node::close`].
 pub(super) fn key(step: u64) -> Key {
     Key::from("railcast.feed").in_step(step)
+}
+
+/// A message comes before its tensors, with their names.
+fn header(message: &impl Serialize, names: &[String]) -> Tensor {
+    postcard::to_stdvec(&(message, names)).expect("a vector can grow").into()
 }
 
 /// Sends in progress. While they are kept, losing their peer is no failure of [`Node::close`].
@@ -83,12 +88,21 @@ impl Connection {
 
     pub fn send_with(&self, message: &impl Serialize, tensors: TensorSet) -> Receipt {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
-        let header = postcard::to_stdvec(&(message, names)).expect("a vector can grow");
+        self.post([header(message, &names)].into_iter().chain(tensors))
+    }
+
+    /// As sending `()`, which for each batch is worth encoding only once.
+    pub fn acknowledge(&self) {
+        static NOTHING: LazyLock<Tensor> = LazyLock::new(|| header(&(), &[]));
+        self.post([NOTHING.clone()]);
+    }
+
+    fn post(&self, tensors: impl IntoIterator<Item = Tensor>) -> Receipt {
         let send = |tensor| match &self.pipe {
             Pipe::Local(sender, _) => sender.send(tensor).ok().and(None),
             Pipe::Remote(remote) => Some(remote.node.send(self.peer, key(remote.step), &tensor)),
         };
-        [header.into()].into_iter().chain(tensors).filter_map(send).collect()
+        tensors.into_iter().filter_map(send).collect()
     }
 
     /// Dropping the future loses nothing.

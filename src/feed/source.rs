@@ -64,7 +64,7 @@ impl Source {
         let worker = self.connection.peer();
         let (error, has_delivered_all) = match self.connection.recv_with().await {
             Ok((Delivery::Batch { ticket, skipped }, tensors)) => {
-                self.connection.send(&());
+                self.connection.acknowledge();
                 (self.batches, self.skipped) = (self.batches + 1, skipped);
                 let (split, epoch) = (self.pass.shape.split(ticket), self.pass.shape.epoch(ticket));
                 return Ok(Batch { tensors, worker, split, epoch });

@@ -109,7 +109,9 @@ impl Server {
         errands: mpsc::UnboundedReceiver<Errand>,
         order: oneshot::Receiver<Patience>,
     ) {
-        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        // The future below gets a turn only once in this many of the tasks'. By default that is 61,
+        // which with a task that is waiting for a peer would hold up each errand for 3 ms.
+        let runtime = tokio::runtime::Builder::new_current_thread().event_interval(1).build();
         // Dropping the runtime drops its tasks, which closes their connections.
         runtime.expect("without I/O it needs nothing").block_on(async {
             tokio::select! {

@@ -7,8 +7,9 @@
 use super::{
     Common, Goods, Map, OpId, Outcome,
     frame::{Descriptor, Frame, TransferId, Violation},
-    keyed::{OwnedKey, Queues, Scope},
+    keyed::{OwnedKey, Scope},
     outbox::{cost, is_small},
+    queues::Queues,
 };
 use crate::{
     Error, Loss, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
@@ -22,8 +23,6 @@ pub(super) struct Inbox {
     peer: Rank,
     held: Queues<Held>,
     waiting: Queues<Waiter>,
-    /// Where each receive is, until it is collected.
-    places: Map<OpId, Place>,
     arriving: Map<u64, Arriving>,
     /// Receives that the sender has not been asked for, and would be if it starved.
     unrequested: Vec<OpId>,
@@ -70,13 +69,13 @@ struct Waiter {
 }
 
 #[derive(Clone)]
-struct Claim {
+pub(super) struct Claim {
     key: OwnedKey,
     ticket: u64,
     info: TensorInfo,
 }
 
-enum Place {
+pub(super) enum Place {
     Waiting(OwnedKey, u64),
     Arriving(u64),
     Finished(Claim),
@@ -93,7 +92,6 @@ impl Inbox {
             peer,
             held: Queues::default(),
             waiting: Queues::default(),
-            places: Map::default(),
             arriving: Map::default(),
             unrequested: Vec::new(),
             requests_sent: 0,
@@ -113,8 +111,8 @@ impl Inbox {
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
         let arriving = self.arriving.values().filter(|arriving| arriving.waiter.is_some());
-        let keys = self.waiting.keys().chain(arriving.map(|arriving| &arriving.claim.key));
-        keys.map(|key| Waiting::new(OperationKind::Recv, [self.peer]).under(&key.name, key.step))
+        let keys = self.waiting.keys().chain(arriving.map(|arriving| arriving.claim.key.parts()));
+        keys.map(|(name, step)| Waiting::new(OperationKind::Recv, [self.peer]).under(name, step))
     }
 
     fn ticket(&mut self) -> u64 {
@@ -142,11 +140,11 @@ impl Inbox {
         cx.links.open(self.peer);
 
         let ticket = self.ticket();
-        self.places.insert(op, Place::Waiting(key.clone(), ticket));
+        cx.places.insert(op, Place::Waiting(key.clone(), ticket));
         self.waiting.insert(key, ticket, waiter);
         // Most of these have long finished. Clearing them out now and then keeps the cost linear.
         if self.unrequested.len() > 2 * self.waiting.len() + 64 {
-            self.unrequested.retain(|op| matches!(self.places.get(op), Some(Place::Waiting(..))));
+            self.unrequested.retain(|op| matches!(cx.places.get(*op), Some(Place::Waiting(..))));
         }
         self.unrequested.push(op);
         if self.is_sender_starved {
@@ -156,7 +154,7 @@ impl Inbox {
 
     fn request_waiting(&mut self, cx: &mut Common) {
         for op in self.unrequested.drain(..) {
-            if let Some(Place::Waiting(key, ticket)) = self.places.get(&op)
+            if let Some(Place::Waiting(key, ticket)) = cx.places.get(op)
                 && let Some(waiter) = self.waiting.get_mut(key, *ticket)
             {
                 // Not the receive's own id, which may be older than the sender's ring can vouch for.
@@ -170,7 +168,7 @@ impl Inbox {
 
     /// Asks the sender again for a receive that its caller has retried.
     pub fn retry(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(Place::Waiting(key, ticket)) = self.places.get(&op)
+        if let Some(Place::Waiting(key, ticket)) = cx.places.get(op)
             && let Some(&mut Waiter { request: Some(id), .. }) = self.waiting.get_mut(key, *ticket)
         {
             cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
@@ -233,7 +231,7 @@ impl Inbox {
             return self.discard(&key, ticket, held, cx);
         }
         while let Some((_, waiter)) = self.waiting.pop(&key) {
-            self.places.remove(&waiter.op);
+            cx.places.remove(waiter.op);
             self.withdraw(&key, &waiter, cx);
             let Some(unmatched) = self.pair(&key, ticket, held, waiter, cx) else { return };
             held = unmatched;
@@ -290,7 +288,7 @@ impl Inbox {
                 number
             }
         };
-        self.places.insert(waiter.op, Place::Arriving(number));
+        cx.places.insert(waiter.op, Place::Arriving(number));
         self.arriving.insert(number, Arriving { claim, waiter: Some(waiter) });
         None
     }
@@ -309,7 +307,7 @@ impl Inbox {
         tensor: Result<Tensor>,
         cx: &mut Common,
     ) {
-        self.places.insert(op, Place::Finished(claim));
+        cx.places.insert(op, Place::Finished(claim));
         let outcome = match (tensor, into) {
             (Ok(tensor), Some(into)) => Outcome::ok(Goods::Pair(tensor, into)),
             (Ok(tensor), None) => Outcome::ok(Some(tensor)),
@@ -335,7 +333,7 @@ impl Inbox {
 
     /// The caller has collected the outcome, so its tensor is delivered.
     pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(Place::Finished(claim)) = self.places.remove(&op) {
+        if let Some(Place::Finished(claim)) = cx.places.remove(op) {
             self.repay(claim.ticket, cost(&claim.key, &claim.info), cx);
         }
     }
@@ -343,7 +341,7 @@ impl Inbox {
     /// Undoes a receive, and returns its own tensor if that has not been used.
     pub fn give_up(&mut self, op: OpId, cx: &mut Common) -> Option<Tensor> {
         let outcome = cx.ops.remove(op);
-        let (claim, body, unused) = match self.places.remove(&op) {
+        let (claim, body, unused) = match cx.places.remove(op) {
             Some(Place::Waiting(key, ticket)) => {
                 let waiter = self.waiting.remove(&key, ticket)?;
                 self.withdraw(&key, &waiter, cx);
@@ -425,14 +423,14 @@ impl Inbox {
         while let Some(error) = self.end.clone()
             && let Some((_, waiter)) = self.waiting.pop(key)
         {
-            self.places.remove(&waiter.op);
+            cx.places.remove(waiter.op);
             cx.ops.finish(waiter.op, Outcome::failed(error, waiter.into));
         }
     }
 
     /// The sender is gone. What has already come can still be received.
     pub fn handle_loss(&mut self, error: Error, cx: &mut Common) {
-        for (_, held) in self.held.iter_mut() {
+        for held in self.held.values_mut() {
             if matches!(held.body, Body::Offered { .. }) {
                 held.body = Body::Settled(Err(error.clone()));
             }
@@ -454,7 +452,7 @@ impl Inbox {
         cx: &mut Common,
     ) {
         for (key, _, waiter) in self.waiting.extract(scope) {
-            self.places.remove(&waiter.op);
+            cx.places.remove(waiter.op);
             self.withdraw(&key, &waiter, cx);
             cx.ops.finish(waiter.op, Outcome::failed(error(key.step), waiter.into));
         }
@@ -475,7 +473,7 @@ impl Inbox {
 
     /// Fails a finished receive that has not been collected, and frees its tensor.
     pub fn revoke(&mut self, op: OpId, error: Error, cx: &mut Common) {
-        if matches!(self.places.get(&op), Some(Place::Finished(_))) {
+        if matches!(cx.places.get(op), Some(Place::Finished(_))) {
             self.delivered(op, cx);
             cx.ops.overrule(op, error);
         }

@@ -24,6 +24,7 @@ mod ops;
 mod outbox;
 mod path;
 mod paths;
+mod queues;
 mod regions;
 mod requests;
 mod ring;
@@ -64,6 +65,8 @@ struct Common {
     links: links::Links,
     transfers: transfer::Transfers,
     ops: ops::Ops,
+    /// Where each receive is, until it is collected.
+    places: slotmap::SecondaryMap<OpId, inbox::Place>,
     ended: steps::EndedSteps,
     ids: Arc<Ids>,
     pool: Arc<Pool>,

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use super::{
     Common, OpId, Wire,
     frame::{Descriptor, Frame, TransferId, Violation},
-    keyed::{OwnedKey, Queues, Scope},
+    keyed::{OwnedKey, Scope},
+    queues::Queues,
     ring::{Admission, Ring},
     transfer,
 };
@@ -48,6 +49,10 @@ pub(super) fn cost(key: &OwnedKey, info: &TensorInfo) -> usize {
     BOOKKEEPING + key.name.len() + if is_small(info) { info.byte_len() } else { 0 }
 }
 
+fn is_affordable(key: &OwnedKey, tensor: &Tensor, credit: isize) -> bool {
+    cost(key, tensor.info()) as isize <= credit
+}
+
 fn fail(op: OpId, error: Error, cx: &mut Common) {
     if cx.ops.is_detached(op) && matches!(error, Error::PeerLost { .. }) {
         cx.undelivered.get_or_insert_with(|| error.clone());
@@ -74,8 +79,8 @@ impl Outbox {
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        let keys = self.waiting.keys().chain(self.offered.values().map(|(key, _)| key));
-        keys.map(|key| Waiting::new(OperationKind::Send, [self.peer]).under(&key.name, key.step))
+        let keys = self.waiting.keys().chain(self.offered.values().map(|(key, _)| key.parts()));
+        keys.map(|(name, step)| Waiting::new(OperationKind::Send, [self.peer]).under(name, step))
     }
 
     pub fn send(
@@ -87,7 +92,7 @@ impl Outbox {
     ) {
         let is_requested = self.requests.first(&key).is_some();
         let is_next = self.waiting.first(&key).is_none();
-        if is_requested || (is_next && self.can_afford(&key, send.tensor)) {
+        if is_requested || (is_next && is_affordable(&key, send.tensor, self.credit)) {
             // Saying now where a large tensor lies spares its receiver the round trip of a pull.
             let peer = self.peer;
             self.dispatch(key, send, cx, |payload, cx| {
@@ -99,10 +104,6 @@ impl Outbox {
             self.waiting.insert(key, number, Send { op, number, tensor: tensor.clone() });
             self.announce(cx);
         }
-    }
-
-    fn can_afford(&self, key: &OwnedKey, tensor: &Tensor) -> bool {
-        cost(key, tensor.info()) as isize <= self.credit
     }
 
     fn dispatch(
@@ -156,7 +157,10 @@ impl Outbox {
         let credit = self.credit.checked_add_unsigned(credit);
         self.credit = credit.filter(|&c| c <= limits::CREDIT as isize).ok_or("too much credit")?;
         while let Some(key) = self.order.values().next().cloned()
-            && self.waiting.first(&key).is_some_and(|(_, send)| self.can_afford(&key, &send.tensor))
+            && self
+                .waiting
+                .first(&key)
+                .is_some_and(|send| is_affordable(&key, &send.tensor, self.credit))
         {
             self.release(&key, cx);
         }

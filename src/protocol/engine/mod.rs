@@ -87,6 +87,7 @@ impl Engine {
             links: Links::new(roster),
             transfers: Transfers::new(pool.clone()),
             ops: Default::default(),
+            places: Default::default(),
             ended: Default::default(),
             ids,
             pool,
