@@ -18,7 +18,7 @@ use railcast::{
 };
 
 const BYTES: usize = 1 << 20;
-const BATCHES: usize = 1000;
+const BATCHES: usize = 4000;
 const RUNS: usize = 15;
 /// As many as a feed prefetches.
 const IN_FLIGHT: usize = 4;

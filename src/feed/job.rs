@@ -162,9 +162,12 @@ impl Shelf {
     }
 
     /// Returns none if the job has been dropped.
-    fn wait_for_room(&self, bytes: usize) -> Option<MutexGuard<'_, State>> {
+    fn wait_until(
+        &self,
+        is_ready: impl Fn(&Window<Made>) -> bool,
+    ) -> Option<MutexGuard<'_, State>> {
         let mut state = self.state.lock();
-        self.has_room.wait_while(&mut state, |s| s.ending.is_none() && !s.window.has_room(bytes));
+        self.has_room.wait_while(&mut state, |s| s.ending.is_none() && !is_ready(&s.window));
         state.ending.is_none().then_some(state)
     }
 }
@@ -207,7 +210,9 @@ impl Maker {
     /// Gets the next ticket once its batches are wanted, or none if this worker is to stop.
     fn take(&self, last: Option<u64>, own: Option<u64>) -> Result<Option<Arc<Hold>>, FeedError> {
         let (Workshop { errands, is_leaving, .. }, seat) = (&*self.workshop, self.seat);
-        if self.shelf.wait_for_room(0).is_none() || is_leaving.load(Ordering::Relaxed) {
+        if self.shelf.wait_until(Window::wants_split).is_none()
+            || is_leaving.load(Ordering::Relaxed)
+        {
             return Ok(None);
         }
         let (reply, answer) = oneshot::channel();
@@ -244,7 +249,8 @@ impl Maker {
             return Err(FeedError::BatchExceedsCache { batch: bytes, cache });
         }
         let stopped = FeedError::WorkerStopped { worker: self.workshop.rank };
-        self.shelf.wait_for_room(bytes).ok_or(stopped)?.window.push((batch, hold.clone()), bytes);
+        let state = self.shelf.wait_until(|window| window.has_room(bytes));
+        state.ok_or(stopped)?.window.push((batch, hold.clone()), bytes);
         self.shelf.has_news.notify_waiters();
         Ok(())
     }

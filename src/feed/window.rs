@@ -9,8 +9,12 @@ use super::options::Terms;
 use crate::limits;
 
 /// How far the making of batches may run ahead of their reading. Two rounds always may.
-const AHEAD: usize = 8;
+const AHEAD: usize = 32;
 const AHEAD_BYTES: usize = 64 << 20;
+/// A split is started only this far ahead, since no other worker can have it from then on.
+const SPLIT_AHEAD: usize = 8;
+/// Waking the maker costs as much as half of a 1 MiB batch, so it sleeps until this many are left.
+const LOW: usize = 4;
 
 pub(super) struct Window<T> {
     /// With their sizes.
@@ -73,9 +77,13 @@ impl<T: Clone> Window<T> {
         }
     }
 
+    pub fn wants_split(&self) -> bool {
+        self.has_room(0) && self.unread().len() < SPLIT_AHEAD.max(2 * self.round_len())
+    }
+
     /// Whether enough has been read to be worth waking the maker for.
     pub fn is_low(&self) -> bool {
-        self.unread().len() <= (AHEAD / 2).max(2 * self.round_len())
+        self.unread().len() <= LOW.max(2 * self.round_len())
     }
 
     pub fn push(&mut self, batch: T, bytes: usize) {
