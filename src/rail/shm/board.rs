@@ -96,8 +96,7 @@ impl Board {
 
 /// The holder's half.
 impl Board {
-    /// The last open piece of the oldest read that has several, so that a buffer which is used
-    /// again finds each half in the cache of the core that fills it. Failing that, the newest
+    /// The last open piece of the oldest read. Where first pieces are all that is open, the newest
     /// read's, which the reader would reach last.
     pub fn opening(&self) -> Option<Opening> {
         // Every idle poll comes this far. Relaxed: the tickets are loaded again.
@@ -108,9 +107,7 @@ impl Board {
         let tickets = self.tickets.iter().map(|ticket| ticket.load(Acquire)).zip(0..);
         let open = tickets.filter(|&(ticket, _)| ticket as Pieces != 0);
         let (ticket, slot) =
-            open.min_by_key(
-                |&(ticket, _)| if (ticket as Pieces).count_ones() > 1 { ticket } else { !ticket },
-            )?;
+            open.min_by_key(|&(ticket, _)| if ticket as Pieces > 1 { ticket } else { !ticket })?;
         let [source_key, source_address, target_key, target_address, len, stream] =
             self.slots[slot].order.each_ref().map(|field| field.load(Relaxed));
         let order = Order {

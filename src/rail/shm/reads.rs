@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     blocks::Held,
-    board::{Board, Order, Pieces, SLOTS, all_pieces, piece_range},
+    board::{Board, Order, PIECE, Pieces, SLOTS, all_pieces, piece_range},
     copy::{copy, should_stream},
     process::{Mark, Process},
 };
@@ -29,6 +29,8 @@ pub(super) struct Read {
     slot: Option<usize>,
     /// Pieces that we have neither copied nor found to be the holder's.
     untried: Pieces,
+    /// Pieces that the holder was invited to copy.
+    shared: Pieces,
     claimed_by_holder: Pieces,
 }
 
@@ -38,8 +40,15 @@ impl Read {
     pub fn start(origin: Origin, into: &Span, token: u64) -> io::Result<Self> {
         into.prepare_to_fill();
         let untried = all_pieces(into.len());
-        let mut read =
-            Self { origin, into: into.clone(), token, slot: None, untried, claimed_by_holder: 0 };
+        let mut read = Self {
+            origin,
+            into: into.clone(),
+            token,
+            slot: None,
+            untried,
+            shared: 0,
+            claimed_by_holder: 0,
+        };
         if matches!(read.origin, Origin::Private { .. }) {
             read.copy_piece(0)?;
             read.untried &= !1;
@@ -53,7 +62,9 @@ impl Read {
 
     /// Closes `pieces` to the holder, and returns those that are ours.
     fn take(&mut self, board: &Board, pieces: Pieces) -> Pieces {
-        let ours = self.slot.map_or(pieces, |slot| board.take(slot, pieces));
+        let shared = pieces & self.shared;
+        let won = self.slot.filter(|_| shared != 0).map_or(0, |slot| board.take(slot, shared));
+        let ours = pieces & !shared | won;
         self.untried &= !pieces;
         self.claimed_by_holder |= pieces & !ours;
         ours
@@ -83,8 +94,8 @@ impl Read {
 
     /// Whether neither end will write to the span again.
     fn is_over(&self, board: &Board) -> bool {
-        let unfinished = |slot| self.claimed_by_holder & !board.finished_by_holder(slot);
-        self.untried == 0 && self.slot.map_or(0, unfinished) == 0
+        let finished = self.slot.map_or(0, |slot| board.finished_by_holder(slot));
+        (self.untried | self.claimed_by_holder) & !finished == 0
     }
 }
 
@@ -114,19 +125,25 @@ impl Reads {
         let is_free = |&slot: &usize| self.active.iter().all(|read| read.slot != Some(slot));
         let slot = (0..SLOTS).find(is_free).expect("reads are refused when full");
         let (len, stream) = (read.into.len(), should_stream(read.into.buffer_len()));
+        // A buffer that is used again is filled three times as fast by the core that has it in its
+        // cache, so we keep to the first half. With no cache to gain, whoever is free copies.
+        let is_cached = !stream && matches!(read.origin, Origin::Mapped(_)) && len > PIECE;
+        read.shared = read.untried & !if is_cached { all_pieces(len / 2) } else { 0 };
         self.posted += 1;
-        board.post(slot, self.posted, Order { source, target, len, stream }, read.untried);
+        board.post(slot, self.posted, Order { source, target, len, stream }, read.shared);
         read.slot = Some(slot);
         self.push(read);
     }
 
-    /// Copies what is left of the oldest read that has pieces left, and returns the bytes copied.
-    /// Stopping there lets the caller start another while the holder still has work.
+    /// Copies the pieces that are ours alone, or else those that are left, of the oldest read that
+    /// has any. Stopping there lets the caller start another while the holder still has work.
     pub fn advance(&mut self, board: &Board) -> io::Result<usize> {
+        let has_own = self.active.iter().any(|read| read.untried & !read.shared != 0);
+        let due = |read: &Read| if has_own { read.untried & !read.shared } else { read.untried };
         let mut copied = 0;
-        if let Some(read) = self.active.iter_mut().find(|read| read.has_pieces_left()) {
-            while read.has_pieces_left() {
-                let piece = read.untried.trailing_zeros();
+        if let Some(read) = self.active.iter_mut().find(|read| due(read) != 0) {
+            while due(read) != 0 {
+                let piece = due(read).trailing_zeros();
                 if read.take(board, 1 << piece) != 0 {
                     copied += read.copy_piece(piece)?;
                 }

@@ -78,7 +78,7 @@ fn a_read_that_comes_before_the_holder_is_ready_is_woken_when_it_is() {
 }
 
 #[test]
-fn a_holder_that_polls_first_copies_everything() {
+fn a_holder_that_polls_first_copies_the_second_half() {
     let (mut reader, mut holder) = linked();
     let bytes = pattern(1, MAX_READ - 5);
     let source = pooled(&bytes);
@@ -98,7 +98,7 @@ fn a_holder_that_never_polls_delays_nothing() {
     let bytes = pattern(1, MAX_READ);
     let source = pooled(&bytes);
     let target = start_read(&mut reader, &mut holder, &source);
-    reader.poll();
+    (0..2).for_each(|_half| reader.poll());
     assert_eq!(reader.reads, [0]);
     assert!(contents(target) == bytes);
 }
@@ -129,7 +129,7 @@ fn a_claim_on_a_read_that_has_since_ended_fails() {
     let source = pooled(&pattern(1, MAX_READ));
     start_read(&mut reader, &mut holder, &source);
     let stale = link(&mut holder).segment.theirs().board.opening().unwrap();
-    reader.poll();
+    (0..2).for_each(|_half| reader.poll());
     start_read(&mut reader, &mut holder, &source);
     assert!(!link(&mut holder).segment.theirs().board.claim(&stale));
 }
