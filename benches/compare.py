@@ -1,5 +1,8 @@
 """Runs railcast and its peers in turn, and writes a table and a chart of the medians.
 
+A virtual machine's cores can be moved further apart or closer at any time, which changes figures
+more than contestants differ. So a ratio compares only runs during which they were equally far.
+
 `./dev compare` installs what this needs, and calls it.
 """
 
@@ -10,7 +13,10 @@ import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
+from operator import itemgetter
 from pathlib import Path
+from typing import TextIO
 
 import matplotlib.pyplot as plt
 
@@ -26,7 +32,6 @@ BARE = "ofi-tcp"
 NEWER, NEWER_BARE = "railcast2-tcp", "ofi2-tcp"
 SMALL_PAGES = {"shm": "small-pages-shm", "tcp": "small-pages-tcp"}
 HEAP = {"shm": "heap-shm", "tcp": "heap-tcp"}
-# Each of ours runs next to what it is compared with, as the machine's mood changes by the minute.
 ORDER = [
     *[HEAP["shm"], SMALL_PAGES["shm"], OURS["shm"], *PEERS["shm"]],
     *[NEWER_BARE, NEWER, HEAP["tcp"], SMALL_PAGES["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
@@ -62,9 +67,30 @@ WORKLOADS = [
 
 
 @dataclass(frozen=True)
+class Run:
+    value: float
+    distances: list[float]
+    """Between the cores, before and after."""
+
+    def is_like(self, other: "Run") -> bool:
+        distances = self.distances + other.distances
+        return max(distances) < 2 * min(distances)
+
+
+@dataclass(frozen=True)
 class Figure:
     contestant: str
-    values: list[float]
+    runs: list[Run]
+    scale: float
+
+    @property
+    def values(self) -> list[float]:
+        return [run.value * self.scale for run in self.runs]
+
+    def over(self, other: "Figure") -> float | None:
+        """The median ratio of all pairs of like runs, if there are any."""
+        ratios = [a.value / b.value for a in self.runs for b in other.runs if a.is_like(b)]
+        return statistics.median(ratios) if ratios else None
 
     @property
     def name(self) -> str:
@@ -85,50 +111,54 @@ def short(value: float) -> str:
 
 class Results:
     def __init__(self, log: Path) -> None:
-        self.values: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+        self.runs: dict[tuple[str, str, int], list[Run]] = defaultdict(list)
         for line in map(json.loads, log.read_text().splitlines()):
-            self.values[line["contestant"], line["workload"], line["bytes"]].append(line["value"])
+            run = Run(line["value"], line["distances"])
+            self.runs[line["contestant"], line["workload"], line["bytes"]].append(run)
 
     def ranked(self, contestants: list[str], workload: Workload) -> list[Figure]:
-        """The figures of those that can do the workload, the best first."""
-        runs = {name: self.values[name, workload.name, workload.bytes] for name in contestants}
-        figures = [Figure(name, [v * workload.scale for v in runs[name]]) for name in runs]
-        figures = [figure for figure in figures if figure.values]
+        """The figures of those that can do the workload, the best median first."""
+        runs = {name: self.runs[name, workload.name, workload.bytes] for name in contestants}
+        figures = [Figure(name, runs[name], workload.scale) for name in runs if runs[name]]
         return sorted(figures, key=lambda figure: figure.median, reverse=not workload.is_cost)
 
-    def best(self, contestants: list[str], workload: Workload) -> Figure:
-        return self.ranked(contestants, workload)[0]
+    def worst_ratio(
+        self, ours: str, theirs: list[str], workload: Workload
+    ) -> tuple[float, Figure] | None:
+        """Our ratio to whichever of them makes it worst."""
+        pairs = product(self.ranked([ours], workload), self.ranked(theirs, workload))
+        ratios = [(ratio, b) for a, b in pairs if (ratio := a.over(b))]
+        return (max if workload.is_cost else min)(ratios, key=itemgetter(0), default=None)
 
 
-def measure(runs: int, log: Path) -> list[str]:
-    """Returns the contestant of each run that failed."""
-    failures = []
-    with log.open("w") as out:
-        for run in range(1, runs + 1):
-            for contestant in ORDER:
-                print(f"run {run} of {runs}: {contestant}", file=sys.stderr)
-                done = subprocess.run([RUN, contestant], stdout=subprocess.PIPE, check=False)
-                failures += [contestant] if done.returncode else []
-                for line in done.stdout.splitlines():
-                    if line.startswith(b"{"):
-                        print(json.dumps({"contestant": contestant} | json.loads(line)), file=out)
-    return failures
+def distance() -> float:
+    return float(subprocess.check_output([RUN, "distance"]))
+
+
+def measure(contestant: str, out: TextIO) -> bool:
+    """Logs one run of each workload, and says whether all went well."""
+    before = distance()
+    with subprocess.Popen([RUN, contestant], stdout=subprocess.PIPE) as job:
+        for line in job.stdout or []:
+            if line.startswith(b"{"):
+                # This disturbs only the next workload's warm-up.
+                after = distance()
+                labels = {"contestant": contestant, "distances": [before, after]}
+                print(json.dumps(labels | json.loads(line)), file=out, flush=True)
+                before = after
+    return job.returncode == 0
 
 
 def row(results: Results, over: str, workload: Workload) -> list[str]:
     def ratio(ours: str, theirs: list[str]) -> str:
-        a, b = results.ranked([ours], workload), results.ranked(theirs, workload)
-        return f"{a[0].median / b[0].median:.2f}" if a and b else ""
+        worst = results.worst_ratio(ours, theirs, workload)
+        return f"{worst[0]:.2f}" if worst else ""
 
-    def best_run(contestants: list[str]) -> float:
-        values = [v for figure in results.ranked(contestants, workload) for v in figure.values]
-        return min(values) if workload.is_cost else max(values)
-
-    best = results.best(PEERS[over], workload)
-    cells = [over, workload.title, str(results.best([OURS[over]], workload))]
-    cells += [f"{best.name}: {best}", ratio(OURS[over], PEERS[over])]
-    cells += [f"{best_run([OURS[over]]) / best_run(PEERS[over]):.2f}"]
-    cells += [ratio(variant[over], PEERS[over]) for variant in (SMALL_PAGES, HEAP)]
+    worst = results.worst_ratio(OURS[over], PEERS[over], workload)
+    best = worst[1] if worst else results.ranked(PEERS[over], workload)[0]
+    cells = [over, workload.title, str(results.ranked([OURS[over]], workload)[0])]
+    cells += [f"{best.name}: {best}"]
+    cells += [ratio(variant[over], PEERS[over]) for variant in (OURS, SMALL_PAGES, HEAP)]
     if over == "shm":
         return [*cells, "", "", ""]
     newer = [ratio(NEWER, PEERS[over]), ratio(NEWER, [NEWER_BARE])]
@@ -136,7 +166,7 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
 
 
 def table(results: Results) -> str:
-    head = ["Over", "Workload", "railcast", "Best peer", "To best", "Best runs"]
+    head = ["Over", "Workload", "railcast", "Best peer", "To best"]
     head += ["No huge pages", "Heap", "To bare", "On 2.6: to best", "to bare"]
     rows = [head, ["---"] * len(head)]
     rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
@@ -168,14 +198,17 @@ def chart(results: Results, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev compare", description=__doc__)
-    parser.add_argument("--runs", type=int, default=5, help="with 0, draws the last results again")
+    parser.add_argument("--runs", type=int, default=7, help="with 0, draws the last results again")
     parser.add_argument("--out", type=Path, default=Path("target/compare"), help="a directory")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     log = args.out / "results.jsonl"
     failures = []
     if args.runs > 0:
-        failures = measure(args.runs, log)
+        with log.open("w") as out:
+            for run, contestant in product(range(1, args.runs + 1), ORDER):
+                print(f"run {run} of {args.runs}: {contestant}", file=sys.stderr)
+                failures += [] if measure(contestant, out) else [contestant]
     results = Results(log)
     (args.out / "table.md").write_text(table(results))
     chart(results, args.out / "chart.svg")
