@@ -1,8 +1,8 @@
 //! The ways in for the targets in `fuzz/`. Tests build them too, so that they keep working.
 
 #[cfg(target_os = "linux")]
-pub use crate::rail::fuzz_handshake as handshake;
-pub use crate::{bootstrap::fuzz::join, protocol::fuzz_engine as engine};
+pub use crate::rail::{fuzz_handshake as handshake, fuzz_ring as ring};
+pub use crate::{bootstrap::fuzz::join, feed::fuzz::feed, protocol::fuzz_engine as engine};
 
 /// `RAILCAST_TEST_INPUTS=1000000` tries more. It is far quicker than a fuzzer, though blind.
 #[test]
@@ -15,9 +15,10 @@ fn random_input_breaks_no_target() {
         let input = Vec::from_iter((0..seed % 300 * 2).map(byte));
         let outcome = std::panic::catch_unwind(|| {
             engine(&input);
+            feed(&input);
             join(&input);
             #[cfg(target_os = "linux")]
-            handshake(&input);
+            [handshake, ring].iter().for_each(|target| target(&input));
         });
         outcome.is_err()
     };

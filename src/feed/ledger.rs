@@ -134,7 +134,7 @@ impl Ledger {
                 if last == account.last && account.closed_after.is_none() =>
             {
                 let ticket = own.unwrap_or(book.handed_out);
-                book.handed_out += u64::from(own.is_none());
+                book.handed_out = book.handed_out.saturating_add(own.is_none().into());
                 account.last = Some(ticket);
                 account.held.insert(ticket);
             }
@@ -168,7 +168,7 @@ impl Ledger {
 
     /// Ends a change to the workers, or to `job`.
     pub fn commit(&mut self, job: Option<&JobId>) -> Excerpt {
-        self.version += 1;
+        self.version = self.version.saturating_add(1);
         let book = job.map(|job| (job.clone(), self.books.get(job).cloned()));
         Excerpt { version: self.version, workers: self.workers.clone(), book }
     }

@@ -109,8 +109,8 @@ impl Shape {
 
     /// The tickets after `last` that `seat` could take, up to where its splits start to repeat.
     pub fn lap(&self, terms: &Terms, seat: Seat, last: Option<u64>) -> impl Iterator<Item = u64> {
-        let from = last.map_or(0, |last| last + 1);
-        (from..self.tickets(terms).min(from + self.splits)).filter(move |&ticket| {
+        let from = last.map_or(0, |last| last.saturating_add(1));
+        (from..self.tickets(terms).min(from.saturating_add(self.splits))).filter(move |&ticket| {
             terms.sharding != Sharding::Static || self.split(ticket) % self.listed.len() == seat
         })
     }

@@ -29,6 +29,8 @@
 mod connection;
 mod door;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod job;
 mod keeper;
 mod ledger;

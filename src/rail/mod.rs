@@ -20,7 +20,7 @@ pub(crate) use crate::protocol::{Refusal, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
 pub(crate) use shm::ShmRail;
 #[cfg(all(any(test, fuzzing), target_os = "linux"))]
-pub use shm::fuzz::handshake as fuzz_handshake;
+pub use shm::fuzz::{handshake as fuzz_handshake, ring as fuzz_ring};
 
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,6 +74,11 @@ pub(crate) trait Rail: Send {
     /// Says that the peer does not answer. If a connection to it has died in silence, the rail
     /// should fail what is pending there, and make another.
     fn revive(&mut self, _port: Port) {}
+
+    /// How long the provider has held calls up in trying to connect, since this was last asked.
+    fn take_time_blocked(&mut self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Says that the peer has been given up on, so that the rail can free what it safely can.
     /// A few more messages may still be sent to the port.

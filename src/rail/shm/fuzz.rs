@@ -1,8 +1,11 @@
-//! A process without the job's key, at each end of the handshake.
+//! A process without the job's key at each end of the handshake, and a peer that writes nonsense.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     handshake::{Credentials, Dial, Door},
     poller::{Poller, Source},
+    ring::{MAX_MESSAGE, Reader, Ring, Writer},
     socket::{self, Name},
 };
 use crate::rail::Port;
@@ -30,4 +33,20 @@ fn try_handshake(input: &[u8]) -> std::io::Result<()> {
     rustix::io::write(&answerer, input)?;
     assert!(!is_linked());
     Ok(())
+}
+
+/// Takes `input` for the two positions of a ring, and then its bytes.
+pub fn ring(input: &[u8]) {
+    let Ok(((written, consumed), bytes)) = postcard::take_from_bytes::<(u64, u64)>(input) else {
+        return;
+    };
+    // SAFETY: zeros are an empty ring.
+    let ring: Box<Ring> = unsafe { Box::new(std::mem::zeroed()) };
+    ring.copy_in(0, &bytes[..bytes.len().min(MAX_MESSAGE)]);
+    ring.written.store(written, Relaxed);
+    let mut delivered = 0;
+    _ = Reader::default().drain(&ring, &mut [0; _], |message| delivered += message.len() as u64);
+    assert!(delivered <= written);
+    ring.consumed.store(consumed, Relaxed);
+    _ = Writer::default().push(&ring, &[0; MAX_MESSAGE]);
 }
