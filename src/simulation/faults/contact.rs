@@ -3,13 +3,18 @@
 //! That cuts both ways. A peer that cannot be heard must be reported in time, and one that was
 //! out of reach only briefly, or only on some rails, must never be.
 
-use std::{ops::Range, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use super::{
-    process::{Pending, Pid, Process},
+    process::{Pid, Process, Task},
+    storm::Fault,
     world::{MAX_PROCESSES, World},
 };
-use crate::{Error, Loss, Rank, simulation::PEER_TIMEOUT};
+use crate::{Error, Loss, OperationKind, Rank, simulation::PEER_TIMEOUT};
 
 /// An outage up to this long must be survived. The rest of the timeout is for the heartbeat that
 /// was due before it, and for finding the way again.
@@ -23,6 +28,10 @@ pub struct Contact {
     /// For each pair, how long they have been apart, less what they have since made up for. Once
     /// past what is survivable, it stays there.
     outages: [[Duration; MAX_PROCESSES]; MAX_PROCESSES],
+    /// How long each process has waited for another with no way of hearing from it.
+    waits: BTreeMap<(Pid, Pid), Duration>,
+    /// Who has had pages to read from whom.
+    pages: BTreeSet<(Pid, Pid)>,
 }
 
 struct Life {
@@ -59,11 +68,18 @@ impl Contact {
         (self.outages[a][b], self.outages[b][a]) = (outage, outage);
     }
 
+    pub fn note_pages(&mut self, reader: Pid, holder: Pid) {
+        self.pages.insert((reader, holder));
+    }
+
+    fn are_estranged(&self, ours: Pid, theirs: Pid) -> bool {
+        self.is_departed(theirs) || self.outages[ours][theirs] > SURVIVABLE
+    }
+
     /// Whether `process` has had cause to give up on a process of `rank`, or that on it.
     pub fn may_have_lost(&self, process: &Process, rank: Rank) -> bool {
-        let is_estranged =
-            |pid: Pid| self.is_departed(pid) || self.outages[process.pid][pid] > SURVIVABLE;
-        (0..self.lives.len()).any(|pid| self.lives[pid].rank == rank && is_estranged(pid))
+        (0..self.lives.len())
+            .any(|pid| self.lives[pid].rank == rank && self.are_estranged(process.pid, pid))
     }
 }
 
@@ -96,18 +112,51 @@ impl World {
             let (reader, holder) = (self.contact.owner(reader), self.contact.owner(holder));
             self.contact.lives[reader].has_strays = true;
             // Pages cannot move out of a stray's way, so their reader gives up on the holder.
-            if !self.regions.is_empty() {
+            if self.contact.pages.contains(&(reader, holder)) {
                 self.contact.set_outage(reader, holder, Duration::MAX);
             }
         }
     }
 
+    /// What `fault` held up on the way may come now, even from a peer that has since died.
+    pub fn release_held_messages(&mut self, fault: Fault) {
+        let Contact { lives, waits, .. } = &mut self.contact;
+        waits.retain(|&(waiter, peer), _| {
+            let is_cut = |a, b| self.storm.cuts(fault, a, b) || self.storm.cuts(fault, b, a);
+            let (ours, theirs) = (&lives[waiter].addresses, &lives[peer].addresses);
+            let was_cut = ours.clone().any(|a| theirs.clone().any(|b| is_cut(a, b)));
+            !was_cut && fault != Fault::Freeze(waiter)
+        });
+    }
+
     /// No operation waits on a lost peer.
-    pub fn time_wait(&self, process: &Process, pending: &mut Pending, elapsed: Duration) {
-        let Pending { needs: Some(peer), unheard, task, .. } = pending else { return };
-        let is_heard = self.reaches(process.knows(*peer), process.pid, false);
-        *unheard = if is_heard { Duration::ZERO } else { *unheard + elapsed };
-        assert!(*unheard <= LONGEST_WAIT, "rank {} waits on rank {peer}: {task:?}", process.rank);
+    pub fn time_waits(&mut self, process: &Process, elapsed: Duration) {
+        let mut needed = BTreeSet::from_iter(process.pending.iter().filter_map(|p| p.needs));
+        if process.tasks().any(|task| matches!(task, Task::Broadcast(_))) {
+            let waiting = process.engine.stats().waiting.into_iter();
+            needed.extend(
+                waiting.filter(|w| w.operation == OperationKind::Broadcast).flat_map(|w| w.peers),
+            );
+        }
+        for rank in 0..self.size() {
+            let pair = (process.pid, process.knows(rank));
+            if needed.contains(&rank) && !self.reaches(pair.1, pair.0, false) {
+                let unheard = self.contact.waits.entry(pair).or_default();
+                *unheard += elapsed;
+                assert!(*unheard <= LONGEST_WAIT, "rank {} waits on rank {rank}", process.rank);
+            } else {
+                self.contact.waits.remove(&pair);
+            }
+        }
+    }
+
+    /// A rank's earlier process is no excuse for losing the one that has it now.
+    pub fn check_losses(&self, process: &Process) {
+        for peer in process.engine.stats().peers.iter().filter(|peer| peer.loss.is_some()) {
+            let has_cause = self.contact.is_departed(process.pid)
+                || self.contact.are_estranged(process.pid, process.knows(peer.rank));
+            assert!(has_cause, "rank {} has lost a peer for no reason: {peer:?}", process.rank);
+        }
     }
 
     /// Whether `process` may have had to put memory in quarantine.

@@ -60,6 +60,9 @@ impl World {
         } else {
             (blank(&process.pool, REGION.len), Task::ReadPage(page))
         };
+        let (ours, theirs) = (process.pid, process.knows(owner.0));
+        let (reader, holder) = if is_write { (theirs, ours) } else { (ours, theirs) };
+        self.contact.note_pages(reader, holder);
         let access = Access { region: number, is_write, ranges: ranges.clone() };
         match process.engine.access(owner, access, (&mut Some(tensor), &ranges), None) {
             Ok(handle) => process.wait_for(handle, task, Some(owner.0)),

@@ -1,6 +1,6 @@
 //! One simulated process: the production engine on its rails, and what its caller holds.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use super::{keyed::Receive, memory::Pattern};
 use crate::{
@@ -42,8 +42,6 @@ pub struct Pending {
     pub task: Task,
     /// The one peer without which it cannot go on.
     pub needs: Option<Rank>,
-    /// How long it has waited for that peer with no way of hearing from it.
-    pub unheard: Duration,
 }
 
 #[derive(Debug)]
@@ -91,7 +89,7 @@ impl Process {
     }
 
     pub fn wait_for(&mut self, handle: Handle, task: Task, needs: Option<Rank>) {
-        self.pending.push(Pending { handle, task, needs, unheard: Duration::ZERO });
+        self.pending.push(Pending { handle, task, needs });
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = &Task> {

@@ -45,14 +45,18 @@ impl Storm {
 
     /// Whether the way from one address to another is cut.
     pub fn is_cut(&self, from: usize, to: usize) -> bool {
-        self.faults().any(|fault| match fault {
+        self.faults().any(|fault| self.cuts(fault, from, to))
+    }
+
+    pub fn cuts(&self, fault: Fault, from: usize, to: usize) -> bool {
+        match fault {
             Fault::RailCut(address) => address == from || address == to,
             Fault::Partition { ranks, one_way } => {
                 let [from, to] = [from, to].map(|address| ranks >> self.owners[address] & 1 == 1);
                 from != to && (from || !one_way)
             }
             Fault::Freeze(_) | Fault::Loss(_) => false,
-        })
+        }
     }
 
     fn loss(&self) -> f32 {
@@ -103,11 +107,10 @@ impl World {
 
     /// Ends the faults that were to end by `time`.
     pub fn heal(&mut self, time: Duration) {
-        if self.storm.faults.extract_if(.., |(_, until)| *until <= time).count() > 0 {
+        let ended = self.storm.faults.extract_if(.., |(_, until)| *until <= time);
+        for (fault, _) in Vec::from_iter(ended) {
             self.apply_faults();
-            // What was held up on the way may come now, even from a peer that has since died.
-            let pending = self.processes.iter_mut().flatten().flat_map(|p| &mut p.pending);
-            pending.for_each(|pending| pending.unheard = Duration::ZERO);
+            self.release_held_messages(fault);
         }
     }
 

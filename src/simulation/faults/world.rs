@@ -158,7 +158,10 @@ impl World {
                 & world.are_versions_drained(process)
                 & process.are_pages_drained()
         });
-        self.processes.iter().flatten().for_each(|process| self.check_closes(process));
+        self.processes.iter().flatten().for_each(|process| {
+            self.check_closes(process);
+            self.check_losses(process);
+        });
         self.run_until("nothing is left", Self::wind_down);
         self.run_until("all have closed", |world, process| {
             world.call(process);
@@ -261,15 +264,13 @@ impl World {
     fn collect(&mut self, process: &mut Process, elapsed: Duration) {
         // A caller that is slow to collect is one that can still give up.
         let is_slow = !process.engine.is_closed() && self.die.bool() && elapsed == SHORT;
-        for mut pending in std::mem::take(&mut process.pending) {
+        for pending in std::mem::take(&mut process.pending) {
             match (!is_slow).then(|| process.engine.collect(pending.handle)).flatten() {
                 Some(outcome) => self.check(process, pending.task, outcome),
-                None => {
-                    self.time_wait(process, &mut pending, elapsed);
-                    process.pending.push(pending);
-                }
+                None => process.pending.push(pending),
             }
         }
+        self.time_waits(process, elapsed);
     }
 
     fn check(&mut self, process: &mut Process, task: Task, outcome: Outcome) {
