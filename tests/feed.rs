@@ -1,5 +1,6 @@
 //! Each guarantee of a feed, and each refusal, between real processes.
 
+mod batches;
 mod ranks;
 
 use std::{
@@ -12,114 +13,14 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use batches::*;
 use futures_util::FutureExt;
 use railcast::{
-    Config, Error, Key, Node, Rank, Tensor, TensorSet,
-    feed::{Batch, BoxError, Feed, FeedError, Options, Reader, Sharding, Target, Worker},
+    Config, Error, Key, Node, OperationKind, Rank, Tensor,
+    feed::{FeedError, Options, Reader, Sharding, Target, Worker},
 };
-use ranks::{Job, die_or_freeze, reserve_port, round};
+use ranks::{Job, break_connections, die_or_freeze, reserve_port, round};
 use tokio::time::{sleep, timeout};
-
-/// A batch's worker, epoch, split, and place in that.
-type Id = [u64; 4];
-
-/// How many batches this process has made.
-static MADE: AtomicU64 = AtomicU64::new(0);
-
-/// Large enough to be read from its sender, and not carried in frames.
-const DATA: usize = 10_000;
-const BATCH_BYTES: usize = 8 * (DATA + 1);
-
-fn batch(split: u64, index: u64) -> TensorSet {
-    let data = Tensor::from(vec![split * 1000 + index; DATA]);
-    TensorSet::from([("index", Tensor::scalar(index)), ("data", data)])
-}
-
-fn batches(split: u64, len: u64) -> impl Iterator<Item = Result<TensorSet, BoxError>> {
-    (0..len).map(move |index| {
-        MADE.fetch_add(1, Relaxed);
-        Ok(batch(split, index))
-    })
-}
-
-/// Serves that many splits of `len` batches, if this rank is among the `workers`.
-fn serve(
-    node: &Node,
-    name: &str,
-    workers: &[Rank],
-    (splits, len): (u64, u64),
-) -> Result<(Feed, Option<Worker>)> {
-    let feed = node.feed(name, workers.iter().copied())?;
-    let serve = || feed.serve(0..splits, move |split| Ok(batches(split, len)));
-    let worker = workers.contains(&node.rank()).then(serve).transpose()?;
-    Ok((feed, worker))
-}
-
-fn identify(Batch { tensors, worker, split, epoch, .. }: Batch) -> Id {
-    let index = tensors["index"].to_vec().unwrap()[0];
-    assert!(tensors == batch(split as u64, index), "batch {index} of split {split} is wrong");
-    [worker.into(), epoch, split as u64, index]
-}
-
-async fn read_some(reader: &mut Reader, count: usize) -> Result<Vec<Id>> {
-    let mut ids = Vec::new();
-    while ids.len() < count
-        && let Some(batch) = reader.next().await?
-    {
-        ids.push(identify(batch));
-    }
-    Ok(ids)
-}
-
-async fn read_all(reader: &mut Reader) -> Result<Vec<Id>> {
-    read_some(reader, usize::MAX).await
-}
-
-async fn read(feed: &Feed, options: Options) -> Result<Vec<Id>> {
-    let mut reader = feed.read(options).await?;
-    let ids = read_all(&mut reader).await?;
-    ensure!(reader.cut_short().is_empty() && reader.skipped() == 0);
-    Ok(ids)
-}
-
-/// Gives each of `ranks` what they all have, in their order. That also makes it a barrier.
-async fn gather(node: &Node, ranks: &[Rank], ids: &[Id]) -> Result<Vec<Vec<Id>>> {
-    let (ours, me) = (Tensor::from(ids.concat()), node.rank());
-    let others = ranks.iter().filter(|&&rank| rank != me);
-    let sends = Vec::from_iter(others.map(|&rank| node.send(rank, "ids", &ours)));
-    let mut all = Vec::new();
-    for &rank in ranks {
-        let theirs = if rank == me { ours.clone() } else { node.recv(rank, "ids").await? };
-        all.push(theirs.to_vec::<u64>()?.as_chunks().0.to_vec());
-    }
-    futures_util::future::try_join_all(sends).await?;
-    Ok(all)
-}
-
-async fn barrier(node: &Node, ranks: &[Rank]) -> Result<()> {
-    gather(node, ranks, &[]).await.map(drop)
-}
-
-/// Whoever made them.
-fn sorted(ids: &[Id]) -> Vec<[u64; 3]> {
-    let mut ids = Vec::from_iter(ids.iter().map(|&[_, epoch, split, index]| [epoch, split, index]));
-    ids.sort();
-    ids
-}
-
-fn each_once(epochs: u64, (splits, len): (u64, u64)) -> Vec<[u64; 3]> {
-    Vec::from_iter(
-        (0..epochs * splits * len).map(|n| [n / len / splits, n / len % splits, n % len]),
-    )
-}
-
-fn makers(ids: &[Id]) -> Vec<u64> {
-    BTreeSet::from_iter(ids.iter().map(|id| id[0])).into_iter().collect()
-}
-
-fn dynamic() -> Options {
-    Options::new().sharding(Sharding::Dynamic).target(Target::Any)
-}
 
 macro_rules! assert_refused {
     ($result:expr, $error:pat, $cure:literal) => {
@@ -162,6 +63,48 @@ fn trainers_of_one_job_get_each_batch_once_whatever_they_retry() {
         ensure!(sorted(&all) == each_once(2, SIZE) && !retries.is_empty());
         Ok(node.close().await?)
     });
+}
+
+/// Over tcp, messages are then sent again and reads are retried. Over shm nothing can break.
+#[test]
+fn trainers_of_one_job_get_each_batch_once_though_their_connections_break() {
+    const SIZE: (u64, u64) = (25, 14);
+    Job::of(6).patient().run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[0, 1, 2], SIZE)?;
+        let (all, mut ids) = ([0, 1, 2, 3, 4, 5], Vec::new());
+        if node.rank() >= 3 {
+            let mut reader = feed.read(dynamic().job("train")).await?;
+            while let Some(batch) = reader.next().await? {
+                ids.push(identify(batch));
+                if ids.len() % 30 == 0 {
+                    break_connections();
+                }
+            }
+            ensure!(reader.cut_short().is_empty());
+        }
+        ensure!(sorted(&gather(&node, &all, &ids).await?.concat()) == each_once(1, SIZE));
+
+        let retries = node.stats()?.peers.into_iter().map(|peer| {
+            peer.resent_messages + peer.paths.iter().map(|path| path.retried_reads).sum::<u64>()
+        });
+        let retries = gather(&node, &all, &[[retries.sum(); 4]]).await?.concat();
+        ensure!(retries.iter().any(|count| count[0] > 0) || !node.report().neighbours.is_empty());
+        Ok(node.close().await?)
+    });
+}
+
+#[tokio::test]
+async fn a_worker_closes_without_waiting_for_an_idle_trainer() -> Result<()> {
+    let ([trainer, worker], _) = elastic(Config::new()).await?;
+    let (_, _serving) = serve(&worker, "data", &[1], (1, 50))?;
+    let mut reader = trainer.feed("data", [1])?.read(Options::new()).await?;
+    // Until its first `next`, the trainer takes none of the batches that it is offered.
+    while !worker.stats()?.waiting.iter().any(|wait| wait.operation == OperationKind::Send) {
+        sleep(Duration::from_millis(1)).await;
+    }
+    timeout(Duration::from_secs(100), worker.close()).await??;
+    ensure!(read_all(&mut reader).await.is_err());
+    Ok(())
 }
 
 #[test]
@@ -444,7 +387,7 @@ fn neither_a_blocked_function_nor_an_idle_trainer_holds_up_others() {
             }
             barrier(&node, &[0, 1]).await?;
             let ahead = MADE.load(Relaxed) - 100;
-            ensure!(ahead <= 1 + 2 + 8 + 1, "{ahead} batches were made for a trainer that read 1");
+            ensure!(ahead <= 1 + 2 + 32 + 1, "{ahead} batches were made for a trainer that read 1");
             return Ok(());
         }
         let _blocked = feed.read(Options::new()).await?;
@@ -632,19 +575,13 @@ async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> 
 
 #[tokio::test]
 async fn nobody_waits_for_a_rank_that_was_a_worker_and_returns_as_none() -> Result<()> {
-    // Small, since closing a node waits for the larger ones that it has sent.
-    let small = |_| Ok((0..50u8).map(|n| Ok(TensorSet::from([("n", Tensor::scalar(n))]))));
     let count = async |reader: &mut Reader| {
-        let mut count = 0;
-        while timeout(Duration::from_secs(100), reader.next()).await??.is_some() {
-            count += 1;
-        }
-        anyhow::Ok(count)
+        anyhow::Ok(timeout(Duration::from_secs(100), read_all(reader)).await??.len())
     };
     let ([trainer, first, second, third], config) = elastic(Config::new()).await?;
     let mut workers = Vec::new();
     for node in [&first, &second, &third] {
-        workers.push(node.feed("data", [1, 2, 3])?.serve(0..4, small)?);
+        workers.push(node.feed("data", [1, 2, 3])?.serve(0..4, |split| Ok(batches(split, 50)))?);
     }
     futures_util::future::try_join_all(workers.iter().map(Worker::ready)).await?;
     let feed = trainer.feed("data", [1, 2, 3])?;

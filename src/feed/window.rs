@@ -11,8 +11,9 @@ use crate::limits;
 /// How far the making of batches may run ahead of their reading. Two rounds always may.
 const AHEAD: usize = 32;
 const AHEAD_BYTES: usize = 64 << 20;
-/// A split is started only this far ahead, since no other worker can have it from then on.
-const SPLIT_AHEAD: usize = 8;
+/// The same where running ahead has a price: no other worker can have a split that is started, and
+/// a cache drops an old batch for each new one.
+const CLOSE_AHEAD: usize = 8;
 /// Waking the maker costs as much as half of a 1 MiB batch, so it sleeps until this many are left.
 const LOW: usize = 4;
 
@@ -71,14 +72,16 @@ impl<T: Clone> Window<T> {
     pub fn has_room(&self, bytes: usize) -> bool {
         let count = self.unread().len();
         let bytes = || bytes + self.unread().map(|(_, bytes)| bytes).sum::<usize>();
-        match self.sharing {
-            Sharing::Cache(capacity) if bytes() > capacity => false,
-            _ => count < 2 * self.round_len() || (count < AHEAD && bytes() <= AHEAD_BYTES),
-        }
+        let ahead = match self.sharing {
+            Sharing::Cache(capacity) if bytes() > capacity => return false,
+            Sharing::Cache(_) => CLOSE_AHEAD,
+            Sharing::Turns | Sharing::Rounds(_) => AHEAD,
+        };
+        count < 2 * self.round_len() || (count < ahead && bytes() <= AHEAD_BYTES)
     }
 
     pub fn wants_split(&self) -> bool {
-        self.has_room(0) && self.unread().len() < SPLIT_AHEAD.max(2 * self.round_len())
+        self.has_room(0) && self.unread().len() < CLOSE_AHEAD.max(2 * self.round_len())
     }
 
     /// Whether enough has been read to be worth waking the maker for.

@@ -34,6 +34,16 @@ pub(crate) enum Distance {
     Network,
 }
 
+impl Distance {
+    fn between(us: &Member, them: &Member) -> Self {
+        match us.package.zip(them.package) {
+            _ if them.neighbourhood != us.neighbourhood => Self::Network,
+            Some((ours, theirs)) if ours != theirs => Self::Host,
+            _ => Self::Package,
+        }
+    }
+}
+
 impl Door {
     pub(super) fn new(driver: &Arc<Driver>) -> (Self, mpsc::Receiver<Rank>) {
         let (arrivals, queue) = mpsc::channel(crate::limits::RANKS);
@@ -74,15 +84,10 @@ impl Node {
     /// The processes that have those [`ranks`](Self::ranks) now.
     pub(crate) fn processes(&self) -> Result<Vec<Process>> {
         let (roster, us) = (self.driver().tell(|engine| engine.roster().clone())?, &self.0.member);
-        let distance = |them: &Member| match us.package.zip(them.package) {
-            _ if them.neighbourhood != us.neighbourhood => Distance::Network,
-            Some((ours, theirs)) if ours != theirs => Distance::Host,
-            _ => Distance::Package,
-        };
         let process = |(rank, member): (Rank, &Member)| Process {
             rank,
             incarnation: member.incarnation,
-            distance: distance(member),
+            distance: Distance::between(us, member),
         };
         Ok(roster.iter().map(process).collect())
     }
@@ -128,5 +133,19 @@ impl Node {
         self.driver().admit(rank, theirs)?;
         self.0.admissions.send_replace(());
         Ok(rank)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_package_is_nearer_than_our_host_and_that_than_any_other() {
+        let member =
+            |neighbourhood, package| Member { neighbourhood, package, ..Member::default() };
+        let to = |host, package| Distance::between(&member(1, Some(0)), &member(host, package));
+        assert!(to(1, Some(0)) < to(1, Some(1)) && to(1, Some(1)) < to(2, Some(0)));
+        assert_eq!([to(1, None), to(2, None)], [Distance::Package, Distance::Network]);
     }
 }

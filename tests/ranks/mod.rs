@@ -8,7 +8,8 @@
 
 use std::{
     env,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Shutdown, SocketAddr, TcpStream},
+    os::fd::FromRawFd,
     process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -27,6 +28,7 @@ pub struct Job {
     size: u32,
     rounds: u32,
     is_elastic: bool,
+    peer_timeout: Duration,
     victim: fn(u32) -> Option<Rank>,
 }
 
@@ -42,7 +44,7 @@ impl Drop for Process {
 
 impl Job {
     pub fn of(size: u32) -> Self {
-        Self { size, rounds: 1, is_elastic: false, victim: |_| None }
+        Self { size, rounds: 1, is_elastic: false, peer_timeout: peer_timeout(), victim: |_| None }
     }
 
     /// Runs that many jobs. See [`round`].
@@ -53,6 +55,11 @@ impl Job {
     /// Names the rank of each round that is not expected to finish.
     pub fn victim(self, victim: fn(u32) -> Option<Rank>) -> Self {
         Self { victim, ..self }
+    }
+
+    /// Gives peers time to get over any number of faults.
+    pub fn patient(self) -> Self {
+        Self { peer_timeout: PATIENCE, ..self }
     }
 
     /// Lets ranks [`restart`].
@@ -94,7 +101,7 @@ impl Job {
             command.env("RAILCAST_WORLD_SIZE", self.size.to_string());
             command.env("RAILCAST_ADDR", addr.to_string()).env("RAILCAST_TOKEN", "test");
             command.env("RAILCAST_PROVIDER", provider).env(ofi::SMALL_POOLS.0, ofi::SMALL_POOLS.1);
-            command.env("RAILCAST_PEER_TIMEOUT", peer_timeout().as_secs_f64().to_string());
+            command.env("RAILCAST_PEER_TIMEOUT", self.peer_timeout.as_secs_f64().to_string());
             Process(command.stdout(Stdio::null()).spawn().unwrap())
         };
         let (mut ranks, started) = (Vec::from_iter((0..self.size).map(start)), Instant::now());
@@ -126,11 +133,9 @@ pub fn peer_timeout() -> Duration {
     Duration::from_secs_f64(env::var("RAILCAST_PEER_TIMEOUT").map_or(2.0, |s| s.parse().unwrap()))
 }
 
-/// How long an operation may wait for a peer that is lost. An emulator, which can stall a process
-/// for many seconds, allows more with `RAILCAST_TEST_SLACK`.
+/// How long an operation may wait for a peer that is lost.
 pub fn longest_wait() -> Duration {
-    let slack = env::var("RAILCAST_TEST_SLACK").map_or(2, |seconds| seconds.parse().unwrap());
-    peer_timeout() + Duration::from_secs(slack)
+    peer_timeout() + Duration::from_secs(2)
 }
 
 /// How many rounds a test of random faults has. `RAILCAST_TEST_TRIALS=200` runs more.
@@ -140,7 +145,11 @@ pub fn trials(usual: u32) -> u32 {
 
 /// A size or count, divided by `RAILCAST_TEST_SHRINK` where tests run in an emulator.
 pub fn scaled(size: usize) -> usize {
-    size / env::var("RAILCAST_TEST_SHRINK").map_or(1, |divisor| divisor.parse().unwrap())
+    size / shrink()
+}
+
+fn shrink() -> usize {
+    env::var("RAILCAST_TEST_SHRINK").map_or(1, |divisor| divisor.parse().unwrap())
 }
 
 /// Which of its test's jobs this rank is in.
@@ -155,6 +164,18 @@ pub fn restart() -> ! {
     let _successor = Process(successor.spawn().unwrap());
     signal_self(Signal::KILL);
     unreachable!("the process has been killed")
+}
+
+/// Shuts down every tcp connection of this process.
+pub fn break_connections() {
+    // SAFETY: the call touches no memory, and a descriptor that it returns is ours alone.
+    let copies = (0..256).filter_map(|fd| unsafe {
+        let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 256);
+        (copy >= 0).then(|| TcpStream::from_raw_fd(copy))
+    });
+    for socket in copies.filter(|socket| socket.peer_addr().is_ok()) {
+        _ = socket.shutdown(Shutdown::Both);
+    }
 }
 
 /// Ends this rank as a success, running no destructor.
@@ -172,7 +193,7 @@ pub fn die_or_freeze() -> ! {
 
 /// The same at a random moment soon, whatever the rank is doing then. A frozen one can be woken.
 pub fn die_or_freeze_soon() {
-    let moment = fastrand::Rng::with_seed(round().into()).u64(20_000..80_000);
+    let moment = fastrand::Rng::with_seed(round().into()).u64(20_000..80_000) * shrink() as u64;
     thread::spawn(move || {
         thread::sleep(Duration::from_micros(moment));
         signal_self(fate());

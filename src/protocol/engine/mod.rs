@@ -201,7 +201,8 @@ impl Engine {
 
     /// Ends a step between us and every peer. Only the first reason counts.
     pub fn end_step(&mut self, step: u64, reason: &str) {
-        if self.cx.check_open(Some(step), self.cx.me).is_ok() {
+        // Also while closing, which then waits no longer for the step's tensors to be taken.
+        if !self.is_closed() && self.cx.ended.check(Some(step), [self.cx.me; 2]).is_ok() {
             let reason = &reason[..reason.floor_char_boundary(limits::TEXT)];
             self.cx
                 .links
