@@ -60,6 +60,10 @@ pub struct PathStats {
     pub bytes_received: u64,
     /// Bytes read from the peer's memory.
     pub bytes_read: u64,
+    /// Messages that came by it, and had come before by any path.
+    pub duplicate_messages: u64,
+    /// Messages that were sent again by it.
+    pub resent_messages: u64,
     /// Reads that failed, and whose bytes were asked for again.
     pub retried_reads: u64,
     /// How often it has failed.

@@ -47,6 +47,11 @@ async fn stream(node: &Node) -> Result<()> {
 #[test]
 #[ignore = "./dev test-cluster runs it, and disturbs its network"]
 fn a_stream_arrives_once_and_in_order() {
+    tracing_subscriber::fmt()
+        .with_env_filter("railcast=debug")
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .init();
     Job::of(2).run(async |node| {
         stream(&node).await?;
         let peer = node.stats()?.peers.remove(0);

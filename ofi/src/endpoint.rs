@@ -134,13 +134,14 @@ impl Endpoint {
         Ok(Peer(peer))
     }
 
-    /// After an operation has failed, makes the next post connect again, and returns the peer's
-    /// new number. Over verbs, rxm would go on using the queue pair that has failed, and the only
-    /// way to end that connection is to forget the peer.
+    /// Over verbs, ends the connection to a peer and returns the peer's new number. What is pending
+    /// fails, and the next post connects again. Left alone, rxm goes on using a queue pair that has
+    /// failed, and the only way to stop that is to forget the peer.
     ///
     /// # Safety
-    /// `peer` must be from this endpoint, have nothing pending, and not be used again. The last
-    /// post to it must have been accepted: rxm crashes on a connection that it could not start.
+    /// `peer` must be from this endpoint, and not be used again. rxm crashes on a connection that
+    /// it could not start, so either the last post to the peer must have been accepted, or one
+    /// must be pending though a poll has just found nothing.
     #[doc(alias = "fi_av_remove")]
     pub unsafe fn reconnect(&mut self, mut peer: Peer) -> Result<Peer> {
         if self.objects.domain.offer().provider != Provider::Verbs {
@@ -155,7 +156,7 @@ impl Endpoint {
     }
 
     /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
-    /// operations fail, and the next post connects again. RDMA devices time out by themselves.
+    /// operations fail, and the next post connects again.
     pub fn break_dead_connections(&mut self) {
         #[cfg(target_os = "linux")]
         if self.objects.domain.offer().provider == Provider::Tcp {

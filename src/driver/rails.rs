@@ -132,6 +132,10 @@ impl Wire for Rails {
         }
     }
 
+    fn take_time_blocked(&mut self) -> Duration {
+        self.rails.iter_mut().map(|rail| rail.take_time_blocked()).sum()
+    }
+
     fn abandon(&mut self, route: Route) {
         if let Some(&port) = self.ports.get(&route) {
             self.rails[usize::from(route.ours)].abandon(port);

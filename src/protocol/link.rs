@@ -8,7 +8,7 @@ use super::{
     header::{Header, Kind},
     path::Path,
     paths::Paths,
-    stream::{Incoming, Outgoing},
+    stream::{Arrival, Incoming, Outgoing},
 };
 use crate::{Health, Loss, Rank};
 
@@ -156,8 +156,12 @@ impl Link {
         if header.kind == Kind::Answer && std::mem::take(&mut self.is_suspect) {
             self.outgoing.rewind();
         }
-        Ok(header.kind == Kind::Data
-            && self.incoming.receive(header.sequence, body).map_err(Loss::Protocol)?)
+        if header.kind != Kind::Data {
+            return Ok(false);
+        }
+        let arrival = self.incoming.receive(header.sequence, body).map_err(Loss::Protocol)?;
+        path.counts.duplicates += u64::from(arrival == Arrival::Duplicate);
+        Ok(arrival == Arrival::Next)
     }
 
     /// Lets `elapsed` pass, and fails if the peer has been silent for too long.
@@ -286,9 +290,11 @@ impl Link {
             if flush == Flush::FullMessages && self.outgoing.backlog() < room {
                 return Some(now);
             }
+            let is_resending = self.outgoing.is_resending();
             if !self.outgoing.send_next(header, room, |message| carrier.send(message, now, wire)) {
                 return Some(carrier.retry_at());
             }
+            carrier.counts.resent += u64::from(is_resending);
             self.incoming.told = header.ack;
         }
         None

@@ -146,8 +146,9 @@ impl Links {
     }
 
     fn tick_all(&mut self, now: Duration, wire: &mut impl Wire) -> Duration {
-        // A long gap means that we were the ones not running, and could have heard nobody.
-        let elapsed = (now - self.last_tick).min(2 * self.timing.tick);
+        // A long gap means that we were the ones not running, and could have heard nobody. But
+        // time lost in trying to reach a peer counts, or a dead one would put off its own verdict.
+        let elapsed = (now - self.last_tick).min(2 * self.timing.tick + wire.take_time_blocked());
         self.last_tick = now;
         let (timing, roster) = (self.timing, self.roster.clone());
         for index in 0..self.links.len() {

@@ -32,6 +32,8 @@ pub(super) struct Counts {
     pub sent: u64,
     pub received: u64,
     pub read: u64,
+    pub duplicates: u64,
+    pub resent: u64,
     pub retried_reads: u64,
     pub failures: u64,
 }

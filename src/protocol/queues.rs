@@ -12,6 +12,9 @@ use super::{
     keyed::{OwnedKey, Scope},
 };
 
+/// Room for more keys than this is given back when none is left.
+const KEPT_KEYS: usize = 4096;
+
 /// One queue per key, each in order of its entries' tickets. An empty queue takes no room, and an
 /// entry that is put back with its old ticket regains its old place.
 pub(super) struct Queues<T> {
@@ -107,8 +110,11 @@ impl<T> Queues<T> {
             Some(next) => mem::replace(&mut queue.first, next),
             None => {
                 let Queue { first, later } = names.remove(&key.name)?;
-                if let Some(step) = key.step.filter(|_| names.is_empty()) {
-                    self.note_emptied(step);
+                if names.is_empty() {
+                    if names.capacity() > KEPT_KEYS {
+                        *names = Names::default();
+                    }
+                    key.step.inspect(|&step| self.note_emptied(step));
                 }
                 self.spare = later;
                 first

@@ -26,7 +26,6 @@ pub(super) struct Outgoing {
     sent: usize,
     /// How long the peer has owed an acknowledgement and given none, counted in ticks.
     stall: Duration,
-    pub resent: u64,
 }
 
 impl Default for Outgoing {
@@ -38,7 +37,6 @@ impl Default for Outgoing {
             acked: 0,
             sent: 0,
             stall: Duration::ZERO,
-            resent: 0,
         }
     }
 }
@@ -65,6 +63,11 @@ impl Outgoing {
         self.sent < WINDOW as usize && self.backlog() > 0
     }
 
+    /// Whether the next message has been sent before.
+    pub fn is_resending(&self) -> bool {
+        self.sent < self.ends.len()
+    }
+
     /// Offers `send` the next message, of up to `room` bytes after its header, and says whether
     /// that took it.
     pub fn send_next(
@@ -83,10 +86,7 @@ impl Outgoing {
         message[..Header::LEN].copy_from_slice(&covered);
         if has_gone {
             self.sent += 1;
-            match first_cut {
-                Some(_) => self.resent += 1,
-                None => self.ends.push_back(end),
-            }
+            self.ends.extend(first_cut.is_none().then_some(end));
         }
         has_gone
     }
@@ -127,8 +127,15 @@ impl Outgoing {
     }
 
     pub fn discard(&mut self) {
-        *self = Self { resent: self.resent, ..Self::default() };
+        *self = Self::default();
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arrival {
+    Next,
+    Early,
+    Duplicate,
 }
 
 #[derive(Default)]
@@ -138,22 +145,20 @@ pub(super) struct Incoming {
     /// The last value of that which we told the peer.
     pub told: u32,
     early: BTreeMap<u32, Vec<u8>>,
-    pub duplicates: u64,
 }
 
 impl Incoming {
-    /// Takes in a message, and says whether `body` is the next piece of the stream.
-    pub fn receive(&mut self, sequence: u32, body: &[u8]) -> Result<bool, Violation> {
+    /// Takes in a message, and keeps its body if that is early.
+    pub fn receive(&mut self, sequence: u32, body: &[u8]) -> Result<Arrival, Violation> {
         match sequence.wrapping_sub(self.next) {
             0 => {
                 self.next = sequence.wrapping_add(1);
-                return Ok(true);
+                Ok(Arrival::Next)
             }
-            1..WINDOW if self.early.insert(sequence, body.to_vec()).is_none() => {}
-            ahead if ahead.cast_signed() < WINDOW.cast_signed() => self.duplicates += 1,
-            _ => return Err("a message is beyond the window"),
+            1..WINDOW if self.early.insert(sequence, body.to_vec()).is_none() => Ok(Arrival::Early),
+            ahead if ahead.cast_signed() < WINDOW.cast_signed() => Ok(Arrival::Duplicate),
+            _ => Err("a message is beyond the window"),
         }
-        Ok(false)
     }
 
     /// The next piece of the stream, if it came early.
@@ -184,6 +189,7 @@ mod tests {
         let mut incoming = Incoming { next: first, ..Incoming::default() };
         let header = Header { stamp: 0, from: 0, sequence: 0, ack: 0, kind: Kind::Data, rail: 0 };
         let (mut written, mut read, mut network) = (Vec::new(), Vec::new(), Vec::new());
+        let mut has_repeated = false;
         for round in 0.. {
             if round < 2000 {
                 let (frame, tail) = (Frame::Credit(round), vec![round as u8; die.usize(..100)]);
@@ -204,7 +210,9 @@ mod tests {
             if !network.is_empty() && die.u8(..8) > 0 {
                 let message = network.swap_remove(die.usize(..network.len()));
                 let (header, body) = Header::decode(&message).unwrap();
-                if incoming.receive(header.sequence, body).unwrap() {
+                let arrival = incoming.receive(header.sequence, body).unwrap();
+                has_repeated |= arrival == Arrival::Duplicate;
+                if arrival == Arrival::Next {
                     read.extend(body);
                     read.extend(std::iter::from_fn(|| incoming.next_piece()).flatten());
                 }
@@ -216,6 +224,6 @@ mod tests {
             }
         }
         assert!(read == written);
-        assert!(outgoing.resent > 0 && incoming.duplicates > 0);
+        assert!(has_repeated);
     }
 }

@@ -1,6 +1,6 @@
 //! What the protocol asks of the network.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,9 @@ pub(crate) trait Wire {
     fn is_sending(&self, route: Route) -> bool;
     fn revive(&mut self, route: Route);
     fn abandon(&mut self, route: Route);
+    fn take_time_blocked(&mut self) -> Duration {
+        Duration::ZERO
+    }
     /// Takes a roster in which `peer` is a new process, with new addresses.
     fn renew(&mut self, peer: Rank, roster: Arc<Roster>);
 }

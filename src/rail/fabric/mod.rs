@@ -19,6 +19,7 @@ use std::{
 };
 
 use foldhash::HashMap;
+use indexmap::IndexSet;
 use ofi::{Completion, Domain, Endpoint, Provider, Wait};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use smallvec::SmallVec;
@@ -68,6 +69,8 @@ pub(crate) struct FabricRail {
     unposted: Vec<Slot>,
     /// Kept between polls for its capacity.
     completions: Vec<Completion>,
+    /// The ports to look at when a poll next finds nothing.
+    doubted: IndexSet<Port>,
     respite: Respite,
     last_revived: Instant,
     provider: Provider,
@@ -99,6 +102,7 @@ impl FabricRail {
             routes: Vec::new(),
             gathered: HashMap::default(),
             completions: Vec::new(),
+            doubted: IndexSet::new(),
             respite: Respite::default(),
             last_revived: Instant::now(),
             provider: nic.provider(),
@@ -163,7 +167,7 @@ impl FabricRail {
         }
         if let Err(error) = done.result {
             let route = &mut self.routes[port.0 as usize];
-            route.reconnect(&mut self.endpoint);
+            route.reconnect_if_drained(&mut self.endpoint);
             on_event(Event::Broken(port, route.fail(error)));
         }
     }
@@ -196,11 +200,17 @@ impl Rail for FabricRail {
     }
 
     /// One search serves every port, and takes a few system calls for each open descriptor.
-    fn revive(&mut self, _port: Port) {
+    fn revive(&mut self, port: Port) {
+        self.route(port).doubt();
+        self.doubted.insert(port);
         if self.last_revived.elapsed() >= REVIVAL {
             self.endpoint.break_dead_connections();
             self.last_revived = Instant::now();
         }
+    }
+
+    fn take_time_blocked(&mut self) -> Duration {
+        mem::take(&mut self.respite.blocked)
     }
 
     /// The provider keeps the address: removing one with operations pending is undefined.
@@ -245,6 +255,13 @@ impl Rail for FabricRail {
         // Not as each receive completes, where it would delay the answer.
         let posted = self.post_receives();
         let polled = self.endpoint.poll(&mut completions);
+        if polled.is_ok()
+            && completions.is_empty()
+            && let Some(port) = self.doubted.pop()
+        {
+            // SAFETY: the poll has found nothing.
+            unsafe { self.routes[port.0 as usize].reconnect_if_stuck(&mut self.endpoint) };
+        }
         for done in completions.drain(..) {
             self.complete(done, on_event);
         }

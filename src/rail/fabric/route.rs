@@ -25,10 +25,16 @@ const CONNECTING: Duration = Duration::from_secs(10);
 const BLOCKED: Range<Duration> = Duration::from_millis(1900)..Duration::from_secs(5);
 const MAX_BLOCKED_PAUSE: Duration = Duration::from_secs(60);
 const RESPITE: Duration = Duration::from_secs(1);
+/// A device acknowledges for a process that is busy, so one that has not for this long is cut off.
+const STUCK: Duration = Duration::from_secs(2);
 
-/// Until when a rail makes no attempt to connect.
+/// What attempts to connect have done to a rail.
 #[derive(Default)]
-pub(super) struct Respite(Option<Instant>);
+pub(super) struct Respite {
+    /// Until when it makes no more.
+    until: Option<Instant>,
+    pub blocked: Duration,
+}
 
 /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
 #[derive(Clone, Copy)]
@@ -48,6 +54,8 @@ pub(super) struct Route {
     /// When the post under way began, if it may have to connect.
     attempt: Option<Instant>,
     stall: Option<Stall>,
+    /// Since when the peer has not answered, and nothing that is pending has completed.
+    stuck_since: Option<Instant>,
     abandoned: bool,
 }
 
@@ -69,6 +77,7 @@ impl Route {
             lost: None,
             attempt: None,
             stall: None,
+            stuck_since: None,
             abandoned: false,
         }
     }
@@ -101,7 +110,9 @@ impl Route {
             return Err(Refusal::Dead(why.clone()));
         }
         self.attempt = (!self.is_connected).then(Instant::now);
-        if self.attempt.is_some() && self.attempt < respite.0.max(self.stall.map(|s| s.retry_at)) {
+        if self.attempt.is_some()
+            && self.attempt < respite.until.max(self.stall.map(|s| s.retry_at))
+        {
             return Err(Refusal::Busy);
         }
         (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
@@ -135,7 +146,8 @@ impl Route {
             && let Some(Stall { since, retry_at }) = &mut self.stall
         {
             *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
-            respite.0 = Some(Instant::now() + RESPITE);
+            respite.until = Some(Instant::now() + RESPITE);
+            respite.blocked += took;
         }
         Err(refusal)
     }
@@ -156,13 +168,43 @@ impl Route {
 
     pub fn completed(&mut self, traffic: Traffic) {
         self.pending[traffic as usize] -= 1;
+        self.stuck_since = None;
     }
 
     /// Has the next post connect again, once all that was pending has failed. If the last post was
     /// refused instead, either it was connecting already or a later one will fail in its turn.
-    pub fn reconnect(&mut self, endpoint: &mut Endpoint) {
-        if self.pending == [0; 2] && !self.abandoned && std::mem::take(&mut self.was_accepted) {
-            // SAFETY: the conditions were just checked. Without a new peer, `admit` refuses all.
+    pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint) {
+        if self.pending == [0; 2] && self.was_accepted {
+            // SAFETY: the last post was accepted.
+            unsafe { self.reconnect(endpoint) };
+        }
+    }
+
+    /// Notes that the peer does not answer.
+    pub fn doubt(&mut self) {
+        if self.pending != [0; 2] {
+            self.stuck_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// A device can retry for ever on a connection that the peer has ended during an outage, and
+    /// meanwhile the provider refuses that peer's new one.
+    ///
+    /// # Safety
+    /// The endpoint's last call must have been a poll that found nothing.
+    pub unsafe fn reconnect_if_stuck(&mut self, endpoint: &mut Endpoint) {
+        if self.stuck_since.take_if(|since| since.elapsed() >= STUCK).is_some() {
+            // SAFETY: nothing has completed since an operation was seen pending.
+            unsafe { self.reconnect(endpoint) };
+        }
+    }
+
+    /// # Safety
+    /// The connection must be as [`Endpoint::reconnect`] requires.
+    unsafe fn reconnect(&mut self, endpoint: &mut Endpoint) {
+        self.was_accepted = false;
+        if !self.abandoned && self.lost.is_none() {
+            // SAFETY: the caller's promise. Without a new peer, `admit` refuses every post.
             match unsafe { endpoint.reconnect(self.peer) } {
                 Ok(peer) => self.peer = peer,
                 Err(error) => self.lost = Some(error.to_string()),
