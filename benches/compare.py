@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import product
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from typing import TextIO
 
@@ -22,6 +22,7 @@ import matplotlib.pyplot as plt
 
 RUN = Path(__file__).parent / "peers" / "run"
 MIB = 1 << 20
+FEWEST_PAIRS = 5
 
 OURS = {"shm": "railcast-shm", "tcp": "railcast-tcp"}
 PEERS = {
@@ -87,10 +88,13 @@ class Figure:
     def values(self) -> list[float]:
         return [run.value * self.scale for run in self.runs]
 
-    def over(self, other: "Figure") -> float | None:
-        """The median ratio of all pairs of like runs, if there are any."""
-        ratios = [a.value / b.value for a in self.runs for b in other.runs if a.is_like(b)]
-        return statistics.median(ratios) if ratios else None
+    def over(self, other: "Figure") -> "Ratio":
+        """The median ratio of all pairs of like runs or, if those are too few, of all pairs."""
+        pairs = list(product(self.runs, other.runs))
+        like = [(a, b) for a, b in pairs if a.is_like(b)]
+        is_sure = len(like) >= FEWEST_PAIRS
+        median = statistics.median(a.value / b.value for a, b in (like if is_sure else pairs))
+        return Ratio(median, other, is_sure)
 
     @property
     def name(self) -> str:
@@ -109,6 +113,16 @@ def short(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    to: Figure
+    is_of_like_runs: bool
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}" + ("" if self.is_of_like_runs else "?")
+
+
 class Results:
     def __init__(self, log: Path) -> None:
         self.runs: dict[tuple[str, str, int], list[Run]] = defaultdict(list)
@@ -122,13 +136,11 @@ class Results:
         figures = [Figure(name, runs[name], workload.scale) for name in runs if runs[name]]
         return sorted(figures, key=lambda figure: figure.median, reverse=not workload.is_cost)
 
-    def worst_ratio(
-        self, ours: str, theirs: list[str], workload: Workload
-    ) -> tuple[float, Figure] | None:
+    def worst_ratio(self, ours: str, theirs: list[str], workload: Workload) -> Ratio | None:
         """Our ratio to whichever of them makes it worst."""
         pairs = product(self.ranked([ours], workload), self.ranked(theirs, workload))
-        ratios = [(ratio, b) for a, b in pairs if (ratio := a.over(b))]
-        return (max if workload.is_cost else min)(ratios, key=itemgetter(0), default=None)
+        ratios = [a.over(b) for a, b in pairs]
+        return (max if workload.is_cost else min)(ratios, key=attrgetter("value"), default=None)
 
 
 def distance() -> float:
@@ -151,14 +163,14 @@ def measure(contestant: str, out: TextIO) -> bool:
 
 def row(results: Results, over: str, workload: Workload) -> list[str]:
     def ratio(ours: str, theirs: list[str]) -> str:
-        worst = results.worst_ratio(ours, theirs, workload)
-        return f"{worst[0]:.2f}" if worst else ""
+        return str(results.worst_ratio(ours, theirs, workload) or "")
 
     worst = results.worst_ratio(OURS[over], PEERS[over], workload)
-    best = worst[1] if worst else results.ranked(PEERS[over], workload)[0]
+    if not worst:
+        return [over, workload.title, "no runs"]
     cells = [over, workload.title, str(results.ranked([OURS[over]], workload)[0])]
-    cells += [f"{best.name}: {best}"]
-    cells += [ratio(variant[over], PEERS[over]) for variant in (OURS, SMALL_PAGES, HEAP)]
+    cells += [f"{worst.to.name}: {worst.to}", str(worst), ratio(HEAP[over], PEERS[over])]
+    cells += [ratio(OURS[over], [SMALL_PAGES[over]])]
     if over == "shm":
         return [*cells, "", "", ""]
     newer = [ratio(NEWER, PEERS[over]), ratio(NEWER, [NEWER_BARE])]
@@ -167,7 +179,7 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
 
 def table(results: Results) -> str:
     head = ["Over", "Workload", "railcast", "Best peer", "To best"]
-    head += ["No huge pages", "Heap", "To bare", "On 2.6: to best", "to bare"]
+    head += ["Heap", "Huge pages", "To bare", "On 2.6: to best", "to bare"]
     rows = [head, ["---"] * len(head)]
     rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

@@ -6,7 +6,10 @@ mod ring;
 use std::{
     collections::{HashSet, VecDeque},
     hint::black_box,
-    sync::{Mutex, atomic::AtomicU64},
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -27,16 +30,12 @@ impl LockedSet {
     }
 }
 
-/// Admits `count` ids, which the threads take in turns, as they would from one counter.
+/// Admits `count` ids, which the threads mint from one counter as a node's callers do.
 fn time<T>(threads: u64, count: u64, admit: impl Fn(u64) -> T + Sync) -> Duration {
-    let (start, admit) = (Instant::now(), &admit);
-    thread::scope(|scope| {
-        for first in 0..threads {
-            scope.spawn(move || {
-                (first..count).step_by(threads as usize).for_each(|id| drop(black_box(admit(id))))
-            });
-        }
-    });
+    let (start, ids) = (Instant::now(), AtomicU64::new(0));
+    let work =
+        || (0..count / threads).for_each(|_| drop(black_box(admit(ids.fetch_add(1, Relaxed)))));
+    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     start.elapsed()
 }
 

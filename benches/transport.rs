@@ -14,6 +14,7 @@ use std::{
 use anyhow::Result;
 use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput, measurement::WallTime};
 use railcast::{Config, Node, Provider, Tensor};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Builder, Runtime};
 use workload::{Memory, Rounds, Workload};
 
@@ -109,6 +110,16 @@ fn outstanding_keys(job: &Job, count: usize) -> Result<()> {
     })
 }
 
+/// The share of a core that each of two linked nodes takes while neither has anything to do.
+fn idle_load(pair: &Job) -> Result<f64> {
+    const IDLE: Duration = Duration::from_secs(3);
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    outstanding_keys(pair, 1)?;
+    let before = cpu_time()?;
+    thread::sleep(IDLE);
+    Ok((cpu_time()? - before).div_duration_f64(2 * IDLE))
+}
+
 fn main() -> Result<()> {
     let mut criterion = Criterion::default()
         .sample_size(10)
@@ -135,7 +146,9 @@ fn main() -> Result<()> {
         fn pieces(most: usize, bytes: usize) -> usize {
             most.min(SIZES[SIZES.len() - 1] / bytes)
         }
-        let (pair, four) = (Job::start(provider, 2)?, Job::start(provider, 4)?);
+        let pair = Job::start(provider, 2)?;
+        println!("{provider}: an idle node takes {:.2}% of a core", 100.0 * idle_load(&pair)?);
+        let four = Job::start(provider, 4)?;
         sweep(&pair, "send", |bytes| Workload::Send { pieces: 1, bytes });
         sweep(&pair, "burst", |bytes| Workload::Send { pieces: pieces(64, bytes), bytes });
         sweep(&pair, "pages", |bytes| Workload::Pages { pieces: pieces(1024, bytes), bytes });

@@ -99,11 +99,13 @@ async fn a_worker_closes_without_waiting_for_an_idle_trainer() -> Result<()> {
     let (_, _serving) = serve(&worker, "data", &[1], (1, 50))?;
     let mut reader = trainer.feed("data", [1])?.read(Options::new()).await?;
     // Until its first `next`, the trainer takes none of the batches that it is offered.
+    let start = std::time::Instant::now();
     while !worker.stats()?.waiting.iter().any(|wait| wait.operation == OperationKind::Send) {
+        ensure!(start.elapsed() < Duration::from_secs(100), "no batch is offered");
         sleep(Duration::from_millis(1)).await;
     }
     timeout(Duration::from_secs(100), worker.close()).await??;
-    ensure!(read_all(&mut reader).await.is_err());
+    ensure!(is_gone(read_all(&mut reader).await.unwrap_err().downcast()?));
     Ok(())
 }
 
@@ -459,6 +461,12 @@ fn a_job_goes_on_without_a_lost_worker_and_its_trainers_learn_what_was_cut_short
     });
 }
 
+/// Whether rank 1 is. One that closes both stops its worker and leaves, in either order.
+fn is_gone(error: Error) -> bool {
+    use {Error::*, FeedError::WorkerStopped};
+    matches!(error, PeerLost { peer: 1, .. } | Feed(WorkerStopped { worker: 1, .. }))
+}
+
 #[test]
 fn a_job_outlives_a_trainer_but_not_its_last_worker() {
     const SIZE: (u64, u64) = (10, 10);
@@ -484,11 +492,6 @@ fn a_job_outlives_a_trainer_but_not_its_last_worker() {
         read_some(&mut reader, 1).await?;
         node.send(1, "exit", &Tensor::scalar(0u8)).await?;
         ensure!(node.recv(1, "never").await.is_err());
-        // A process that exits both stops its worker and leaves, in either order.
-        let is_gone = |error| {
-            use {Error::*, FeedError::WorkerStopped};
-            matches!(error, PeerLost { peer: 1, .. } | Feed(WorkerStopped { worker: 1, .. }))
-        };
         ensure!(is_gone(read_all(&mut reader).await.unwrap_err().downcast()?));
         ensure!(is_gone(reader.next().await.unwrap_err()));
         ensure!(is_gone(feed.read(dynamic()).await.unwrap_err()));

@@ -29,7 +29,7 @@ use self::{
     locked::{Claim, Unregistered},
     reads::Pieces,
     registry::Registry,
-    route::{Respite, Route, Traffic},
+    route::{Route, Traffic},
     slots::{Slot, Slots},
 };
 use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
@@ -71,7 +71,8 @@ pub(crate) struct FabricRail {
     completions: Vec<Completion>,
     /// The ports to look at when a poll next finds nothing.
     doubted: IndexSet<Port>,
-    respite: Respite,
+    /// How long attempts to connect have held us up, since the protocol last asked.
+    blocked: Duration,
     last_revived: Instant,
     provider: Provider,
     sizes: Sizes,
@@ -103,7 +104,7 @@ impl FabricRail {
             gathered: HashMap::default(),
             completions: Vec::new(),
             doubted: IndexSet::new(),
-            respite: Respite::default(),
+            blocked: Duration::ZERO,
             last_revived: Instant::now(),
             provider: nic.provider(),
             sizes,
@@ -157,7 +158,7 @@ impl FabricRail {
             Operation::Send(port, _) => (port, Traffic::Send, SmallVec::new()),
             Operation::Read(port, ref pieces) => (port, Traffic::Read, reads::tokens(pieces)),
         };
-        self.route(port).completed(traffic);
+        self.route(port).completed(traffic, done.result.is_ok());
         // A message is one packet, so it is over once it has failed. A read that may not be stays in
         // the table, which quarantines its memory.
         if done.result.is_ok() || tokens.is_empty() || self.provider.stops_on_failure() {
@@ -210,10 +211,10 @@ impl Rail for FabricRail {
     }
 
     fn take_time_blocked(&mut self) -> Duration {
-        mem::take(&mut self.respite.blocked)
+        mem::take(&mut self.blocked)
     }
 
-    /// The provider keeps the address: removing one with operations pending is undefined.
+    /// The provider keeps the address: only over verbs is it known to be safe to remove one.
     fn abandon(&mut self, port: Port) {
         self.gathered.remove(&port);
         self.route(port).abandon();
@@ -223,11 +224,11 @@ impl Rail for FabricRail {
     /// hides a failure, which the link finds by itself.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
         let route = &mut self.routes[to.0 as usize];
-        route.admit(Traffic::Send, self.endpoint.room(), &self.respite)?;
+        route.admit(Traffic::Send, self.endpoint.room())?;
         if message.len() <= self.max_inject && route.is_idle() {
             // SAFETY: the peer is this endpoint's.
             let answer = unsafe { self.endpoint.inject(route.peer, message) };
-            return route.posted(None, answer, &mut self.respite);
+            return route.posted(None, answer, &mut self.blocked);
         }
         let slot = self.slots.take_filled(message).ok_or_else(|| route.refuse_for_now())?;
         let from = self.slots.local(&slot, message.len());
@@ -235,7 +236,7 @@ impl Rail for FabricRail {
         // SAFETY: the peer is this endpoint's, and the table keeps the slot until the send is over.
         let answer = unsafe { self.endpoint.send(route.peer, from, key.data().as_ffi()) };
         route
-            .posted(Some(Traffic::Send), answer, &mut self.respite)
+            .posted(Some(Traffic::Send), answer, &mut self.blocked)
             .inspect_err(|_| self.release(key))
     }
 

@@ -70,7 +70,7 @@ impl FabricRail {
     /// Takes the pieces, unless it fails.
     fn post_read(&mut self, port: Port, pieces: &mut Pieces) -> Result<(), Refusal> {
         let route = &mut self.routes[port.0 as usize];
-        route.admit(Traffic::Read, self.endpoint.room(), &self.respite)?;
+        route.admit(Traffic::Read, self.endpoint.room())?;
         let parts = pieces.iter().map(|Piece { source: Remote { key, address }, into, .. }| {
             let (region, start) = (self.registry.registered(into.block()), into.offset());
             (ofi::Remote { key: *key, address: *address }, region.local(start..start + into.len()))
@@ -80,7 +80,7 @@ impl FabricRail {
             // keeps the spans until the read is over, and so their blocks stay registered.
             let answer = unsafe { self.endpoint.read(route.peer, parts, key.data().as_ffi()) };
             route
-                .posted(Some(Traffic::Read), answer, &mut self.respite)
+                .posted(Some(Traffic::Read), answer, &mut self.blocked)
                 .map(|()| Operation::Read(port, Pieces::new()))
         })?;
         self.operations[posted] = Operation::Read(port, mem::take(pieces));

@@ -1,11 +1,13 @@
 //! What a rail knows about one peer: whether it may be posted to now.
 
 use std::{
+    mem,
     ops::Range,
     time::{Duration, Instant},
 };
 
 use ofi::{CallError, Endpoint, Peer, Provider};
+use parking_lot::Mutex;
 
 use super::locked::Unregistered;
 use crate::rail::Refusal;
@@ -25,16 +27,12 @@ const CONNECTING: Duration = Duration::from_secs(10);
 const BLOCKED: Range<Duration> = Duration::from_millis(1900)..Duration::from_secs(5);
 const MAX_BLOCKED_PAUSE: Duration = Duration::from_secs(60);
 const RESPITE: Duration = Duration::from_secs(1);
-/// A device acknowledges for a process that is busy, so one that has not for this long is cut off.
+/// A connection on which nothing completes for this long is replaced. A device acknowledges even for
+/// a process that is busy, and a mistake costs only a retry.
 const STUCK: Duration = Duration::from_secs(2);
 
-/// What attempts to connect have done to a rail.
-#[derive(Default)]
-pub(super) struct Respite {
-    /// Until when it makes no more.
-    until: Option<Instant>,
-    pub blocked: Duration,
-}
+/// Until when no rail makes an attempt to connect. One rail's would outlast another's respite.
+static RESPITE_ENDS: Mutex<Option<Instant>> = Mutex::new(None);
 
 /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
 #[derive(Clone, Copy)]
@@ -49,6 +47,8 @@ pub(super) struct Route {
     is_connected: bool,
     /// Whether the provider took the last post.
     was_accepted: bool,
+    /// Whether all that was pending has failed, and nothing has succeeded since.
+    has_failed: bool,
     /// Why the peer's address is gone from the endpoint, if it is.
     lost: Option<String>,
     /// When the post under way began, if it may have to connect.
@@ -74,6 +74,7 @@ impl Route {
             pending: [0; 2],
             is_connected: false,
             was_accepted: false,
+            has_failed: false,
             lost: None,
             attempt: None,
             stall: None,
@@ -100,18 +101,13 @@ impl Route {
     }
 
     /// Says whether to try a post, given the room left in the endpoint.
-    pub fn admit(
-        &mut self,
-        traffic: Traffic,
-        room: usize,
-        respite: &Respite,
-    ) -> Result<(), Refusal> {
+    pub fn admit(&mut self, traffic: Traffic, room: usize) -> Result<(), Refusal> {
         if let Some(why) = &self.lost {
             return Err(Refusal::Dead(why.clone()));
         }
         self.attempt = (!self.is_connected).then(Instant::now);
         if self.attempt.is_some()
-            && self.attempt < respite.until.max(self.stall.map(|s| s.retry_at))
+            && self.attempt < (*RESPITE_ENDS.lock()).max(self.stall.map(|s| s.retry_at))
         {
             return Err(Refusal::Busy);
         }
@@ -124,12 +120,12 @@ impl Route {
     }
 
     /// Takes note of the provider's answer to a post. An injected one will have no completion, and
-    /// so is no `traffic`.
+    /// so is no `traffic`. A long attempt to connect is added to `blocked`.
     pub fn posted(
         &mut self,
         traffic: Option<Traffic>,
         answer: Result<(), CallError>,
-        respite: &mut Respite,
+        blocked: &mut Duration,
     ) -> Result<(), Refusal> {
         self.was_accepted = answer.is_ok();
         let refusal = match answer {
@@ -146,8 +142,8 @@ impl Route {
             && let Some(Stall { since, retry_at }) = &mut self.stall
         {
             *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
-            respite.until = Some(Instant::now() + RESPITE);
-            respite.blocked += took;
+            *RESPITE_ENDS.lock() = Some(Instant::now() + RESPITE);
+            *blocked += took;
         }
         Err(refusal)
     }
@@ -166,15 +162,16 @@ impl Route {
         (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at }));
     }
 
-    pub fn completed(&mut self, traffic: Traffic) {
+    pub fn completed(&mut self, traffic: Traffic, is_success: bool) {
+        self.has_failed &= !is_success;
         self.pending[traffic as usize] -= 1;
         self.stuck_since = None;
     }
 
-    /// Has the next post connect again, once all that was pending has failed. If the last post was
-    /// refused instead, either it was connecting already or a later one will fail in its turn.
+    /// Has the next post connect again, once all that was pending has failed for a second time.
+    /// The first may be the peer's doing, whose new connection we would then end.
     pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint) {
-        if self.pending == [0; 2] && self.was_accepted {
+        if self.pending == [0; 2] && mem::replace(&mut self.has_failed, true) && self.was_accepted {
             // SAFETY: the last post was accepted.
             unsafe { self.reconnect(endpoint) };
         }
@@ -202,7 +199,7 @@ impl Route {
     /// # Safety
     /// The connection must be as [`Endpoint::reconnect`] requires.
     unsafe fn reconnect(&mut self, endpoint: &mut Endpoint) {
-        self.was_accepted = false;
+        (self.was_accepted, self.has_failed) = (false, false);
         if !self.abandoned && self.lost.is_none() {
             // SAFETY: the caller's promise. Without a new peer, `admit` refuses every post.
             match unsafe { endpoint.reconnect(self.peer) } {

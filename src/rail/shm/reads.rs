@@ -32,6 +32,8 @@ pub(super) struct Read {
     /// Pieces that the holder was invited to copy.
     shared: Pieces,
     claimed_by_holder: Pieces,
+    /// How many later reads have ended before it.
+    overtaken: usize,
 }
 
 impl Read {
@@ -48,6 +50,7 @@ impl Read {
             untried,
             shared: 0,
             claimed_by_holder: 0,
+            overtaken: 0,
         };
         if matches!(read.origin, Origin::Private { .. }) {
             read.copy_piece(0)?;
@@ -138,7 +141,11 @@ impl Reads {
     /// Copies the pieces that are ours alone, or else those that are left, of the oldest read that
     /// has any. Stopping there lets the caller start another while the holder still has work.
     pub fn advance(&mut self, board: &Board) -> io::Result<usize> {
-        let has_own = self.active.iter().any(|read| read.untried & !read.shared != 0);
+        // New reads must not keep coming before an old one that the holder has left to us.
+        let is_overdue =
+            self.active.iter().any(|read| read.overtaken >= SLOTS && read.has_pieces_left());
+        let has_own =
+            !is_overdue && self.active.iter().any(|read| read.untried & !read.shared != 0);
         let due = |read: &Read| if has_own { read.untried & !read.shared } else { read.untried };
         let mut copied = 0;
         if let Some(read) = self.active.iter_mut().find(|read| due(read) != 0) {
@@ -155,6 +162,7 @@ impl Reads {
     /// Drops a read that is over, and returns its token.
     pub fn pop_over(&mut self, board: &Board) -> Option<u64> {
         let index = self.active.iter().position(|read| read.is_over(board))?;
+        self.active[..index].iter_mut().for_each(|read| read.overtaken += 1);
         Some(self.active.remove(index).token)
     }
 
