@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = railcast::RegionHandle::from_bytes(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(railcast::RegionHandle::from_bytes(input)));
