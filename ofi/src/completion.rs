@@ -26,11 +26,11 @@ pub struct Completion {
 
 /// How to wait for an endpoint.
 #[derive(Debug)]
-pub enum Wait<'a> {
+pub enum Wait {
     /// It has work now: poll again.
     Ready,
-    /// It needs no poll until this descriptor is readable.
-    Readable(BorrowedFd<'a>),
+    /// It needs no poll until its descriptor is readable.
+    UntilReadable,
     /// The provider cannot say when it has work, as efa cannot before libfabric 2.5.
     Unsupported,
 }
@@ -163,15 +163,19 @@ impl Completions {
         Some(operation)
     }
 
-    pub fn prepare_to_wait(&mut self) -> Wait<'_> {
-        let Some(fd) = self.wait_fd else {
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the descriptor is open for as long as the queue is.
+        self.wait_fd.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    pub fn prepare_to_wait(&mut self) -> Wait {
+        if self.wait_fd.is_none() {
             return Wait::Unsupported;
-        };
+        }
         let mut queue = self.base();
         // SAFETY: the queue is open, and belongs to this fabric.
         match unsafe { call!("fi_trywait", self.domain.fabric(), ops.trywait(&raw mut queue, 1)) } {
-            // SAFETY: the descriptor is open for as long as the queue is.
-            Ok(_) => Wait::Readable(unsafe { BorrowedFd::borrow_raw(fd) }),
+            Ok(_) => Wait::UntilReadable,
             Err(error) if error.is_busy() => Wait::Ready,
             Err(_) => Wait::Unsupported,
         }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem::{self, ManuallyDrop};
+use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -308,12 +309,17 @@ impl Endpoint {
         }
     }
 
+    /// What to sleep on, where the provider has such a thing.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.objects.completions.descriptor()
+    }
+
     /// Says how to wait. Call it before every sleep: the descriptor is armed only by this.
     ///
     /// A connection that finishes during a poll leaves no trace, so a caller with a busy post and
     /// nothing pending must wake by itself to try again.
     #[doc(alias = "fi_trywait")]
-    pub fn prepare_to_wait(&mut self) -> Wait<'_> {
+    pub fn prepare_to_wait(&mut self) -> Wait {
         self.objects.completions.prepare_to_wait()
     }
 

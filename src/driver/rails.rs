@@ -1,6 +1,10 @@
 //! A node's rails, as the protocol's wire.
 
-use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use crate::{
     Rank,
@@ -23,7 +27,8 @@ pub(crate) struct Rails {
 
 impl Rails {
     pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
-        let descriptors = vec![None; rails.len()];
+        let copy = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().ok().map(Arc::new);
+        let descriptors = rails.iter().map(|rail| rail.descriptor().and_then(copy)).collect();
         Self { roster, rails, ports: Map::default(), routes: Map::default(), descriptors, sent: 0 }
     }
 
@@ -76,13 +81,11 @@ impl Rails {
 
     /// Prepares to sleep: adds what to wait on to `descriptors`, and returns for how long at most.
     pub fn rest(&mut self, descriptors: &mut Vec<Arc<OwnedFd>>) -> Duration {
-        let limits = self.rails.iter_mut().zip(&mut self.descriptors).map(|(rail, copy)| {
+        let limits = self.rails.iter_mut().zip(&self.descriptors).map(|(rail, copy)| {
             match rail.rest() {
                 Rest::NotYet => Duration::ZERO,
                 Rest::For(nap) => nap,
-                Rest::Until(descriptor) => {
-                    *copy =
-                        copy.take().or_else(|| Some(descriptor.try_clone_to_owned().ok()?.into()));
+                Rest::UntilReadable => {
                     descriptors.extend(copy.clone());
                     // Out of descriptors, we can still poll.
                     if copy.is_some() { Duration::MAX } else { Duration::from_millis(1) }

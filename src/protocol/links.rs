@@ -146,14 +146,17 @@ impl Links {
     }
 
     fn tick_all(&mut self, now: Duration, wire: &mut impl Wire) -> Duration {
-        // A long gap means that we were the ones not running, and could have heard nobody. But
-        // time lost in trying to reach a peer counts, or a dead one would put off its own verdict.
-        let elapsed = (now - self.last_tick).min(2 * self.timing.tick + wire.take_time_blocked());
-        self.last_tick = now;
-        let (timing, roster) = (self.timing, self.roster.clone());
+        // A long gap means that we were the ones not running, and could have heard nobody.
+        let (gap, timing) = (now - std::mem::replace(&mut self.last_tick, now), self.timing);
+        let elapsed = gap.min(2 * timing.tick);
+        // But time lost in trying to connect counts against the peers that we cannot reach, or a
+        // dead one would put off its own verdict.
+        let (trying, roster) = (gap.min(elapsed + wire.take_time_blocked()), self.roster.clone());
         for index in 0..self.links.len() {
             let peer = self.links.keys()[index];
-            if let Err(cause) = self.open(peer).tick(elapsed, timing, &roster, wire) {
+            let link = self.open(peer);
+            let elapsed = if link.paths.up().next().is_some() { elapsed } else { trying };
+            if let Err(cause) = link.tick(elapsed, timing, &roster, wire) {
                 self.lose(peer, cause);
             }
         }

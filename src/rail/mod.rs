@@ -52,11 +52,11 @@ pub(crate) enum Event<'a> {
 }
 
 /// How the driver may wait for a rail.
-pub(crate) enum Rest<'a> {
+pub(crate) enum Rest {
     /// There is work to do: poll again.
     NotYet,
-    /// Nothing needs a poll until this descriptor is readable. It stays open as long as the rail.
-    Until(BorrowedFd<'a>),
+    /// Nothing needs a poll until the rail's descriptor is readable.
+    UntilReadable,
     /// The rail cannot say when it has work: poll again after this long.
     For(Duration),
 }
@@ -106,6 +106,11 @@ pub(crate) trait Rail: Send {
     /// Whether dropping the rail now could lose a message that it accepted for `port`.
     fn is_sending(&self, port: Port) -> bool;
 
+    /// What a sleeper waits on, which is the same for as long as the rail lives.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Prepares for the caller to sleep. Another thread may use the rail during that sleep.
-    fn rest(&mut self) -> Rest<'_>;
+    fn rest(&mut self) -> Rest;
 }

@@ -293,7 +293,7 @@ impl Rail for SimulatedRail {
         false
     }
 
-    fn rest(&mut self) -> Rest<'_> {
+    fn rest(&mut self) -> Rest {
         Rest::For(Duration::from_micros(200))
     }
 }

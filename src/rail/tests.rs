@@ -92,7 +92,8 @@ impl<R: Rail> End<R> {
         match self.rail.rest() {
             Rest::NotYet => {}
             Rest::For(nap) => thread::sleep(nap),
-            Rest::Until(fd) => {
+            Rest::UntilReadable => {
+                let fd = self.rail.descriptor().unwrap();
                 let limit = Timespec::try_from(limit).unwrap();
                 return rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit))
                     != Ok(0);

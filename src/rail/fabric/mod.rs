@@ -14,6 +14,7 @@ mod tests;
 
 use std::{
     mem,
+    os::fd::BorrowedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -258,7 +259,7 @@ impl Rail for FabricRail {
         let polled = self.endpoint.poll(&mut completions);
         if polled.is_ok()
             && completions.is_empty()
-            && let Some(port) = self.doubted.pop()
+            && let Some(port) = self.doubted.shift_remove_index(0)
         {
             // SAFETY: the poll has found nothing.
             unsafe { self.routes[port.0 as usize].reconnect_if_stuck(&mut self.endpoint) };
@@ -278,7 +279,11 @@ impl Rail for FabricRail {
         self.routes[port.0 as usize].pending(Traffic::Send) > 0
     }
 
-    fn rest(&mut self) -> Rest<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.endpoint.descriptor()
+    }
+
+    fn rest(&mut self) -> Rest {
         // An error will come again at the next poll, which reports it.
         _ = self.post_receives();
         let needs_polling = |route: &Route| route.needs_polling(self.provider);
@@ -287,8 +292,8 @@ impl Rail for FabricRail {
             || self.routes.iter().any(needs_polling);
         match self.endpoint.prepare_to_wait() {
             Wait::Ready => Rest::NotYet,
-            Wait::Readable(fd) if !must_poll => Rest::Until(fd),
-            Wait::Readable(_) | Wait::Unsupported => Rest::For(NAP),
+            Wait::UntilReadable if !must_poll => Rest::UntilReadable,
+            Wait::UntilReadable | Wait::Unsupported => Rest::For(NAP),
         }
     }
 }

@@ -31,8 +31,8 @@ const RESPITE: Duration = Duration::from_secs(1);
 /// a process that is busy, and a mistake costs only a retry.
 const STUCK: Duration = Duration::from_secs(2);
 
-/// Until when no rail makes an attempt to connect. One rail's would outlast another's respite.
-static RESPITE_ENDS: Mutex<Option<Instant>> = Mutex::new(None);
+/// When the last respite began. It is for all rails, since one's attempt would outlast another's.
+static RESPITE_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
 
 /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
 #[derive(Clone, Copy)]
@@ -45,6 +45,8 @@ pub(super) struct Route {
     pub peer: Peer,
     pending: [usize; 2],
     is_connected: bool,
+    /// Whether it has failed or blocked since it was last connected.
+    is_suspect: bool,
     /// Whether the provider took the last post.
     was_accepted: bool,
     /// Whether all that was pending has failed, and nothing has succeeded since.
@@ -73,6 +75,7 @@ impl Route {
             peer,
             pending: [0; 2],
             is_connected: false,
+            is_suspect: false,
             was_accepted: false,
             has_failed: false,
             lost: None,
@@ -106,12 +109,16 @@ impl Route {
             return Err(Refusal::Dead(why.clone()));
         }
         self.attempt = (!self.is_connected).then(Instant::now);
-        if self.attempt.is_some()
-            && self.attempt < (*RESPITE_ENDS.lock()).max(self.stall.map(|s| s.retry_at))
-        {
+        if self.attempt.is_some() && self.attempt < self.next_attempt() {
             return Err(Refusal::Busy);
         }
         (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
+    }
+
+    /// After a respite others go first, or a few dead peers would keep us from a new, healthy one.
+    fn next_attempt(&self) -> Option<Instant> {
+        let respite = if self.is_suspect { RESPITE } else { RESPITE / 2 };
+        RESPITE_BEGAN.lock().map(|began| began + respite).max(self.stall.map(|s| s.retry_at))
     }
 
     /// Whether no send is queued, behind which an injected one would wait unseen.
@@ -131,7 +138,7 @@ impl Route {
         let refusal = match answer {
             Ok(()) => {
                 traffic.into_iter().for_each(|traffic| self.pending[traffic as usize] += 1);
-                (self.is_connected, self.stall) = (true, None);
+                (self.is_connected, self.is_suspect, self.stall) = (true, false, None);
                 return Ok(());
             }
             Err(error) if error.is_busy() => self.refuse_for_now(),
@@ -142,7 +149,8 @@ impl Route {
             && let Some(Stall { since, retry_at }) = &mut self.stall
         {
             *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
-            *RESPITE_ENDS.lock() = Some(Instant::now() + RESPITE);
+            self.is_suspect = true;
+            *RESPITE_BEGAN.lock() = Some(Instant::now());
             *blocked += took;
         }
         Err(refusal)
@@ -193,6 +201,8 @@ impl Route {
         if self.stuck_since.take_if(|since| since.elapsed() >= STUCK).is_some() {
             // SAFETY: nothing has completed since an operation was seen pending.
             unsafe { self.reconnect(endpoint) };
+            // The failures come only with the next poll, and a post before that may block.
+            self.pause();
         }
     }
 
@@ -211,6 +221,7 @@ impl Route {
 
     /// Returns the reason.
     pub fn fail(&mut self, error: CallError) -> String {
+        self.is_suspect = true;
         self.pause();
         // Making a connection locks memory for its queues.
         match Unregistered::from(error) {

@@ -20,7 +20,13 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, io, mem, os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    io, mem,
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use indexmap::IndexMap;
 use rustix::io::Errno;
@@ -323,7 +329,11 @@ impl Rail for ShmRail {
         false
     }
 
-    fn rest(&mut self) -> Rest<'_> {
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.descriptor())
+    }
+
+    fn rest(&mut self) -> Rest {
         self.forget_retired_blocks();
         let mut idle = self.unreported.is_empty();
         let mut stalled = self.door.as_ref().is_some_and(|door| door.jammed);
@@ -341,7 +351,11 @@ impl Rail for ShmRail {
             return Rest::NotYet;
         }
         self.poller.look_soon();
-        if stalled { Rest::For(RETRY) } else { Rest::Until(self.poller.prepare_to_sleep()) }
+        if stalled {
+            return Rest::For(RETRY);
+        }
+        self.poller.prepare_to_sleep();
+        Rest::UntilReadable
     }
 }
 

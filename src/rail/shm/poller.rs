@@ -106,10 +106,13 @@ impl Poller {
         }
     }
 
-    pub fn prepare_to_sleep(&mut self) -> BorrowedFd<'_> {
+    pub fn prepare_to_sleep(&mut self) {
         if mem::replace(&mut self.sleeper, Sleeper::Waiting) == Sleeper::Roused {
             _ = rustix::io::read(&self.latch, &mut [0; size_of::<u64>()]);
         }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 }

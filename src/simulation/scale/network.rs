@@ -191,7 +191,7 @@ impl Rail for TimedRail {
         false
     }
 
-    fn rest(&mut self) -> Rest<'_> {
+    fn rest(&mut self) -> Rest {
         unreachable!("the network wakes its hosts")
     }
 }

@@ -71,7 +71,8 @@ fn is_readable(fd: BorrowedFd<'_>) -> bool {
 fn fall_asleep(end: &mut End<ShmRail>) -> impl Fn() -> bool + use<> {
     loop {
         end.poll();
-        if let Rest::Until(fd) = end.rail.rest()
+        if let Rest::UntilReadable = end.rail.rest()
+            && let Some(fd) = end.rail.descriptor()
             && !is_readable(fd)
         {
             let fd = fd.try_clone_to_owned().unwrap();
