@@ -1,6 +1,19 @@
 //! Each guarantee of a feed, and each refusal, between real processes.
 
+macro_rules! assert_refused {
+    ($result:expr, $error:pat, $cure:literal) => {
+        match $result {
+            Err(error @ Error::Feed($error)) => {
+                assert!(error.to_string().contains($cure), "{error}")
+            }
+            other => bail!("{other:?} is not {}", stringify!($error)),
+        }
+    };
+}
+
 mod batches;
+#[path = "feed/membership.rs"]
+mod membership;
 mod ranks;
 
 use std::{
@@ -22,15 +35,12 @@ use railcast::{
 use ranks::{Job, break_connections, die_or_freeze, reserve_port, round};
 use tokio::time::{sleep, timeout};
 
-macro_rules! assert_refused {
-    ($result:expr, $error:pat, $cure:literal) => {
-        match $result {
-            Err(error @ Error::Feed($error)) => {
-                assert!(error.to_string().contains($cure), "{error}")
-            }
-            other => bail!("{other:?} is not {}", stringify!($error)),
-        }
-    };
+/// The nodes of an elastic job in this process, and the settings of any that join it later.
+async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> {
+    let (_port, addr) = reserve_port();
+    let config = config.addr(addr.to_string()).token("secret").elastic(true).world_size(N as u32);
+    let joins = (0..N as Rank).map(|rank| config.clone().rank(rank).join());
+    Ok((futures_util::future::try_join_all(joins).await?.try_into().unwrap(), config))
 }
 
 #[test]
@@ -497,108 +507,6 @@ fn a_job_outlives_a_trainer_but_not_its_last_worker() {
         ensure!(is_gone(feed.read(dynamic()).await.unwrap_err()));
         Ok(())
     });
-}
-
-#[tokio::test]
-async fn workers_and_trainers_come_and_go_and_nothing_is_lost() -> Result<()> {
-    const SIZE: (u64, u64) = (100, 5);
-    let ([trainer, first, second], config) = elastic(Config::new()).await?;
-    // Workers pause after a quota of splits, so that some are left for all, however late.
-    static ALL_HAVE_COME: OnceLock<()> = OnceLock::new();
-    let start = |node: &Node, quota: u64| {
-        let started = AtomicU64::new(0);
-        node.feed("data", [1, 2])?.serve(0..SIZE.0, move |split| {
-            if started.fetch_add(1, Relaxed) >= quota {
-                ALL_HAVE_COME.wait();
-            }
-            Ok(batches(split, SIZE.1))
-        })
-    };
-    let (leaver, _stayer) = (start(&first, SIZE.0)?, start(&second, 10)?);
-    let options = dynamic().job("a");
-    let mut reader = trainer.feed("data", [1, 2])?.read(options.clone()).await?;
-    let mut ids = Vec::new();
-    let mut read_until_from = async |reader: &mut Reader, node: &Node| {
-        let known = ids.len();
-        while !makers(&ids[known..]).contains(&node.rank().into()) {
-            ids.push(identify(reader.next().await?.expect("the worker is used before the end")));
-        }
-        anyhow::Ok(())
-    };
-    read_until_from(&mut reader, &first).await?;
-
-    // The first worker leaves. Its rank returns as a new process, and so does a new rank.
-    let mut drained = Vec::new();
-    let drain = async {
-        loop {
-            drained.extend(read_some(&mut reader, 1).await.unwrap());
-        }
-    };
-    tokio::select! { left = leaver.leave() => left?, () = drain => {} }
-    first.close().await?;
-    let mut workers = Vec::new();
-    for node in [config.clone().rank(1).join().await?, config.clone().join_late().await?] {
-        ensure!(trainer.next_arrival().await? == node.rank(), "feeds take nobody's arrivals");
-        workers.push(start(&node, 10)?);
-        workers.last().unwrap().ready().await?;
-        read_until_from(&mut reader, &node).await?;
-    }
-    ALL_HAVE_COME.get_or_init(|| ());
-    let late = config.join_late().await?;
-    let late_ids = read(&late.feed("data", [1, 2])?, options).await?;
-    let all = [ids, drained, late_ids, read_all(&mut reader).await?].concat();
-    ensure!(sorted(&all) == each_once(1, SIZE) && reader.cut_short().is_empty());
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_reader_does_not_wait_for_the_new_process_of_a_lost_workers_rank() -> Result<()> {
-    let ([trainer, old], config) = elastic(Config::new()).await?;
-    let (feed, _ours) = serve(&trainer, "data", &[0, 1], (2, 50))?;
-    let (_, _theirs) = serve(&old, "data", &[0, 1], (2, 50))?;
-    let mut reader = feed.read(Options::new().sharding(Sharding::Static)).await?;
-    while makers(&read_some(&mut reader, 1).await?) != [1] {}
-    // Lets every receive that the reader has started get its tensor.
-    sleep(Duration::from_millis(50)).await;
-    _ = old.close().await;
-    let _new = config.rank(1).join().await?;
-    trainer.next_arrival().await?;
-    timeout(Duration::from_secs(100), read_all(&mut reader)).await??;
-    ensure!(reader.cut_short().iter().eq(&[1]));
-    Ok(())
-}
-
-/// The nodes of an elastic job in this process, and the settings of any that join it later.
-async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> {
-    let (_port, addr) = reserve_port();
-    let config = config.addr(addr.to_string()).token("secret").elastic(true).world_size(N as u32);
-    let joins = (0..N as Rank).map(|rank| config.clone().rank(rank).join());
-    Ok((futures_util::future::try_join_all(joins).await?.try_into().unwrap(), config))
-}
-
-#[tokio::test]
-async fn nobody_waits_for_a_rank_that_was_a_worker_and_returns_as_none() -> Result<()> {
-    let count = async |reader: &mut Reader| {
-        anyhow::Ok(timeout(Duration::from_secs(100), read_all(reader)).await??.len())
-    };
-    let ([trainer, first, second, third], config) = elastic(Config::new()).await?;
-    let mut workers = Vec::new();
-    for node in [&first, &second, &third] {
-        workers.push(node.feed("data", [1, 2, 3])?.serve(0..4, |split| Ok(batches(split, 50)))?);
-    }
-    futures_util::future::try_join_all(workers.iter().map(Worker::ready)).await?;
-    let feed = trainer.feed("data", [1, 2, 3])?;
-    let mut running = feed.read(dynamic()).await?;
-    _ = second.close().await;
-    let _successor = config.rank(2).join().await?;
-    trainer.next_arrival().await?;
-    third.next_arrival().await?;
-    ensure!(count(&mut feed.read(dynamic()).await?).await? == 200);
-
-    // The ledger passes from the first worker to the third.
-    _ = first.close().await;
-    ensure!(count(&mut running).await? >= 100, "the other two took one split each at most");
-    Ok(())
 }
 
 #[tokio::test]

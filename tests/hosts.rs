@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use railcast::{Error, Loss, Node, Tensor, TensorSet};
+use railcast::{Error, Loss, Node, Tensor, TensorSet, feed::Options};
 use ranks::{Job, longest_wait, peer_timeout};
 
 /// The tensor with that number in a stream. Each element tells both the tensor and its own place.
@@ -92,6 +92,27 @@ fn sixty_four_ranks_broadcast_and_nobody_is_taken_for_dead() {
             if got["is last"] == Tensor::scalar(1u8) {
                 break;
             }
+        }
+        Ok(node.close().await?)
+    });
+}
+
+#[test]
+#[ignore = "./dev test-cluster runs it, with ranks 1 and 2 on one CPU package and rank 0 on another"]
+fn a_trainer_reads_from_the_worker_on_its_package() {
+    Job::of(3).run(async |node| {
+        let feed = node.feed("data", [0, 1])?;
+        if node.rank() < 2 {
+            let _worker = feed.serve(0..10, |_| Ok([Ok(TensorSet::new())]))?;
+            return Ok(node.recv(2, "done").await.map(drop)?);
+        }
+        let (mut reader, mut workers) = (feed.read(Options::new()).await?, Vec::new());
+        while let Some(batch) = reader.next().await? {
+            workers.push(batch.worker);
+        }
+        ensure!(workers == [1; 10] && node.report().neighbours == [0, 1], "{workers:?}");
+        for worker in [0, 1] {
+            node.send(worker, "done", &Tensor::scalar(0u8)).await?;
         }
         Ok(node.close().await?)
     });

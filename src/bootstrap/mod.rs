@@ -24,7 +24,7 @@ mod membership;
 mod rounds;
 mod signpost;
 
-use crate::{Error, Node, Result, config::Settings};
+use crate::{Error, Node, Result, config::Settings, node::Origin};
 #[cfg(test)]
 pub(crate) use draft::card;
 use draft::{Draft, Survey};
@@ -47,16 +47,19 @@ pub(crate) async fn join(mut settings: Settings) -> Result<Node> {
         (settings.rank, settings.world_size) = (rank, world_size);
     }
     let (world_size, is_elastic) = (settings.world_size, settings.is_elastic || settings.is_late);
+    let late = if settings.venue.is_some() { Origin::Latecomer } else { Origin::Standalone };
     let mut draft = Draft::new(settings, survey?);
-    let (roster, is_founder) = match entry {
-        Entry::Founding(all) => (founding::join(&mut draft, &all, &mut rounds).await?, true),
+    let (roster, origin) = match entry {
+        Entry::Founding(all) => {
+            (founding::join(&mut draft, &all, &mut rounds).await?, Origin::Founder)
+        }
         Entry::Late { members, ip, .. } => {
-            (late::join(&mut draft, members, ip, &mut rounds).await?, false)
+            (late::join(&mut draft, members, ip, &mut rounds).await?, late)
         }
     };
     let (membership, news) = rounds.into_membership(is_elastic)?;
     let (parts, report) = draft.finish(roster, membership.map(|kept| Box::new(kept) as _));
-    let (node, door) = Node::start(parts, report, (world_size, is_founder))?;
+    let (node, door) = Node::start(parts, report, (world_size, origin))?;
     news.map_or(Ok(()), |news| news.follow(move |rank, member| door.admit(rank, member)))?;
     Ok(node)
 }

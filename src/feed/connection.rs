@@ -78,7 +78,7 @@ impl Connection {
 
     /// Makes every receive fail, as if the peer had been lost.
     pub fn lose(&mut self, cause: Loss) {
-        self.failure = Some(Error::PeerLost { peer: self.peer, cause });
+        self.failure.get_or_insert(Error::PeerLost { peer: self.peer, cause });
     }
 
     /// Never waits, so callers bound what they send. A failure shows in the next receive.

@@ -60,7 +60,12 @@ impl Feed {
         let count = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         let (step, door) = (RESERVED | node.incarnation().wrapping_add(count), self.door(worker));
         drop(node.send(worker, key(door), &Tensor::scalar(step)));
-        Connection::remote(node, worker, step, door)
+        let mut connection = Connection::remote(node, worker, step, door);
+        if node.incarnation_of(worker).is_none() && node.check().is_ok() {
+            // It was gone before this process came.
+            connection.lose(Loss::Left);
+        }
+        connection
     }
 
     /// As [`connect`](Self::connect), but not to the rank's next process, which may never serve.

@@ -182,11 +182,11 @@ struct Maker {
 
 impl Maker {
     fn run(&self) -> Result<Ending, FeedError> {
-        let (shape, terms) = (&self.workshop.shape, &self.terms);
-        let share = shape.lap(terms, self.seat, None).count();
+        let (Workshop { rank, shape, .. }, terms) = (&*self.workshop, &self.terms);
+        let share = shape.lap(terms, *rank, None).count();
         let (mut last, mut empty_splits) = (None, BTreeSet::new());
         loop {
-            let own = shape.lap(terms, self.seat, last).next();
+            let own = shape.lap(terms, *rank, last).next();
             if own.is_none() {
                 return Ok(Ending::Exhausted);
             }

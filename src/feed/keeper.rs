@@ -4,6 +4,7 @@
 //! reach, which thereby *leads*: it copies each change to the keepers behind it before it answers.
 //! A keeper that has led takes no more copies from earlier ones, so two never both answer.
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{Mutex, watch};
 
@@ -14,7 +15,7 @@ use super::{
     ledger::{Entry, Excerpt, JobId, Ledger, Occupant, Seat},
     message::{Answer, Call, Request, Roll, Shape},
 };
-use crate::{Rank, Result};
+use crate::{Error, Loss, Rank, Result};
 
 /// Each costs every split a round trip, and lets the feed outlive one more of its first workers.
 const KEEPERS: usize = 4;
@@ -23,6 +24,26 @@ impl Feed {
     fn keepers(&self) -> &[Rank] {
         &self.listed[..self.listed.len().min(KEEPERS)]
     }
+
+    /// Ends if a later keeper says that `seat` is another process's than that `incarnation`'s.
+    /// Such a successor lacks the ledger, and may never serve.
+    async fn await_disowning(&self, seat: Seat, incarnation: Option<u64>) -> Error {
+        let later = self.keepers()[seat + 1..].iter();
+        let mut rolls = FuturesUnordered::from_iter(later.map(|&rank| roll_of(self.connect(rank))));
+        while let Some(roll) = rolls.next().await {
+            let enlisted = roll.and_then(|roll| roll.workers.get(seat)?.1);
+            if enlisted.is_some() && enlisted != incarnation {
+                return Error::PeerLost { peer: self.listed[seat], cause: Loss::Replaced };
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+/// Waits until that worker serves the feed, or is gone.
+pub(super) async fn roll_of(mut worker: Connection) -> Option<Roll> {
+    worker.send(&Request::Call(Call::Roll { known: 0 }));
+    worker.recv::<Answer<Roll>>().await.ok()??.ok()
 }
 
 /// A caller's line to whichever keeper leads.
@@ -32,6 +53,7 @@ pub(super) struct Desk {
     incarnations: Vec<Option<u64>>,
     keeper: Seat,
     connection: Connection,
+    has_answered: bool,
 }
 
 impl Desk {
@@ -43,6 +65,7 @@ impl Desk {
             incarnations,
             keeper: 0,
             connection: feed.connect(feed.listed[0]),
+            has_answered: false,
         }
     }
 
@@ -51,7 +74,14 @@ impl Desk {
         let request = Request::Call(call);
         loop {
             self.connection.send(&request);
-            let departure = match self.connection.recv::<Answer<T>>().await {
+            let disowning = self.feed.await_disowning(self.keeper, self.incarnations[self.keeper]);
+            let answer = tokio::select! {
+                biased;
+                answer = self.connection.recv::<Answer<T>>() => answer,
+                replaced = disowning, if !self.has_answered => Err(replaced),
+            };
+            self.has_answered = matches!(answer, Ok(Some(_)));
+            let departure = match answer {
                 Ok(Some(answer)) => return Ok(answer?),
                 Ok(None) => FeedError::WorkerStopped { worker: self.connection.peer() }.into(),
                 Err(error) if is_departure(&error) => error,

@@ -32,6 +32,8 @@ pub(super) struct Ledger {
 #[derive(Clone, Serialize, Deserialize)]
 struct Book {
     terms: Terms,
+    /// How many there were when it began. A job with fixed workers keeps to those.
+    seats: usize,
     /// For coordinated reads, the trainer that has each index.
     consumers: BTreeMap<u32, u64>,
     /// Under dynamic sharding, the next ticket.
@@ -82,6 +84,7 @@ pub(super) enum Entry {
 pub(super) struct Statement {
     pub account: Account,
     pub handed_out: u64,
+    pub seats: usize,
 }
 
 /// All that one change can have touched.
@@ -116,7 +119,7 @@ impl Ledger {
     pub fn record(&mut self, job: &JobId, entry: &Entry) -> Result<Statement, FeedError> {
         let (seat, book) = match *entry {
             Entry::Open { terms, trainer, consumer } => {
-                return self.open(job, terms, (consumer, trainer)).map(|()| Statement::default());
+                return self.open(job, terms, (consumer, trainer));
             }
             Entry::Forget => {
                 self.books.remove(job);
@@ -144,7 +147,7 @@ impl Ledger {
             }
             _ => {}
         }
-        Ok(Statement { account: account.clone(), handed_out: book.handed_out })
+        Ok(Statement { account: account.clone(), handed_out: book.handed_out, seats: book.seats })
     }
 
     fn open(
@@ -152,18 +155,18 @@ impl Ledger {
         job: &JobId,
         terms: Terms,
         (index, trainer): (u32, u64),
-    ) -> Result<(), FeedError> {
+    ) -> Result<Statement, FeedError> {
         if self.books.len() >= limits::FEED_JOBS && !self.books.contains_key(job) {
             return Err(FeedError::TooManyJobs);
         }
         let (consumers, accounts) = Default::default();
-        let book = Book { terms, consumers, handed_out: 0, accounts };
+        let book = Book { terms, seats: self.workers.len(), consumers, handed_out: 0, accounts };
         let book = self.books.entry(job.clone()).or_insert(book);
         terms.check_same(&book.terms)?;
         if terms.consumers.is_some() && *book.consumers.entry(index).or_insert(trainer) != trainer {
             return Err(FeedError::ConsumerTaken { index });
         }
-        Ok(())
+        Ok(Statement { seats: book.seats, ..Statement::default() })
     }
 
     /// Ends a change to the workers, or to `job`.

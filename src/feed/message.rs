@@ -107,11 +107,12 @@ impl Shape {
         if self.is_endless { u64::MAX } else { self.splits.saturating_mul(terms.epochs.into()) }
     }
 
-    /// The tickets after `last` that `seat` could take, up to where its splits start to repeat.
-    pub fn lap(&self, terms: &Terms, seat: Seat, last: Option<u64>) -> impl Iterator<Item = u64> {
+    /// The tickets after `last` that `worker` could take, up to where its splits start to repeat.
+    pub fn lap(&self, terms: &Terms, worker: Rank, last: Option<u64>) -> impl Iterator<Item = u64> {
         let from = last.map_or(0, |last| last.saturating_add(1));
         (from..self.tickets(terms).min(from.saturating_add(self.splits))).filter(move |&ticket| {
-            terms.sharding != Sharding::Static || self.split(ticket) % self.listed.len() == seat
+            terms.sharding != Sharding::Static
+                || self.listed[self.split(ticket) % self.listed.len()] == worker
         })
     }
 

@@ -26,6 +26,7 @@
 // A trainer's `reader` has a `connection` to each `worker`, whose `job`s each fill a `window` from
 // the user's function. Which splits a job's workers have taken is in the `ledger`, which the first
 // worker keeps and the next few copy (`keeper`).
+mod candidates;
 mod connection;
 mod door;
 mod error;
@@ -72,9 +73,10 @@ impl Node {
         let listed = Vec::from_iter(workers.into_iter().take(limits::RANKS + 1));
         let (ranks, mut seen) = (self.ranks()?, BTreeSet::new());
         let invalid = |why: String| Err(Error::Invalid(format!("feed {name:?} lists {why}")));
+        let has_joined = |&rank: &Rank| ranks.binary_search(&rank).is_ok() || self.came_after(rank);
         if listed.is_empty() {
             invalid("no worker".into())
-        } else if let Some(rank) = listed.iter().find(|rank| ranks.binary_search(rank).is_err()) {
+        } else if let Some(rank) = listed.iter().find(|rank| !has_joined(rank)) {
             invalid(format!("rank {rank}, which has not joined the job"))
         } else if let Some(rank) = listed.iter().find(|&&rank| !seen.insert(rank)) {
             invalid(format!("rank {rank} twice"))

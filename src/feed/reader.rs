@@ -2,25 +2,19 @@
 
 use std::{collections::VecDeque, fmt, sync::Arc};
 
-use futures_util::{
-    FutureExt, StreamExt,
-    future::{BoxFuture, join_all},
-    stream::FuturesUnordered,
-};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::sync::watch;
 
 use super::{
     Feed, FeedError, Options, Sharding, Target,
-    connection::Connection,
+    candidates::Candidates,
     keeper::Desk,
-    ledger::{Entry, JobId, Occupant, Seat, Statement},
-    message::{Answer, Call, Request, Roll, Shape},
+    ledger::{Entry, JobId, Statement},
+    message::{Call, Roll, Shape},
     source::{Parting, Pass, Source},
     unique,
 };
-use crate::{
-    Error, Rank, Result, TensorSet,
-    node::{Distance, Process},
-};
+use crate::{Error, Rank, Result, TensorSet, node::Distance};
 
 /// Some tensors of a feed, and where they are from.
 #[derive(Clone, Debug)]
@@ -48,7 +42,7 @@ pub struct Reader {
     /// The other sources, in the order of their turns.
     line: VecDeque<Source>,
     /// The workers that are beyond our `reach`.
-    spares: Vec<Candidate>,
+    spares: Candidates,
     reach: Distance,
     has_seen_end: bool,
     last_departure: Option<Error>,
@@ -58,30 +52,12 @@ pub struct Reader {
     cut_short: Vec<usize>,
 }
 
-struct Candidate {
-    seat: Seat,
-    rank: Rank,
-    incarnation: u64,
-    distance: Distance,
-}
-
-impl Candidate {
-    fn connect(&self, feed: &Feed) -> Connection {
-        feed.connect_to(self.rank, Some(self.incarnation))
-    }
-
-    /// Waits until it serves the feed, or is gone.
-    async fn await_service(&self, feed: &Feed) {
-        let mut connection = self.connect(feed);
-        connection.send(&Request::Call(Call::Roll { known: 0 }));
-        _ = connection.recv::<Answer<Roll>>().await;
-    }
-}
-
 enum Event {
     Read(Source, Result<Batch, Parting>),
-    /// The roll has grown beyond that many workers, or can no longer be had.
-    Roll(Desk, usize, Result<Roll>),
+    /// The roll has grown, or can no longer be had.
+    Roll(Desk, Result<Roll>),
+    /// This node has heard of a new process.
+    Admission(watch::Receiver<()>),
 }
 
 impl Reader {
@@ -102,9 +78,9 @@ impl Reader {
         if terms.cache.is_some() && !shape.is_endless {
             return Err(FeedError::CacheOfFiniteFeed.into());
         }
-        let mut spares = candidates(feed, &workers, 0)?;
-        spares.retain(|spare| spare.seat < shape.listed.len() || !terms.needs_fixed_workers());
-        let reach = match (terms.target, nearest(&spares)) {
+        let (admissions, is_fixed) = (feed.node.admissions(), terms.needs_fixed_workers());
+        let mut spares = Candidates::new(feed, &workers, is_fixed)?;
+        let reach = match (terms.target, spares.nearest()) {
             (Target::Local, Distance::Network) if terms.sharding == Sharding::Static => {
                 return Err(FeedError::NoLocalShard.into());
             }
@@ -115,13 +91,19 @@ impl Reader {
         };
         if terms.consumers.is_some() {
             // An index is taken for good, so whatever may be given up must be waited for first.
-            join_all(spares.iter().map(|spare| spare.await_service(feed))).await;
+            spares.await_service().await;
         }
 
         let trainer = unique();
         let job = options.job.clone().map_or(JobId::Private(trainer), JobId::Named);
         let open = Entry::Open { terms, trainer, consumer: options.consumer };
-        desk.call::<Statement>(Call::Record(job.clone(), open)).await?;
+        let Statement { seats, .. } = desk.call(Call::Record(job.clone(), open)).await?;
+        if is_fixed && seats != workers.len() {
+            // A worker that came after the job began would start its share again.
+            let mut roll: Roll = desk.call(Call::Roll { known: seats.saturating_sub(1) }).await?;
+            roll.workers.truncate(seats);
+            spares = Candidates::new(feed, &roll.workers, is_fixed)?;
+        }
         let mut reader = Self {
             pass: Arc::new(Pass { feed: feed.clone(), shape, job, options, desk: desk.into() }),
             events: FuturesUnordered::new(),
@@ -139,8 +121,9 @@ impl Reader {
         for source in reader.line.iter_mut().filter(|_| terms.consumers.is_some()) {
             source.await_welcome().await;
         }
-        if !terms.needs_fixed_workers() {
-            reader.watch_roll(Desk::new(feed), workers.len());
+        if !is_fixed {
+            reader.watch_roll(Desk::new(feed));
+            reader.watch_admissions(admissions);
         }
         Ok(reader)
     }
@@ -157,14 +140,20 @@ impl Reader {
         self.pass.feed.node.check()?;
         loop {
             self.await_sources();
-            if self.awaited == 0 {
-                let is_over = self.has_seen_end && !self.pass.shape.is_endless;
-                if is_over || !self.reach_further() {
-                    return self.last_departure.clone().filter(|_| !is_over).map_or(Ok(None), Err);
-                }
+            let event = if self.awaited > 0 {
+                self.events.next().await
+            } else if self.has_seen_end && !self.pass.shape.is_endless {
+                return Ok(None);
+            } else if self.reach_further() {
                 continue;
-            }
-            match self.events.next().await.expect("a source is awaited") {
+            } else {
+                // A new worker is not waited for, but one may have come.
+                self.events.next().now_or_never().flatten()
+            };
+            let Some(event) = event else {
+                return self.last_departure.clone().map_or(Ok(None), Err);
+            };
+            match event {
                 Event::Read(mut source, read) => {
                     self.awaited -= 1;
                     self.skipped += std::mem::take(&mut source.skipped);
@@ -179,12 +168,17 @@ impl Reader {
                         Err(parting) => self.part(parting)?,
                     }
                 }
-                Event::Roll(desk, known, Ok(Roll { workers, .. })) => {
-                    self.spares.extend(candidates(&self.pass.feed, &workers, known)?);
+                Event::Roll(desk, Ok(Roll { workers, .. })) => {
+                    self.spares.extend(&workers)?;
                     self.subscribe();
-                    self.watch_roll(desk, workers.len());
+                    self.watch_roll(desk);
                 }
-                Event::Roll(_, _, Err(_)) => {}
+                Event::Roll(_, Err(_)) => {}
+                Event::Admission(admissions) => {
+                    self.spares.extend(&[])?;
+                    self.subscribe();
+                    self.watch_admissions(admissions);
+                }
             }
         }
     }
@@ -215,25 +209,30 @@ impl Reader {
         }
     }
 
-    fn watch_roll(&mut self, mut desk: Desk, known: usize) {
-        let watch = async move {
+    fn watch_roll(&mut self, mut desk: Desk) {
+        let known = self.spares.seats;
+        self.events.push(Box::pin(async move {
             let roll = desk.call(Call::Roll { known }).await;
-            Event::Roll(desk, known, roll)
-        };
-        self.events.push(watch.boxed());
+            Event::Roll(desk, roll)
+        }));
+    }
+
+    fn watch_admissions(&mut self, mut admissions: watch::Receiver<()>) {
+        self.events.push(Box::pin(async move {
+            admissions.changed().await.expect("the reader's node has a sender");
+            Event::Admission(admissions)
+        }));
     }
 
     fn subscribe(&mut self) {
-        let within_reach = self.spares.extract_if(.., |spare| spare.distance <= self.reach);
-        self.line.extend(
-            within_reach.map(|w| Source::open(&self.pass, w.seat, w.connect(&self.pass.feed))),
-        );
+        let open = |(seat, connection)| Source::open(&self.pass, seat, connection);
+        self.line.extend(self.spares.connect(self.reach).map(open));
     }
 
     /// Turns to the next nearest workers, and says whether there were any.
     fn reach_further(&mut self) -> bool {
         if self.pass.options.terms.target == Target::Auto {
-            self.reach = nearest(&self.spares);
+            self.reach = self.spares.nearest();
             self.subscribe();
         }
         !self.line.is_empty()
@@ -251,21 +250,6 @@ impl Reader {
         self.surplus += surplus;
         failure.map_or(Ok(()), Err)
     }
-}
-
-/// The `workers` from seat `first` on, but for any that this node has not heard of.
-fn candidates(feed: &Feed, workers: &[Occupant], first: Seat) -> Result<Vec<Candidate>> {
-    let processes = feed.node.processes()?;
-    let candidate = |(seat, &(rank, enlisted)): (Seat, &Occupant)| {
-        let index = processes.binary_search_by_key(&rank, |process| process.rank).ok()?;
-        let Process { incarnation, distance, .. } = processes[index];
-        Some(Candidate { seat, rank, incarnation: enlisted.unwrap_or(incarnation), distance })
-    };
-    Ok(workers.iter().enumerate().skip(first).filter_map(candidate).collect())
-}
-
-fn nearest(candidates: &[Candidate]) -> Distance {
-    candidates.iter().map(|candidate| candidate.distance).min().unwrap_or(Distance::Network)
 }
 
 impl fmt::Debug for Reader {

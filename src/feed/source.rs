@@ -85,16 +85,17 @@ impl Source {
     /// Closes the worker's account, and reads from it what is missing.
     async fn part(&mut self, error: Error, has_delivered_all: bool) -> Parting {
         let Pass { shape, job, options: Options { terms, .. }, desk, .. } = &*self.pass;
+        let worker = self.connection.peer();
         let close =
             Call::Record(job.clone(), Entry::Close { seat: self.seat, batches: self.batches });
         let statement = desk.lock().await.call(close).await;
         let failure = (!is_departure(&error)).then(|| error.clone());
         let departure = match &error {
             // A worker's failure is reported once. After that it has merely stopped.
-            Error::Feed(_) => FeedError::WorkerStopped { worker: self.connection.peer() }.into(),
+            Error::Feed(_) => FeedError::WorkerStopped { worker }.into(),
             other => other.clone(),
         };
-        let Ok(Statement { account, handed_out }) = statement else {
+        let Ok(Statement { account, handed_out, .. }) = statement else {
             // With no ledger, nobody can say what is missing.
             return Parting {
                 departure: Some(departure),
@@ -103,23 +104,25 @@ impl Source {
             };
         };
         let tickets = shape.tickets(terms);
+        let mut held = account.held;
+        held.retain(|&ticket| !has_delivered_all && ticket < tickets);
         let (owed, is_over) = match terms.sharding {
             Sharding::Dynamic => (Vec::new(), handed_out >= tickets),
             // The others have all its splits, so one that never started is not missed.
             Sharding::Off if account.last.is_none() => (Vec::new(), false),
             Sharding::Off | Sharding::Static => {
-                let owed = Vec::from_iter(shape.lap(terms, self.seat, account.last));
-                let is_over = owed.is_empty();
+                let owed = Vec::from_iter(shape.lap(terms, worker, account.last));
+                // Without sharding, another worker can make up even for the last split.
+                let is_over =
+                    owed.is_empty() && (held.is_empty() || terms.sharding == Sharding::Static);
                 (owed, is_over)
             }
         };
-        let held =
-            account.held.into_iter().filter(|&ticket| !has_delivered_all && ticket < tickets);
         let fewest = account.closed_after.filter(|_| terms.consumers.is_some());
         Parting {
             departure: (!is_over).then_some(departure),
             failure,
-            cut_short: held.chain(owed).map(|ticket| shape.split(ticket)).collect(),
+            cut_short: held.into_iter().chain(owed).map(|ticket| shape.split(ticket)).collect(),
             surplus: fewest.map_or(0, |fewest| self.batches.saturating_sub(fewest)),
         }
     }

@@ -74,8 +74,8 @@ impl Worker {
     }
 
     /// Takes no more splits, waits until trainers have read those that it has started, and stops.
-    /// Under dynamic sharding that loses nothing, as long as one of the first four listed workers
-    /// stays. Dropping the future stops the worker at once.
+    /// A dynamic job that has a trainer loses nothing by that, as long as one of the first four
+    /// listed workers stays. Dropping the future stops the worker at once.
     pub async fn leave(mut self) -> Result<()> {
         self.feed.node.check()?;
         let (_waiting, patience) = oneshot::channel();

@@ -64,6 +64,16 @@ impl Door {
     }
 }
 
+/// How a process came to its job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Founder,
+    /// Rank 0 admitted it to the running job.
+    Latecomer,
+    /// It knows only those that it is told to connect to.
+    Standalone,
+}
+
 /// Processes can join a job that is [elastic](crate::Config::elastic), at any time. Each is a new
 /// incarnation of its rank: what was pending with the last one fails, and its handles and groups
 /// stay stale, while new operations reach the new process.
@@ -79,6 +89,11 @@ impl Node {
     /// Every rank that this node knows of, in order. Some may have left.
     pub fn ranks(&self) -> Result<Vec<Rank>> {
         self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
+    }
+
+    /// Whether `rank` was in the job before this process, which is told only of those still there.
+    pub(crate) fn came_after(&self, rank: Rank) -> bool {
+        self.0.origin == Origin::Latecomer && rank < self.world_size().max(self.rank())
     }
 
     /// The processes that have those [`ranks`](Self::ranks) now.

@@ -12,7 +12,7 @@ use std::{fmt, sync::Arc};
 
 pub use group::Group;
 pub use key::{Key, RequestId};
-pub(crate) use members::{Distance, Door, Process};
+pub(crate) use members::{Distance, Door, Origin, Process};
 pub use operation::Operation;
 pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
@@ -39,6 +39,7 @@ struct Inner {
     rank: Rank,
     member: Member,
     world_size: u32,
+    origin: Origin,
     /// The processes that started the job, if this is one of them.
     founders: Option<Members>,
     arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
@@ -57,16 +58,26 @@ impl Node {
     pub(crate) fn start(
         parts: Parts,
         report: Report,
-        (world_size, is_founder): (u32, bool),
+        (world_size, origin): (u32, Origin),
     ) -> Result<(Self, Door)> {
         let (rank, member) = (parts.roster.me, parts.roster.member(parts.roster.me).clone());
+        let is_founder = origin == Origin::Founder;
         let founders =
             is_founder.then(|| Members::new(&parts.roster, 0..world_size)).transpose()?;
         let driver = Driver::start(parts)?;
         let (door, arrivals) = Door::new(&driver);
         let (arrivals, admissions) = (arrivals.into(), door.admissions.clone());
-        let inner =
-            Inner { driver, rank, member, world_size, founders, arrivals, admissions, report };
+        let inner = Inner {
+            driver,
+            rank,
+            member,
+            world_size,
+            origin,
+            founders,
+            arrivals,
+            admissions,
+            report,
+        };
         Ok((Self(Arc::new(inner)), door))
     }
 

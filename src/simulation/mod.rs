@@ -11,6 +11,7 @@ use crate::{
     Node, Provider, RailReport, Rank, Report, bootstrap,
     driver::Parts,
     memory::{Pool, PoolOptions},
+    node::Origin,
     protocol::{Member, RailCard, Roster},
     rail::{Rail, simulated::Network},
 };
@@ -54,7 +55,8 @@ fn the_simulated_rail_conforms() {
         let run = |parts| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
-                let (node, _) = Node::start(parts, Report::default(), (size, true)).unwrap();
+                let (node, _) =
+                    Node::start(parts, Report::default(), (size, Origin::Founder)).unwrap();
                 conformance::run(&node, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));
