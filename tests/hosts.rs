@@ -18,6 +18,14 @@ fn numbered(number: u64) -> Tensor {
     Vec::from_iter((0..len).map(|index| number << 32 | index)).into()
 }
 
+fn log_paths() {
+    tracing_subscriber::fmt()
+        .with_env_filter("railcast=debug")
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .init();
+}
+
 /// Streams tensors both ways between two ranks, until the file `enough` exists.
 async fn stream(node: &Node) -> Result<()> {
     let peer = 1 - node.rank();
@@ -47,11 +55,7 @@ async fn stream(node: &Node) -> Result<()> {
 #[test]
 #[ignore = "./dev test-cluster runs it, and disturbs its network"]
 fn a_stream_arrives_once_and_in_order() {
-    tracing_subscriber::fmt()
-        .with_env_filter("railcast=debug")
-        .with_ansi(false)
-        .with_writer(std::io::stderr)
-        .init();
+    log_paths();
     Job::of(2).run(async |node| {
         stream(&node).await?;
         let peer = node.stats()?.peers.remove(0);
@@ -68,6 +72,7 @@ fn a_stream_arrives_once_and_in_order() {
 #[test]
 #[ignore = "./dev test-cluster runs it, and cuts its network"]
 fn a_stream_fails_with_its_peer() {
+    log_paths();
     Job::of(2).run(async |node| {
         let error: Error = stream(&node).await.unwrap_err().downcast()?;
         let is_typed = matches!(error, Error::PeerLost { peer, cause: Loss::Silent(_) | Loss::Disconnected(_), .. }

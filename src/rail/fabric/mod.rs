@@ -169,7 +169,7 @@ impl FabricRail {
         }
         if let Err(error) = done.result {
             let route = &mut self.routes[port.0 as usize];
-            route.reconnect_if_drained(&mut self.endpoint);
+            route.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
             on_event(Event::Broken(port, route.fail(error)));
         }
     }
@@ -261,8 +261,9 @@ impl Rail for FabricRail {
             && completions.is_empty()
             && let Some(port) = self.doubted.shift_remove_index(0)
         {
+            let route = &mut self.routes[port.0 as usize];
             // SAFETY: the poll has found nothing.
-            unsafe { self.routes[port.0 as usize].reconnect_if_stuck(&mut self.endpoint) };
+            unsafe { route.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
         }
         for done in completions.drain(..) {
             self.complete(done, on_event);

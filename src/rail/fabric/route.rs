@@ -178,10 +178,10 @@ impl Route {
 
     /// Has the next post connect again, once all that was pending has failed for a second time.
     /// The first may be the peer's doing, whose new connection we would then end.
-    pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint) {
+    pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
         if self.pending == [0; 2] && mem::replace(&mut self.has_failed, true) && self.was_accepted {
             // SAFETY: the last post was accepted.
-            unsafe { self.reconnect(endpoint) };
+            unsafe { self.reconnect(endpoint, blocked) };
         }
     }
 
@@ -197,25 +197,29 @@ impl Route {
     ///
     /// # Safety
     /// The endpoint's last call must have been a poll that found nothing.
-    pub unsafe fn reconnect_if_stuck(&mut self, endpoint: &mut Endpoint) {
+    pub unsafe fn reconnect_if_stuck(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
         if self.stuck_since.take_if(|since| since.elapsed() >= STUCK).is_some() {
             // SAFETY: nothing has completed since an operation was seen pending.
-            unsafe { self.reconnect(endpoint) };
+            unsafe { self.reconnect(endpoint, blocked) };
             // The failures come only with the next poll, and a post before that may block.
             self.pause();
         }
     }
 
+    /// Closing the old connection waits for packets that cannot leave, which adds to `blocked`.
+    ///
     /// # Safety
     /// The connection must be as [`Endpoint::reconnect`] requires.
-    unsafe fn reconnect(&mut self, endpoint: &mut Endpoint) {
+    unsafe fn reconnect(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
         (self.was_accepted, self.has_failed) = (false, false);
         if !self.abandoned && self.lost.is_none() {
+            let began = Instant::now();
             // SAFETY: the caller's promise. Without a new peer, `admit` refuses every post.
             match unsafe { endpoint.reconnect(self.peer) } {
                 Ok(peer) => self.peer = peer,
                 Err(error) => self.lost = Some(error.to_string()),
             }
+            *blocked += began.elapsed().min(BLOCKED.end);
         }
     }
 
