@@ -59,10 +59,11 @@ impl Feed {
         }
         let count = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
         let (step, door) = (RESERVED | node.incarnation().wrapping_add(count), self.door(worker));
+        // It was gone before this process came. Asked first, as the rank may return at any time.
+        let is_gone = node.incarnation_of(worker).is_none() && node.check().is_ok();
         drop(node.send(worker, key(door), &Tensor::scalar(step)));
         let mut connection = Connection::remote(node, worker, step, door);
-        if node.incarnation_of(worker).is_none() && node.check().is_ok() {
-            // It was gone before this process came.
+        if is_gone {
             connection.lose(Loss::Left);
         }
         connection

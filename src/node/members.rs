@@ -91,9 +91,10 @@ impl Node {
         self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
     }
 
-    /// Whether `rank` was in the job before this process, which is told only of those still there.
+    /// Whether `rank` founded the job before this process came, which was told only of those still
+    /// there. An unknown latecomer is another matter, since it may be joining just now.
     pub(crate) fn came_after(&self, rank: Rank) -> bool {
-        self.0.origin == Origin::Latecomer && rank < self.world_size().max(self.rank())
+        self.0.origin == Origin::Latecomer && rank < self.world_size()
     }
 
     /// The processes that have those [`ranks`](Self::ranks) now.
