@@ -30,6 +30,7 @@ impl Deferral {
 }
 
 impl Drop for Deferral {
+    #[inline]
     fn drop(&mut self) {
         if let Some(1..) = KEPT.take() {
             drop(OWNERS.try_with(RefCell::take));

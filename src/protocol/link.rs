@@ -238,6 +238,16 @@ impl Link {
         (self.lost, self.is_newly_lost) = (Some(cause), true);
     }
 
+    /// Whether a transmission would find nothing to do, as it would after most arrivals.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.outgoing.backlog() == 0
+            && !self.incoming.is_ack_due()
+            && self.lost.is_none()
+            && self.paths.have_reached_peer()
+            && self.paths.tried.iter().all(Path::is_quiet)
+    }
+
     /// Sends what the window and the rails allow, and returns when to try again for the rest. A
     /// full window needs no timer, as the acknowledgement that opens it is a message.
     pub fn transmit(

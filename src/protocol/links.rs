@@ -2,11 +2,8 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use foldhash::fast::FixedState;
-use indexmap::IndexMap;
-
 use super::{
-    Flush, Roster, Route, Wire,
+    Flush, Roster, Route, StickyMap, Wire,
     frame::Frame,
     link::{Link, Timing},
 };
@@ -22,9 +19,7 @@ pub(super) enum LinkEvent {
 pub(super) struct Links {
     pub roster: Arc<Roster>,
     pub events: VecDeque<LinkEvent>,
-    links: IndexMap<Rank, Entry, FixedState>,
-    /// The place of the link that was last used. One message looks its link up many times.
-    latest: usize,
+    links: StickyMap<Rank, Entry>,
     /// The places of the links that may have something to send.
     awake: Vec<usize>,
     pub timing: Timing,
@@ -43,8 +38,7 @@ impl Links {
         Self {
             roster,
             events: VecDeque::new(),
-            links: IndexMap::default(),
-            latest: 0,
+            links: StickyMap::default(),
             awake: Vec::new(),
             timing,
             last_tick: Duration::ZERO,
@@ -61,9 +55,9 @@ impl Links {
     }
 
     /// Whether a message with this stamp is from that peer to us.
-    pub fn is_from(&self, peer: Rank, stamp: u64) -> bool {
-        match self.links.get(&peer) {
-            Some(entry) => stamp == entry.link.peers_stamp,
+    pub fn is_from(&mut self, peer: Rank, stamp: u64) -> bool {
+        match self.links.find(peer) {
+            Some(index) => stamp == self.links[index].link.peers_stamp,
             None => self.roster.is_peer(peer) && stamp == self.roster.stamp(peer, self.roster.me),
         }
     }
@@ -75,25 +69,15 @@ impl Links {
     /// The link to `peer`, which the next transmission will look at.
     #[inline]
     pub fn open(&mut self, peer: Rank) -> &mut Link {
-        let index = match self.links.get_index(self.latest) {
-            Some((&latest, _)) if latest == peer => self.latest,
-            _ => self.find(peer),
-        };
+        let index = self.links.find_or_insert(peer, || {
+            self.events.push_back(LinkEvent::Opened(peer));
+            Entry { link: Link::new(&self.roster, peer), is_awake: false }
+        });
         let entry = &mut self.links[index];
         if !std::mem::replace(&mut entry.is_awake, true) {
             self.awake.push(index);
         }
         &mut entry.link
-    }
-
-    fn find(&mut self, peer: Rank) -> usize {
-        let entry = self.links.entry(peer);
-        self.latest = entry.index();
-        entry.or_insert_with(|| {
-            self.events.push_back(LinkEvent::Opened(peer));
-            Entry { link: Link::new(&self.roster, peer), is_awake: false }
-        });
-        self.latest
     }
 
     pub fn push(&mut self, peer: Rank, frame: &Frame) {
@@ -123,12 +107,13 @@ impl Links {
     }
 
     /// Fails if the peer is lost or closing, and so will take nothing new.
+    #[inline]
     pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
-        self.check(peer)?;
-        if self.open(peer).is_peer_closing {
-            return Err(Error::PeerLost { peer, cause: Loss::Left });
+        let link = self.open(peer);
+        match link.lost.as_ref().or(link.is_peer_closing.then_some(&Loss::Left)) {
+            Some(cause) => Err(Error::PeerLost { peer, cause: cause.clone() }),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     pub fn lose(&mut self, peer: Rank, cause: Loss) {
@@ -163,17 +148,28 @@ impl Links {
         elapsed
     }
 
+    #[inline]
     pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
-        if self.awake.is_empty() {
-            return;
-        }
-        let mut dead = Vec::new();
         self.retry_at = None;
+        while let Some(&index) = self.awake.last() {
+            let Entry { link, is_awake } = &mut self.links[index];
+            if !link.is_quiet() {
+                return self.transmit_awake(now, flush, wire);
+            }
+            *is_awake = false;
+            self.awake.pop();
+        }
+    }
+
+    fn transmit_awake(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        let mut dead = Vec::new();
         self.awake.retain(|&index| {
             let (&peer, Entry { link, is_awake }) =
                 self.links.get_index_mut(index).expect("a link");
             let retry_at = link.transmit(now, flush, wire);
-            self.retry_at = self.retry_at.into_iter().chain(retry_at).min();
+            if let Some(at) = retry_at {
+                self.retry_at = Some(self.retry_at.map_or(at, |earlier| earlier.min(at)));
+            }
             for path in &mut link.paths.tried {
                 if std::mem::take(&mut path.is_newly_failed) {
                     self.events.push_back(LinkEvent::PathFailed(path.route));

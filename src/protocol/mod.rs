@@ -30,6 +30,7 @@ mod requests;
 mod ring;
 mod roster;
 mod steps;
+mod sticky;
 mod stream;
 mod transfer;
 mod versions;
@@ -51,6 +52,7 @@ pub(crate) use ops::{Goods, OpId, Outcome};
 pub(crate) use regions::{Access, Notification};
 pub(crate) use requests::Ids;
 pub(crate) use roster::{Member, RailCard, Roster};
+pub(crate) use sticky::StickyMap;
 pub(crate) use versions::Lease;
 pub(crate) use wire::{Refusal, Remote, Route, Wire};
 

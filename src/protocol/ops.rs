@@ -85,6 +85,7 @@ impl Ops {
         Error::check_limit(self.states.len() + 1, limits::OPERATIONS, "operations at once")
     }
 
+    #[inline]
     pub fn start(&mut self) -> OpId {
         self.states.insert(State::Running(Goods::None))
     }
@@ -95,14 +96,16 @@ impl Ops {
         }
     }
 
+    #[inline]
     pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
-        match &mut self.states[op] {
+        let state = &mut self.states[op];
+        match state {
             State::Detached => _ = self.states.remove(op),
             State::Finished(_) => unreachable!("an operation finishes once"),
             State::Running(aside) => {
                 let Outcome { result, goods } = outcome.into();
                 let goods = if let Goods::None = goods { std::mem::take(aside) } else { goods };
-                self.states[op] = State::Finished(Outcome { result, goods });
+                *state = State::Finished(Outcome { result, goods });
                 self.finished.push(op);
             }
         }

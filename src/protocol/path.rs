@@ -64,6 +64,11 @@ impl Path {
         self.health == Health::Up
     }
 
+    /// Whether it is up, with nothing to send or to report.
+    pub fn is_quiet(&self) -> bool {
+        self.is_up() && self.owed == 0 && !self.is_newly_failed
+    }
+
     fn turn(&mut self, health: Health) {
         (self.health, self.steady) = (health, Duration::ZERO);
     }

@@ -105,11 +105,12 @@ impl<T> Queues<T> {
 
     pub fn pop_if(&mut self, key: &OwnedKey, is_wanted: impl Fn(&T) -> bool) -> Option<(u64, T)> {
         let names = self.names(key)?;
-        let queue = names.get_mut(&key.name).filter(|queue| is_wanted(&queue.first.1))?;
+        let Entry::Occupied(mut entry) = names.entry(key.name.clone()) else { return None };
+        let queue = Some(entry.get_mut()).filter(|queue| is_wanted(&queue.first.1))?;
         let first = match queue.later.pop_first() {
             Some(next) => mem::replace(&mut queue.first, next),
             None => {
-                let Queue { first, later } = names.remove(&key.name)?;
+                let Queue { first, later } = entry.remove();
                 if names.is_empty() {
                     if names.capacity() > KEPT_KEYS {
                         *names = Names::default();

@@ -28,8 +28,12 @@ impl EndedSteps {
     }
 
     /// Fails if one of `ranks` has ended `step`.
+    #[inline]
     pub fn check(&self, step: Option<u64>, ranks: [Rank; 2]) -> Result<()> {
-        let Some(step) = step else { return Ok(()) };
+        step.map_or(Ok(()), |step| self.check_step(step, ranks))
+    }
+
+    fn check_step(&self, step: u64, ranks: [Rank; 2]) -> Result<()> {
         let ended = ranks.into_iter().find_map(|by| {
             let reason = self.0.get(&by)?.get(&step)?.clone();
             Some(Error::StepEnded { step, by, reason })

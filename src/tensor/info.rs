@@ -18,6 +18,9 @@ pub struct TensorInfo {
     dtype: DType,
     shape: Dims<usize>,
     pub(super) tag: Tag,
+    /// Kept because every step of a message asks for it.
+    #[serde(skip)]
+    byte_len: usize,
 }
 
 /// A byte that takes no part in comparisons.
@@ -37,17 +40,24 @@ impl hash::Hash for Tag {
 
 impl TensorInfo {
     pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::checked(dtype, Dims::from_slice(shape), Tag(0))
+    }
+
+    #[inline]
+    fn checked(dtype: DType, shape: Dims<usize>, tag: Tag) -> Result<Self> {
         Error::check_limit(shape.len(), limits::DIMENSIONS, "dimensions in a tensor")?;
-        let info = Self { dtype, shape: Dims::from_slice(shape), tag: Tag(0) };
+        let info = Self { dtype, shape, tag, byte_len: 0 };
+        let shape = info.shape();
         // Empty dimensions count as one, since strides are products of the others.
         let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size.max(1)));
         if bits.is_none_or(|bits| isize::try_from(bits).is_err()) {
             return Err(Error::Invalid(format!("{info} is too large to address")));
         }
-        if !(info.len() * dtype.bits()).is_multiple_of(8) {
+        let bits = info.len() * dtype.bits();
+        if !bits.is_multiple_of(8) {
             return Err(Error::Invalid(format!("{info} does not fill a whole number of bytes")));
         }
-        Ok(info)
+        Ok(Self { byte_len: bits / 8, ..info })
     }
 
     /// The type of the elements.
@@ -78,7 +88,7 @@ impl TensorInfo {
 
     /// The size of the elements together, without gaps.
     pub fn byte_len(&self) -> usize {
-        self.len() * self.dtype.bits() / 8
+        self.byte_len
     }
 }
 
@@ -86,7 +96,7 @@ impl TryFrom<(DType, Dims<usize>, u8)> for TensorInfo {
     type Error = Error;
 
     fn try_from((dtype, shape, tag): (DType, Dims<usize>, u8)) -> Result<Self> {
-        Ok(Self { tag: Tag(tag), ..Self::new(dtype, &shape)? })
+        Self::checked(dtype, shape, Tag(tag))
     }
 }
 

@@ -11,7 +11,7 @@ mod stats;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
-    Common, Goods, Ids, Map, Members, OpId, Outcome, OwnedKey, Roster, Wire,
+    Common, Goods, Ids, Members, OpId, Outcome, OwnedKey, Roster, StickyMap, Wire,
     broadcast::Broadcasts,
     frame::Frame,
     inbox::Inbox,
@@ -63,11 +63,13 @@ impl Handle {
 }
 
 #[derive(Default)]
-struct Mailboxes(Map<Rank, (Inbox, Outbox)>);
+struct Mailboxes(StickyMap<Rank, (Inbox, Outbox)>);
 
 impl Mailboxes {
+    #[inline]
     fn of(&mut self, peer: Rank) -> &mut (Inbox, Outbox) {
-        self.0.entry(peer).or_insert_with(|| (Inbox::new(peer), Outbox::new(peer)))
+        let index = self.0.find_or_insert(peer, || (Inbox::new(peer), Outbox::new(peer)));
+        &mut self.0[index]
     }
 
     fn inbox(&mut self, peer: Rank) -> &mut Inbox {

@@ -1,0 +1,56 @@
+//! A map for keys that come in runs, as one message looks its peer up many times.
+
+use std::{
+    hash::Hash,
+    ops::{Deref, DerefMut},
+};
+
+use foldhash::fast::FixedState;
+use indexmap::IndexMap;
+
+/// It finds the key that it last found without hashing.
+pub(crate) struct StickyMap<K, V> {
+    map: IndexMap<K, V, FixedState>,
+    latest: usize,
+}
+
+impl<K: Copy + Eq + Hash, V> StickyMap<K, V> {
+    /// The index of `key`.
+    #[inline]
+    pub fn find(&mut self, key: K) -> Option<usize> {
+        if self.map.get_index(self.latest).is_none_or(|(latest, _)| *latest != key) {
+            self.latest = self.map.get_index_of(&key)?;
+        }
+        Some(self.latest)
+    }
+
+    #[inline]
+    pub fn find_or_insert(&mut self, key: K, make: impl FnOnce() -> V) -> usize {
+        self.find(key).unwrap_or_else(|| self.add(key, make))
+    }
+
+    #[cold]
+    fn add(&mut self, key: K, make: impl FnOnce() -> V) -> usize {
+        self.map.insert_full(key, make()).0
+    }
+}
+
+impl<K, V> Default for StickyMap<K, V> {
+    fn default() -> Self {
+        Self { map: IndexMap::default(), latest: 0 }
+    }
+}
+
+impl<K, V> Deref for StickyMap<K, V> {
+    type Target = IndexMap<K, V, FixedState>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.map
+    }
+}
+
+impl<K, V> DerefMut for StickyMap<K, V> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.map
+    }
+}
