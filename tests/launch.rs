@@ -40,14 +40,6 @@ fn ranks_get_their_settings_and_each_job_its_own_token() {
 }
 
 #[test]
-fn ranks_get_small_pools_unless_the_user_has_chosen() {
-    let (dir, (name, size)) = (Tree::new(), ofi::SMALL_POOLS);
-    let mut job = launch(&dir, "-n 1", &format!("echo ${name}"));
-    assert_eq!(run(job.env_remove(name)).succeeded().stdout.trim(), size);
-    assert_eq!(run(job.env(name, "77")).succeeded().stdout, "77\n");
-}
-
-#[test]
 fn the_port_is_held_for_rank_0() {
     let dir = Tree::new();
     let job = Process::start(&mut launch(&dir, "-n 1", "echo $RAILCAST_ADDR; sleep 600"));

@@ -1,14 +1,14 @@
 //! Follows operations from posting to completion.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
-use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 
 use sys::Padded;
 
 use crate::fid::{Fid, call};
+use crate::wait::{Wait, Waitable};
 use crate::{CallError, Domain};
 
 /// The most completions taken in one poll. rxm finds up to 32 each time that it is asked.
@@ -24,28 +24,17 @@ pub struct Completion {
     pub result: Result<usize, CallError>,
 }
 
-/// How to wait for an endpoint.
-#[derive(Debug)]
-pub enum Wait {
-    /// It has work now: poll again.
-    Ready,
-    /// It needs no poll until its descriptor is readable.
-    UntilReadable,
-    /// The provider cannot say when it has work, as efa cannot before libfabric 2.5.
-    Unsupported,
-}
-
 /// A completion queue, with a context for each operation that it has room for. An operation needs
 /// a free context, so the queue cannot overrun.
 pub(crate) struct Completions {
     queue: Fid<sys::fid_cq>,
-    wait_fd: Option<RawFd>,
     /// Scratch space that the provider may use while an operation is pending.
     contexts: Box<[UnsafeCell<[usize; CONTEXT_WORDS]>]>,
     /// For each context in use, the call that took it and the caller's token.
     pending: Box<[Option<(&'static str, u64)>]>,
     free: Vec<usize>,
-    domain: Domain,
+    /// It keeps the domain open.
+    waitable: Waitable,
 }
 
 const CONTEXT_WORDS: usize = size_of::<sys::fi_context2>() / size_of::<usize>();
@@ -62,29 +51,20 @@ impl Completions {
                 call!("fi_cq_open", domain.as_ptr(), ops.cq_open(attr, out, null_mut()))
             })
         };
-        let (queue, wait_fd) = match open(sys::FI_WAIT_FD) {
-            Ok(queue) => {
-                let mut fd: c_int = -1;
-                // SAFETY: for a queue of this kind, the command stores a descriptor.
-                let found = unsafe {
-                    call!(
-                        "fi_control",
-                        queue.base(),
-                        ops.control(sys::FI_GETWAIT, (&raw mut fd).cast())
-                    )
-                };
-                (queue, found.ok().map(|_| fd))
+        // That provider polls through its wait object, and epoll adds a microsecond to a message.
+        let kind = if domain.is_old_tcp() { sys::FI_WAIT_POLLFD } else { sys::FI_WAIT_FD };
+        let (queue, kind) = match open(kind) {
+            Err(error) if error.code == libc::ENOSYS => {
+                (open(sys::FI_WAIT_NONE)?, sys::FI_WAIT_NONE)
             }
-            Err(error) if error.code == libc::ENOSYS => (open(sys::FI_WAIT_NONE)?, None),
-            Err(error) => return Err(error),
+            queue => (queue?, kind),
         };
         Ok(Self {
+            waitable: Waitable::new(domain, queue.base(), kind),
             queue,
-            wait_fd,
             contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
             pending: vec![None; depth].into(),
             free: (0..depth).rev().collect(),
-            domain: domain.clone(),
         })
     }
 
@@ -163,21 +143,8 @@ impl Completions {
         Some(operation)
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the descriptor is open for as long as the queue is.
-        self.wait_fd.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
-    }
-
-    pub fn prepare_to_wait(&mut self) -> Wait {
-        if self.wait_fd.is_none() {
-            return Wait::Unsupported;
-        }
-        let mut queue = self.base();
-        // SAFETY: the queue is open, and belongs to this fabric.
-        match unsafe { call!("fi_trywait", self.domain.fabric(), ops.trywait(&raw mut queue, 1)) } {
-            Ok(_) => Wait::UntilReadable,
-            Err(error) if error.is_busy() => Wait::Ready,
-            Err(_) => Wait::Unsupported,
-        }
+    pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
+        // SAFETY: the queue is open.
+        unsafe { self.waitable.prepare(watch) }
     }
 }

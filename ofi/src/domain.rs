@@ -1,12 +1,13 @@
 //! A NIC, opened.
 
-use std::ptr::null_mut;
+use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
+use crate::completion::Completions;
 use crate::error::check;
 use crate::fid::{Fid, call};
 use crate::info::{Info, Infos};
-use crate::{Error, Libfabric, Offer, Result};
+use crate::{CallError, Error, Libfabric, Offer, Provider, Result, Version};
 
 /// An open NIC, on which regions are registered and endpoints opened. Clones share it.
 #[derive(Clone)]
@@ -61,6 +62,43 @@ impl Domain {
 
     pub(crate) fn fabric(&self) -> *mut sys::fid_fabric {
         self.0.fabric.as_ptr()
+    }
+
+    /// Opens an endpoint, binds it to the `others` and to `completions`, and enables it.
+    ///
+    /// # Safety
+    /// All must be of this domain, and outlive the result.
+    #[doc(alias("fi_endpoint", "fi_enable"))]
+    pub(crate) unsafe fn open_endpoint(
+        &self,
+        info: Info<'_>,
+        context: usize,
+        others: [*mut sys::fid; 2],
+        completions: &Completions,
+    ) -> Result<Fid<sys::fid_ep>, CallError> {
+        let (info, context) = (info.as_ptr(), ptr::without_provenance_mut(context));
+        // SAFETY: the caller's promise. The provider only stores the context.
+        unsafe {
+            let endpoint = Fid::<sys::fid_ep>::open(|out| {
+                call!("fi_endpoint", self.as_ptr(), ops.endpoint(info, out, context))
+            })?;
+            let both_ways = (completions.base(), sys::FI_SEND | sys::FI_RECV);
+            for (other, flags) in others.map(|other| (other, 0)).into_iter().chain([both_ways]) {
+                call!("fi_ep_bind", endpoint.base(), ops.bind(other, flags))?;
+            }
+            call!("fi_enable", endpoint.base(), ops.control(sys::FI_ENABLE, null_mut()))?;
+            Ok(endpoint)
+        }
+    }
+
+    /// Whether this is the tcp provider that libfabric 1.18 replaced.
+    pub(crate) fn is_old_tcp(&self) -> bool {
+        self.offer().provider == Provider::Tcp
+            && sys::Library::loaded().is_some_and(|library| library.version < Version::new(1, 18))
+    }
+
+    pub(crate) fn infos(&self) -> &Infos {
+        &self.0.infos
     }
 
     pub(crate) fn info(&self) -> Info<'_> {

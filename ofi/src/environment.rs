@@ -7,13 +7,6 @@ use std::env;
 
 use crate::{Device, Provider};
 
-/// A variable for a launcher to give its ranks, since we set none on a host with only tcp.
-///
-/// By default rxm keeps 4096 buffers posted over tcp, though it reposts each as soon as it is read.
-/// Its pool grows by 1024, so half of that leaves room for messages that arrive early. An endpoint
-/// shrinks from 90 MiB to 40 on libfabric 1.17, and from 170 to 55 on 2.6.
-pub const SMALL_POOLS: (&str, &str) = ("FI_OFI_RXM_MSG_RX_SIZE", "512");
-
 const RXM_BUFFER_SIZE: &str = "FI_OFI_RXM_BUFFER_SIZE";
 const DEFAULT_RXM_BUFFER: usize = 16 << 10;
 
@@ -62,11 +55,13 @@ impl Host {
             want("FI_MR_CACHE_MAX_COUNT", &0);
             // rxm's completion queue grows with this, and the default is too much for some devices.
             want("FI_UNIVERSE_SIZE", &processes.max(MIN_UNIVERSE));
-            want(SMALL_POOLS.0, &SMALL_POOLS.1);
         }
         if self.verbs {
             // One receive queue for the endpoint, not 2 MiB of locked buffers for each peer.
             want("FI_OFI_RXM_USE_SRX", &1);
+            // By default that queue has 4096 buffers. The pool grows by 1024, so half of that
+            // leaves room for messages that arrive early.
+            want("FI_OFI_RXM_MSG_RX_SIZE", &512);
             // Lets `Endpoint::reconnect` end a connection whose queue pair has failed.
             want("FI_AV_REMOVE_CLEANUP", &1);
             if self.lock_limit.is_some_and(|limit| limit < ROOMY_LOCK_LIMIT) {

@@ -14,6 +14,8 @@ use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider};
 
 /// What fits in one packet of every EFA device, with the provider's headers.
 const EFA_EAGER: usize = 8000;
+/// tcp has no limit. This much spreads the cost of a system call thin, and stays in the cache.
+const TCP_EAGER: usize = 64 << 10;
 /// efa locks a packet buffer of about this size for each entry of its queues.
 const EFA_PACKET: usize = 9 << 10;
 /// rxm's two pools start with 1025 buffers each, behind headers of up to this size.
@@ -59,15 +61,30 @@ impl Infos {
             let info = hints.head.as_mut().ok_or(CallError::new("fi_allocinfo", libc::ENOMEM))?;
             info.caps = capabilities(provider);
             info.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
-            (*info.ep_attr).type_ = sys::FI_EP_RDM;
             (*info.fabric_attr).prov_name = libc::strdup(provider.layers().as_ptr());
             let domain = &mut *info.domain_attr;
             domain.mr_mode = registration_modes(provider);
             domain.threading = sys::FI_THREAD_SAFE;
             // Without this, efa fails a message whose receiver is not ready.
             domain.resource_mgmt = sys::FI_RM_ENABLED;
+            let endpoint = &mut *info.ep_attr;
+            if provider == Provider::Tcp {
+                (endpoint.type_, endpoint.rx_ctx_cnt) = (sys::FI_EP_MSG, sys::FI_SHARED_CONTEXT);
+                // A thread of the provider's own would write to memory between our polls.
+                domain.data_progress = sys::FI_PROGRESS_MANUAL;
+            } else {
+                endpoint.type_ = sys::FI_EP_RDM;
+            }
         }
         Ok(hints)
+    }
+
+    /// Takes over another list from the same library.
+    ///
+    /// # Safety
+    /// Nothing else may use or free it.
+    pub unsafe fn adopt(&self, head: *mut fi_info) -> Self {
+        Self { library: self.library, head }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Info<'_>> {
@@ -121,7 +138,11 @@ impl Info<'_> {
             let info = self.0.as_ref();
             let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
             let (tx, rx) = (&*info.tx_attr, &*info.rx_attr);
-            let eager = if provider == Provider::Efa { EFA_EAGER } else { rxm_buffer_size() };
+            let eager = match provider {
+                Provider::Efa => EFA_EAGER,
+                Provider::Verbs => rxm_buffer_size(),
+                Provider::Tcp => TCP_EAGER,
+            };
             Offer {
                 provider,
                 layers: text(fabric.prov_name),

@@ -1,6 +1,6 @@
-//! A safe layer over libfabric's reliable datagram endpoints.
+//! Reliable datagrams and remote memory access through libfabric.
 //!
-//! One path serves tcp, verbs and efa: [`Libfabric`] lists [`Offer`]s, an offer opens as a
+//! One interface serves tcp, verbs and efa: [`Libfabric`] lists [`Offer`]s, an offer opens as a
 //! [`Domain`], and a domain makes [`Region`]s and [`Endpoint`]s. Every object keeps its parent
 //! open, so they can be dropped in any order.
 //!
@@ -19,12 +19,16 @@
 //! # Ok::<(), railcast_ofi::Error>(())
 //! ```
 
+mod address;
 mod completion;
+mod connections;
+mod datagrams;
 mod device;
 mod domain;
 mod endpoint;
 mod environment;
 mod error;
+mod events;
 mod fid;
 mod info;
 mod libfabric;
@@ -33,15 +37,17 @@ mod provider;
 mod region;
 #[cfg(target_os = "linux")]
 mod sockets;
+mod wait;
 
-pub use completion::{Completion, Wait};
+pub use completion::Completion;
 pub use device::Device;
 pub use domain::Domain;
 pub use endpoint::{Endpoint, Peer};
-pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, SMALL_POOLS, locked_memory_limit};
+pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, locked_memory_limit};
 pub use error::{CallError, Error, Result};
 pub use libfabric::Libfabric;
 pub use offer::{Limits, Modes, Offer, PciAddress};
 pub use provider::Provider;
 pub use region::{Access, Local, Region, Remote};
 pub use sys::{LoadError, Version};
+pub use wait::Wait;

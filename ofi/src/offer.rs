@@ -12,7 +12,7 @@ use crate::Provider;
 pub struct Offer {
     /// The provider that was asked.
     pub provider: Provider,
-    /// libfabric's name for the layers that answered, such as `tcp;ofi_rxm`.
+    /// libfabric's name for the layers that answered, such as `verbs;ofi_rxm`.
     pub layers: String,
     /// The fabric: a subnet, or for efa a choice of protocol.
     pub fabric: String,
@@ -193,14 +193,14 @@ mod tests {
     }
 
     #[test]
-    fn tcp_takes_each_address_once_and_only_under_rxm() {
+    fn tcp_takes_each_address_once_and_under_no_other_layer() {
         let rows = [
-            ["tcp", "", "eth1", "192.0.2.9"],
-            ["tcp;ofi_rxm", "", "lo", "127.0.0.1"],
-            ["tcp;ofi_rxm", "", "eth0", "fe80::1"],
-            ["tcp;ofi_rxm", "", "eth0", "2001:db8::1"],
-            ["tcp;ofi_rxm", "", "eth0", "192.0.2.1"],
-            ["tcp;ofi_rxm", "", "eth0", "192.0.2.1"],
+            ["tcp;ofi_rxm", "", "eth1", "192.0.2.9"],
+            ["tcp", "", "lo", "127.0.0.1"],
+            ["tcp", "", "eth0", "fe80::1"],
+            ["tcp", "", "eth0", "2001:db8::1"],
+            ["tcp", "", "eth0", "192.0.2.1"],
+            ["tcp", "", "eth0", "192.0.2.1"],
         ];
         let chosen = choose(Provider::Tcp, &rows);
         assert_eq!(chosen, ["eth0 192.0.2.1", "eth0 2001:db8::1", "lo 127.0.0.1"]);

@@ -47,13 +47,12 @@ impl Provider {
         self == Self::Efa
     }
 
-    /// The layers that make a reliable datagram endpoint. Plain `tcp` would mean rxm on 1.17 and a
-    /// native protocol on 2.x, and two such peers wait for each other in silence.
+    /// libfabric's name for it. Verbs needs rxm on top to make a reliable datagram endpoint.
     pub(crate) fn layers(self) -> &'static CStr {
         match self {
             Self::Efa => c"efa",
             Self::Verbs => c"verbs;ofi_rxm",
-            Self::Tcp => c"tcp;ofi_rxm",
+            Self::Tcp => c"tcp",
         }
     }
 
@@ -104,7 +103,7 @@ mod tests {
             ("TCP,efa", &[Verbs]),
             ("verbs;ofi_rxm", &[Efa, Tcp]),
             ("^efa,shm", &[Efa]),
-            ("^ofi_rxm", &[Verbs, Tcp]),
+            ("^ofi_rxm", &[Verbs]),
         ] {
             let found = Provider::ALL.into_iter().filter(|p| p.is_hidden_by(filter));
             assert_eq!(found.collect::<Vec<_>>(), hidden, "{filter}");

@@ -2,8 +2,8 @@
 //!
 //! When a network goes down, the kernel retries a connection for a quarter of an hour, at ever
 //! longer intervals. Until then its operations neither fail nor let go of their memory, and it
-//! sleeps through the network's return. libfabric has no call to end one connection, so we find
-//! its socket and shut that down, which the provider takes like any other disconnection.
+//! sleeps through the network's return. libfabric 1.17 crashes if it closes one in the middle of a
+//! read, so we find its socket and shut that down, which is like any other disconnection.
 
 use std::collections::HashSet;
 use std::ffi::c_int;

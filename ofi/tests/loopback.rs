@@ -105,6 +105,54 @@ fn messages_complete_with_their_tokens_and_lengths() {
     assert_eq!(pair.far.bytes[2000..3500], [1; 1500]);
 }
 
+#[test]
+fn ends_that_call_at_once_reach_each_other() {
+    let mut pair = Pair::new(Access::REMOTE_READ);
+    let back = pair.far.endpoint.add_peer(pair.near.endpoint.address()).unwrap();
+    let mut unsent = [Some(pair.peer), Some(back)];
+    for side in [&mut pair.near, &mut pair.far] {
+        // SAFETY: the range is left alone until it completes.
+        unsafe { side.endpoint.receive(side.region.local(0..10), 1) }.unwrap();
+    }
+    pair.poll_until(|pair| {
+        for (side, peer) in [&mut pair.near, &mut pair.far].into_iter().zip(&mut unsent) {
+            // SAFETY: the peer is this endpoint's.
+            peer.take_if(|peer| unsafe { side.endpoint.inject(*peer, b"hello") }.is_ok());
+        }
+        (pair.near.done.len() + pair.far.done.len() == 2).then_some(())
+    });
+    assert!(pair.near.bytes.starts_with(b"hello") && pair.far.bytes.starts_with(b"hello"));
+}
+
+#[test]
+fn a_caller_without_the_secret_gets_no_connection() {
+    let mut pair = Pair::new(Access::REMOTE_READ);
+    let mut address = pair.far.endpoint.address().to_vec();
+    *address.last_mut().unwrap() ^= 1;
+    let guess = pair.near.endpoint.add_peer(&address).unwrap();
+    let mut attempts = 0..500;
+    pair.poll_until(|pair| {
+        // SAFETY: the peer is this endpoint's.
+        assert!(unsafe { pair.near.endpoint.inject(guess, b"hello") }.unwrap_err().is_busy());
+        std::thread::sleep(Duration::from_micros(200));
+        attempts.next().is_none().then_some(())
+    });
+    assert_eq!(pair.far.endpoint.receives_at_risk(), 0);
+    // SAFETY: as above.
+    pair.post(|near, peer| unsafe { near.endpoint.inject(peer, b"hello") });
+    pair.poll_until(|pair| (pair.far.endpoint.receives_at_risk() == 1).then_some(()));
+}
+
+#[test]
+fn a_connection_is_let_go_with_its_peer() {
+    let mut pair = Pair::new(Access::REMOTE_READ);
+    // SAFETY: the peer is this endpoint's.
+    pair.post(|near, peer| unsafe { near.endpoint.inject(peer, b"hello") });
+    assert_eq!(pair.near.endpoint.receives_at_risk(), 1);
+    pair.far = Side::new(2, LEN, Access::REMOTE_READ);
+    pair.poll_until(|pair| (pair.near.endpoint.receives_at_risk() == 0).then_some(()));
+}
+
 /// Closing it would crash libfabric 1.17.
 #[test]
 fn an_endpoint_dropped_halfway_through_a_read_writes_no_more() {
@@ -173,7 +221,7 @@ fn an_endpoint_is_busy_at_its_depth() {
 #[test]
 fn malformed_addresses_are_refused() {
     let mut side = Side::new(0, LEN, Access::REMOTE_READ);
-    for address in [&[][..], &[0; 16], &[0xff; 16], &[2; 500]] {
+    for address in [&[][..], &[2; 16], &[0; 32], &[0xff; 32], &[2; 500]] {
         assert!(matches!(side.endpoint.add_peer(address), Err(Error::ForeignAddress)));
     }
 }

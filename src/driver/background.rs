@@ -1,12 +1,13 @@
 //! The node's own thread, which serves peers and heartbeats while the application computes.
 
-use std::{os::unix::net::UnixDatagram, task::Waker, time::Duration};
+use std::{
+    os::unix::net::UnixDatagram, sync::atomic::Ordering::Relaxed, task::Waker, time::Duration,
+};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use smallvec::SmallVec;
 use topology::CpuList;
 
 use super::{Driver, wake_finished};
+use crate::rail::Watch;
 
 /// We take over when no task has polled the rails for this long. Until then we keep off their
 /// descriptors, or every message would wake two threads.
@@ -42,15 +43,15 @@ impl Driver {
         if let Some(Err(error)) = cpus.as_ref().map(topology::bind_this_thread) {
             tracing::warn!("the node's thread runs away from its NIC: {error}");
         }
-        let mut descriptors = Vec::new();
+        let mut watch = Watch::default();
         loop {
             let mut core = self.lock();
             let now = core.clock.read();
             if core.engine.is_closed() {
                 return;
             }
-            descriptors.clear();
-            let (state, sleep) = if std::mem::take(&mut core.is_attended) {
+            watch.clear();
+            let (state, sleep) = if self.is_attended.swap(false, Relaxed) {
                 (Background::Dozing, TAKEOVER)
             } else {
                 core.poll_rails();
@@ -59,21 +60,20 @@ impl Driver {
                     (Background::Awake, Duration::ZERO)
                 } else {
                     let due = core.engine.deadline(now).saturating_sub(now);
-                    (Background::Asleep, core.rails.rest(&mut descriptors).min(due))
+                    (Background::Asleep, core.rails.rest(&mut watch).min(due))
                 }
             };
             core.background = if sleep.is_zero() { Background::Awake } else { state };
+            let is_dozing = matches!(core.background, Background::Dozing);
             wake_finished(core);
             if sleep.is_zero() {
                 std::thread::yield_now();
                 continue;
             }
-            let rails = descriptors.iter().map(|descriptor| PollFd::new(descriptor, PollFlags::IN));
-            let mut all: SmallVec<[_; 8]> =
-                rails.chain([PollFd::new(bell, PollFlags::IN)]).collect();
-            // An interruption only makes the next turn early.
-            _ = rustix::event::poll(&mut all, Timespec::try_from(sleep).ok().as_ref());
-            if all.last().is_some_and(|bell| !bell.revents().is_empty()) {
+            watch.add(bell);
+            // For as long as tasks keep polling, we need not even take the lock.
+            while !watch.wait(sleep) && is_dozing && self.is_attended.swap(false, Relaxed) {}
+            if watch.is_last_ready() {
                 while bell.recv(&mut [0]).is_ok() {}
             }
         }

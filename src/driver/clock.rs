@@ -1,6 +1,6 @@
 //! The node's time. Asking the system would be a tenth of the cost of a small message, so only
-//! those who have time to spare do: a task that is waiting, and the background thread, which
-//! looks every millisecond unless it is asleep.
+//! those who have time to spare do: a task that is waiting, and the background thread. Unless
+//! that is asleep, one of them does every millisecond.
 
 use std::time::{Duration, Instant};
 

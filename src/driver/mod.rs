@@ -13,7 +13,10 @@ mod wait;
 use std::{
     ops::{Deref, DerefMut},
     os::unix::net::UnixDatagram,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::Waker,
     thread::{JoinHandle, ThreadId},
 };
@@ -50,6 +53,9 @@ pub(crate) struct Driver {
     pub pool: Arc<Pool>,
     pub ids: Arc<Ids>,
     core: Mutex<Core>,
+    /// Whether a task has polled the rails since the background thread last looked. It is outside
+    /// the lock so that a look cannot stall that task, and publishes nothing, so it is `Relaxed`.
+    is_attended: AtomicBool,
     /// Wakes the background thread.
     doorbell: UnixDatagram,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -66,8 +72,6 @@ struct Core {
     background: Background,
     spinner: wait::Spinner,
     clock: Clock,
-    /// Whether a task has polled the rails since the background thread last looked.
-    is_attended: bool,
     /// How many operations have been ready at once since the rails were last polled.
     unpolled: u32,
     /// Whether starting an operation has sent a message since anybody last waited.
@@ -108,12 +112,21 @@ impl Driver {
             background: Background::Awake,
             spinner: Default::default(),
             clock: Clock::start(),
-            is_attended: false,
             unpolled: 0,
             is_in_burst: false,
         });
         let ((thread, thread_id), generation) = (Default::default(), Generation::current());
-        let driver = Arc::new(Self { pool, ids, core, doorbell, thread, thread_id, generation });
+        let is_attended = AtomicBool::new(false);
+        let driver = Arc::new(Self {
+            pool,
+            ids,
+            core,
+            is_attended,
+            doorbell,
+            thread,
+            thread_id,
+            generation,
+        });
         let background = driver.clone();
         let thread = std::thread::Builder::new().name("railcast".into());
         let thread =
@@ -181,7 +194,7 @@ impl Driver {
 
     /// Leaves the rails to the background thread at once.
     fn hand_over(&self, core: &mut Core) {
-        core.is_attended = false;
+        self.is_attended.store(false, Relaxed);
         if matches!(core.background, Background::Dozing | Background::Asleep) {
             self.ring(core);
         }

@@ -1,35 +1,27 @@
 //! A node's rails, as the protocol's wire.
 
-use std::{
-    os::fd::{BorrowedFd, OwnedFd},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use crate::{
     Rank,
     memory::Span,
-    protocol::{Engine, Map, Refusal, Remote, Roster, Route, Wire},
-    rail::{Event, Port, Rail, Rest},
+    protocol::{Engine, Map, Refusal, Remote, Roster, Route, StickyMap, Wire},
+    rail::{Event, Port, Rail, Rest, Watch},
 };
 
 pub(crate) struct Rails {
     roster: Arc<Roster>,
     rails: Vec<Box<dyn Rail>>,
     /// Peers are made known to a rail at first use, so these grow with the peers in use.
-    ports: Map<Route, Port>,
+    ports: StickyMap<Route, Port>,
     routes: Map<(u8, Port), Route>,
-    /// Our own copies of the rails' descriptors, which a sleeper can hold without the rails.
-    descriptors: Vec<Option<Arc<OwnedFd>>>,
     /// How many messages the rails have accepted.
     pub sent: u64,
 }
 
 impl Rails {
     pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
-        let copy = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().ok().map(Arc::new);
-        let descriptors = rails.iter().map(|rail| rail.descriptor().and_then(copy)).collect();
-        Self { roster, rails, ports: Map::default(), routes: Map::default(), descriptors, sent: 0 }
+        Self { roster, rails, ports: StickyMap::default(), routes: Map::default(), sent: 0 }
     }
 
     pub fn close(&mut self) {
@@ -39,8 +31,8 @@ impl Rails {
     fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
         let rail = self.rails.get_mut(usize::from(route.ours));
         let rail = &mut **rail.ok_or_else(|| Refusal::Dead("this node is closed".into()))?;
-        if let Some(&port) = self.ports.get(&route) {
-            return Ok((rail, port));
+        if let Some(index) = self.ports.find(route) {
+            return Ok((rail, self.ports[index]));
         }
         let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
         let port = rail.connect(&card.address).map_err(Refusal::Dead)?;
@@ -79,18 +71,12 @@ impl Rails {
         is_eventful
     }
 
-    /// Prepares to sleep: adds what to wait on to `descriptors`, and returns for how long at most.
-    pub fn rest(&mut self, descriptors: &mut Vec<Arc<OwnedFd>>) -> Duration {
-        let limits = self.rails.iter_mut().zip(&self.descriptors).map(|(rail, copy)| {
-            match rail.rest() {
-                Rest::NotYet => Duration::ZERO,
-                Rest::For(nap) => nap,
-                Rest::UntilReadable => {
-                    descriptors.extend(copy.clone());
-                    // Out of descriptors, we can still poll.
-                    if copy.is_some() { Duration::MAX } else { Duration::from_millis(1) }
-                }
-            }
+    /// Prepares to sleep: adds what to wait on to `watch`, and returns for how long at most.
+    pub fn rest(&mut self, watch: &mut Watch) -> Duration {
+        let limits = self.rails.iter_mut().map(|rail| match rail.rest(watch) {
+            Rest::NotYet => Duration::ZERO,
+            Rest::For(nap) => nap,
+            Rest::OnWatch => Duration::MAX,
         });
         limits.min().unwrap_or(Duration::MAX)
     }

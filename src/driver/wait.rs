@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -17,14 +18,14 @@ use crate::{
 const SPIN: Duration = Duration::from_micros(200);
 /// And for this long while bulk data moves, since serving a read takes polls but shows no events.
 const BULK_SPIN: Duration = Duration::from_millis(20);
-/// Past a round trip over tcp, the peer may be waiting for our core, so we offer it.
-const YIELD_AFTER: Duration = Duration::from_micros(30);
-/// A yield this slow has run another thread. Until one does not, we offer the core this soon.
-const CROWDED: Duration = Duration::from_micros(3);
+/// Past a round trip over tcp, the peer may be waiting for our core, so we offer it this often.
+const YIELD_AFTER: Duration = Duration::from_micros(50);
+/// A yield this slow has run another thread. Until one does not, we offer the core this often.
+const CROWDED: Duration = Duration::from_micros(5);
 /// After a yield this slow, another thread needs the core more than bulk spinning does.
 const CONTENDED: Duration = Duration::from_micros(100);
 /// The longest that one poll keeps the executor from its other tasks.
-const SLICE: Duration = Duration::from_micros(50);
+const SLICE: Duration = Duration::from_micros(100);
 /// Polls between two looks at the clock, unless bulk data is moving.
 const POLLS: usize = 12;
 /// Of the operations that are ready at once, one in this many polls the rails.
@@ -41,6 +42,8 @@ pub(super) struct Spinner {
     current: Option<OpId>,
     /// The one that it took over from, which goes on if it finishes first.
     previous: Option<OpId>,
+    /// When it last offered its core to other threads.
+    last_yield: Duration,
 }
 
 /// What one poll has seen of its spinning.
@@ -77,7 +80,7 @@ impl Driver {
         let (op, mut core) = (wait.handle.op, self.lock());
         core.unpolled += 1;
         if core.unpolled >= UNPOLLED {
-            core.attend(1);
+            self.attend(&mut core, 1);
         }
         if core.is_in_burst {
             core.end_burst();
@@ -104,11 +107,18 @@ impl Driver {
                     self.hand_over(&mut core);
                     return self.park(core, op, cx);
                 }
-                if self.unlock(core) || now > start + SLICE {
+                let patience = if LAST_YIELD.get() > CROWDED { CROWDED } else { YIELD_AFTER };
+                let is_slice_over = now > start + SLICE;
+                let must_yield =
+                    !is_slice_over && idle.min(now - core.spinner.last_yield) > patience;
+                if must_yield {
+                    core.spinner.last_yield = now;
+                }
+                if self.unlock(core) || is_slice_over {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                if idle > if LAST_YIELD.get() > CROWDED { CROWDED } else { YIELD_AFTER } {
+                if must_yield {
                     let before = Instant::now();
                     std::thread::yield_now();
                     LAST_YIELD.set(before.elapsed());
@@ -117,8 +127,19 @@ impl Driver {
                 core = self.lock();
             }
             spin.get_or_insert_default();
-            core.attend(if has_transfers { 1 } else { POLLS });
+            self.attend(&mut core, if has_transfers { 1 } else { POLLS });
         }
+    }
+
+    /// Polls the rails up to that many times, until something happens.
+    fn attend(&self, core: &mut Core, polls: usize) {
+        if !self.is_attended.load(Relaxed) {
+            self.is_attended.store(true, Relaxed);
+            // The background thread leaves the clock to us as well.
+            core.clock.read();
+        }
+        core.unpolled = 0;
+        _ = (0..polls).any(|_| core.poll_rails());
     }
 
     fn park(&self, mut core: Locked<'_>, op: OpId, cx: &Context<'_>) -> Poll<Outcome> {
@@ -156,12 +177,6 @@ impl Spinner {
 }
 
 impl Core {
-    /// Polls the rails up to that many times, until something happens.
-    fn attend(&mut self, polls: usize) {
-        (self.is_attended, self.unpolled) = (true, 0);
-        _ = (0..polls).any(|_| self.poll_rails());
-    }
-
     fn collect(&mut self, handle: Handle) -> Option<Outcome> {
         let Some(outcome) = self.engine.collect(handle) else {
             // Only a panic ends the background thread with operations unfinished.

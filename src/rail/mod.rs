@@ -12,8 +12,9 @@ mod shm;
 pub(crate) mod simulated;
 #[cfg(test)]
 mod tests;
+mod watch;
 
-use std::{os::fd::BorrowedFd, time::Duration};
+use std::time::Duration;
 
 use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
@@ -21,6 +22,7 @@ pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
 pub(crate) use shm::ShmRail;
 #[cfg(all(any(test, fuzzing), target_os = "linux"))]
 pub use shm::fuzz::{handshake as fuzz_handshake, ring as fuzz_ring};
+pub(crate) use watch::Watch;
 
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,8 +57,8 @@ pub(crate) enum Event<'a> {
 pub(crate) enum Rest {
     /// There is work to do: poll again.
     NotYet,
-    /// Nothing needs a poll until the rail's descriptor is readable.
-    UntilReadable,
+    /// Nothing needs a poll until the watch ends.
+    OnWatch,
     /// The rail cannot say when it has work: poll again after this long.
     For(Duration),
 }
@@ -106,11 +108,6 @@ pub(crate) trait Rail: Send {
     /// Whether dropping the rail now could lose a message that it accepted for `port`.
     fn is_sending(&self, port: Port) -> bool;
 
-    /// What a sleeper waits on, which is the same for as long as the rail lives.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    /// Prepares for the caller to sleep. Another thread may use the rail during that sleep.
-    fn rest(&mut self) -> Rest;
+    /// Prepares for the caller to sleep, and adds what it should wait on to `watch`.
+    fn rest(&mut self, watch: &mut Watch) -> Rest;
 }

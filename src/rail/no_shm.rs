@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::memory::Span;
 
 const WHY: &str = "shm needs Linux";
@@ -33,5 +33,5 @@ impl Rail for ShmRail {
     fn read(&mut self, _: Port, _: Remote, _: &Span, _: u64) -> Result<(), Refusal> { match *self {} }
     fn poll(&mut self, _: &mut dyn FnMut(Event<'_>)) { match *self {} }
     fn is_sending(&self, _: Port) -> bool { match *self {} }
-    fn rest(&mut self) -> Rest { match *self {} }
+    fn rest(&mut self, _: &mut Watch) -> Rest { match *self {} }
 }

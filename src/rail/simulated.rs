@@ -10,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::memory::{Memory, Span};
 
 const MESSAGE: usize = 8 << 10;
@@ -293,7 +293,7 @@ impl Rail for SimulatedRail {
         false
     }
 
-    fn rest(&mut self) -> Rest {
+    fn rest(&mut self, _: &mut Watch) -> Rest {
         Rest::For(Duration::from_micros(200))
     }
 }

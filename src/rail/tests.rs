@@ -7,9 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-
-use super::{Event, Port, Rail, Refusal, Remote, Rest};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Watch};
 use crate::memory::{Buffer, Memory, Span};
 
 /// Defines a test for each check. `$open` is called once in each, and returns a function that
@@ -89,15 +87,11 @@ impl<R: Rail> End<R> {
 
     /// Sleeps as the driver would. Returns false if `limit` passed with the descriptor quiet.
     fn sleep(&mut self, limit: Duration) -> bool {
-        match self.rail.rest() {
+        let mut watch = Watch::default();
+        match self.rail.rest(&mut watch) {
             Rest::NotYet => {}
             Rest::For(nap) => thread::sleep(nap),
-            Rest::UntilReadable => {
-                let fd = self.rail.descriptor().unwrap();
-                let limit = Timespec::try_from(limit).unwrap();
-                return rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit))
-                    != Ok(0);
-            }
+            Rest::OnWatch => return watch.wait(limit),
         }
         true
     }
@@ -311,7 +305,7 @@ pub(super) fn an_idle_rail_sleeps<R: Rail>(open: &impl Fn(usize) -> R) {
     let settle = |end: &mut End<R>| {
         until(|| {
             end.poll();
-            matches!(end.rail.rest(), Rest::For(_)) || !end.sleep(A_WHILE)
+            matches!(end.rail.rest(&mut Watch::default()), Rest::For(_)) || !end.sleep(A_WHILE)
         });
     };
     let (mut a, mut b) = pair(open);

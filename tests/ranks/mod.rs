@@ -100,7 +100,7 @@ impl Job {
             command.env("RAILCAST_ELASTIC", self.is_elastic.to_string());
             command.env("RAILCAST_WORLD_SIZE", self.size.to_string());
             command.env("RAILCAST_ADDR", addr.to_string()).env("RAILCAST_TOKEN", "test");
-            command.env("RAILCAST_PROVIDER", provider).env(ofi::SMALL_POOLS.0, ofi::SMALL_POOLS.1);
+            command.env("RAILCAST_PROVIDER", provider);
             command.env("RAILCAST_PEER_TIMEOUT", self.peer_timeout.as_secs_f64().to_string());
             Process(command.stdout(Stdio::null()).spawn().unwrap())
         };

@@ -19,6 +19,9 @@ pub use library::{Library, LoadError, Version};
 /// Stands for any peer where a receive names its source.
 pub const FI_ADDR_UNSPEC: fi_addr_t = fi_addr_t::MAX;
 
+/// Asks for endpoints that take their receives from a shared queue.
+pub const FI_SHARED_CONTEXT: usize = usize::MAX;
+
 /// A struct, followed by zeros for the fields that later releases give it.
 #[repr(C)]
 pub struct Padded<T> {

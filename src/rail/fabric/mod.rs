@@ -14,7 +14,6 @@ mod tests;
 
 use std::{
     mem,
-    os::fd::BorrowedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -33,12 +32,16 @@ use self::{
     route::{Route, Traffic},
     slots::{Slot, Slots},
 };
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::memory::{Pool, Span};
 
-/// Receives kept posted: one poll's worth. Providers buffer what comes beyond that.
+/// Receives kept posted: one poll's worth. Providers hold back what comes beyond that.
 const RECEIVES: usize = 64;
-/// Sends and reads pending at once, which is what rxm allows by default.
+/// Or fewer, if they would not stay in the cache.
+const RECEIVE_BYTES: usize = 1 << 20;
+/// The most that are added for those that frozen peers could tie up.
+const SPARE_RECEIVES: usize = 1024;
+/// Sends and reads pending at once, which is what verbs allows by default.
 const TRANSMITS: usize = 2048;
 /// Long enough to hide the cost of a read, and short enough for rails to share a tensor evenly.
 /// Soft-RoCE stalls in retries on reads of 8 MiB.
@@ -68,6 +71,8 @@ pub(crate) struct FabricRail {
     gathered: HashMap<Port, Pieces>,
     /// Receive buffers that are waiting to be posted again.
     unposted: Vec<Slot>,
+    /// How many of the receive buffers are spares.
+    spare_receives: usize,
     /// Kept between polls for its capacity.
     completions: Vec<Completion>,
     /// The ports to look at when a poll next finds nothing.
@@ -98,7 +103,10 @@ impl FabricRail {
         let mut rail = Self {
             endpoint: Endpoint::open(&domain, RECEIVES + TRANSMITS).map_err(Unregistered::from)?,
             operations: SlotMap::new(),
-            unposted: (0..RECEIVES).map_while(|_| slots.take()).collect(),
+            unposted: (0..RECEIVES.min(RECEIVE_BYTES / sizes.message))
+                .map_while(|_| slots.take())
+                .collect(),
+            spare_receives: 0,
             slots,
             registry: Registry::new(domain),
             routes: Vec::new(),
@@ -123,6 +131,12 @@ impl FabricRail {
     }
 
     fn post_receives(&mut self) -> Result<(), ofi::CallError> {
+        while self.spare_receives < self.endpoint.receives_at_risk().min(SPARE_RECEIVES)
+            && let Some(slot) = self.slots.take()
+        {
+            self.unposted.push(slot);
+            self.spare_receives += 1;
+        }
         while let Some(slot) = self.unposted.pop() {
             let into = self.slots.local(&slot, self.sizes.message);
             let key = self.operations.insert(Operation::Receive(slot));
@@ -280,21 +294,17 @@ impl Rail for FabricRail {
         self.routes[port.0 as usize].pending(Traffic::Send) > 0
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.endpoint.descriptor()
-    }
-
-    fn rest(&mut self) -> Rest {
+    fn rest(&mut self, watch: &mut Watch) -> Rest {
         // An error will come again at the next poll, which reports it.
         _ = self.post_receives();
         let needs_polling = |route: &Route| route.needs_polling(self.provider);
         let must_poll = !self.unposted.is_empty()
             || !self.gathered.is_empty()
             || self.routes.iter().any(needs_polling);
-        match self.endpoint.prepare_to_wait() {
+        match self.endpoint.prepare_to_wait(&mut watch.0) {
             Wait::Ready => Rest::NotYet,
-            Wait::UntilReadable if !must_poll => Rest::UntilReadable,
-            Wait::UntilReadable | Wait::Unsupported => Rest::For(NAP),
+            Wait::OnDescriptors if !must_poll => Rest::OnWatch,
+            Wait::OnDescriptors | Wait::Unsupported => Rest::For(NAP),
         }
     }
 }

@@ -9,6 +9,8 @@ use crate::memory::{Buffer, Pool};
 
 /// Slots are registered this many at a time: the receives, and as many sends, take one slab.
 const SLAB: usize = 128;
+/// Or as many as fit in this.
+const SLAB_BYTES: usize = 2 << 20;
 
 /// The sole right to one buffer.
 pub(super) struct Slot(usize);
@@ -16,6 +18,7 @@ pub(super) struct Slot(usize);
 /// Buffers of one size. They grow in number with the messages in flight, and are never freed.
 pub(super) struct Slots {
     size: usize,
+    per_slab: usize,
     slabs: Vec<Locked<Buffer>>,
     /// The last one freed is reused first, so that few are ever touched.
     free: Vec<Slot>,
@@ -27,21 +30,21 @@ pub(super) struct Slots {
 impl Slots {
     /// The result must outlive the domain's endpoint.
     pub fn new(domain: Domain, pool: Arc<Pool>, size: usize) -> Result<Self, String> {
-        let mut slots =
-            Self { size, slabs: Vec::new(), free: Vec::new(), can_grow: true, domain, pool };
+        let (per_slab, (slabs, free)) = ((SLAB_BYTES / size).clamp(1, SLAB), Default::default());
+        let mut slots = Self { size, per_slab, slabs, free, can_grow: true, domain, pool };
         slots.grow()?;
         Ok(slots)
     }
 
     fn grow(&mut self) -> Result<(), String> {
-        let len = SLAB * self.size;
+        let len = self.per_slab * self.size;
         let buffer = self.pool.alloc(len).map_err(|error| error.to_string())?;
         let start = buffer.pointer(0..len);
         // SAFETY: the buffer owns the bytes, and is kept until after the endpoint is dropped.
         let slab = unsafe { Locked::new(&self.domain, buffer, start, len, Access::MESSAGES) };
-        let first = self.slabs.len() * SLAB;
+        let first = self.slabs.len() * self.per_slab;
         self.slabs.push(slab.map_err(|why| why.to_string())?);
-        self.free.extend((first..first + SLAB).rev().map(Slot));
+        self.free.extend((first..first + self.per_slab).rev().map(Slot));
         Ok(())
     }
 
@@ -83,7 +86,7 @@ impl Slots {
 
     fn locate(&self, slot: &Slot, len: usize) -> (&Locked<Buffer>, Range<usize>) {
         assert!(len <= self.size, "a message is longer than the rail's size");
-        let start = slot.0 % SLAB * self.size;
-        (&self.slabs[slot.0 / SLAB], start..start + len)
+        let start = slot.0 % self.per_slab * self.size;
+        (&self.slabs[slot.0 / self.per_slab], start..start + len)
     }
 }

@@ -171,7 +171,8 @@ impl Link {
             self.wake_peer(ROOM);
         }
         let copied = match self.advance_reads(on_event) {
-            0 => self.help(),
+            // Our own caller may be waiting for what has come.
+            0 if received == 0 => self.help(),
             copied => copied,
         };
         Ok(received + copied)

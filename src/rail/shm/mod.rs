@@ -20,13 +20,7 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::VecDeque,
-    io, mem,
-    os::fd::{BorrowedFd, OwnedFd},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, io, mem, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
 use rustix::io::Errno;
@@ -42,7 +36,7 @@ use self::{
     segment::Segment,
     socket::{Name, Packet},
 };
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes};
+use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::{
     fork::Generation,
     memory::{Retired, Span},
@@ -329,11 +323,7 @@ impl Rail for ShmRail {
         false
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.poller.descriptor())
-    }
-
-    fn rest(&mut self) -> Rest {
+    fn rest(&mut self, watch: &mut Watch) -> Rest {
         self.forget_retired_blocks();
         let mut idle = self.unreported.is_empty();
         let mut stalled = self.door.as_ref().is_some_and(|door| door.jammed);
@@ -355,7 +345,8 @@ impl Rail for ShmRail {
             return Rest::For(RETRY);
         }
         self.poller.prepare_to_sleep();
-        Rest::UntilReadable
+        watch.add(self.poller.descriptor());
+        Rest::OnWatch
     }
 }
 

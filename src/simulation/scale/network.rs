@@ -10,7 +10,7 @@ use slotmap::{DefaultKey, SlotMap};
 
 use crate::{
     memory::Span,
-    rail::{Event, Port, Rail, Refusal, Remote, Rest, Sizes},
+    rail::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch},
 };
 
 /// 100 Gbit/s each way.
@@ -191,7 +191,7 @@ impl Rail for TimedRail {
         false
     }
 
-    fn rest(&mut self) -> Rest {
+    fn rest(&mut self, _: &mut Watch) -> Rest {
         unreachable!("the network wakes its hosts")
     }
 }

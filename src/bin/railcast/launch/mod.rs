@@ -62,10 +62,6 @@ impl Args {
             .env("RAILCAST_TOKEN", fresh_token()?)
             .env(pulse::VARIABLE, process::id().to_string())
             .envs(self.settings.variables());
-        let (small_pools, size) = ofi::SMALL_POOLS;
-        if env::var_os(small_pools).is_none() {
-            command.env(small_pools, size);
-        }
         let spawn = |rank: u32| {
             // Reading the terminal would stop the ranks, whose group is in the background.
             let reads = rank == 0 && !io::stdin().is_terminal();

@@ -15,7 +15,7 @@ use super::{ShmRail, State, board::Opening, link::Link, ring::Ring};
 use crate::{
     memory::{Buffer, Pool, PoolOptions},
     rail::{
-        Rail, Refusal, Rest,
+        Rail, Refusal, Rest, Watch,
         tests::{End, conformance, fill, greet, pair, until},
     },
 };
@@ -71,8 +71,8 @@ fn is_readable(fd: BorrowedFd<'_>) -> bool {
 fn fall_asleep(end: &mut End<ShmRail>) -> impl Fn() -> bool + use<> {
     loop {
         end.poll();
-        if let Rest::UntilReadable = end.rail.rest()
-            && let Some(fd) = end.rail.descriptor()
+        if let Rest::OnWatch = end.rail.rest(&mut Watch::default())
+            && let fd = end.rail.poller.descriptor()
             && !is_readable(fd)
         {
             let fd = fd.try_clone_to_owned().unwrap();

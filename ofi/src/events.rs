@@ -1,0 +1,87 @@
+//! An endpoint's event queue.
+
+use std::mem;
+use std::ptr::null_mut;
+
+use sys::Padded;
+
+use crate::fid::{Fid, call};
+use crate::info::Infos;
+use crate::{CallError, Domain};
+
+/// With room for the most that a caller can send with its request.
+#[repr(C)]
+#[doc(alias = "fi_eq_cm_entry")]
+struct Entry {
+    object: *mut sys::fid,
+    info: *mut sys::fi_info,
+    greeting: [u8; 256],
+}
+
+/// The objects named here are open, since closing one removes its events.
+pub(crate) enum Event {
+    /// Someone asks to connect, and says this. The info is for accepting or rejecting.
+    Request(Infos, Vec<u8>),
+    Connected(*mut sys::fid),
+    Ended(*mut sys::fid),
+    Failed(*mut sys::fid, CallError),
+}
+
+pub(crate) struct Events {
+    queue: Fid<sys::fid_eq>,
+    domain: Domain,
+}
+
+impl Events {
+    #[doc(alias = "fi_eq_open")]
+    pub fn open(domain: &Domain, wait_obj: sys::fi_wait_obj) -> Result<Self, CallError> {
+        // SAFETY: zeros are the default attributes, and the queue is stored with its domain.
+        let queue = unsafe {
+            let mut attr = Padded::new(sys::fi_eq_attr { wait_obj, ..mem::zeroed() });
+            let (fabric, attr) = (domain.fabric(), attr.as_mut_ptr());
+            Fid::open(|out| call!("fi_eq_open", fabric, ops.eq_open(attr, out, null_mut())))?
+        };
+        Ok(Self { queue, domain: domain.clone() })
+    }
+
+    pub fn base(&self) -> *mut sys::fid {
+        self.queue.base()
+    }
+
+    /// Advances handshakes, and takes the next event. Over tcp it costs a system call.
+    #[doc(alias = "fi_eq_read")]
+    pub fn next(&mut self) -> Option<Event> {
+        // SAFETY: zeros are a valid entry, and it has the length given. A request's info is ours.
+        unsafe {
+            let (mut kind, mut entry) = (0, mem::zeroed::<Entry>());
+            let (start, room) = ((&raw mut entry).cast(), size_of::<Entry>());
+            let read =
+                call!("fi_eq_read", self.queue.as_ptr(), ops.read(&mut kind, start, room, 0));
+            match (read, kind) {
+                (Ok(len), sys::FI_CONNREQ) => {
+                    let greeting =
+                        entry.greeting[..len - mem::offset_of!(Entry, greeting)].to_vec();
+                    Some(Event::Request(self.domain.infos().adopt(entry.info), greeting))
+                }
+                (Ok(_), sys::FI_CONNECTED) => Some(Event::Connected(entry.object)),
+                (Ok(_), sys::FI_SHUTDOWN) => Some(Event::Ended(entry.object)),
+                (Err(error), _) if error.code == sys::FI_EAVAIL => {
+                    self.next_failure().map(|(object, error)| Event::Failed(object, error))
+                }
+                _ => None,
+            }
+        }
+    }
+
+    #[doc(alias = "fi_eq_readerr")]
+    pub fn next_failure(&mut self) -> Option<(*mut sys::fid, CallError)> {
+        // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
+        unsafe {
+            let mut entry = Padded::<sys::fi_eq_err_entry>::new(mem::zeroed());
+            let read =
+                call!("fi_eq_readerr", self.queue.as_ptr(), ops.readerr(entry.as_mut_ptr(), 0));
+            let failure = (entry.known.fid, CallError::new("fi_eq_read", entry.known.err));
+            matches!(read, Ok(1..)).then_some(failure)
+        }
+    }
+}
