@@ -24,6 +24,8 @@ const SECRET: usize = 16;
 const LOOK: Duration = Duration::from_millis(1);
 /// Polls between two looks at the clock.
 const POLLS: u8 = 8;
+/// After a call or an event more is likely to follow, so this many polls look at once.
+const EAGER_POLLS: u16 = 256;
 /// The most events taken in one look, so that a crowd of callers cannot hold up a poll.
 const EVENTS: usize = 64;
 
@@ -39,9 +41,9 @@ pub(crate) struct Connections {
     waitable: Waitable,
     pub address: Address,
     numbers: HashMap<Address, Peer>,
-    /// How many connections are up, and how many are being made.
+    /// How many connections are up.
     pub up: usize,
-    handshakes: usize,
+    eager_polls: u16,
     last_look: Instant,
     polls: u8,
     domain: Domain,
@@ -66,7 +68,6 @@ enum State {
     Up,
 }
 
-/// Whoever passes `completions` promises that it is of this domain, and outlives `self`.
 impl Connections {
     #[doc(alias("fi_passive_ep", "fi_listen", "fi_srx_context"))]
     pub fn open(domain: &Domain) -> Result<Self, CallError> {
@@ -97,7 +98,7 @@ impl Connections {
                 address: Address::new(&address).expect("a socket's address is short"),
                 numbers: HashMap::new(),
                 up: 0,
-                handshakes: 0,
+                eager_polls: 0,
                 last_look: Instant::now(),
                 polls: 0,
                 domain: domain.clone(),
@@ -119,7 +120,7 @@ impl Connections {
     /// The endpoint that posts to `peer`. If there is none it calls the peer, and is busy.
     ///
     /// # Safety
-    /// See the note on this `impl`.
+    /// `completions` must be of this domain, and outlive `self`.
     #[inline]
     pub unsafe fn to(
         &mut self,
@@ -137,7 +138,7 @@ impl Connections {
         Err(CallError::new("fi_connect", libc::EAGAIN))
     }
 
-    /// Accepts the peer's `request`, or with none calls the peer.
+    /// Accepts the peer's `request`, or with none calls the peer. Its rule is that of [`Self::to`].
     #[cold]
     #[doc(alias("fi_connect", "fi_accept"))]
     unsafe fn connect(
@@ -163,19 +164,20 @@ impl Connections {
             }
         };
         contact.connections.push(connection);
-        self.handshakes += 1;
+        self.eager_polls = EAGER_POLLS;
         Ok(())
     }
 
     /// Call it with each poll, to make and end connections.
     ///
     /// # Safety
-    /// See the note on this `impl`.
+    /// `completions` must be of this domain, and outlive `self`.
     #[inline]
     pub unsafe fn tend(&mut self, is_urgent: bool, completions: &Completions) {
         self.polls = (self.polls + 1) % POLLS;
         let is_due = || self.polls == 0 && self.last_look.elapsed() >= LOOK;
-        if is_urgent || self.handshakes > 0 || is_due() {
+        if is_urgent || self.eager_polls > 0 || is_due() {
+            self.eager_polls = self.eager_polls.saturating_sub(1);
             // SAFETY: the caller's promise.
             unsafe { self.look(completions) };
         }
@@ -184,11 +186,12 @@ impl Connections {
     /// Handles events, and says whether there were any.
     ///
     /// # Safety
-    /// See the note on this `impl`.
+    /// `completions` must be of this domain, and outlive `self`.
     pub unsafe fn look(&mut self, completions: &Completions) -> bool {
         self.last_look = Instant::now();
         for count in 0..EVENTS {
             let Some(event) = self.events.next() else { return count > 0 };
+            self.eager_polls = EAGER_POLLS;
             // SAFETY: the caller's promise, and an event names an open object.
             unsafe {
                 match event {
@@ -197,10 +200,10 @@ impl Connections {
                         self.answer(request, &greeting, completions);
                     }
                     Event::Connected(object) => self.bring_up(object),
-                    Event::Ended(object) => drop(self.take(object)),
-                    Event::Failed(object, error) => {
-                        tracing::trace!(%error, "a connection has failed");
+                    // 1.17 must poll before it is given the same descriptor for a new connection.
+                    Event::Ended(object) => {
                         drop(self.take(object));
+                        break;
                     }
                 }
             }
@@ -208,6 +211,7 @@ impl Connections {
         true
     }
 
+    /// Accepts or rejects a request. Its rule is that of [`Self::to`].
     #[doc(alias = "fi_reject")]
     unsafe fn answer(&mut self, request: Info<'_>, greeting: &[u8], completions: &Completions) {
         let caller = greeting.strip_prefix(&self.address[..]).and_then(Address::new);
@@ -234,7 +238,7 @@ impl Connections {
         }
     }
 
-    /// It moves to the end, so that if a pair has two, both ends choose the same.
+    /// It moves to the end, so that if a pair has two, both ends choose the same. It must be open.
     unsafe fn bring_up(&mut self, object: *mut sys::fid) {
         // SAFETY: the caller's promise.
         if let Some((peer, connection)) = unsafe { self.take(object) } {
@@ -250,7 +254,7 @@ impl Connections {
         let connections = &mut self.peers.get_mut(peer)?.connections;
         let position = connections.iter().position(|it| it.endpoint.base() == object)?;
         let connection = connections.remove(position);
-        *if connection.state == State::Up { &mut self.up } else { &mut self.handshakes } -= 1;
+        self.up -= usize::from(connection.state == State::Up);
         Some((peer, connection))
     }
 

@@ -23,8 +23,8 @@ pub(crate) enum Event {
     /// Someone asks to connect, and says this. The info is for accepting or rejecting.
     Request(Infos, Vec<u8>),
     Connected(*mut sys::fid),
+    /// The connection is over, or could not be made.
     Ended(*mut sys::fid),
-    Failed(*mut sys::fid, CallError),
 }
 
 pub(crate) struct Events {
@@ -51,6 +51,8 @@ impl Events {
     /// Advances handshakes, and takes the next event. Over tcp it costs a system call.
     #[doc(alias = "fi_eq_read")]
     pub fn next(&mut self) -> Option<Event> {
+        // 1.17 takes the end of a socket for whatever error this thread last had, and so may spin.
+        errno::set_errno(errno::Errno(0));
         // SAFETY: zeros are a valid entry, and it has the length given. A request's info is ours.
         unsafe {
             let (mut kind, mut entry) = (0, mem::zeroed::<Entry>());
@@ -66,7 +68,9 @@ impl Events {
                 (Ok(_), sys::FI_CONNECTED) => Some(Event::Connected(entry.object)),
                 (Ok(_), sys::FI_SHUTDOWN) => Some(Event::Ended(entry.object)),
                 (Err(error), _) if error.code == sys::FI_EAVAIL => {
-                    self.next_failure().map(|(object, error)| Event::Failed(object, error))
+                    let (object, error) = self.next_failure()?;
+                    tracing::trace!(%error, "a connection has failed");
+                    Some(Event::Ended(object))
                 }
                 _ => None,
             }

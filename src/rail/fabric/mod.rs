@@ -41,6 +41,8 @@ const RECEIVES: usize = 64;
 const RECEIVE_BYTES: usize = 1 << 20;
 /// The most that are added for those that frozen peers could tie up.
 const SPARE_RECEIVES: usize = 1024;
+/// A link has no more messages than this in flight, and a round has a receive for each link.
+const ROUNDS: usize = 64;
 /// Sends and reads pending at once, which is what verbs allows by default.
 const TRANSMITS: usize = 2048;
 /// Long enough to hide the cost of a read, and short enough for rails to share a tensor evenly.
@@ -71,7 +73,8 @@ pub(crate) struct FabricRail {
     gathered: HashMap<Port, Pieces>,
     /// Receive buffers that are waiting to be posted again.
     unposted: Vec<Slot>,
-    /// How many of the receive buffers are spares.
+    /// How many receive buffers there are at first, and how many have been added.
+    receives: usize,
     spare_receives: usize,
     /// Kept between polls for its capacity.
     completions: Vec<Completion>,
@@ -100,12 +103,12 @@ impl FabricRail {
         let domain = Domain::open(nic.libfabric, &nic.offer)?;
         let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
+        let receives = (RECEIVE_BYTES / sizes.message).clamp(1, RECEIVES);
         let mut rail = Self {
             endpoint: Endpoint::open(&domain, RECEIVES + TRANSMITS).map_err(Unregistered::from)?,
             operations: SlotMap::new(),
-            unposted: (0..RECEIVES.min(RECEIVE_BYTES / sizes.message))
-                .map_while(|_| slots.take())
-                .collect(),
+            unposted: (0..receives).map_while(|_| slots.take()).collect(),
+            receives,
             spare_receives: 0,
             slots,
             registry: Registry::new(domain),
@@ -156,6 +159,31 @@ impl FabricRail {
             Some(Operation::Send(_, slot)) => self.slots.give_back(slot),
             Some(Operation::Read(..)) | None => {}
         }
+    }
+
+    /// Returns how many receives were used.
+    fn poll_once(&mut self, on_event: &mut dyn FnMut(Event<'_>)) -> usize {
+        let mut completions = mem::take(&mut self.completions);
+        // Not as each receive completes, where it would delay the answer.
+        let posted = self.post_receives();
+        let polled = self.endpoint.poll(&mut completions);
+        if polled.is_ok()
+            && completions.is_empty()
+            && let Some(port) = self.doubted.shift_remove_index(0)
+        {
+            let route = &mut self.routes[port.0 as usize];
+            // SAFETY: the poll has found nothing.
+            unsafe { route.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
+        }
+        for done in completions.drain(..) {
+            self.complete(done, on_event);
+        }
+        self.completions = completions;
+        // These errors name no peer. If they matter, heartbeats will find the ones affected.
+        if let Err(error) = polled.and(posted) {
+            tracing::warn!(%error, provider = %self.provider, "the endpoint reported an error");
+        }
+        self.unposted.len()
     }
 
     fn complete(&mut self, done: Completion, on_event: &mut dyn FnMut(Event<'_>)) {
@@ -267,26 +295,9 @@ impl Rail for FabricRail {
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
         self.post_gathered(on_event);
-        let mut completions = mem::take(&mut self.completions);
-        // Not as each receive completes, where it would delay the answer.
-        let posted = self.post_receives();
-        let polled = self.endpoint.poll(&mut completions);
-        if polled.is_ok()
-            && completions.is_empty()
-            && let Some(port) = self.doubted.shift_remove_index(0)
-        {
-            let route = &mut self.routes[port.0 as usize];
-            // SAFETY: the poll has found nothing.
-            unsafe { route.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
-        }
-        for done in completions.drain(..) {
-            self.complete(done, on_event);
-        }
-        self.completions = completions;
-        // These errors name no peer. If they matter, heartbeats will find the ones affected.
-        if let Err(error) = polled.and(posted) {
-            tracing::warn!(%error, provider = %self.provider, "the endpoint reported an error");
-        }
+        // The provider may give every receive to its first connections. Nothing is acknowledged
+        // meanwhile, so going on while they run out comes to the others' turn.
+        _ = (0..ROUNDS).any(|_| self.poll_once(on_event) < self.receives);
         self.registry.close_retired();
     }
 

@@ -11,7 +11,7 @@ use crate::{
     memory::{Pool, PoolOptions},
     rail::{
         Rail, Refusal, Remote,
-        tests::{buffer, conformance, drive, greet, pair, whole},
+        tests::{End, buffer, conformance, drive, greet, pair, whole},
     },
 };
 
@@ -61,6 +61,24 @@ fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     });
     drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 1));
     drive(&mut a, &mut b, |a, _| a.reads == [1]);
+}
+
+#[test]
+fn a_poll_has_no_favourite_among_senders() {
+    const WINDOW: usize = 64;
+    let open = opener();
+    let (mut a, mut first) = pair(&open);
+    if a.rail.provider == Provider::Tcp {
+        let mut last = End::new(open(2), &a.rail.address());
+        [&mut first, &mut last].into_iter().for_each(|sender| greet(sender, &mut a));
+        for (sender, message) in [(&mut first, b"early"), (&mut last, b"later")] {
+            assert!((0..WINDOW).all(|_| sender.try_send(message)));
+        }
+        // Long enough for loopback to deliver. A poll that came sooner would rightly find less.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        a.poll();
+        assert_eq!(a.messages.len(), 2 * WINDOW);
+    }
 }
 
 #[test]
