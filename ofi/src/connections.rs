@@ -183,11 +183,14 @@ impl Connections {
         }
     }
 
-    /// Handles events, and says whether there were any.
+    /// Handles events, unless a poll is owed for the last. Says whether one is owed now.
     ///
     /// # Safety
     /// `completions` must be of this domain, and outlive `self`.
     pub unsafe fn look(&mut self, completions: &Completions) -> bool {
+        if self.eager_polls == EAGER_POLLS {
+            return true;
+        }
         self.last_look = Instant::now();
         for count in 0..EVENTS {
             let Some(event) = self.events.next() else { return count > 0 };

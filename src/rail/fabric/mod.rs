@@ -35,13 +35,13 @@ use self::{
 use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::memory::{Pool, Span};
 
-/// Receives kept posted: one poll's worth. Providers hold back what comes beyond that.
+/// Receives kept posted: one round's worth. Providers hold back what comes beyond that.
 const RECEIVES: usize = 64;
 /// Or fewer, if they would not stay in the cache.
 const RECEIVE_BYTES: usize = 1 << 20;
 /// The most that are added for those that frozen peers could tie up.
 const SPARE_RECEIVES: usize = 1024;
-/// A link has no more messages than this in flight, and a round has a receive for each link.
+/// This many rounds of a poll take all that as many links can have in flight as there are receives.
 const ROUNDS: usize = 64;
 /// Sends and reads pending at once, which is what verbs allows by default.
 const TRANSMITS: usize = 2048;
@@ -297,7 +297,8 @@ impl Rail for FabricRail {
         self.post_gathered(on_event);
         // The provider may give every receive to its first connections. Nothing is acknowledged
         // meanwhile, so going on while they run out comes to the others' turn.
-        _ = (0..ROUNDS).any(|_| self.poll_once(on_event) < self.receives);
+        let rounds = ROUNDS * (1 + self.spare_receives / RECEIVES);
+        _ = (0..rounds).any(|_| self.poll_once(on_event) < self.receives);
         self.registry.close_retired();
     }
 
