@@ -4,11 +4,12 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use sys::Padded;
 
-use crate::fid::{Fid, call};
-use crate::wait::{Wait, Waitable};
+use crate::fid::call;
+use crate::queue::Queue;
 use crate::{CallError, Domain};
 
 /// The most completions taken in one poll. rxm finds up to 32 each time that it is asked.
@@ -24,52 +25,46 @@ pub struct Completion {
     pub result: Result<usize, CallError>,
 }
 
+/// Each endpoint that is bound to it keeps one of these.
+pub(crate) type CompletionQueue = Arc<Queue<sys::fid_cq>>;
+
 /// A completion queue, with a context for each operation that it has room for. An operation needs
 /// a free context, so the queue cannot overrun.
 pub(crate) struct Completions {
-    queue: Fid<sys::fid_cq>,
+    pub queue: CompletionQueue,
     /// Scratch space that the provider may use while an operation is pending.
     contexts: Box<[UnsafeCell<[usize; CONTEXT_WORDS]>]>,
     /// For each context in use, the call that took it and the caller's token.
     pending: Box<[Option<(&'static str, u64)>]>,
     free: Vec<usize>,
-    /// It keeps the domain open.
-    waitable: Waitable,
 }
 
 const CONTEXT_WORDS: usize = size_of::<sys::fi_context2>() / size_of::<usize>();
 
 impl Completions {
     pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
-        // SAFETY: zeros are the default attributes, and the queue is stored with its domain.
+        // SAFETY: zeros are the default attributes.
         let open = |wait_obj| unsafe {
             let format = sys::FI_CQ_FORMAT_MSG;
             let mut attr =
                 Padded::new(sys::fi_cq_attr { size: depth, format, wait_obj, ..mem::zeroed() });
             let attr = attr.as_mut_ptr();
-            Fid::open(|out| {
+            Queue::open(domain, wait_obj, |out| {
                 call!("fi_cq_open", domain.as_ptr(), ops.cq_open(attr, out, null_mut()))
             })
         };
         // That provider polls through its wait object, and epoll adds a microsecond to a message.
         let kind = if domain.is_old_tcp() { sys::FI_WAIT_POLLFD } else { sys::FI_WAIT_FD };
-        let (queue, kind) = match open(kind) {
-            Err(error) if error.code == libc::ENOSYS => {
-                (open(sys::FI_WAIT_NONE)?, sys::FI_WAIT_NONE)
-            }
-            queue => (queue?, kind),
+        let queue = match open(kind) {
+            Err(error) if error.code == libc::ENOSYS => open(sys::FI_WAIT_NONE),
+            queue => queue,
         };
         Ok(Self {
-            waitable: Waitable::new(domain, queue.base(), kind),
-            queue,
+            queue: Arc::new(queue?),
             contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
             pending: vec![None; depth].into(),
             free: (0..depth).rev().collect(),
         })
-    }
-
-    pub fn base(&self) -> *mut sys::fid {
-        self.queue.base()
     }
 
     pub fn room(&self) -> usize {
@@ -98,9 +93,9 @@ impl Completions {
     /// Appends a batch of completions to `out`.
     pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
         let mut entries = [const { MaybeUninit::<sys::fi_cq_msg_entry>::uninit() }; BATCH];
-        let buffer = entries.as_mut_ptr().cast();
+        let (queue, buffer) = (self.queue.object.as_ptr(), entries.as_mut_ptr().cast());
         // SAFETY: the buffer has room for a batch in the queue's format.
-        match unsafe { call!("fi_cq_read", self.queue.as_ptr(), ops.read(buffer, BATCH)) } {
+        match unsafe { call!("fi_cq_read", queue, ops.read(buffer, BATCH)) } {
             Ok(count) => {
                 for entry in &entries[..count] {
                     // SAFETY: the provider wrote `count` entries.
@@ -121,10 +116,11 @@ impl Completions {
 
     /// A failure that belongs to no operation is returned as an error.
     fn take_failure(&mut self) -> Result<Completion, CallError> {
+        let queue = self.queue.object.as_ptr();
         // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
         let entry = unsafe {
             let mut entry = Padded::<sys::fi_cq_err_entry>::new(mem::zeroed());
-            call!("fi_cq_readerr", self.queue.as_ptr(), ops.readerr(entry.as_mut_ptr(), 0))?;
+            call!("fi_cq_readerr", queue, ops.readerr(entry.as_mut_ptr(), 0))?;
             entry.known
         };
         match self.release(entry.op_context) {
@@ -141,10 +137,5 @@ impl Completions {
         let operation = self.pending.get_mut(index)?.take()?;
         self.free.push(index);
         Some(operation)
-    }
-
-    pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
-        // SAFETY: the queue is open.
-        unsafe { self.waitable.prepare(watch) }
     }
 }

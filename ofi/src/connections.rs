@@ -7,17 +7,17 @@
 //! An address is a listener's, followed by a secret. A caller greets with the callee's address and
 //! then its own, so a stranger gets no connection, and one connection serves both ways.
 
-use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
+use indexmap::IndexMap;
+
 use crate::address::Address;
-use crate::completion::Completions;
+use crate::completion::CompletionQueue;
 use crate::events::{Event, Events};
 use crate::fid::{Fid, call};
 use crate::info::Info;
-use crate::wait::{Wait, Waitable};
-use crate::{CallError, Domain, Error, Peer, Result};
+use crate::{CallError, Error, Peer, Result, Wait};
 
 const SECRET: usize = 16;
 /// Looking for callers costs a system call, so a busy endpoint does it only this often.
@@ -32,28 +32,23 @@ const EVENTS: usize = 64;
 /// Fields drop in order: the endpoints, then what is bound to them.
 #[doc(alias = "FI_EP_MSG")]
 pub(crate) struct Connections {
-    /// A [`Peer`] is an index here, and so is the context of each of its connections.
-    peers: Vec<Contact>,
+    /// A [`Peer`] is an index here, and so is the context of each of its connections. Posts go to
+    /// the last that is up. An earlier one stays until the provider reports its end, as it may have
+    /// operations pending.
+    peers: IndexMap<Address, Vec<Connection>>,
     listener: Fid<sys::fid_pep>,
     /// Holds the receives of all connections.
     pub receiver: Fid<sys::fid_ep>,
     events: Events,
-    waitable: Waitable,
+    completions: CompletionQueue,
     pub address: Address,
-    numbers: HashMap<Address, Peer>,
     /// How many connections are up.
     pub up: usize,
+    /// Whether a connection has begun or changed since the last poll.
+    is_poll_owed: bool,
     eager_polls: u16,
     last_look: Instant,
     polls: u8,
-    domain: Domain,
-}
-
-struct Contact {
-    address: Address,
-    /// Posts go to the last that is up. An earlier one stays until the provider reports its end,
-    /// as it may have operations pending.
-    connections: Vec<Connection>,
 }
 
 struct Connection {
@@ -70,7 +65,8 @@ enum State {
 
 impl Connections {
     #[doc(alias("fi_passive_ep", "fi_listen", "fi_srx_context"))]
-    pub fn open(domain: &Domain) -> Result<Self, CallError> {
+    pub fn open(completions: CompletionQueue) -> Result<Self, CallError> {
+        let domain = &completions.domain;
         let events = Events::open(domain, sys::FI_WAIT_FD)?;
         let (fabric, parent, info) = (domain.fabric(), domain.as_ptr(), domain.info().as_ptr());
         let mut secret = [0; SECRET];
@@ -86,22 +82,21 @@ impl Connections {
             let listener = Fid::open(|out| {
                 call!("fi_passive_ep", fabric, ops.passive_ep(info, out, null_mut()))
             })?;
-            call!("fi_pep_bind", listener.base(), ops.bind(events.base(), 0))?;
+            call!("fi_pep_bind", listener.base(), ops.bind(events.queue.object.base(), 0))?;
             call!("fi_listen", listener.as_ptr(), cm.listen())?;
             let address = [&Address::of(listener.as_ptr().cast())?[..], &secret].concat();
             Ok(Self {
-                peers: Vec::new(),
+                peers: IndexMap::new(),
                 listener,
                 receiver,
-                waitable: Waitable::new(domain, events.base(), sys::FI_WAIT_FD),
                 events,
+                completions,
                 address: Address::new(&address).expect("a socket's address is short"),
-                numbers: HashMap::new(),
                 up: 0,
+                is_poll_owed: false,
                 eager_polls: 0,
                 last_look: Instant::now(),
                 polls: 0,
-                domain: domain.clone(),
             })
         }
     }
@@ -111,131 +106,106 @@ impl Connections {
         if address.len() != self.address.len() || address[..FAMILY] != self.address[..FAMILY] {
             return Err(Error::ForeignAddress);
         }
-        Ok(*self.numbers.entry(address).or_insert_with(|| {
-            self.peers.push(Contact { address, connections: Vec::new() });
-            Peer(self.peers.len() as u64 - 1)
-        }))
+        let entry = self.peers.entry(address);
+        let peer = Peer(entry.index() as u64);
+        entry.or_default();
+        Ok(peer)
     }
 
     /// The endpoint that posts to `peer`. If there is none it calls the peer, and is busy.
-    ///
-    /// # Safety
-    /// `completions` must be of this domain, and outlive `self`.
     #[inline]
-    pub unsafe fn to(
-        &mut self,
-        peer: Peer,
-        completions: &Completions,
-    ) -> Result<*mut sys::fid_ep, CallError> {
-        let connections = &self.peers[peer.0 as usize].connections;
+    pub fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {
+        let connections = &self.peers[peer.0 as usize];
         if let Some(connection) = connections.iter().rfind(|it| it.state == State::Up) {
             return Ok(connection.endpoint.as_ptr());
         }
         if connections.is_empty() {
-            // SAFETY: the caller's promise.
-            unsafe { self.connect(peer, None, completions) }?;
+            self.connect(peer, None)?;
         }
         Err(CallError::new("fi_connect", libc::EAGAIN))
     }
 
-    /// Accepts the peer's `request`, or with none calls the peer. Its rule is that of [`Self::to`].
+    /// Accepts the peer's `request`, or with none calls the peer.
     #[cold]
     #[doc(alias("fi_connect", "fi_accept"))]
-    unsafe fn connect(
-        &mut self,
-        peer: Peer,
-        request: Option<Info<'_>>,
-        completions: &Completions,
-    ) -> Result<(), CallError> {
-        let (contact, info) = (&mut self.peers[peer.0 as usize], self.domain.info());
-        let others = [self.events.base(), self.receiver.base()];
+    fn connect(&mut self, peer: Peer, request: Option<Info<'_>>) -> Result<(), CallError> {
+        let (index, domain) = (peer.0 as usize, &self.completions.domain);
+        let (address, connections) = self.peers.get_index_mut(index).expect("one of our peers");
+        let others = [self.events.queue.object.base(), self.receiver.base()];
         // SAFETY: connections drop before all that is bound here. The provider copies the greeting.
         let connection = unsafe {
-            let info = request.unwrap_or(info);
-            let endpoint = self.domain.open_endpoint(info, peer.0 as usize, others, completions)?;
+            let info = request.unwrap_or(domain.info());
+            let endpoint = domain.open_endpoint(info, index, others, &self.completions)?;
             if request.is_some() {
                 call!("fi_accept", endpoint.as_ptr(), cm.accept(null_mut(), 0))?;
                 Connection { endpoint, state: State::Answering }
             } else {
-                let greeting = [&contact.address[..], &self.address[..]].concat();
-                let (to, start) = (contact.address.as_raw(), greeting.as_ptr().cast());
+                let greeting = [&address[..], &self.address[..]].concat();
+                let (to, start) = (address.as_raw(), greeting.as_ptr().cast());
                 call!("fi_connect", endpoint.as_ptr(), cm.connect(to, start, greeting.len()))?;
                 Connection { endpoint, state: State::Calling }
             }
         };
-        contact.connections.push(connection);
-        self.eager_polls = EAGER_POLLS;
+        connections.push(connection);
+        (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
         Ok(())
     }
 
-    /// Call it with each poll, to make and end connections.
-    ///
-    /// # Safety
-    /// `completions` must be of this domain, and outlive `self`.
+    /// Call it after each poll, to make and end connections.
     #[inline]
-    pub unsafe fn tend(&mut self, is_urgent: bool, completions: &Completions) {
-        self.polls = (self.polls + 1) % POLLS;
+    pub fn tend(&mut self, is_urgent: bool) {
+        (self.polls, self.is_poll_owed) = ((self.polls + 1) % POLLS, false);
         let is_due = || self.polls == 0 && self.last_look.elapsed() >= LOOK;
         if is_urgent || self.eager_polls > 0 || is_due() {
             self.eager_polls = self.eager_polls.saturating_sub(1);
-            // SAFETY: the caller's promise.
-            unsafe { self.look(completions) };
+            self.look();
         }
     }
 
-    /// Handles events, unless a poll is owed for the last. Says whether one is owed now.
-    ///
-    /// # Safety
-    /// `completions` must be of this domain, and outlive `self`.
-    pub unsafe fn look(&mut self, completions: &Completions) -> bool {
-        if self.eager_polls == EAGER_POLLS {
-            return true;
-        }
+    /// Handles events.
+    fn look(&mut self) {
         self.last_look = Instant::now();
-        for count in 0..EVENTS {
-            let Some(event) = self.events.next() else { return count > 0 };
-            self.eager_polls = EAGER_POLLS;
-            // SAFETY: the caller's promise, and an event names an open object.
-            unsafe {
-                match event {
-                    Event::Request(infos, greeting) => {
-                        let request = infos.iter().next().expect("a request has its info");
-                        self.answer(request, &greeting, completions);
-                    }
-                    Event::Connected(object) => self.bring_up(object),
+        for _ in 0..EVENTS {
+            let Some(event) = self.events.next() else { break };
+            (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
+            match event {
+                Event::Request(infos, greeting) => {
+                    self.answer(infos.iter().next().expect("a request has its info"), &greeting);
+                }
+                // SAFETY: an event names an open object.
+                Event::Connected(object) => unsafe { self.bring_up(object) },
+                Event::Ended(object) => {
+                    // SAFETY: as above.
+                    drop(unsafe { self.take(object) });
                     // 1.17 must poll before it is given the same descriptor for a new connection.
-                    Event::Ended(object) => {
-                        drop(self.take(object));
-                        break;
-                    }
+                    break;
                 }
             }
         }
-        true
     }
 
-    /// Accepts or rejects a request. Its rule is that of [`Self::to`].
+    /// Accepts or rejects a request.
     #[doc(alias = "fi_reject")]
-    unsafe fn answer(&mut self, request: Info<'_>, greeting: &[u8], completions: &Completions) {
+    fn answer(&mut self, request: Info<'_>, greeting: &[u8]) {
         let caller = greeting.strip_prefix(&self.address[..]).and_then(Address::new);
         let peer = caller.and_then(|caller| self.add_peer(caller).ok()).filter(|peer| {
             // When both ends call at once, the call from the lower address stands.
-            let Contact { address, connections } = &self.peers[peer.0 as usize];
-            *address <= self.address || connections.iter().all(|it| it.state != State::Calling)
+            caller <= Some(self.address)
+                || self.peers[peer.0 as usize].iter().all(|it| it.state != State::Calling)
         });
-        // SAFETY: the caller's promise. The handle stays ours unless the request is accepted.
-        unsafe {
-            match peer.map(|peer| self.connect(peer, Some(request), completions)) {
-                Some(Ok(())) => return,
-                Some(Err(error)) => {
-                    tracing::warn!(%error, "cannot accept a peer's connection");
-                    // Releases differ in whether this has freed the handle.
-                    if error.call == "fi_accept" {
-                        return;
-                    }
+        match peer.map(|peer| self.connect(peer, Some(request))) {
+            Some(Ok(())) => return,
+            Some(Err(error)) => {
+                tracing::warn!(%error, "cannot accept a peer's connection");
+                // Releases differ in whether this has freed the handle.
+                if error.call == "fi_accept" {
+                    return;
                 }
-                None => {}
             }
+            None => {}
+        }
+        // SAFETY: the handle stays ours unless the request is accepted.
+        unsafe {
             let handle = (*request.as_ptr()).handle;
             _ = call!("fi_reject", self.listener.as_ptr(), cm.reject(handle, null_mut(), 0));
         }
@@ -245,7 +215,7 @@ impl Connections {
     unsafe fn bring_up(&mut self, object: *mut sys::fid) {
         // SAFETY: the caller's promise.
         if let Some((peer, connection)) = unsafe { self.take(object) } {
-            self.peers[peer].connections.push(Connection { state: State::Up, ..connection });
+            self.peers[peer].push(Connection { state: State::Up, ..connection });
             self.up += 1;
         }
     }
@@ -254,7 +224,7 @@ impl Connections {
     unsafe fn take(&mut self, object: *mut sys::fid) -> Option<(usize, Connection)> {
         // SAFETY: the caller's promise.
         let peer = unsafe { object.as_ref() }?.context.addr();
-        let connections = &mut self.peers.get_mut(peer)?.connections;
+        let (_, connections) = self.peers.get_index_mut(peer)?;
         let position = connections.iter().position(|it| it.endpoint.base() == object)?;
         let connection = connections.remove(position);
         self.up -= usize::from(connection.state == State::Up);
@@ -262,14 +232,22 @@ impl Connections {
     }
 
     pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
-        // SAFETY: the queue is open.
-        unsafe { self.waitable.prepare(watch) }
+        if !self.is_poll_owed {
+            self.look();
+        }
+        if self.is_poll_owed {
+            return Wait::Ready;
+        }
+        match self.completions.prepare_to_wait(watch) {
+            Wait::OnDescriptors => self.events.queue.prepare_to_wait(watch),
+            other => other,
+        }
     }
 
     #[cfg(target_os = "linux")]
     pub fn break_dead(&self) {
         let socket = ..self.address.len() - SECRET;
-        let peers = self.peers.iter().map(|peer| &peer.address[socket]).collect();
+        let peers = self.peers.keys().map(|address| &address[socket]).collect();
         crate::sockets::break_dead(&self.address[socket], &peers);
     }
 }

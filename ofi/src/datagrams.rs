@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use sys::Padded;
 
 use crate::address::Address;
-use crate::completion::Completions;
+use crate::completion::CompletionQueue;
 use crate::events::Events;
 use crate::fid::{Fid, call};
 use crate::{CallError, Domain, Error, Peer, Result};
@@ -19,6 +19,7 @@ pub(crate) struct Datagrams {
     table: Fid<sys::fid_av>,
     /// efa aborts the process if it has an internal error and nowhere to report it.
     events: Events,
+    _completions: CompletionQueue,
     pub address: Address,
     peers: HashMap<Peer, Address>,
     /// The event queue is looked at each time that this wraps.
@@ -26,9 +27,8 @@ pub(crate) struct Datagrams {
 }
 
 impl Datagrams {
-    /// # Safety
-    /// `completions` must be of this domain, and outlive the result.
-    pub unsafe fn open(domain: &Domain, completions: &Completions) -> Result<Self, CallError> {
+    pub fn open(completions: CompletionQueue) -> Result<Self, CallError> {
+        let domain = &completions.domain;
         let events = Events::open(domain, sys::FI_WAIT_NONE)?;
         // SAFETY: zeros are the default attributes. The endpoint is opened last, so it is dropped
         // first on failure, as it is in `Self`.
@@ -38,15 +38,19 @@ impl Datagrams {
             let (parent, attr) = (domain.as_ptr(), attr.as_mut_ptr());
             let table =
                 Fid::open(|out| call!("fi_av_open", parent, ops.av_open(attr, out, null_mut())))?;
-            let others = [events.base(), table.base()];
-            let endpoint = domain.open_endpoint(domain.info(), 0, others, completions)?;
+            let others = [events.queue.object.base(), table.base()];
+            let endpoint = domain.open_endpoint(domain.info(), 0, others, &completions)?;
             let address = Address::of(endpoint.as_ptr())?;
-            Ok(Self { endpoint, table, events, address, peers: HashMap::new(), polls: 0 })
+            let (peers, polls) = Default::default();
+            Ok(Self { endpoint, table, events, _completions: completions, address, peers, polls })
         }
     }
 
     #[doc(alias = "fi_av_insert")]
     pub fn add_peer(&mut self, address: Address) -> Result<Peer> {
+        if address.len() != self.address.len() {
+            return Err(Error::ForeignAddress);
+        }
         let (table, mut peer) = (self.table.as_ptr(), sys::FI_ADDR_UNSPEC);
         // SAFETY: the provider takes the length from the address's family, and there is room for any.
         let added = unsafe {

@@ -3,7 +3,7 @@
 use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
-use crate::completion::Completions;
+use crate::completion::CompletionQueue;
 use crate::error::check;
 use crate::fid::{Fid, call};
 use crate::info::{Info, Infos};
@@ -74,7 +74,7 @@ impl Domain {
         info: Info<'_>,
         context: usize,
         others: [*mut sys::fid; 2],
-        completions: &Completions,
+        completions: &CompletionQueue,
     ) -> Result<Fid<sys::fid_ep>, CallError> {
         let (info, context) = (info.as_ptr(), ptr::without_provenance_mut(context));
         // SAFETY: the caller's promise. The provider only stores the context.
@@ -82,7 +82,7 @@ impl Domain {
             let endpoint = Fid::<sys::fid_ep>::open(|out| {
                 call!("fi_endpoint", self.as_ptr(), ops.endpoint(info, out, context))
             })?;
-            let both_ways = (completions.base(), sys::FI_SEND | sys::FI_RECV);
+            let both_ways = (completions.object.base(), sys::FI_SEND | sys::FI_RECV);
             for (other, flags) in others.map(|other| (other, 0)).into_iter().chain([both_ways]) {
                 call!("fi_ep_bind", endpoint.base(), ops.bind(other, flags))?;
             }

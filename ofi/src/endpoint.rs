@@ -42,7 +42,7 @@ pub struct Peer(pub(crate) sys::fi_addr_t);
 #[doc(alias = "fid_ep")]
 pub struct Endpoint(ManuallyDrop<Objects>);
 
-/// Fields drop in order: the provider's endpoints, then their queue, then its parent.
+/// Fields drop in order: the provider's endpoints, then the contexts of their operations.
 struct Objects {
     reach: Reach,
     completions: Completions,
@@ -60,9 +60,8 @@ impl Endpoint {
     pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
         let completions = Completions::open(domain, depth)?;
         let reach = match domain.offer().provider {
-            Provider::Tcp => Reach::Connections(Connections::open(domain)?),
-            // SAFETY: the queue is this domain's, and drops later.
-            _ => Reach::Datagrams(unsafe { Datagrams::open(domain, &completions) }?),
+            Provider::Tcp => Reach::Connections(Connections::open(completions.queue.clone())?),
+            _ => Reach::Datagrams(Datagrams::open(completions.queue.clone())?),
         };
         Ok(Self(ManuallyDrop::new(Objects { reach, completions, domain: domain.clone() })))
     }
@@ -78,8 +77,7 @@ impl Endpoint {
 
     /// Learns a peer's address, without contacting it. Before RMA, each side adds the other.
     pub fn add_peer(&mut self, address: &[u8]) -> Result<Peer> {
-        let address = Address::new(address).filter(|it| it.len() == self.address().len());
-        let address = address.ok_or(Error::ForeignAddress)?;
+        let address = Address::new(address).ok_or(Error::ForeignAddress)?;
         match &mut self.0.reach {
             Reach::Datagrams(datagrams) => datagrams.add_peer(address),
             Reach::Connections(connections) => connections.add_peer(address),
@@ -89,11 +87,9 @@ impl Endpoint {
     /// The provider's endpoint that posts to `peer`.
     #[inline]
     fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {
-        let Objects { reach, completions, .. } = &mut *self.0;
-        match reach {
+        match &mut self.0.reach {
             Reach::Datagrams(datagrams) => Ok(datagrams.endpoint.as_ptr()),
-            // SAFETY: the queue is this domain's, and drops later.
-            Reach::Connections(connections) => unsafe { connections.to(peer, completions) },
+            Reach::Connections(connections) => connections.to(peer),
         }
     }
 
@@ -264,9 +260,7 @@ impl Endpoint {
         match reach {
             Reach::Datagrams(datagrams) => polled.and_then(|()| datagrams.tend()),
             Reach::Connections(connections) => {
-                let has_failure = out.get(old).is_some_and(|done| done.result.is_err());
-                // SAFETY: the queue is this domain's, and drops later.
-                unsafe { connections.tend(has_failure, completions) };
+                connections.tend(out.get(old).is_some_and(|done| done.result.is_err()));
                 polled
             }
         }
@@ -279,16 +273,9 @@ impl Endpoint {
     /// nothing pending must wake by itself to try again.
     pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
         let Objects { reach, completions, .. } = &mut *self.0;
-        let Reach::Connections(connections) = reach else {
-            return completions.prepare_to_wait(watch);
-        };
-        // SAFETY: the queue is this domain's, and drops later.
-        if unsafe { connections.look(completions) } {
-            return Wait::Ready;
-        }
-        match completions.prepare_to_wait(watch) {
-            Wait::OnDescriptors => connections.prepare_to_wait(watch),
-            other => other,
+        match reach {
+            Reach::Datagrams(_) => completions.queue.prepare_to_wait(watch),
+            Reach::Connections(connections) => connections.prepare_to_wait(watch),
         }
     }
 

@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 
 use sys::Padded;
 
-use crate::fid::{Fid, call};
+use crate::fid::call;
 use crate::info::Infos;
+use crate::queue::Queue;
 use crate::{CallError, Domain};
 
 /// With room for the most that a caller can send with its request.
@@ -28,24 +29,20 @@ pub(crate) enum Event {
 }
 
 pub(crate) struct Events {
-    queue: Fid<sys::fid_eq>,
-    domain: Domain,
+    pub queue: Queue<sys::fid_eq>,
 }
 
 impl Events {
     #[doc(alias = "fi_eq_open")]
     pub fn open(domain: &Domain, wait_obj: sys::fi_wait_obj) -> Result<Self, CallError> {
-        // SAFETY: zeros are the default attributes, and the queue is stored with its domain.
+        // SAFETY: zeros are the default attributes.
         let queue = unsafe {
             let mut attr = Padded::new(sys::fi_eq_attr { wait_obj, ..mem::zeroed() });
             let (fabric, attr) = (domain.fabric(), attr.as_mut_ptr());
-            Fid::open(|out| call!("fi_eq_open", fabric, ops.eq_open(attr, out, null_mut())))?
+            let open = |out| call!("fi_eq_open", fabric, ops.eq_open(attr, out, null_mut()));
+            Queue::open(domain, wait_obj, open)?
         };
-        Ok(Self { queue, domain: domain.clone() })
-    }
-
-    pub fn base(&self) -> *mut sys::fid {
-        self.queue.base()
+        Ok(Self { queue })
     }
 
     /// Advances handshakes, and takes the next event. Over tcp it costs a system call.
@@ -53,17 +50,17 @@ impl Events {
     pub fn next(&mut self) -> Option<Event> {
         // 1.17 takes the end of a socket for whatever error this thread last had, and so may spin.
         errno::set_errno(errno::Errno(0));
+        let queue = self.queue.object.as_ptr();
         // SAFETY: zeros are a valid entry, and it has the length given. A request's info is ours.
         unsafe {
             let (mut kind, mut entry) = (0, mem::zeroed::<Entry>());
             let (start, room) = ((&raw mut entry).cast(), size_of::<Entry>());
-            let read =
-                call!("fi_eq_read", self.queue.as_ptr(), ops.read(&mut kind, start, room, 0));
+            let read = call!("fi_eq_read", queue, ops.read(&mut kind, start, room, 0));
             match (read, kind) {
                 (Ok(len), sys::FI_CONNREQ) => {
                     let greeting =
                         entry.greeting[..len - mem::offset_of!(Entry, greeting)].to_vec();
-                    Some(Event::Request(self.domain.infos().adopt(entry.info), greeting))
+                    Some(Event::Request(self.queue.domain.infos().adopt(entry.info), greeting))
                 }
                 (Ok(_), sys::FI_CONNECTED) => Some(Event::Connected(entry.object)),
                 (Ok(_), sys::FI_SHUTDOWN) => Some(Event::Ended(entry.object)),
@@ -79,11 +76,11 @@ impl Events {
 
     #[doc(alias = "fi_eq_readerr")]
     pub fn next_failure(&mut self) -> Option<(*mut sys::fid, CallError)> {
+        let queue = self.queue.object.as_ptr();
         // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
         unsafe {
             let mut entry = Padded::<sys::fi_eq_err_entry>::new(mem::zeroed());
-            let read =
-                call!("fi_eq_readerr", self.queue.as_ptr(), ops.readerr(entry.as_mut_ptr(), 0));
+            let read = call!("fi_eq_readerr", queue, ops.readerr(entry.as_mut_ptr(), 0));
             let failure = (entry.known.fid, CallError::new("fi_eq_read", entry.known.err));
             matches!(read, Ok(1..)).then_some(failure)
         }

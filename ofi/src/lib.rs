@@ -34,10 +34,10 @@ mod info;
 mod libfabric;
 mod offer;
 mod provider;
+mod queue;
 mod region;
 #[cfg(target_os = "linux")]
 mod sockets;
-mod wait;
 
 pub use completion::Completion;
 pub use device::Device;
@@ -48,6 +48,6 @@ pub use error::{CallError, Error, Result};
 pub use libfabric::Libfabric;
 pub use offer::{Limits, Modes, Offer, PciAddress};
 pub use provider::Provider;
+pub use queue::Wait;
 pub use region::{Access, Local, Region, Remote};
 pub use sys::{LoadError, Version};
-pub use wait::Wait;

@@ -90,7 +90,7 @@ impl Offer {
     /// likeliest to reach other hosts come first.
     pub fn choose(mut offers: Vec<Self>) -> Vec<Self> {
         offers.retain(Self::is_usable);
-        offers.sort_by_key(|offer| Reach::of(offer.ip));
+        offers.sort_by_key(|offer| Scope::of(offer.ip));
         let mut chosen: Vec<Self> = Vec::new();
         for offer in offers {
             if !chosen.iter().any(|earlier| earlier.stands_for(&offer)) {
@@ -108,7 +108,7 @@ impl Offer {
                 // Each device appears again for XRC, whose endpoints reach only their own kind.
                 Provider::Verbs => !self.domain.ends_with("-xrc"),
                 // A link-local address means nothing without the sender's own interface number.
-                Provider::Tcp => Reach::of(self.ip) < Reach::LinkLocalV6,
+                Provider::Tcp => Scope::of(self.ip) < Scope::LinkLocalV6,
             }
     }
 
@@ -120,7 +120,7 @@ impl Offer {
 
 /// Kinds of address, best first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum Scope {
     V4,
     V6,
     Loopback,
@@ -129,7 +129,7 @@ enum Reach {
     NotIp,
 }
 
-impl Reach {
+impl Scope {
     fn of(ip: Option<IpAddr>) -> Self {
         match ip {
             Some(ip) if ip.is_loopback() => Self::Loopback,

@@ -1,8 +1,8 @@
-//! Sleeping until a queue has work.
+//! What completion and event queues share: sleeping until one has work.
 
 use std::ffi::c_int;
 
-use crate::fid::call;
+use crate::fid::{Fid, call};
 use crate::{CallError, Domain};
 
 /// How to wait for an endpoint.
@@ -16,47 +16,46 @@ pub enum Wait {
     Unsupported,
 }
 
-/// A queue's wait object.
-pub(crate) struct Waitable {
-    queue: *mut sys::fid,
+/// Fields drop in order: the queue, then its parent.
+pub(crate) struct Queue<T> {
+    pub object: Fid<T>,
     kind: sys::fi_wait_obj,
-    domain: Domain,
+    pub domain: Domain,
 }
 
-// SAFETY: every domain is opened with `FI_THREAD_SAFE`.
-unsafe impl Send for Waitable {}
-
-impl Waitable {
-    /// For a queue of this domain, that was opened with this kind of wait object.
-    pub fn new(domain: &Domain, queue: *mut sys::fid, kind: sys::fi_wait_obj) -> Self {
-        Self { queue, kind, domain: domain.clone() }
+impl<T> Queue<T> {
+    /// # Safety
+    /// If `open` succeeds, it must have stored a new queue of this domain, with this kind of wait
+    /// object, through its argument.
+    pub unsafe fn open(
+        domain: &Domain,
+        kind: sys::fi_wait_obj,
+        open: impl FnOnce(*mut *mut T) -> Result<usize, CallError>,
+    ) -> Result<Self, CallError> {
+        // SAFETY: the caller's promise, and the queue is stored with its domain.
+        Ok(Self { object: unsafe { Fid::open(open) }?, kind, domain: domain.clone() })
     }
 
     /// Arms the queue's descriptors, and adds them to `watch`.
-    ///
-    /// # Safety
-    /// The queue must still be open.
     #[doc(alias("fi_trywait", "FI_GETWAIT"))]
-    pub unsafe fn prepare(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
+    pub fn prepare_to_wait(&self, watch: &mut Vec<libc::pollfd>) -> Wait {
         if self.kind == sys::FI_WAIT_NONE {
             return Wait::Unsupported;
         }
-        // SAFETY: the caller's promise.
-        let armed = unsafe {
-            call!("fi_trywait", self.domain.fabric(), ops.trywait(&raw mut self.queue, 1))
-                .and_then(|_| self.list_descriptors(watch))
-        };
-        match armed {
+        let (fabric, mut queue) = (self.domain.fabric(), self.object.base());
+        // SAFETY: the queue is open, and of this fabric.
+        let armed = unsafe { call!("fi_trywait", fabric, ops.trywait(&raw mut queue, 1)) };
+        match armed.and_then(|_| self.list_descriptors(watch)) {
             Ok(()) => Wait::OnDescriptors,
             Err(error) if error.is_busy() => Wait::Ready,
             Err(_) => Wait::Unsupported,
         }
     }
 
-    unsafe fn list_descriptors(&self, watch: &mut Vec<libc::pollfd>) -> Result<(), CallError> {
-        // SAFETY: the caller's promise. Each kind of wait object is given what it fills in.
-        let get =
-            |out| unsafe { call!("fi_control", self.queue, ops.control(sys::FI_GETWAIT, out)) };
+    fn list_descriptors(&self, watch: &mut Vec<libc::pollfd>) -> Result<(), CallError> {
+        let queue = self.object.base();
+        // SAFETY: the queue is open, and each kind of wait object is given what it fills in.
+        let get = |out| unsafe { call!("fi_control", queue, ops.control(sys::FI_GETWAIT, out)) };
         let unknown = libc::pollfd { fd: -1, events: libc::POLLIN, revents: 0 };
         if self.kind == sys::FI_WAIT_FD {
             let mut fd: c_int = -1;
