@@ -24,7 +24,7 @@ mod membership;
 mod rounds;
 mod signpost;
 
-use crate::{Error, Node, Result, config::Settings, node::Origin};
+use crate::{Error, Node, Result, config::Settings, node::Origin, protocol::Members};
 #[cfg(test)]
 pub(crate) use draft::card;
 use draft::{Draft, Survey};
@@ -51,7 +51,9 @@ pub(crate) async fn join(mut settings: Settings) -> Result<Node> {
     let mut draft = Draft::new(settings, survey?);
     let (roster, origin) = match entry {
         Entry::Founding(all) => {
-            (founding::join(&mut draft, &all, &mut rounds).await?, Origin::Founder)
+            let roster = founding::join(&mut draft, &all, &mut rounds).await?;
+            let founders = Members::new(&roster, 0..world_size)?;
+            (roster, Origin::Founder(founders))
         }
         Entry::Late { members, ip, .. } => {
             (late::join(&mut draft, members, ip, &mut rounds).await?, late)

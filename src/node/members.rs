@@ -8,7 +8,7 @@ use super::Node;
 use crate::{
     Error, Provider, Rank, Result,
     driver::Driver,
-    protocol::{Member, VERSION},
+    protocol::{Member, Members, VERSION},
 };
 
 /// How the hub's news of arrivals reaches a node, without keeping it open.
@@ -65,9 +65,9 @@ impl Door {
 }
 
 /// How a process came to its job.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
-    Founder,
+    /// It is one of these, who started the job.
+    Founder(Members),
     /// Rank 0 admitted it to the running job.
     Latecomer,
     /// It knows only those that it is told to connect to.
@@ -94,7 +94,7 @@ impl Node {
     /// Whether `rank` founded the job before this process came, which was told only of those still
     /// there. An unknown latecomer is another matter, since it may be joining just now.
     pub(crate) fn came_after(&self, rank: Rank) -> bool {
-        self.0.origin == Origin::Latecomer && rank < self.world_size()
+        matches!(self.0.origin, Origin::Latecomer) && rank < self.world_size()
     }
 
     /// The processes that have those [`ranks`](Self::ranks) now.

@@ -40,8 +40,6 @@ struct Inner {
     member: Member,
     world_size: u32,
     origin: Origin,
-    /// The processes that started the job, if this is one of them.
-    founders: Option<Members>,
     arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
     admissions: tokio::sync::watch::Sender<()>,
     report: Report,
@@ -61,23 +59,11 @@ impl Node {
         (world_size, origin): (u32, Origin),
     ) -> Result<(Self, Door)> {
         let (rank, member) = (parts.roster.me, parts.roster.member(parts.roster.me).clone());
-        let is_founder = origin == Origin::Founder;
-        let founders =
-            is_founder.then(|| Members::new(&parts.roster, 0..world_size)).transpose()?;
         let driver = Driver::start(parts)?;
         let (door, arrivals) = Door::new(&driver);
         let (arrivals, admissions) = (arrivals.into(), door.admissions.clone());
-        let inner = Inner {
-            driver,
-            rank,
-            member,
-            world_size,
-            origin,
-            founders,
-            arrivals,
-            admissions,
-            report,
-        };
+        let inner =
+            Inner { driver, rank, member, world_size, origin, arrivals, admissions, report };
         Ok((Self(Arc::new(inner)), door))
     }
 
@@ -260,9 +246,13 @@ impl Node {
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
     ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        let late =
-            || Error::Invalid("a rank that joined late can broadcast only in a group".into());
-        self.broadcast_among(self.0.founders.as_ref().ok_or_else(late), root, tensors.into())
+        let founders = match &self.0.origin {
+            Origin::Founder(founders) => Ok(founders),
+            _ => {
+                Err(Error::Invalid("a rank that joined late can broadcast only in a group".into()))
+            }
+        };
+        self.broadcast_among(founders, root, tensors.into())
     }
 
     fn broadcast_among(
