@@ -18,7 +18,11 @@ pub enum Error {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
 
-    #[error("{} is not a topology that hwloc can load; `lstopo FILE.xml` writes one", path.display())]
+    #[error(
+        "{} is not a topology that hwloc can load; `lstopo FILE.xml` writes one, and one that was \
+         edited since may need hwloc's libxml2 plugin (libhwloc-plugins)",
+        path.display()
+    )]
     InvalidXml { path: PathBuf },
 
     #[error("`{text}` is not a list of CPUs such as 0-3,8: {cause}")]
