@@ -10,7 +10,7 @@ use crate::address::Address;
 use crate::completion::CompletionQueue;
 use crate::events::Events;
 use crate::fid::{Fid, call};
-use crate::{CallError, Domain, Error, Peer, Result};
+use crate::{CallError, Error, Peer, Result};
 
 /// Fields drop in order: the endpoint, then what is bound to it.
 #[doc(alias = "FI_EP_RDM")]
