@@ -12,7 +12,7 @@ use crate::{
     driver::Parts,
     memory::{Pool, PoolOptions},
     node::Origin,
-    protocol::{Member, RailCard, Roster},
+    protocol::{Member, Members, RailCard, Roster},
     rail::{Rail, simulated::Network},
 };
 
@@ -52,11 +52,11 @@ fn join(seed: u64, size: u32) -> Vec<Parts> {
 #[test]
 fn the_simulated_rail_conforms() {
     for (seed, size) in [(1, 2), (2, 3), (3, 6)] {
-        let run = |parts| {
+        let run = |parts: Parts| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
-                let (node, _) =
-                    Node::start(parts, Report::default(), (size, Origin::Founder)).unwrap();
+                let origin = Origin::Founder(Members::new(&parts.roster, 0..size).unwrap());
+                let (node, _) = Node::start(parts, Report::default(), (size, origin)).unwrap();
                 conformance::run(&node, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));
