@@ -31,7 +31,7 @@ impl Rails {
     fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
         let rail = self.rails.get_mut(usize::from(route.ours));
         let rail = &mut **rail.ok_or_else(|| Refusal::Dead("this node is closed".into()))?;
-        if let Some(index) = self.ports.find(route) {
+        if let Some(index) = self.ports.find(&route) {
             return Ok((rail, self.ports[index]));
         }
         let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];

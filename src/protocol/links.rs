@@ -23,8 +23,8 @@ pub(super) struct Links {
     /// The places of the links that may have something to send.
     awake: Vec<usize>,
     pub timing: Timing,
-    last_tick: Duration,
-    retry_at: Option<Duration>,
+    next_tick: Duration,
+    retry_at: Duration,
 }
 
 struct Entry {
@@ -41,8 +41,8 @@ impl Links {
             links: StickyMap::default(),
             awake: Vec::new(),
             timing,
-            last_tick: Duration::ZERO,
-            retry_at: None,
+            next_tick: timing.tick,
+            retry_at: Duration::MAX,
         }
     }
 
@@ -50,13 +50,13 @@ impl Links {
     pub fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
         (self.timing, self.roster) = (Timing::new(&roster), roster);
         self.links.swap_remove(&peer);
-        self.retry_at = None;
+        self.retry_at = Duration::MAX;
         self.awake = Vec::from_iter((0..self.links.len()).filter(|&i| self.links[i].is_awake));
     }
 
     /// Whether a message with this stamp is from that peer to us.
     pub fn is_from(&mut self, peer: Rank, stamp: u64) -> bool {
-        match self.links.find(peer) {
+        match self.links.find(&peer) {
             Some(index) => stamp == self.links[index].link.peers_stamp,
             None => self.roster.is_peer(peer) && stamp == self.roster.stamp(peer, self.roster.me),
         }
@@ -98,14 +98,6 @@ impl Links {
         self.links.iter().map(|(&peer, entry)| (peer, &entry.link))
     }
 
-    /// Fails if the peer is lost.
-    pub fn check(&mut self, peer: Rank) -> Result<()> {
-        match &self.open(peer).lost {
-            Some(cause) => Err(Error::PeerLost { peer, cause: cause.clone() }),
-            None => Ok(()),
-        }
-    }
-
     /// Fails if the peer is lost or closing, and so will take nothing new.
     #[inline]
     pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
@@ -127,12 +119,14 @@ impl Links {
     /// Sends heartbeats and finds silent peers, if a tick is due. Returns the time that it counts.
     #[inline]
     pub fn tick(&mut self, now: Duration, wire: &mut impl Wire) -> Option<Duration> {
-        (now >= self.last_tick + self.timing.tick).then(|| self.tick_all(now, wire))
+        (now >= self.next_tick).then(|| self.tick_all(now, wire))
     }
 
+    #[cold]
     fn tick_all(&mut self, now: Duration, wire: &mut impl Wire) -> Duration {
         // A long gap means that we were the ones not running, and could have heard nobody.
-        let (gap, timing) = (now - std::mem::replace(&mut self.last_tick, now), self.timing);
+        let timing = self.timing;
+        let gap = now + timing.tick - std::mem::replace(&mut self.next_tick, now + timing.tick);
         let elapsed = gap.min(2 * timing.tick);
         // But time lost in trying to connect counts against the peers that we cannot reach, or a
         // dead one would put off its own verdict.
@@ -150,7 +144,7 @@ impl Links {
 
     #[inline]
     pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
-        self.retry_at = None;
+        self.retry_at = Duration::MAX;
         while let Some(&index) = self.awake.last() {
             let Entry { link, is_awake } = &mut self.links[index];
             if !link.is_quiet() {
@@ -161,15 +155,14 @@ impl Links {
         }
     }
 
+    #[inline(never)]
     fn transmit_awake(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         let mut dead = Vec::new();
         self.awake.retain(|&index| {
             let (&peer, Entry { link, is_awake }) =
                 self.links.get_index_mut(index).expect("a link");
             let retry_at = link.transmit(now, flush, wire);
-            if let Some(at) = retry_at {
-                self.retry_at = Some(self.retry_at.map_or(at, |earlier| earlier.min(at)));
-            }
+            self.retry_at = self.retry_at.min(retry_at.unwrap_or(Duration::MAX));
             for path in &mut link.paths.tried {
                 if std::mem::take(&mut path.is_newly_failed) {
                     self.events.push_back(LinkEvent::PathFailed(path.route));
@@ -188,6 +181,6 @@ impl Links {
 
     /// When there is next something to do, if no message comes.
     pub fn deadline(&self) -> Duration {
-        (self.last_tick + self.timing.tick).min(self.retry_at.unwrap_or(Duration::MAX))
+        self.next_tick.min(self.retry_at)
     }
 }

@@ -16,6 +16,7 @@ mod frame;
 mod header;
 mod inbox;
 mod keyed;
+mod line;
 mod link;
 mod links;
 mod load;

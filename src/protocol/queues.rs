@@ -1,19 +1,17 @@
 //! Queues by key, in which finding one takes the same time however many there are.
 
-use std::{
-    collections::{BTreeMap, hash_map::Entry},
-    mem,
-};
+use std::{collections::BTreeMap, mem};
 
 use smol_str::SmolStr;
 
 use super::{
-    Map,
+    StickyMap,
     keyed::{OwnedKey, Scope},
+    line::Line,
 };
 
-/// Room for more keys than this is given back when none is left.
-const KEPT_KEYS: usize = 4096;
+/// Room for more keys or entries than this is given back when none is left.
+const KEPT: usize = 4096;
 
 /// One queue per key, each in order of its entries' tickets. An empty queue takes no room, and an
 /// entry that is put back with its old ticket regains its old place.
@@ -23,16 +21,16 @@ pub(super) struct Queues<T> {
     steps: BTreeMap<u64, Names<T>>,
     /// The only step that may be empty. It and `spare` keep steady traffic from allocating.
     last_emptied: Option<u64>,
-    spare: BTreeMap<u64, T>,
+    spare: Option<Box<Line<T>>>,
     len: usize,
 }
 
-type Names<T> = Map<SmolStr, Queue<T>>;
+type Names<T> = StickyMap<SmolStr, Queue<T>>;
 
 /// Most have one entry, which takes no allocation.
 struct Queue<T> {
     first: (u64, T),
-    later: BTreeMap<u64, T>,
+    later: Option<Box<Line<T>>>,
 }
 
 impl<T> Default for Queues<T> {
@@ -54,17 +52,15 @@ impl<T> Queues<T> {
     pub fn insert(&mut self, key: OwnedKey, ticket: u64, value: T) {
         let names = key.step.map_or(&mut self.plain, |step| self.steps.entry(step).or_default());
         let mut entry = (ticket, value);
-        match names.entry(key.name) {
-            Entry::Vacant(place) => {
-                place.insert(Queue { first: entry, later: mem::take(&mut self.spare) });
+        if let Some(index) = names.find(&key.name) {
+            let Queue { first, later } = &mut names[index];
+            if ticket < first.0 {
+                mem::swap(first, &mut entry);
             }
-            Entry::Occupied(queue) => {
-                let Queue { first, later } = queue.into_mut();
-                if ticket < first.0 {
-                    mem::swap(first, &mut entry);
-                }
-                later.insert(entry.0, entry.1);
-            }
+            let later = later.get_or_insert_with(|| self.spare.take().unwrap_or_default());
+            later.insert(entry.0, entry.1);
+        } else {
+            names.insert(key.name, Queue { first: entry, later: None });
         }
         self.len += 1;
     }
@@ -79,7 +75,8 @@ impl<T> Queues<T> {
     }
 
     fn queue(&mut self, key: &OwnedKey) -> Option<&mut Queue<T>> {
-        self.names(key)?.get_mut(&key.name)
+        let names = self.names(key)?;
+        names.find(&key.name).map(|index| &mut names[index])
     }
 
     pub fn first(&mut self, key: &OwnedKey) -> Option<&T> {
@@ -88,7 +85,11 @@ impl<T> Queues<T> {
 
     pub fn get_mut(&mut self, key: &OwnedKey, ticket: u64) -> Option<&mut T> {
         let Queue { first, later } = self.queue(key)?;
-        if first.0 == ticket { Some(&mut first.1) } else { later.get_mut(&ticket) }
+        if first.0 == ticket {
+            Some(&mut first.1)
+        } else {
+            later.as_mut()?.as_map().get_mut(&ticket)
+        }
     }
 
     pub fn remove(&mut self, key: &OwnedKey, ticket: u64) -> Option<T> {
@@ -96,7 +97,7 @@ impl<T> Queues<T> {
         if queue.first.0 == ticket {
             return self.pop(key).map(|(_, value)| value);
         }
-        queue.later.remove(&ticket).inspect(|_| self.len -= 1)
+        queue.later.as_mut()?.as_map().remove(&ticket).inspect(|_| self.len -= 1)
     }
 
     pub fn pop(&mut self, key: &OwnedKey) -> Option<(u64, T)> {
@@ -105,19 +106,19 @@ impl<T> Queues<T> {
 
     pub fn pop_if(&mut self, key: &OwnedKey, is_wanted: impl Fn(&T) -> bool) -> Option<(u64, T)> {
         let names = self.names(key)?;
-        let Entry::Occupied(mut entry) = names.entry(key.name.clone()) else { return None };
-        let queue = Some(entry.get_mut()).filter(|queue| is_wanted(&queue.first.1))?;
-        let first = match queue.later.pop_first() {
+        let index = names.find(&key.name).filter(|&index| is_wanted(&names[index].first.1))?;
+        let queue = &mut names[index];
+        let first = match queue.later.as_mut().and_then(|later| later.pop_first()) {
             Some(next) => mem::replace(&mut queue.first, next),
             None => {
-                let Queue { first, later } = entry.remove();
+                let (_, Queue { first, later }) = names.swap_remove_index(index)?;
                 if names.is_empty() {
-                    if names.capacity() > KEPT_KEYS {
+                    if names.capacity() > KEPT {
                         *names = Names::default();
                     }
                     key.step.inspect(|&step| self.note_emptied(step));
                 }
-                self.spare = later;
+                self.spare = later.filter(|later| later.capacity() <= KEPT).or(self.spare.take());
                 first
             }
         };
@@ -127,7 +128,7 @@ impl<T> Queues<T> {
 
     fn note_emptied(&mut self, step: u64) {
         if let Some(earlier) = self.last_emptied.replace(step).filter(|&earlier| earlier != step)
-            && self.steps.get(&earlier).is_some_and(Map::is_empty)
+            && self.steps.get(&earlier).is_some_and(|names| names.is_empty())
         {
             self.steps.remove(&earlier);
         }
@@ -138,14 +139,18 @@ impl<T> Queues<T> {
         let steps = self.steps.iter().map(|(&step, names)| (Some(step), names));
         steps.chain([(None, &self.plain)]).flat_map(|(step, names)| {
             names.iter().flat_map(move |(name, queue)| {
-                std::iter::repeat_n((name.as_str(), step), 1 + queue.later.len())
+                let later = queue.later.as_ref().map_or(0, |later| later.len());
+                std::iter::repeat_n((name.as_str(), step), 1 + later)
             })
         })
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        let queues = self.steps.values_mut().chain([&mut self.plain]).flat_map(Map::values_mut);
-        queues.flat_map(|queue| [&mut queue.first.1].into_iter().chain(queue.later.values_mut()))
+        let names = self.steps.values_mut().chain([&mut self.plain]);
+        names.flat_map(|names| names.values_mut()).flat_map(|Queue { first, later }| {
+            let later = later.iter_mut().flat_map(|later| later.as_map().values_mut());
+            [&mut first.1].into_iter().chain(later)
+        })
     }
 
     /// Takes out every entry in `scope`.
@@ -156,10 +161,11 @@ impl<T> Queues<T> {
         };
         let steps = self.steps.extract_if(steps, |_, _| true);
         let mut entries = Vec::new();
-        for (step, names) in steps.map(|(step, names)| (Some(step), names)).chain([(None, plain)]) {
-            for (name, Queue { first, later }) in names {
+        for (step, mut names) in steps.map(|(step, it)| (Some(step), it)).chain([(None, plain)]) {
+            for (name, Queue { first, mut later }) in names.drain(..) {
                 let entry =
                     |(ticket, value)| (OwnedKey { step, name: name.clone() }, ticket, value);
+                let later = std::iter::from_fn(|| later.as_mut()?.pop_first());
                 entries.extend([first].into_iter().chain(later).map(entry));
             }
         }

@@ -14,19 +14,19 @@ pub(crate) struct StickyMap<K, V> {
     latest: usize,
 }
 
-impl<K: Copy + Eq + Hash, V> StickyMap<K, V> {
+impl<K: Eq + Hash, V> StickyMap<K, V> {
     /// The index of `key`.
     #[inline]
-    pub fn find(&mut self, key: K) -> Option<usize> {
-        if self.map.get_index(self.latest).is_none_or(|(latest, _)| *latest != key) {
-            self.latest = self.map.get_index_of(&key)?;
+    pub fn find(&mut self, key: &K) -> Option<usize> {
+        if self.map.get_index(self.latest).is_none_or(|(latest, _)| latest != key) {
+            self.latest = self.map.get_index_of(key)?;
         }
         Some(self.latest)
     }
 
     #[inline]
     pub fn find_or_insert(&mut self, key: K, make: impl FnOnce() -> V) -> usize {
-        self.find(key).unwrap_or_else(|| self.add(key, make))
+        self.find(&key).unwrap_or_else(|| self.add(key, make))
     }
 
     #[cold]

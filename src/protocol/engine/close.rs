@@ -87,6 +87,7 @@ impl Engine {
         }
     }
 
+    #[cold]
     pub(super) fn say_goodbye(&mut self) {
         let has_waiting = || self.mailboxes.0.values().any(|(_, outbox)| outbox.has_waiting());
         if self.closing.phase == Phase::Serving
@@ -97,6 +98,7 @@ impl Engine {
         }
     }
 
+    #[cold]
     pub(super) fn finish_closing(&mut self, wire: &impl Wire) {
         let (closing, links) = (&mut self.closing, &self.cx.links);
         if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_settled()) {

@@ -227,21 +227,31 @@ impl Engine {
     }
 
     /// Does what is due by `now`, and puts all that it can on the wire.
+    #[inline]
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         if let Some(elapsed) = self.cx.links.tick(now, wire) {
-            self.cx.transfers.forsake_reads(elapsed, &mut self.cx.links);
-            self.cx.transfers.tick(now, &mut self.cx.links);
-            self.versions.sweep(&mut self.cx);
+            self.tick(now, elapsed);
         }
         loop {
             self.react();
             self.cx.transfers.advance(now, &mut self.cx.links, wire);
-            self.say_goodbye();
+            if self.cx.is_closing {
+                self.say_goodbye();
+            }
             self.cx.links.transmit(now, flush, wire);
             if self.cx.links.events.is_empty() {
                 break;
             }
         }
-        self.finish_closing(wire);
+        if self.cx.is_closing {
+            self.finish_closing(wire);
+        }
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Duration, elapsed: Duration) {
+        self.cx.transfers.forsake_reads(elapsed, &mut self.cx.links);
+        self.cx.transfers.tick(now, &mut self.cx.links);
+        self.versions.sweep(&mut self.cx);
     }
 }

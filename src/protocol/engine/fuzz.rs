@@ -286,8 +286,8 @@ mod tests {
             actors[1].engine.cx.links.open(0).push(frame, |stream| stream.extend(tail));
             settle(&mut actors, Duration::ZERO, 4);
         }
-        match actors[0].engine.cx.links.check(1).err()? {
-            Error::PeerLost { cause: Loss::Protocol(violation), .. } => Some(violation),
+        match actors[0].engine.cx.links.open(1).lost.clone()? {
+            Loss::Protocol(violation) => Some(violation),
             other => panic!("{other}"),
         }
     }

@@ -250,6 +250,7 @@ impl Transfers {
         }
     }
 
+    #[inline(never)]
     fn advance_lanes(&mut self, now: Duration, links: &mut Links, wire: &mut impl Wire) {
         for (route, len) in self.untimed.drain(..) {
             links.open(route.peer).paths.get(route).load.finish(len, now);

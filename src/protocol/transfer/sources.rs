@@ -68,7 +68,7 @@ impl Transfers {
         });
         for (range, sources) in Vec::from_iter(parts) {
             let is_usable =
-                |&source: &Rank| links.roster.is_peer(source) && links.check(source).is_ok();
+                |&source: &Rank| links.roster.is_peer(source) && links.open(source).lost.is_none();
             let Some(source) = sources.into_iter().find(is_usable) else {
                 return self.notify(id, Notice::Stranded { peer: last });
             };
