@@ -21,9 +21,6 @@ const HOP: usize = 64 << 10;
 /// Chunks are sized so that filling a pipeline takes about this fraction of the whole time.
 const FILL_SHARE: usize = 100;
 const MIN_CHUNK: usize = 64 << 10;
-/// With no link to keep full, asking for chunks costs more than filling does. They are this many
-/// times as long, which is a tenth faster over tcp.
-const ON_ONE_HOST: usize = 4;
 /// Two trees match a chain only if every link is shared evenly between two flows, which tcp does
 /// not do: on 16 hosts they reached 74% of the link. So they wait until a chain is too deep.
 const LONGEST_CHAIN: usize = 32;
@@ -168,8 +165,7 @@ pub(super) fn plan(roster: &Roster, group: &[Rank], root: Rank, bytes: usize) ->
         }
         parts.entry(rank).or_default().stripes = stripes;
     }
-    let scale = if hosts.len() == 1 { ON_ONE_HOST } else { 1 };
-    Plan { chunk: builder.chunk.saturating_mul(scale), parts }
+    Plan { chunk: builder.chunk, parts }
 }
 
 #[cfg(test)]
