@@ -28,6 +28,8 @@ const POLLS: u8 = 8;
 const EAGER_POLLS: u16 = 256;
 /// The most events taken in one look, so that a crowd of callers cannot hold up a poll.
 const EVENTS: usize = 64;
+/// A call is then made again. If its answer was lost in an outage, no timer of TCP's is running.
+const UNANSWERED: Duration = Duration::from_secs(5);
 
 /// Fields drop in order: the endpoints, then what is bound to them.
 #[doc(alias = "FI_EP_MSG")]
@@ -58,9 +60,16 @@ struct Connection {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Calling,
+    Calling { since: Instant },
     Answering,
     Up,
+}
+
+impl Connection {
+    /// How long this call of ours has waited for its answer.
+    fn waited(&self) -> Option<Duration> {
+        if let State::Calling { since } = self.state { Some(since.elapsed()) } else { None }
+    }
 }
 
 impl Connections {
@@ -115,10 +124,11 @@ impl Connections {
     /// The endpoint that posts to `peer`. If there is none it calls the peer, and is busy.
     #[inline]
     pub fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {
-        let connections = &self.peers[peer.0 as usize];
+        let connections = &mut self.peers[peer.0 as usize];
         if let Some(connection) = connections.iter().rfind(|it| it.state == State::Up) {
             return Ok(connection.endpoint.as_ptr());
         }
+        connections.retain(|it| it.waited() < Some(UNANSWERED));
         if connections.is_empty() {
             self.connect(peer, None)?;
         }
@@ -143,7 +153,7 @@ impl Connections {
                 let greeting = [&address[..], &self.address[..]].concat();
                 let (to, start) = (address.as_raw(), greeting.as_ptr().cast());
                 call!("fi_connect", endpoint.as_ptr(), cm.connect(to, start, greeting.len()))?;
-                Connection { endpoint, state: State::Calling }
+                Connection { endpoint, state: State::Calling { since: Instant::now() } }
             }
         };
         connections.push(connection);
@@ -191,7 +201,7 @@ impl Connections {
         let peer = caller.and_then(|caller| self.add_peer(caller).ok()).filter(|peer| {
             // When both ends call at once, the call from the lower address stands.
             caller <= Some(self.address)
-                || self.peers[peer.0 as usize].iter().all(|it| it.state != State::Calling)
+                || self.peers[peer.0 as usize].iter().all(|it| it.waited().is_none())
         });
         match peer.map(|peer| self.connect(peer, Some(request))) {
             Some(Ok(())) => return,

@@ -1,6 +1,6 @@
 //! Two endpoints talk over the real tcp provider, on 127.0.0.1.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, process::Command};
@@ -141,6 +141,34 @@ fn a_caller_without_the_secret_gets_no_connection() {
     // SAFETY: as above.
     pair.post(|near, peer| unsafe { near.endpoint.inject(peer, b"hello") });
     pair.poll_until(|pair| (pair.far.endpoint.receives_at_risk() == 1).then_some(()));
+}
+
+#[test]
+fn an_unanswered_call_is_made_again_and_a_peer_that_thaws_gets_the_message() {
+    const PORT: std::ops::Range<usize> = 2..4;
+    let mut pair = Pair::new(Access::REMOTE_READ);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut address = pair.far.endpoint.address().to_vec();
+    address[PORT].copy_from_slice(&listener.local_addr().unwrap().port().to_be_bytes());
+    let silent = pair.near.endpoint.add_peer(&address).unwrap();
+    let (start, mut calls) = (Instant::now(), Vec::new());
+    // The far side is not polled meanwhile, so it too is called twice.
+    while calls.len() < 2 {
+        assert!(start.elapsed() < PATIENCE, "no second call");
+        for peer in [pair.peer, silent] {
+            // SAFETY: the peer is this endpoint's.
+            assert!(unsafe { pair.near.endpoint.inject(peer, b"hello") }.unwrap_err().is_busy());
+        }
+        pair.near.endpoint.poll(&mut pair.near.done).unwrap();
+        calls.extend(listener.accept());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    // SAFETY: the range is left alone until it completes.
+    unsafe { pair.far.endpoint.receive(pair.far.region.local(0..10), 1) }.unwrap();
+    // SAFETY: the peer is this endpoint's.
+    pair.post(|near, peer| unsafe { near.endpoint.inject(peer, b"hello") });
+    assert_eq!(pair.poll_until(|pair| pair.far.done.pop()).result, Ok(5));
 }
 
 #[test]

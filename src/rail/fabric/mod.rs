@@ -43,7 +43,7 @@ const RECEIVE_BYTES: usize = 1 << 20;
 const SPARE_RECEIVES: usize = 1024;
 /// This many rounds of a poll take all that as many links can have in flight as there are receives.
 const ROUNDS: usize = 64;
-/// Sends and reads pending at once, which is what verbs allows by default.
+/// Sends, reads and spare receives pending at once, which is what verbs allows by default.
 const TRANSMITS: usize = 2048;
 /// Long enough to hide the cost of a read, and short enough for rails to share a tensor evenly.
 /// Soft-RoCE stalls in retries on reads of 8 MiB.
@@ -257,7 +257,7 @@ impl Rail for FabricRail {
         mem::take(&mut self.blocked)
     }
 
-    /// The provider keeps the address: only over verbs is it known to be safe to remove one.
+    /// The endpoint keeps the address: only over verbs is it known to be safe to remove one.
     fn abandon(&mut self, port: Port) {
         self.gathered.remove(&port);
         self.route(port).abandon();

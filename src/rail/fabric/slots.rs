@@ -7,7 +7,7 @@ use ofi::{Access, Domain, Local};
 use super::locked::Locked;
 use crate::memory::{Buffer, Pool};
 
-/// Slots are registered this many at a time: the receives, and as many sends, take one slab.
+/// Slots are registered this many at a time: the first receives, and as many sends, take one slab.
 const SLAB: usize = 128;
 /// Or as many as fit in this.
 const SLAB_BYTES: usize = 2 << 20;
