@@ -40,6 +40,11 @@ impl Load {
         Some((self.bytes + len) as f64 * self.busy.as_secs_f64() / self.done as f64)
     }
 
+    /// In bytes a second, once so much has come that a short burst cannot flatter it.
+    pub fn sustained_speed(&self) -> Option<f64> {
+        (self.done >= MEMORY / 2).then(|| self.done as f64 / self.busy.as_secs_f64())
+    }
+
     fn is_rested(&self, now: Duration) -> bool {
         self.reads == 0 && now > self.timed_until + AMNESTY
     }

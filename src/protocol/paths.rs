@@ -11,6 +11,8 @@ use crate::{Health, Provider, Rank};
 /// Once the peer has been reached, a pair that has not answered for this long is given up, unless
 /// neither of its rails has another use.
 const HOPELESS: Duration = Duration::from_secs(3);
+/// From this many bytes a second, tcp's system calls take more of a read's time than the link does.
+const FAST_TCP: f64 = 500e6;
 
 pub(super) struct Paths {
     pub tried: Vec<Path>,
@@ -22,6 +24,7 @@ pub(super) struct Paths {
     carrier: Option<usize>,
     /// The one by which the last message came.
     latest: usize,
+    is_tcp: bool,
 }
 
 /// Some of our rails and some of the peer's, a bit for each.
@@ -61,9 +64,15 @@ impl Paths {
             max_message: sizes.min().unwrap_or(usize::MAX),
             carrier: None,
             latest: 0,
+            is_tcp: rails(peer).all(|(_, card)| card.provider == Provider::Tcp),
         };
         paths.try_more(Partnered::default());
         paths
+    }
+
+    /// Whether our core limits the speed, so that fewer reads would raise it.
+    pub fn are_cpu_bound(&self) -> bool {
+        self.is_tcp && self.up().any(|path| path.load.sustained_speed() >= Some(FAST_TCP))
     }
 
     /// The rails that have a partner. With no path up, one that has been down for `verdict` does
@@ -186,8 +195,12 @@ mod tests {
     use crate::protocol::Member;
 
     fn paths(ours: &[&str], theirs: &[&str]) -> Paths {
+        paths_over(Provider::Tcp, ours, theirs)
+    }
+
+    fn paths_over(provider: Provider, ours: &[&str], theirs: &[&str]) -> Paths {
         let card = |ip: &&str| RailCard {
-            provider: Provider::Tcp,
+            provider,
             address: Vec::new(),
             ip: ip.parse().ok(),
             label: String::new(),
@@ -213,6 +226,22 @@ mod tests {
         let crossed = paths(&["10.0.1.1", "10.0.2.1"], &["10.0.2.2", "10.0.1.2"]);
         assert_eq!(tried(&crossed), [(0, 1), (1, 0)]);
         assert_eq!(tried(&paths(&[""; 3], &[""; 3])), [(0, 0), (1, 1), (2, 2)]);
+    }
+
+    #[test]
+    fn only_tcp_that_has_stayed_fast_is_cpu_bound() {
+        let after = |provider, mib: usize, millis| {
+            let mut paths = paths_over(provider, &[""], &[""]);
+            let path = paths.heard(Route { peer: 1, ours: 0, theirs: 0 }).unwrap();
+            path.hear(1);
+            path.load.start(mib << 20, Duration::ZERO);
+            path.load.finish(mib << 20, Duration::from_millis(millis));
+            paths.are_cpu_bound()
+        };
+        assert!(after(Provider::Tcp, 16, 16));
+        assert!(!after(Provider::Tcp, 16, 160), "a slow link");
+        assert!(!after(Provider::Tcp, 1, 1), "a burst");
+        assert!(!after(Provider::Verbs, 16, 16));
     }
 
     #[test]

@@ -13,6 +13,7 @@ use crate::{
     protocol::{
         Roster,
         frame::{Part, Stripe},
+        transfer::MIN_CHUNK,
     },
 };
 
@@ -20,7 +21,6 @@ use crate::{
 const HOP: usize = 64 << 10;
 /// Chunks are sized so that filling a pipeline takes about this fraction of the whole time.
 const FILL_SHARE: usize = 100;
-const MIN_CHUNK: usize = 64 << 10;
 /// Two trees match a chain only if every link is shared evenly between two flows, which tcp does
 /// not do: on 16 hosts they reached 74% of the link. So they wait until a chain is too deep.
 const LONGEST_CHAIN: usize = 32;
@@ -59,7 +59,7 @@ impl Shape {
     fn chunk(self, receivers: usize, bytes: usize) -> usize {
         match self.relays(receivers) {
             0 => usize::MAX,
-            relays => (bytes / (FILL_SHARE * relays)).max(MIN_CHUNK),
+            relays => bytes / (FILL_SHARE * relays),
         }
     }
 
@@ -69,7 +69,7 @@ impl Shape {
             Self::Tree(fan_out) => (fan_out.min(receivers), fan_out),
             Self::TwoTrees => (1, 2),
         };
-        let chunk = self.chunk(receivers, bytes).min(bytes);
+        let chunk = self.chunk(receivers, bytes).max(MIN_CHUNK).min(bytes);
         let hop = chunk.saturating_mul(fan_out).saturating_add(HOP);
         bytes.saturating_mul(copies).saturating_add(hop.saturating_mul(self.relays(receivers)))
     }

@@ -67,7 +67,7 @@ impl Receiver {
         let lengths = Vec::from_iter(manifest.iter().map(|(_, info)| info.byte_len()));
         Repeat::are_possible(repeats, &lengths).then_some(()).ok_or("a bad plan")?;
         let repeated: usize = repeats.iter().map(|repeat| lengths[repeat.place]).sum();
-        check_plan(chunk, &stripes, manifest.byte_len() - repeated)?;
+        check_plan(&stripes, manifest.byte_len() - repeated)?;
         // With a link, one that comes late hears that we have left, and need not wait to find out.
         for rank in dependants {
             cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
@@ -124,11 +124,11 @@ impl Receiver {
 }
 
 /// Checks that the stripes tile the bytes.
-fn check_plan(chunk: usize, stripes: &[Stripe], bytes: usize) -> Result<(), Violation> {
+fn check_plan(stripes: &[Stripe], bytes: usize) -> Result<(), Violation> {
     let covered = stripes.iter().try_fold(0, |end, Stripe { range, .. }| {
         (range.start == end && !range.is_empty()).then_some(range.end)
     });
-    (chunk > 0 && covered == Some(bytes)).then_some(()).ok_or("a bad plan")
+    (covered == Some(bytes)).then_some(()).ok_or("a bad plan")
 }
 
 /// Takes the caller's tensors in the manifest's order, or leaves them all if any does not fit.

@@ -36,6 +36,7 @@ use crate::{
     tensor::Payload,
 };
 use fetch::Source;
+pub(super) use reads::MIN_CHUNK;
 use reads::{Grant, Read};
 pub(super) use serve::Pull;
 use serve::Reader;
@@ -58,7 +59,7 @@ pub(super) enum Notice {
 struct Transfer {
     payload: Payload,
     have: RangeSet<usize>,
-    /// The longest read. A relay can pass on nothing smaller.
+    /// How long a read should be. A relay can pass on nothing shorter than it reads.
     chunk: usize,
     sources: BTreeMap<Rank, Source>,
     /// Whom to ask for what, if a source fails.
