@@ -199,9 +199,9 @@ impl Connections {
     fn answer(&mut self, request: Info<'_>, greeting: &[u8]) {
         let caller = greeting.strip_prefix(&self.address[..]).and_then(Address::new);
         let peer = caller.and_then(|caller| self.add_peer(caller).ok()).filter(|peer| {
-            // When both ends call at once, the call from the lower address stands.
-            caller <= Some(self.address)
-                || self.peers[peer.0 as usize].iter().all(|it| it.waited().is_none())
+            // When both ends call at once, the call from the lower address stands while it is fresh.
+            let is_calling = |it: &Connection| it.waited().is_some_and(|time| time < UNANSWERED);
+            caller <= Some(self.address) || !self.peers[peer.0 as usize].iter().any(is_calling)
         });
         match peer.map(|peer| self.connect(peer, Some(request))) {
             Some(Ok(())) => return,

@@ -164,6 +164,7 @@ fn an_unanswered_call_is_made_again_and_a_peer_that_thaws_gets_the_message() {
         calls.extend(listener.accept());
         std::thread::sleep(Duration::from_millis(1));
     }
+    assert!(start.elapsed() >= Duration::from_secs(5), "the first call was given up early");
     // SAFETY: the range is left alone until it completes.
     unsafe { pair.far.endpoint.receive(pair.far.region.local(0..10), 1) }.unwrap();
     // SAFETY: the peer is this endpoint's.
