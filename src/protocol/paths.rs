@@ -11,8 +11,13 @@ use crate::{Health, Provider, Rank};
 /// Once the peer has been reached, a pair that has not answered for this long is given up, unless
 /// neither of its rails has another use.
 const HOPELESS: Duration = Duration::from_secs(3);
-/// From this many bytes a second, tcp's system calls take more of a read's time than the link does.
+/// No chunk is shorter than this, however long its pipeline.
+pub(super) const MIN_CHUNK: usize = 64 << 10;
+/// From this many bytes a second, the system calls of each tcp read take a good part of a core.
 const FAST_TCP: f64 = 500e6;
+/// Chunks are then this many times as long. It is as many as a rail gathers into one operation, so
+/// one that grows too long to be gathered makes no more operations than before.
+const STRETCH: usize = 4;
 
 pub(super) struct Paths {
     pub tried: Vec<Path>,
@@ -70,9 +75,11 @@ impl Paths {
         paths
     }
 
-    /// Whether our core limits the speed, so that fewer reads would raise it.
-    pub fn are_cpu_bound(&self) -> bool {
-        self.is_tcp && self.up().any(|path| path.load.sustained_speed() >= Some(FAST_TCP))
+    /// How much to read at once, of a transfer that was planned in chunks of `planned` bytes.
+    pub fn chunk(&self, planned: usize) -> usize {
+        let is_fast = |path: &Path| path.load.sustained_speed() >= Some(FAST_TCP);
+        let stretch = if self.is_tcp && self.up().any(is_fast) { STRETCH } else { 1 };
+        planned.saturating_mul(stretch).max(MIN_CHUNK)
     }
 
     /// The rails that have a partner. With no path up, one that has been down for `verdict` does
@@ -229,19 +236,20 @@ mod tests {
     }
 
     #[test]
-    fn only_tcp_that_has_stayed_fast_is_cpu_bound() {
+    fn only_tcp_that_has_stayed_fast_reads_longer_chunks() {
         let after = |provider, mib: usize, millis| {
             let mut paths = paths_over(provider, &[""], &[""]);
             let path = paths.heard(Route { peer: 1, ours: 0, theirs: 0 }).unwrap();
             path.hear(1);
             path.load.start(mib << 20, Duration::ZERO);
             path.load.finish(mib << 20, Duration::from_millis(millis));
-            paths.are_cpu_bound()
+            [0, 100_000, usize::MAX].map(|planned| paths.chunk(planned))
         };
-        assert!(after(Provider::Tcp, 16, 16));
-        assert!(!after(Provider::Tcp, 16, 160), "a slow link");
-        assert!(!after(Provider::Tcp, 1, 1), "a burst");
-        assert!(!after(Provider::Verbs, 16, 16));
+        let as_planned = [MIN_CHUNK, 100_000, usize::MAX];
+        assert_eq!(after(Provider::Tcp, 16, 16), [MIN_CHUNK, 400_000, usize::MAX]);
+        assert_eq!(after(Provider::Tcp, 16, 160), as_planned, "a slow link");
+        assert_eq!(after(Provider::Tcp, 1, 1), as_planned, "a burst");
+        assert_eq!(after(Provider::Verbs, 16, 16), as_planned);
     }
 
     #[test]

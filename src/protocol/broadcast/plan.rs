@@ -13,7 +13,7 @@ use crate::{
     protocol::{
         Roster,
         frame::{Part, Stripe},
-        transfer::MIN_CHUNK,
+        paths::MIN_CHUNK,
     },
 };
 

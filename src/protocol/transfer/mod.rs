@@ -36,7 +36,6 @@ use crate::{
     tensor::Payload,
 };
 use fetch::Source;
-pub(super) use reads::MIN_CHUNK;
 use reads::{Grant, Read};
 pub(super) use serve::Pull;
 use serve::Reader;

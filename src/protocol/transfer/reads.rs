@@ -19,11 +19,6 @@ use crate::{
     tensor::Payload,
 };
 
-/// No transfer is cut finer than this, however long its pipeline.
-pub(in crate::protocol) const MIN_CHUNK: usize = 64 << 10;
-/// Where the CPU is the limit, chunks this many times as long save more than a pipeline loses by
-/// filling later.
-const STRETCH: usize = 3;
 /// Striping cuts no finer than this: below it, a read costs more than a second path saves.
 const MIN_STRIPE: usize = 128 << 10;
 /// Small enough to be still in the cache when it is copied out.
@@ -78,8 +73,7 @@ impl Transfers {
                 continue;
             };
             let link = links.open(peer);
-            let stretch = if link.paths.are_cpu_bound() { STRETCH } else { 1 };
-            let chunk = chunk.saturating_mul(stretch).max(MIN_CHUNK);
+            let chunk = link.paths.chunk(chunk);
             let longest = if grant.must_bounce { chunk.min(BOUNCE) } else { chunk };
             let (route, remote, len) = match grant.choose(link, longest, now) {
                 Choice::Read(route, remote, len) => (route, remote, len),
