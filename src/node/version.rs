@@ -88,16 +88,16 @@ impl Version {
     ///
     /// Dropping the operation fails those readers, as dropping the version does.
     pub fn withdraw(mut self) -> Operation<Result<TensorSet>> {
-        let (id, tensors) = self.lease.take().expect("the value has not ended").end();
-        let started = self.node.driver().tell(|engine| engine.withdraw(id, tensors));
+        let lease = self.lease.take().expect("the value has not ended");
+        let started = self.node.driver().tell(|engine| engine.withdraw(lease));
         Operation::new(&self.node, started, |outcome, node| Ok(operation::set(outcome, node)?))
     }
 }
 
 impl Drop for Version {
     fn drop(&mut self) {
-        if let Some((id, _)) = self.lease.take().map(Lease::end) {
-            _ = self.node.driver().tell(|engine| engine.release_version(id));
+        if let Some(lease) = self.lease.take() {
+            _ = self.node.driver().tell(|engine| engine.release_version(lease));
         }
     }
 }

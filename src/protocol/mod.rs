@@ -46,7 +46,7 @@ pub(crate) use broadcast::Members;
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
-pub(crate) use frame::{VERSION, VersionId};
+pub(crate) use frame::VERSION;
 pub(crate) use keyed::OwnedKey;
 pub(crate) use link::Flush;
 pub(crate) use ops::{Goods, OpId, Outcome};

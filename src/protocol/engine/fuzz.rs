@@ -204,10 +204,7 @@ impl Actor {
             }
             9 => engine.end_step(0, ""),
             10 => handles.pop().into_iter().for_each(|handle| drop(engine.give_up(handle))),
-            11 => {
-                let ended = leases.pop().map(Lease::end);
-                handles.extend(ended.map(|(id, tensors)| engine.withdraw(id, tensors)));
-            }
+            11 => handles.extend(leases.pop().map(|lease| engine.withdraw(lease))),
             12 if is_given => handles.push(engine.close()),
             _ => handles.retain(|&handle| engine.collect(handle).is_none()),
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Engine, Handle};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
-    protocol::{Access, Lease, Notification, OpId, VersionId},
+    protocol::{Access, Lease, Notification, OpId},
     tensor::Window,
 };
 
@@ -96,16 +96,18 @@ impl Engine {
         Ok(op.into())
     }
 
-    /// The caller has dropped its lease, and gets `tensors` back when the version's readers end.
-    pub fn withdraw(&mut self, id: VersionId, tensors: TensorSet) -> Handle {
+    /// Ends the lease. The caller gets its tensors back when the version's readers end.
+    pub fn withdraw(&mut self, lease: Lease) -> Handle {
+        let (id, tensors) = lease.end();
         let op = self.cx.ops.start();
         self.cx.ops.set_aside(op, Some(tensors).into());
         self.versions.withdraw(id, op, &mut self.cx);
         op.into()
     }
 
-    /// The caller has dropped its lease.
-    pub fn release_version(&mut self, id: VersionId) {
+    /// Ends the lease, and waits for no reader.
+    pub fn release_version(&mut self, lease: Lease) {
+        let (id, _) = lease.end();
         self.versions.settle(id, &mut self.cx);
     }
 }

@@ -64,8 +64,9 @@ pub(super) struct Versions {
 }
 
 impl Lease {
-    /// Gives up the hold.
-    pub fn end(self) -> (VersionId, TensorSet) {
+    /// Gives up the hold. Only the engine may: were there a moment between this and a withdrawal,
+    /// the version would be taken for dropped, and its readers failed.
+    pub(super) fn end(self) -> (VersionId, TensorSet) {
         (self.id, self.tensors)
     }
 }

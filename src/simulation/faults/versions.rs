@@ -42,12 +42,11 @@ impl World {
         let Some(index) = self.die.choice(0..process.leases.len().saturating_sub(kept)) else {
             return;
         };
-        let (id, tensors) = process.leases.remove(index).end();
+        let lease = process.leases.remove(index);
         if self.die.bool() {
-            drop(tensors);
-            process.engine.release_version(id);
+            process.engine.release_version(lease);
         } else {
-            let handle = process.engine.withdraw(id, tensors);
+            let handle = process.engine.withdraw(lease);
             process.wait_for(handle, Task::Withdraw, None);
         }
     }

@@ -310,8 +310,7 @@ impl World {
             self.give_up(process);
         }
         for lease in std::mem::take(&mut process.leases) {
-            let id = lease.end().0;
-            process.engine.release_version(id);
+            process.engine.release_version(lease);
         }
     }
 
