@@ -137,6 +137,7 @@ impl Driver {
         Ok(driver)
     }
 
+    #[inline]
     fn lock(&self) -> Locked<'_> {
         let mut core = self.core.lock();
         if matches!(core.background, Background::Asleep) {
@@ -184,6 +185,7 @@ impl Driver {
     }
 
     /// Unlocks, and wakes those who wait for what has finished. Says whether there were any.
+    #[inline]
     fn unlock(&self, mut core: Locked<'_>) -> bool {
         // The background thread chose what to sleep on, and how long, before this change.
         if matches!(core.background, Background::Asleep) {
@@ -200,6 +202,7 @@ impl Driver {
         }
     }
 
+    #[cold]
     fn ring(&self, core: &mut Core) {
         core.background = Background::Awake;
         // If the socket is full, it has been rung already.
@@ -222,12 +225,18 @@ impl Driver {
 }
 
 /// Wakers run foreign code, so they are called without the lock.
-fn wake_finished(mut guard: Locked<'_>) -> bool {
-    let core = &mut *guard;
+#[inline]
+fn wake_finished(mut core: Locked<'_>) -> bool {
     if core.wakers.is_empty() {
         drop(core.engine.drain_finished());
         return false;
     }
+    wake_parked(core)
+}
+
+#[inline(never)]
+fn wake_parked(mut guard: Locked<'_>) -> bool {
+    let core = &mut *guard;
     let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
     let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();
     drop(guard);
@@ -235,14 +244,20 @@ fn wake_finished(mut guard: Locked<'_>) -> bool {
 }
 
 impl Core {
+    #[inline]
     fn flush(&mut self, flush: Flush) {
         // Reads are timed, to find how fast each path is.
         let now = if self.engine.has_transfers() { self.clock.read() } else { self.clock.now() };
         self.engine.flush(now, flush, &mut self.rails);
         if self.engine.is_closed() {
-            self.rails.close();
-            self.membership = None;
+            self.close();
         }
+    }
+
+    #[cold]
+    fn close(&mut self) {
+        self.rails.close();
+        self.membership = None;
     }
 
     /// Takes in what the rails have, and says whether they had anything.
@@ -255,6 +270,7 @@ impl Core {
     }
 
     /// Sends all that there is to send.
+    #[inline]
     fn end_burst(&mut self) {
         self.flush(Flush::Everything);
         self.is_in_burst = false;

@@ -33,9 +33,14 @@ impl Drop for Deferral {
     #[inline]
     fn drop(&mut self) {
         if let Some(1..) = KEPT.take() {
-            drop(OWNERS.try_with(RefCell::take));
+            drop_owners();
         }
     }
+}
+
+#[cold]
+fn drop_owners() {
+    drop(OWNERS.try_with(RefCell::take));
 }
 
 /// Keeps `owner` alive until the current deferral ends, if there is one.

@@ -113,7 +113,8 @@ impl Node {
     /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
     pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
         let Key(key) = key.into();
-        let started = self.driver().try_call(|engine, rails| engine.send(peer, key, tensor, rails));
+        let started =
+            self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails));
         Operation::new(self, started, operation::nothing)
     }
 
@@ -201,7 +202,7 @@ impl Node {
         into: &mut Option<Tensor>,
     ) -> Result<Handle> {
         let id = id.map(|id| self.counter(id)).transpose()?;
-        self.driver().try_call(|engine, _| engine.recv((peer, key), id, into))
+        self.driver().try_call(|engine, _| engine.recv((peer, &key), id, into))
     }
 
     fn start_recv_into(

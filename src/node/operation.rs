@@ -113,22 +113,25 @@ impl<T> Future for Operation<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        let Outcome { mut result, goods } = std::task::ready!(self.poll_outcome(cx));
-        // A tensor that came elsewhere than to its receive's own is copied here, off the lock.
-        let goods = match (goods, self.spare.take()) {
-            (Goods::Pair(came, _), Some(mut into)) | (Goods::Pair(came, mut into), None) => {
-                result = into.copy_from(&came);
-                Goods::Tensor(into)
-            }
-            (Goods::Tensor(came), Some(mut into)) => {
-                result = result.and_then(|()| into.copy_from(&came));
-                Goods::Tensor(into)
-            }
-            (_, Some(unused)) => Goods::Tensor(unused),
-            (goods, None) => goods,
-        };
-        let outcome = Outcome { result, goods };
+        let mut outcome = std::task::ready!(self.poll_outcome(cx));
+        if self.spare.is_some() || matches!(outcome.goods, Goods::Pair(..)) {
+            outcome = move_into_place(outcome, self.spare.take());
+        }
         Poll::Ready((self.conclude)(outcome, &self.node))
+    }
+}
+
+/// A tensor that came elsewhere than to its receive's own is copied here, off the lock.
+#[cold]
+fn move_into_place(outcome: Outcome, spare: Option<Tensor>) -> Outcome {
+    let (result, goods) = outcome.unpack();
+    match (goods, spare) {
+        (Goods::Pair(came, _) | Goods::Tensor(came), Some(mut into))
+        | (Goods::Pair(came, mut into), None) => {
+            Outcome::new(result.and_then(|()| into.copy_from(&came)), Some(into))
+        }
+        (_, Some(unused)) => Outcome::new(result, Some(unused)),
+        (goods, None) => Outcome::new(result, goods),
     }
 }
 
@@ -147,7 +150,7 @@ impl<T> fmt::Debug for Operation<T> {
 }
 
 pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
-    outcome.result
+    outcome.unpack().0
 }
 
 pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
@@ -156,12 +159,14 @@ pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
 }
 
 pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
-    let tensor = if let Goods::Tensor(tensor) = outcome.goods { Some(tensor) } else { None };
-    hand_back(outcome.result, tensor)
+    match outcome.unpack() {
+        (result, Goods::Tensor(tensor)) => hand_back(result, Some(tensor)),
+        (result, _) => hand_back(result, None),
+    }
 }
 
 pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<TensorSet>> {
-    let (mut result, goods) = (outcome.result, outcome.goods);
+    let (mut result, goods) = outcome.unpack();
     let set = match goods {
         Goods::None | Goods::Tensor(_) | Goods::Pair(..) | Goods::Version(_) => None,
         Goods::Set(set) => Some(*set),

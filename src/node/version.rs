@@ -61,7 +61,8 @@ impl Node {
     }
 }
 
-fn verified(Outcome { result, goods }: Outcome, node: &Node) -> Result<Version> {
+fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
+    let (result, goods) = outcome.unpack();
     result?;
     let Goods::Version(lease) = goods else { unreachable!("a fetch ends with a version") };
     let is_intact = digest(&lease.tensors) == lease.digest;

@@ -1,7 +1,7 @@
 //! What peers say to each other.
 //!
-//! A link carries a stream of frames. Each is a little-endian `u32` length, then a [`Frame`] in
-//! postcard's encoding, then a tail of raw bytes that only some kinds have.
+//! A small tensor is a [`Parcel`](super::parcel::Parcel). Anything else is a [`Frame`] in postcard's
+//! encoding, then a tail of raw bytes that only some kinds have.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -20,11 +20,6 @@ pub(super) type Violation = &'static str;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Frame {
-    /// A small tensor. The tail is its bytes.
-    Tensor {
-        key: OwnedKey,
-        info: TensorInfo,
-    },
     /// A large tensor, which stays with its sender until the receiver is `Done` with it.
     Offer {
         key: OwnedKey,
@@ -214,108 +209,24 @@ pub(super) enum Verdict {
     Failed(String),
 }
 
-const PREFIX: usize = size_of::<u32>();
-
 impl Frame {
     /// The key or name, which its receiver may come to keep.
     fn name(&self) -> &str {
         match self {
-            Self::Tensor { key, .. } | Self::Offer { key, .. } | Self::Request { key, .. } => {
-                &key.name
-            }
+            Self::Offer { key, .. } | Self::Request { key, .. } => &key.name,
             Self::Publishes { name } | Self::Fetch { name, .. } => name,
             _ => "",
         }
     }
 
-    /// Appends this frame to `stream`, with whatever `tail` appends as its tail.
-    pub fn encode(&self, stream: &mut Vec<u8>, tail: impl FnOnce(&mut Vec<u8>)) {
-        let start = stream.len();
-        stream.extend([0; PREFIX]);
+    pub fn encode(&self, stream: &mut Vec<u8>) {
         *stream = postcard::to_extend(self, std::mem::take(stream)).expect("a vector can grow");
-        tail(stream);
-        let len = (stream.len() - start - PREFIX) as u32;
-        stream[start..start + PREFIX].copy_from_slice(&len.to_le_bytes());
-    }
-}
-
-/// Finds the frames in a stream that comes in pieces. Only a frame that spans pieces is copied.
-#[derive(Default)]
-pub(super) struct Decoder {
-    partial: Vec<u8>,
-}
-
-impl Decoder {
-    pub fn feed(
-        &mut self,
-        mut piece: &[u8],
-        mut handle: impl FnMut(Frame, &[u8]) -> Result<(), Violation>,
-    ) -> Result<(), Violation> {
-        let mut decode = |whole: &[u8]| {
-            let decoded = postcard::take_from_bytes(&whole[PREFIX..]);
-            let (frame, tail): (Frame, _) = decoded.map_err(|_| "a frame is malformed")?;
-            if frame.name().len() > limits::TEXT {
-                return Err("a name is too long");
-            }
-            handle(frame, tail)
-        };
-        while !piece.is_empty() {
-            if self.partial.is_empty()
-                && let Some(whole) = piece.split_off(..needed(piece)?)
-            {
-                decode(whole)?;
-                continue;
-            }
-            let (more, rest) =
-                piece.split_at(piece.len().min(needed(&self.partial)? - self.partial.len()));
-            self.partial.extend_from_slice(more);
-            piece = rest;
-            if self.partial.len() == needed(&self.partial)? {
-                decode(&self.partial)?;
-                self.partial.clear();
-                self.partial.shrink_to(4 * limits::SMALL_TENSOR);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// How many bytes the frame that begins with `start` is known to have.
-fn needed(start: &[u8]) -> Result<usize, Violation> {
-    match start.first_chunk().map_or(0, |prefix| u32::from_le_bytes(*prefix) as usize) {
-        len @ ..=limits::FRAME => Ok(PREFIX + len),
-        _ => Err("a frame is too long"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn frames_survive_any_cut_of_the_stream() {
-        let mut stream = Vec::new();
-        for len in 0..40 {
-            Frame::Credit(len).encode(&mut stream, |tail| tail.extend(vec![len as u8; len]));
-        }
-        for cut in 1..=stream.len() {
-            let (mut decoder, mut seen) = (Decoder::default(), 0);
-            for piece in stream.chunks(cut) {
-                let fed = decoder.feed(piece, |frame, tail| {
-                    assert!(matches!(frame, Frame::Credit(len) if len == seen));
-                    assert_eq!(tail, vec![seen as u8; seen]);
-                    seen += 1;
-                    Ok(())
-                });
-                assert_eq!(fed, Ok(()));
-            }
-            assert_eq!(seen, 40);
-        }
     }
 
-    #[test]
-    fn a_length_past_the_limit_is_refused_before_it_is_allocated() {
-        let fed = Decoder::default().feed(&[0xff; 4], |_, _| Ok(()));
-        assert_eq!(fed, Err("a frame is too long"));
+    /// Returns the tail too.
+    pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8]), Violation> {
+        let decoded = postcard::take_from_bytes::<Self>(bytes);
+        let (frame, tail) = decoded.map_err(|_| "a frame is malformed")?;
+        (frame.name().len() <= limits::TEXT).then_some((frame, tail)).ok_or("a name is too long")
     }
 }

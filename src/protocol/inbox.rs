@@ -7,8 +7,9 @@
 use super::{
     Common, Goods, Map, OpId, Outcome,
     frame::{Descriptor, Frame, TransferId, Violation},
-    keyed::{OwnedKey, Scope},
-    outbox::{cost, is_small},
+    keyed::{KeyRef, OwnedKey, Scope},
+    outbox::cost,
+    parcel::{Parcel, is_small},
     queues::Queues,
 };
 use crate::{
@@ -68,22 +69,65 @@ struct Waiter {
     request: Option<u64>,
 }
 
-#[derive(Clone)]
-pub(super) struct Claim {
+/// Where a receive is, until it is collected.
+pub(super) struct Place {
     key: OwnedKey,
+    /// Its own while it waits, and then that of the tensor that it claims.
     ticket: u64,
-    info: TensorInfo,
+    stage: Stage,
 }
 
-pub(super) enum Place {
-    Waiting(OwnedKey, u64),
-    Arriving(u64),
-    Finished(Claim),
+enum Stage {
+    Waiting,
+    Arriving { number: u64 },
+    Finished(TensorInfo),
 }
 
 struct Arriving {
-    claim: Claim,
+    key: OwnedKey,
+    ticket: u64,
+    info: TensorInfo,
     waiter: Option<Waiter>,
+}
+
+/// Fails a receive that has claimed nothing.
+#[cold]
+fn reject(Waiter { op, into, .. }: Waiter, error: Error, cx: &mut Common) {
+    cx.places.remove(op);
+    cx.ops.finish(op, Outcome::failed(error, into));
+}
+
+/// Finishes a receive with a claim on the tensor of that ticket.
+#[inline]
+fn finish(op: OpId, (ticket, info): (u64, TensorInfo), outcome: Outcome, cx: &mut Common) {
+    let place = &mut cx.places[op];
+    (place.ticket, place.stage) = (ticket, Stage::Finished(info));
+    cx.ops.finish(op, outcome);
+}
+
+/// The outcome of a receive that is given the bytes of a small tensor.
+#[inline]
+fn fill(into: Option<Tensor>, info: &TensorInfo, bytes: &[u8], cx: &Common) -> Outcome {
+    let mut tensor = match into {
+        Some(into) => into,
+        None => match Tensor::pooled(&cx.pool, info.clone()) {
+            Ok(tensor) => tensor,
+            Err(error) => return error.into(),
+        },
+    };
+    match tensor.fill(bytes) {
+        Ok(()) => Outcome::ok(Goods::Tensor(tensor)),
+        Err(error) => error.into(),
+    }
+}
+
+/// The outcome of a receive whose tensor has come, perhaps to other memory, or has been lost.
+fn settle(into: Option<Tensor>, tensor: Result<Tensor>) -> Outcome {
+    match (tensor, into) {
+        (Ok(tensor), Some(into)) => Outcome::ok(Goods::Pair(tensor, into)),
+        (Ok(tensor), None) => Outcome::ok(Some(tensor)),
+        (Err(error), into) => Outcome::failed(error, into),
+    }
 }
 
 impl Inbox {
@@ -111,7 +155,7 @@ impl Inbox {
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
         let arriving = self.arriving.values().filter(|arriving| arriving.waiter.is_some());
-        let keys = self.waiting.keys().chain(arriving.map(|arriving| arriving.claim.key.parts()));
+        let keys = self.waiting.keys().chain(arriving.map(|arriving| arriving.key.parts()));
         keys.map(|(name, step)| Waiting::new(OperationKind::Recv, [self.peer]).under(name, step))
     }
 
@@ -124,27 +168,25 @@ impl Inbox {
         TransferId::Tensor { sender: self.peer, number }
     }
 
-    pub fn recv(&mut self, op: OpId, key: OwnedKey, into: Option<Tensor>, cx: &mut Common) {
-        let waiter = Waiter { op, into, request: None };
-        if let Some((ticket, held)) = self.held.pop(&key) {
-            if let Some(held) = self.pair(&key, ticket, held, waiter, cx) {
+    pub fn recv(&mut self, op: OpId, key: &OwnedKey, into: Option<Tensor>, cx: &mut Common) {
+        let (ticket, waiter) = (self.ticket(), Waiter { op, into, request: None });
+        cx.places.insert(op, Place { key: key.clone(), ticket, stage: Stage::Waiting });
+        if let Some((ticket, held)) = self.held.pop(key) {
+            if let Some(held) = self.pair(key, ticket, held, waiter, cx) {
                 self.held.insert(key, ticket, held);
             }
             return;
         }
         let limit = Error::check_limit(self.held.len(), limits::OPERATIONS, "unreceived tensors");
-        if let Some(error) = self.exhausted().or(limit.err()) {
-            return cx.ops.finish(op, Outcome::failed(error, waiter.into));
+        if let Some(error) = self.exhausted().or(limit.as_ref().err()) {
+            return reject(waiter, error.clone(), cx);
         }
-        // Opened so that the peer is watched while we wait for it.
-        cx.links.open(self.peer);
-
-        let ticket = self.ticket();
-        cx.places.insert(op, Place::Waiting(key.clone(), ticket));
+        cx.links.watch(self.peer);
         self.waiting.insert(key, ticket, waiter);
         // Most of these have long finished. Clearing them out now and then keeps the cost linear.
         if self.unrequested.len() > 2 * self.waiting.len() + 64 {
-            self.unrequested.retain(|op| matches!(cx.places.get(*op), Some(Place::Waiting(..))));
+            let is_waiting = |place: &Place| matches!(place.stage, Stage::Waiting);
+            self.unrequested.retain(|&op| cx.places.get(op).is_some_and(is_waiting));
         }
         self.unrequested.push(op);
         if self.is_sender_starved {
@@ -154,7 +196,7 @@ impl Inbox {
 
     fn request_waiting(&mut self, cx: &mut Common) {
         for op in self.unrequested.drain(..) {
-            if let Some(Place::Waiting(key, ticket)) = cx.places.get(op)
+            if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
                 && let Some(waiter) = self.waiting.get_mut(key, *ticket)
             {
                 // Not the receive's own id, which may be older than the sender's ring can vouch for.
@@ -168,34 +210,36 @@ impl Inbox {
 
     /// Asks the sender again for a receive that its caller has retried.
     pub fn retry(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(Place::Waiting(key, ticket)) = cx.places.get(op)
+        if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
             && let Some(&mut Waiter { request: Some(id), .. }) = self.waiting.get_mut(key, *ticket)
         {
             cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
         }
     }
 
-    pub fn handle_tensor(
-        &mut self,
-        (key, info): (OwnedKey, TensorInfo),
-        bytes: &[u8],
-        cx: &mut Common,
-    ) -> Result<(), Violation> {
-        if bytes.len() != info.byte_len() || !is_small(&info) {
-            return Err("a tensor's bytes do not fit its shape");
-        }
-        let ticket = self.admit(&key, &info)?;
+    #[inline]
+    pub fn handle_parcel(&mut self, parcel: Parcel<'_>, cx: &mut Common) -> Result<(), Violation> {
+        let Parcel { key, info, bytes } = parcel;
+        let ticket = self.admit(key, &info)?;
         let fits = |waiter: &Waiter| waiter.into.as_ref().is_none_or(|into| *into.info() == info);
-        if let Some((_, waiter)) = self.waiting.pop_if(&key, fits) {
-            self.withdraw(&key, &waiter, cx);
-            self.fill(Claim { key, ticket, info }, waiter, bytes, cx);
-        } else {
-            let mut copy = cx.spare_buffers.pop().unwrap_or_default();
-            bytes.clone_into(&mut copy);
-            // Credit pays for the bytes and their bookkeeping, not for a large buffer.
-            copy.shrink_to(2 * bytes.len().max(128));
-            self.place(key, ticket, Held { info, body: Body::Bytes(copy) }, cx);
-        }
+        let Some((_, waiter)) = self.waiting.pop_if(key, fits) else {
+            return self.keep(Parcel { key, info, bytes }, ticket, cx);
+        };
+        self.withdraw(&waiter, cx);
+        let outcome = fill(waiter.into, &info, bytes, cx);
+        finish(waiter.op, (ticket, info), outcome, cx);
+        Ok(())
+    }
+
+    /// Copies a parcel that the first receive of its key, if there is one, cannot take.
+    #[inline(never)]
+    fn keep(&mut self, parcel: Parcel<'_>, ticket: u64, cx: &mut Common) -> Result<(), Violation> {
+        let key = parcel.key.into_owned().ok_or("a key is not text")?;
+        let mut copy = cx.spare_buffers.pop().unwrap_or_default();
+        parcel.bytes.clone_into(&mut copy);
+        // Credit pays for the bytes and their bookkeeping, not for a large buffer.
+        copy.shrink_to(2 * parcel.bytes.len().max(128));
+        self.place(&key, ticket, Held { info: parcel.info, body: Body::Bytes(copy) }, cx);
         Ok(())
     }
 
@@ -209,13 +253,14 @@ impl Inbox {
         if is_small(&info) || cx.transfers.contains(self.transfer(number)) {
             return Err("an offer is of a small tensor, or repeats another");
         }
-        let ticket = self.admit(&key, &info)?;
-        self.place(key, ticket, Held { info, body: Body::Offered { number, descriptor } }, cx);
+        let ticket = self.admit(key.as_ref(), &info)?;
+        self.place(&key, ticket, Held { info, body: Body::Offered { number, descriptor } }, cx);
         Ok(())
     }
 
     /// Charges an arrival to its sender's credit, and returns its ticket.
-    fn admit(&mut self, key: &OwnedKey, info: &TensorInfo) -> Result<u64, Violation> {
+    #[inline]
+    fn admit(&mut self, key: KeyRef<'_>, info: &TensorInfo) -> Result<u64, Violation> {
         // Each request allows one tensor beyond the credit.
         self.credit -= cost(key, info) as isize;
         self.overdrafts += u64::from(self.credit < 0);
@@ -226,14 +271,13 @@ impl Inbox {
     }
 
     /// Gives a tensor to the first receive that can take it, or else holds it.
-    fn place(&mut self, key: OwnedKey, ticket: u64, mut held: Held, cx: &mut Common) {
+    fn place(&mut self, key: &OwnedKey, ticket: u64, mut held: Held, cx: &mut Common) {
         if cx.check_open(key.step, self.peer).is_err() {
-            return self.discard(&key, ticket, held, cx);
+            return self.discard(key, ticket, held, cx);
         }
-        while let Some((_, waiter)) = self.waiting.pop(&key) {
-            cx.places.remove(waiter.op);
-            self.withdraw(&key, &waiter, cx);
-            let Some(unmatched) = self.pair(&key, ticket, held, waiter, cx) else { return };
+        while let Some((_, waiter)) = self.waiting.pop(key) {
+            self.withdraw(&waiter, cx);
+            let Some(unmatched) = self.pair(key, ticket, held, waiter, cx) else { return };
             held = unmatched;
         }
         self.held.insert(key, ticket, held);
@@ -248,28 +292,29 @@ impl Inbox {
         mut waiter: Waiter,
         cx: &mut Common,
     ) -> Option<Held> {
-        if let Some(into) = waiter.into.take_if(|into| *into.info() != held.info) {
+        if let Some(into) = waiter.into.as_ref().filter(|into| *into.info() != held.info) {
             let (sent, expected) = (Some(held.info.clone()), Some(into.info().clone()));
             let mismatch = Mismatch { peer: self.peer, name: key.name.to_string(), sent, expected };
-            cx.ops.finish(waiter.op, Outcome::failed(Error::Mismatch(mismatch.into()), Some(into)));
+            reject(waiter, Error::Mismatch(mismatch.into()), cx);
             return Some(held);
         }
-        let claim = Claim { key: key.clone(), ticket, info: held.info.clone() };
         let number = match held.body {
             Body::Bytes(bytes) => {
-                self.fill(claim, waiter, &bytes, cx);
+                let outcome = fill(waiter.into, &held.info, &bytes, cx);
+                finish(waiter.op, (ticket, held.info), outcome, cx);
                 cx.spare_buffers.extend((cx.spare_buffers.len() < SPARE_BUFFERS).then_some(bytes));
                 return None;
             }
             Body::Settled(tensor) => {
-                self.finish(claim, waiter, tensor, cx);
+                finish(waiter.op, (ticket, held.info), settle(waiter.into, tensor), cx);
                 return None;
             }
             Body::Arriving { number } => number,
             Body::Offered { number, .. } if cx.transfers.contains(self.transfer(number)) => {
                 let cause = Loss::Protocol("an offer repeats another");
                 cx.links.lose(self.peer, cause.clone());
-                self.finish(claim, waiter, Err(Error::PeerLost { peer: self.peer, cause }), cx);
+                let error = Error::PeerLost { peer: self.peer, cause };
+                finish(waiter.op, (ticket, held.info), Outcome::failed(error, waiter.into), cx);
                 return None;
             }
             Body::Offered { number, ref descriptor } => {
@@ -278,7 +323,7 @@ impl Inbox {
                 {
                     Ok(into) => into,
                     Err(error) => {
-                        cx.ops.finish(waiter.op, Err(error));
+                        reject(waiter, error, cx);
                         return Some(held);
                     }
                 };
@@ -288,89 +333,73 @@ impl Inbox {
                 number
             }
         };
-        cx.places.insert(waiter.op, Place::Arriving(number));
-        self.arriving.insert(number, Arriving { claim, waiter: Some(waiter) });
+        let place = &mut cx.places[waiter.op];
+        (place.ticket, place.stage) = (ticket, Stage::Arriving { number });
+        let arriving = Arriving { key: key.clone(), ticket, info: held.info, waiter: Some(waiter) };
+        self.arriving.insert(number, arriving);
         None
-    }
-
-    fn fill(&mut self, claim: Claim, mut waiter: Waiter, bytes: &[u8], cx: &mut Common) {
-        let own = waiter.into.take().map(Ok);
-        let tensor = own.unwrap_or_else(|| Tensor::pooled(&cx.pool, claim.info.clone()));
-        let filled = tensor.and_then(|mut tensor| tensor.fill(bytes).map(|()| tensor));
-        self.finish(claim, waiter, filled, cx);
-    }
-
-    fn finish(
-        &mut self,
-        claim: Claim,
-        Waiter { op, into, .. }: Waiter,
-        tensor: Result<Tensor>,
-        cx: &mut Common,
-    ) {
-        cx.places.insert(op, Place::Finished(claim));
-        let outcome = match (tensor, into) {
-            (Ok(tensor), Some(into)) => Outcome::ok(Goods::Pair(tensor, into)),
-            (Ok(tensor), None) => Outcome::ok(Some(tensor)),
-            (Err(error), into) => Outcome::failed(error, into),
-        };
-        cx.ops.finish(op, outcome);
     }
 
     /// A large tensor has come whole, or with `Err` never will.
     pub fn handle_arrived(&mut self, number: u64, result: Result<()>, cx: &mut Common) {
-        let Some(Arriving { claim, waiter }) = self.arriving.remove(&number) else { return };
+        let Some(Arriving { key, ticket, info, waiter }) = self.arriving.remove(&number) else {
+            return;
+        };
         let payload = cx.transfers.discard(self.transfer(number), &mut cx.links);
         let mut tensor = payload.and_then(Payload::reclaim).and_then(|mut tensors| tensors.pop());
         let result = result.map(|()| tensor.take().expect("a whole transfer has no reads left"));
-        if let Some(mut waiter) = waiter {
-            waiter.into = waiter.into.or(tensor);
-            self.finish(claim, waiter, result, cx);
-        } else if let Some(mut held) = self.held.remove(&claim.key, claim.ticket) {
+        if let Some(Waiter { op, into, .. }) = waiter {
+            finish(op, (ticket, info), settle(into.or(tensor), result), cx);
+        } else if let Some(mut held) = self.held.remove(&key, ticket) {
             held.body = Body::Settled(result);
-            self.held.insert(claim.key, claim.ticket, held);
+            self.held.insert(&key, ticket, held);
         }
     }
 
     /// The caller has collected the outcome, so its tensor is delivered.
+    #[inline]
     pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(Place::Finished(claim)) = cx.places.remove(op) {
-            self.repay(claim.ticket, cost(&claim.key, &claim.info), cx);
+        if let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &cx.places.remove(op) {
+            self.repay(*ticket, cost(key.as_ref(), info), cx);
         }
     }
 
     /// Undoes a receive, and returns its own tensor if that has not been used.
     pub fn give_up(&mut self, op: OpId, cx: &mut Common) -> Option<Tensor> {
-        let outcome = cx.ops.remove(op);
-        let (claim, body, unused) = match cx.places.remove(op) {
-            Some(Place::Waiting(key, ticket)) => {
-                let waiter = self.waiting.remove(&key, ticket)?;
-                self.withdraw(&key, &waiter, cx);
-                return waiter.into;
-            }
-            Some(Place::Arriving(number)) => {
-                let arriving = self.arriving.get_mut(&number)?;
-                (arriving.claim.clone(), Body::Arriving { number }, arriving.waiter.take()?.into)
-            }
-            place => {
-                let (tensor, unused) = match outcome? {
-                    Outcome { goods: Goods::Pair(tensor, into), .. } => (Ok(tensor), Some(into)),
-                    Outcome { result, goods } => {
-                        let mut tensor =
-                            if let Goods::Tensor(tensor) = goods { Some(tensor) } else { None };
-                        (result.map(|()| tensor.take().expect("a receive ends with one")), tensor)
-                    }
-                };
-                let Some(Place::Finished(claim)) = place else { return unused };
-                (claim, Body::Settled(tensor), unused)
-            }
+        if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
+            && let Some(waiter) = self.waiting.remove(key, *ticket)
+        {
+            self.withdraw(&waiter, cx);
+            cx.places.remove(op);
+            cx.ops.remove(op);
+            return waiter.into;
+        }
+        let (tensor, unused) = match cx.ops.remove(op).map(Outcome::unpack) {
+            Some((_, Goods::Pair(tensor, into))) => (Some(Ok(tensor)), Some(into)),
+            Some((Ok(()), Goods::Tensor(tensor))) => (Some(Ok(tensor)), None),
+            Some((Err(error), Goods::Tensor(into))) => (Some(Err(error)), Some(into)),
+            Some((result, _)) => (result.err().map(Err), None),
+            None => (None, None),
         };
-        self.place(claim.key, claim.ticket, Held { info: claim.info, body }, cx);
+        let Some(Place { key, ticket, stage }) = cx.places.remove(op) else { return unused };
+        let (held, unused) = match stage {
+            Stage::Arriving { number } => {
+                let Arriving { info, waiter, .. } = self.arriving.get_mut(&number)?;
+                (Held { info: info.clone(), body: Body::Arriving { number } }, waiter.take()?.into)
+            }
+            Stage::Finished(info) => (Held { info, body: Body::Settled(tensor?) }, unused),
+            Stage::Waiting => unreachable!("a receive that waits is in its queue"),
+        };
+        self.place(&key, ticket, held, cx);
         unused
     }
 
-    fn withdraw(&mut self, key: &OwnedKey, waiter: &Waiter, cx: &mut Common) {
+    /// Tells the sender that a receive needs no answer any more, if it was asked for one.
+    #[inline]
+    fn withdraw(&self, waiter: &Waiter, cx: &mut Common) {
         if let Some(id) = waiter.request {
-            cx.links.push(self.peer, &Frame::Withdraw { key: key.clone(), id });
+            let key = cx.places[waiter.op].key.clone();
+            cx.links.push(self.peer, &Frame::Withdraw { key, id });
         }
     }
 
@@ -386,10 +415,11 @@ impl Inbox {
                 cx.transfers.discard(self.transfer(number), &mut cx.links);
             }
         }
-        self.repay(ticket, cost(key, &held.info), cx);
+        self.repay(ticket, cost(key.as_ref(), &held.info), cx);
     }
 
     /// Credit goes back in batches, unless the sender is waiting for it.
+    #[inline]
     fn repay(&mut self, ticket: u64, credit: usize, cx: &mut Common) {
         self.owed += if ticket > self.inherited { credit } else { 0 };
         if self.owed >= if self.is_sender_starved { 1 } else { limits::CREDIT / 4 } {
@@ -403,13 +433,13 @@ impl Inbox {
         if is_starved {
             self.repay(0, 0, cx);
             self.request_waiting(cx);
-        } else if let Some(error) = self.exhausted() {
+        } else if let Some(error) = self.exhausted().cloned() {
             self.fail_waiting(&Scope::Everything, |_| error.clone(), cx);
         }
     }
 
-    fn exhausted(&self) -> Option<Error> {
-        self.end.clone().filter(|_| !self.is_sender_starved)
+    fn exhausted(&self) -> Option<&Error> {
+        self.end.as_ref().filter(|_| !self.is_sender_starved)
     }
 
     /// The sender is closing: it will send only what already waits there.
@@ -423,8 +453,7 @@ impl Inbox {
         while let Some(error) = self.end.clone()
             && let Some((_, waiter)) = self.waiting.pop(key)
         {
-            cx.places.remove(waiter.op);
-            cx.ops.finish(waiter.op, Outcome::failed(error, waiter.into));
+            reject(waiter, error, cx);
         }
     }
 
@@ -452,9 +481,8 @@ impl Inbox {
         cx: &mut Common,
     ) {
         for (key, _, waiter) in self.waiting.extract(scope) {
-            cx.places.remove(waiter.op);
-            self.withdraw(&key, &waiter, cx);
-            cx.ops.finish(waiter.op, Outcome::failed(error(key.step), waiter.into));
+            self.withdraw(&waiter, cx);
+            reject(waiter, error(key.step), cx);
         }
     }
 
@@ -464,8 +492,7 @@ impl Inbox {
         for (key, ticket, held) in self.held.extract(scope) {
             self.discard(&key, ticket, held, cx);
         }
-        let steps =
-            self.arriving.iter().map(|(&number, arriving)| (number, arriving.claim.key.step));
+        let steps = self.arriving.iter().map(|(&number, arriving)| (number, arriving.key.step));
         for (number, step) in Vec::from_iter(steps.filter(|(_, step)| scope.contains(*step))) {
             self.handle_arrived(number, Err(error(step)), cx);
         }
@@ -473,7 +500,7 @@ impl Inbox {
 
     /// Fails a finished receive that has not been collected, and frees its tensor.
     pub fn revoke(&mut self, op: OpId, error: Error, cx: &mut Common) {
-        if matches!(cx.places.get(op), Some(Place::Finished(_))) {
+        if matches!(cx.places.get(op), Some(Place { stage: Stage::Finished(_), .. })) {
             self.delivered(op, cx);
             cx.ops.overrule(op, error);
         }

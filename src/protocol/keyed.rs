@@ -11,7 +11,25 @@ pub(crate) struct OwnedKey {
     pub name: SmolStr,
 }
 
+/// A key where it lies. Its name is text only if it matches an [`OwnedKey`]'s, or can be made one.
+#[derive(Clone, Copy)]
+pub(super) struct KeyRef<'a> {
+    pub step: Option<u64>,
+    pub name: &'a [u8],
+}
+
+impl KeyRef<'_> {
+    pub fn into_owned(self) -> Option<OwnedKey> {
+        Some(OwnedKey { step: self.step, name: str::from_utf8(self.name).ok()?.into() })
+    }
+}
+
 impl OwnedKey {
+    #[inline]
+    pub(super) fn as_ref(&self) -> KeyRef<'_> {
+        KeyRef { step: self.step, name: self.name.as_bytes() }
+    }
+
     pub fn parts(&self) -> (&str, Option<u64>) {
         (&self.name, self.step)
     }

@@ -4,13 +4,16 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     Roster, Route, Wire,
-    frame::{Decoder, Frame},
+    frame::Frame,
+    framing::Splitter,
     header::{Header, Kind},
+    keyed::OwnedKey,
+    parcel::Parcel,
     path::Path,
     paths::Paths,
     stream::{Arrival, Incoming, Outgoing},
 };
-use crate::{Health, Loss, Rank};
+use crate::{Health, Loss, Rank, Tensor};
 
 /// How long we keep trying to tell a lost peer so, or to acknowledge its last frame.
 const LINGER: Duration = Duration::from_secs(1);
@@ -70,7 +73,7 @@ pub(super) struct Link {
     /// Whether the peer may lack a tensor whose send has completed.
     pub holds_tensors: bool,
     pub incoming: Incoming,
-    pub decoder: Decoder,
+    pub splitter: Splitter,
 
     /// Bytes that the peer has read from us in place.
     pub bytes_served: u64,
@@ -96,7 +99,7 @@ impl Link {
             is_suspect: false,
             holds_tensors: false,
             incoming: Incoming::default(),
-            decoder: Decoder::default(),
+            splitter: Splitter::default(),
             bytes_served: 0,
             duplicate_requests: 0,
             silence: Duration::ZERO,
@@ -104,11 +107,26 @@ impl Link {
         }
     }
 
-    pub fn push(&mut self, frame: &Frame, tail: impl FnOnce(&mut Vec<u8>)) {
+    /// Sends what `encode` appends as one frame.
+    #[inline]
+    pub fn push_with(&mut self, encode: impl FnOnce(&mut Vec<u8>)) {
         if self.lost.is_none() && !self.has_said_bye {
-            self.outgoing.push(frame, tail);
-            self.has_said_bye = matches!(frame, Frame::Bye);
+            self.outgoing.push(encode);
         }
+    }
+
+    pub fn push(&mut self, frame: &Frame, tail: impl FnOnce(&mut Vec<u8>)) {
+        self.push_with(|stream| {
+            frame.encode(stream);
+            tail(stream);
+        });
+        self.has_said_bye |= matches!(frame, Frame::Bye);
+    }
+
+    #[inline]
+    pub fn push_parcel(&mut self, key: &OwnedKey, tensor: &Tensor) {
+        self.holds_tensors |= !key.is_internal();
+        self.push_with(|stream| Parcel::encode(key, tensor, stream));
     }
 
     /// Whether closing need not wait for this peer: it has handled every frame, or never will, or
@@ -134,6 +152,7 @@ impl Link {
     }
 
     /// Takes in a message, and says whether `body` is the next piece of the peer's stream.
+    #[inline]
     pub fn receive(&mut self, route: Route, header: Header, body: &[u8]) -> Result<bool, Loss> {
         let Some(path) = self.paths.heard(route) else { return Ok(false) };
         path.hear(Header::LEN + body.len());

@@ -54,12 +54,18 @@ impl Links {
         self.awake = Vec::from_iter((0..self.links.len()).filter(|&i| self.links[i].is_awake));
     }
 
-    /// Whether a message with this stamp is from that peer to us.
-    pub fn is_from(&mut self, peer: Rank, stamp: u64) -> bool {
-        match self.links.find(&peer) {
-            Some(index) => stamp == self.links[index].link.peers_stamp,
-            None => self.roster.is_peer(peer) && stamp == self.roster.stamp(peer, self.roster.me),
-        }
+    /// As [`Self::open`], if a message with this stamp is from that peer to us.
+    #[inline]
+    pub fn open_stamped(&mut self, peer: Rank, stamp: u64) -> Option<&mut Link> {
+        let index = match self.links.find(&peer) {
+            Some(index) => (stamp == self.links[index].link.peers_stamp).then_some(index)?,
+            None => {
+                let roster = &self.roster;
+                let is_theirs = roster.is_peer(peer) && stamp == roster.stamp(peer, roster.me);
+                is_theirs.then(|| self.add(peer))?
+            }
+        };
+        Some(self.wake(index))
     }
 
     pub fn is_open(&self, peer: Rank) -> bool {
@@ -69,10 +75,27 @@ impl Links {
     /// The link to `peer`, which the next transmission will look at.
     #[inline]
     pub fn open(&mut self, peer: Rank) -> &mut Link {
-        let index = self.links.find_or_insert(peer, || {
-            self.events.push_back(LinkEvent::Opened(peer));
-            Entry { link: Link::new(&self.roster, peer), is_awake: false }
-        });
+        let index = self.links.find(&peer).unwrap_or_else(|| self.add(peer));
+        self.wake(index)
+    }
+
+    /// Sees to it that `peer` is watched.
+    #[inline]
+    pub fn watch(&mut self, peer: Rank) {
+        if self.links.find(&peer).is_none() {
+            self.open(peer);
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, peer: Rank) -> usize {
+        self.events.push_back(LinkEvent::Opened(peer));
+        let entry = Entry { link: Link::new(&self.roster, peer), is_awake: false };
+        self.links.insert_full(peer, entry).0
+    }
+
+    #[inline(always)]
+    fn wake(&mut self, index: usize) -> &mut Link {
         let entry = &mut self.links[index];
         if !std::mem::replace(&mut entry.is_awake, true) {
             self.awake.push(index);
@@ -98,14 +121,18 @@ impl Links {
         self.links.iter().map(|(&peer, entry)| (peer, &entry.link))
     }
 
-    /// Fails if the peer is lost or closing, and so will take nothing new.
+    /// As [`Self::open`], but fails if the peer is lost or closing, and so will take nothing new.
     #[inline]
-    pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
+    pub fn staying(&mut self, peer: Rank) -> Result<&mut Link> {
         let link = self.open(peer);
         match link.lost.as_ref().or(link.is_peer_closing.then_some(&Loss::Left)) {
             Some(cause) => Err(Error::PeerLost { peer, cause: cause.clone() }),
-            None => Ok(()),
+            None => Ok(link),
         }
+    }
+
+    pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
+        self.staying(peer).map(drop)
     }
 
     pub fn lose(&mut self, peer: Rank, cause: Loss) {
@@ -142,27 +169,28 @@ impl Links {
         elapsed
     }
 
+    /// Whether there is nothing to do at `now`. It lets the links rest that have nothing to send.
     #[inline]
-    pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
-        self.retry_at = Duration::MAX;
+    pub fn are_quiet(&mut self, now: Duration) -> bool {
         while let Some(&index) = self.awake.last() {
             let Entry { link, is_awake } = &mut self.links[index];
             if !link.is_quiet() {
-                return self.transmit_awake(now, flush, wire);
+                return false;
             }
             *is_awake = false;
             self.awake.pop();
         }
+        now < self.next_tick && self.events.is_empty()
     }
 
-    #[inline(never)]
-    fn transmit_awake(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+    pub fn transmit(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        self.retry_at = Duration::MAX;
         let mut dead = Vec::new();
         self.awake.retain(|&index| {
             let (&peer, Entry { link, is_awake }) =
                 self.links.get_index_mut(index).expect("a link");
             let retry_at = link.transmit(now, flush, wire);
-            self.retry_at = self.retry_at.min(retry_at.unwrap_or(Duration::MAX));
+            retry_at.inspect(|&at| self.retry_at = self.retry_at.min(at));
             for path in &mut link.paths.tried {
                 if std::mem::take(&mut path.is_newly_failed) {
                     self.events.push_back(LinkEvent::PathFailed(path.route));
@@ -181,6 +209,6 @@ impl Links {
 
     /// When there is next something to do, if no message comes.
     pub fn deadline(&self) -> Duration {
-        self.next_tick.min(self.retry_at)
+        if self.awake.is_empty() { self.next_tick } else { self.next_tick.min(self.retry_at) }
     }
 }

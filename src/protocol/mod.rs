@@ -13,6 +13,7 @@
 mod broadcast;
 mod engine;
 mod frame;
+mod framing;
 mod header;
 mod inbox;
 mod keyed;
@@ -21,8 +22,10 @@ mod link;
 mod links;
 mod load;
 mod manifest;
+mod names;
 mod ops;
 mod outbox;
+mod parcel;
 mod path;
 mod paths;
 mod queues;
@@ -87,6 +90,7 @@ impl Common {
     }
 
     /// Fails if nothing more of `step` may pass between us and `peer`.
+    #[inline]
     fn check_open(&self, step: Option<u64>, peer: Rank) -> Result<()> {
         if self.is_closing {
             return Err(Error::Closed);

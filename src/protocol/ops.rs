@@ -10,13 +10,20 @@ slotmap::new_key_type! {
     pub(crate) struct OpId;
 }
 
+impl OpId {
+    /// Stands for any operation that succeeded as it started, and so needs no place in the table.
+    pub fn succeeded() -> Self {
+        slotmap::Key::null()
+    }
+}
+
 /// How an operation ended, and the memory that goes back to its caller either way.
 pub(crate) struct Outcome {
-    pub result: Result<()>,
+    /// Boxed, like the large kinds of goods, since a small message moves this many times.
+    pub result: Result<(), Box<Error>>,
     pub goods: Goods,
 }
 
-/// The large kinds are boxed, since every small message moves one of these several times.
 #[derive(Default)]
 pub(crate) enum Goods {
     #[default]
@@ -32,18 +39,26 @@ pub(crate) enum Goods {
 }
 
 impl Outcome {
+    pub fn new(result: Result<()>, goods: impl Into<Goods>) -> Self {
+        Self { result: result.map_err(Box::new), goods: goods.into() }
+    }
+
     pub fn ok(goods: impl Into<Goods>) -> Self {
         Self { result: Ok(()), goods: goods.into() }
     }
 
     pub fn failed(error: Error, goods: impl Into<Goods>) -> Self {
-        Self { result: Err(error), goods: goods.into() }
+        Self::new(Err(error), goods)
+    }
+
+    pub fn unpack(self) -> (Result<()>, Goods) {
+        (self.result.map_err(|error| *error), self.goods)
     }
 }
 
 impl From<Result<()>> for Outcome {
     fn from(result: Result<()>) -> Self {
-        Self { result, goods: Goods::None }
+        Self::new(result, Goods::None)
     }
 }
 
@@ -98,25 +113,27 @@ impl Ops {
 
     #[inline]
     pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
-        let state = &mut self.states[op];
+        let (state, mut outcome) = (&mut self.states[op], outcome.into());
         match state {
-            State::Detached => _ = self.states.remove(op),
-            State::Finished(_) => unreachable!("an operation finishes once"),
-            State::Running(aside) => {
-                let Outcome { result, goods } = outcome.into();
-                let goods = if let Goods::None = goods { std::mem::take(aside) } else { goods };
-                *state = State::Finished(Outcome { result, goods });
-                self.finished.push(op);
+            State::Running(aside) if matches!(outcome.goods, Goods::None) => {
+                outcome.goods = std::mem::take(aside);
             }
+            State::Running(_) => {}
+            State::Detached => return drop(self.states.remove(op)),
+            State::Finished(_) => unreachable!("an operation finishes once"),
         }
+        *state = State::Finished(outcome);
+        self.finished.push(op);
     }
 
     /// Takes the outcome, if there is one yet. Only a retried request can be collected twice.
+    #[inline]
     pub fn collect(&mut self, op: OpId) -> Option<Outcome> {
         match self.states.get(op) {
-            None => Some(Err(Error::DuplicateRequest).into()),
             Some(State::Finished(_)) => self.remove(op),
             Some(_) => None,
+            None if op == OpId::succeeded() => Some(Outcome::ok(Goods::None)),
+            None => Some(Error::DuplicateRequest.into()),
         }
     }
 
@@ -125,6 +142,7 @@ impl Ops {
         self.states[op] = State::Finished(Err(error).into());
     }
 
+    #[inline]
     pub fn remove(&mut self, op: OpId) -> Option<Outcome> {
         match self.states.remove(op)? {
             State::Finished(outcome) => Some(outcome),

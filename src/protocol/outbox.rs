@@ -9,7 +9,9 @@ use std::collections::BTreeMap;
 use super::{
     Common, OpId, Wire,
     frame::{Descriptor, Frame, TransferId, Violation},
-    keyed::{OwnedKey, Scope},
+    keyed::{KeyRef, OwnedKey, Scope},
+    link::Link,
+    parcel::is_small,
     queues::Queues,
     ring::{Admission, Ring},
     transfer,
@@ -39,18 +41,16 @@ pub(super) struct Send<T = Tensor> {
     pub tensor: T,
 }
 
-pub(super) fn is_small(info: &TensorInfo) -> bool {
-    info.byte_len() <= limits::SMALL_TENSOR
-}
-
 /// What holding a tensor or an offer costs its receiver, in bytes of credit.
-pub(super) fn cost(key: &OwnedKey, info: &TensorInfo) -> usize {
+#[inline]
+pub(super) fn cost(key: KeyRef<'_>, info: &TensorInfo) -> usize {
     const BOOKKEEPING: usize = 512;
     BOOKKEEPING + key.name.len() + if is_small(info) { info.byte_len() } else { 0 }
 }
 
+#[inline]
 fn is_affordable(key: &OwnedKey, tensor: &Tensor, credit: isize) -> bool {
-    cost(key, tensor.info()) as isize <= credit
+    cost(key.as_ref(), tensor.info()) as isize <= credit
 }
 
 fn fail(op: OpId, error: Error, cx: &mut Common) {
@@ -83,6 +83,30 @@ impl Outbox {
         keys.map(|(name, step)| Waiting::new(OperationKind::Send, [self.peer]).under(name, step))
     }
 
+    /// Whether a tensor need not wait here.
+    #[inline]
+    fn may_go(&mut self, key: &OwnedKey, tensor: &Tensor) -> bool {
+        self.requests.first(key).is_some()
+            || (self.waiting.first(key).is_none() && is_affordable(key, tensor, self.credit))
+    }
+
+    #[inline]
+    fn charge(&mut self, key: &OwnedKey, tensor: &Tensor) {
+        self.credit -= cost(key.as_ref(), tensor.info()) as isize;
+        self.requests.pop(key);
+    }
+
+    /// Sends a tensor if that leaves nothing to wait for, and says whether it has.
+    #[inline]
+    pub fn send_at_once(&mut self, key: &OwnedKey, tensor: &Tensor, link: &mut Link) -> bool {
+        let is_ready = is_small(tensor.info()) && self.may_go(key, tensor);
+        if is_ready {
+            self.charge(key, tensor);
+            link.push_parcel(key, tensor);
+        }
+        is_ready
+    }
+
     pub fn send(
         &mut self,
         key: OwnedKey,
@@ -90,9 +114,7 @@ impl Outbox {
         cx: &mut Common,
         wire: Option<&mut dyn Wire>,
     ) {
-        let is_requested = self.requests.first(&key).is_some();
-        let is_next = self.waiting.first(&key).is_none();
-        if is_requested || (is_next && is_affordable(&key, send.tensor, self.credit)) {
+        if self.may_go(&key, send.tensor) {
             // Saying now where a large tensor lies spares its receiver the round trip of a pull.
             let peer = self.peer;
             self.dispatch(key, send, cx, |payload, cx| {
@@ -101,7 +123,7 @@ impl Outbox {
         } else {
             let Send { op, number, tensor } = send;
             self.order.insert(number, key.clone());
-            self.waiting.insert(key, number, Send { op, number, tensor: tensor.clone() });
+            self.waiting.insert(&key, number, Send { op, number, tensor: tensor.clone() });
             self.announce(cx);
         }
     }
@@ -113,17 +135,12 @@ impl Outbox {
         cx: &mut Common,
         describe: impl FnOnce(&Payload, &mut Common) -> Option<Descriptor>,
     ) {
-        let info = tensor.info().clone();
-        self.credit -= cost(&key, &info) as isize;
-        self.requests.pop(&key);
-        if is_small(&info) {
-            let link = cx.links.open(self.peer);
-            link.holds_tensors |= !key.is_internal();
-            link.push(&Frame::Tensor { key, info }, |tail| {
-                tensor.gather(0..tensor.byte_len(), tail)
-            });
+        self.charge(&key, tensor);
+        if is_small(tensor.info()) {
+            cx.links.open(self.peer).push_parcel(&key, tensor);
             return cx.ops.finish(op, Ok(()));
         }
+        let info = tensor.info().clone();
         let payload = Payload::source(vec![tensor.clone()]);
         let descriptor = describe(&payload, cx).unwrap_or_default();
         let id = TransferId::Tensor { sender: cx.me, number };
@@ -185,7 +202,7 @@ impl Outbox {
         } else if cx.is_closing {
             cx.links.push(self.peer, &Frame::Lacks { key });
         } else {
-            self.requests.insert(key, id, ());
+            self.requests.insert(&key, id, ());
         }
         (self.requests.len() <= limits::OPERATIONS).then_some(()).ok_or("too many requests")
     }

@@ -2,16 +2,10 @@
 
 use std::{collections::BTreeMap, mem};
 
-use smol_str::SmolStr;
-
 use super::{
-    StickyMap,
-    keyed::{OwnedKey, Scope},
-    line::Line,
+    keyed::{KeyRef, OwnedKey, Scope},
+    names::{Names, Queue},
 };
-
-/// Room for more keys or entries than this is given back when none is left.
-const KEPT: usize = 4096;
 
 /// One queue per key, each in order of its entries' tickets. An empty queue takes no room, and an
 /// entry that is put back with its old ticket regains its old place.
@@ -19,24 +13,14 @@ pub(super) struct Queues<T> {
     plain: Names<T>,
     /// Apart by step, so that ending one looks at no other.
     steps: BTreeMap<u64, Names<T>>,
-    /// The only step that may be empty. It and `spare` keep steady traffic from allocating.
+    /// The only step that may be empty, which keeps steady traffic from allocating.
     last_emptied: Option<u64>,
-    spare: Option<Box<Line<T>>>,
     len: usize,
-}
-
-type Names<T> = StickyMap<SmolStr, Queue<T>>;
-
-/// Most have one entry, which takes no allocation.
-struct Queue<T> {
-    first: (u64, T),
-    later: Option<Box<Line<T>>>,
 }
 
 impl<T> Default for Queues<T> {
     fn default() -> Self {
-        let (plain, steps, spare) = Default::default();
-        Self { plain, steps, last_emptied: None, spare, len: 0 }
+        Self { plain: Names::default(), steps: BTreeMap::new(), last_emptied: None, len: 0 }
     }
 }
 
@@ -49,25 +33,20 @@ impl<T> Queues<T> {
         self.len == 0
     }
 
-    pub fn insert(&mut self, key: OwnedKey, ticket: u64, value: T) {
-        let names = key.step.map_or(&mut self.plain, |step| self.steps.entry(step).or_default());
-        let mut entry = (ticket, value);
-        if let Some(index) = names.find(&key.name) {
-            let Queue { first, later } = &mut names[index];
-            if ticket < first.0 {
-                mem::swap(first, &mut entry);
-            }
-            let later = later.get_or_insert_with(|| self.spare.take().unwrap_or_default());
-            later.insert(entry.0, entry.1);
-        } else {
-            names.insert(key.name, Queue { first: entry, later: None });
-        }
+    #[inline]
+    pub fn insert(&mut self, key: &OwnedKey, ticket: u64, value: T) {
+        let names = match key.step {
+            None => &mut self.plain,
+            Some(step) => self.steps.entry(step).or_default(),
+        };
+        names.insert(&key.name, (ticket, value));
         self.len += 1;
     }
 
-    /// The names that `key` would be among, unless there are none at all.
-    fn names(&mut self, key: &OwnedKey) -> Option<&mut Names<T>> {
-        match key.step {
+    /// The names of a step, unless there are none at all.
+    #[inline]
+    fn names(&mut self, step: Option<u64>) -> Option<&mut Names<T>> {
+        match step {
             _ if self.is_empty() => None,
             None => Some(&mut self.plain),
             Some(step) => self.steps.get_mut(&step),
@@ -75,53 +54,44 @@ impl<T> Queues<T> {
     }
 
     fn queue(&mut self, key: &OwnedKey) -> Option<&mut Queue<T>> {
-        let names = self.names(key)?;
-        names.find(&key.name).map(|index| &mut names[index])
+        self.names(key.step)?.get(key.name.as_bytes())
     }
 
+    #[inline]
     pub fn first(&mut self, key: &OwnedKey) -> Option<&T> {
-        self.queue(key).map(|queue| &queue.first.1)
+        if self.is_empty() {
+            return None;
+        }
+        self.queue(key)?.first.as_ref().map(|(_, value)| value)
     }
 
     pub fn get_mut(&mut self, key: &OwnedKey, ticket: u64) -> Option<&mut T> {
-        let Queue { first, later } = self.queue(key)?;
-        if first.0 == ticket {
-            Some(&mut first.1)
-        } else {
-            later.as_mut()?.as_map().get_mut(&ticket)
+        match self.queue(key)? {
+            Queue { first: Some((first, value)), .. } if *first == ticket => Some(value),
+            Queue { later, .. } => later.as_mut()?.as_map().get_mut(&ticket),
         }
     }
 
     pub fn remove(&mut self, key: &OwnedKey, ticket: u64) -> Option<T> {
         let queue = self.queue(key)?;
-        if queue.first.0 == ticket {
+        if queue.first.as_ref()?.0 == ticket {
             return self.pop(key).map(|(_, value)| value);
         }
         queue.later.as_mut()?.as_map().remove(&ticket).inspect(|_| self.len -= 1)
     }
 
+    #[inline]
     pub fn pop(&mut self, key: &OwnedKey) -> Option<(u64, T)> {
-        self.pop_if(key, |_| true)
+        if self.is_empty() { None } else { self.pop_if(key.as_ref(), |_| true) }
     }
 
-    pub fn pop_if(&mut self, key: &OwnedKey, is_wanted: impl Fn(&T) -> bool) -> Option<(u64, T)> {
-        let names = self.names(key)?;
-        let index = names.find(&key.name).filter(|&index| is_wanted(&names[index].first.1))?;
-        let queue = &mut names[index];
-        let first = match queue.later.as_mut().and_then(|later| later.pop_first()) {
-            Some(next) => mem::replace(&mut queue.first, next),
-            None => {
-                let (_, Queue { first, later }) = names.swap_remove_index(index)?;
-                if names.is_empty() {
-                    if names.capacity() > KEPT {
-                        *names = Names::default();
-                    }
-                    key.step.inspect(|&step| self.note_emptied(step));
-                }
-                self.spare = later.filter(|later| later.capacity() <= KEPT).or(self.spare.take());
-                first
-            }
-        };
+    #[inline]
+    pub fn pop_if(&mut self, key: KeyRef<'_>, is_wanted: impl Fn(&T) -> bool) -> Option<(u64, T)> {
+        let names = self.names(key.step)?;
+        let first = names.pop_if(key.name, is_wanted)?;
+        if let Some(step) = key.step.filter(|_| names.is_empty()) {
+            self.note_emptied(step);
+        }
         self.len -= 1;
         Some(first)
     }
@@ -137,20 +107,12 @@ impl<T> Queues<T> {
     /// The name and step of each entry.
     pub fn keys(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
         let steps = self.steps.iter().map(|(&step, names)| (Some(step), names));
-        steps.chain([(None, &self.plain)]).flat_map(|(step, names)| {
-            names.iter().flat_map(move |(name, queue)| {
-                let later = queue.later.as_ref().map_or(0, |later| later.len());
-                std::iter::repeat_n((name.as_str(), step), 1 + later)
-            })
-        })
+        let all = steps.chain([(None, &self.plain)]);
+        all.flat_map(|(step, names)| names.names().map(move |name| (name, step)))
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        let names = self.steps.values_mut().chain([&mut self.plain]);
-        names.flat_map(|names| names.values_mut()).flat_map(|Queue { first, later }| {
-            let later = later.iter_mut().flat_map(|later| later.as_map().values_mut());
-            [&mut first.1].into_iter().chain(later)
-        })
+        self.steps.values_mut().chain([&mut self.plain]).flat_map(Names::values_mut)
     }
 
     /// Takes out every entry in `scope`.
@@ -161,13 +123,9 @@ impl<T> Queues<T> {
         };
         let steps = self.steps.extract_if(steps, |_, _| true);
         let mut entries = Vec::new();
-        for (step, mut names) in steps.map(|(step, it)| (Some(step), it)).chain([(None, plain)]) {
-            for (name, Queue { first, mut later }) in names.drain(..) {
-                let entry =
-                    |(ticket, value)| (OwnedKey { step, name: name.clone() }, ticket, value);
-                let later = std::iter::from_fn(|| later.as_mut()?.pop_first());
-                entries.extend([first].into_iter().chain(later).map(entry));
-            }
+        for (step, names) in steps.map(|(step, it)| (Some(step), it)).chain([(None, plain)]) {
+            let entry = |(name, ticket, value)| (OwnedKey { step, name }, ticket, value);
+            entries.extend(names.into_entries().map(entry));
         }
         self.len -= entries.len();
         entries
@@ -183,7 +141,7 @@ mod tests {
         let mut die = fastrand::Rng::with_seed(1);
         let (mut queues, mut model) = (Queues::default(), BTreeMap::new());
         for value in 0..20_000 {
-            let (step, name) = (die.u64(..6).checked_sub(1), ["a", "b"][die.usize(..2)]);
+            let (step, name) = (die.u64(..6).checked_sub(1), ["a", "b", "c"][die.usize(..3)]);
             let (key, ticket) = (OwnedKey { step, name: name.into() }, die.u64(..4));
             let first = (0..4).find(|&ticket| model.contains_key(&(step, name, ticket)));
             match die.u8(..40) {
@@ -205,7 +163,7 @@ mod tests {
                 _ => match model.get_mut(&(step, name, ticket)) {
                     Some(present) => assert_eq!(queues.get_mut(&key, ticket), Some(present)),
                     None => {
-                        queues.insert(key, ticket, value);
+                        queues.insert(&key, ticket, value);
                         model.insert((step, name, ticket), value);
                     }
                 },

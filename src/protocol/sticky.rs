@@ -1,6 +1,7 @@
 //! A map for keys that come in runs, as one message looks its peer up many times.
 
 use std::{
+    borrow::Borrow,
     hash::Hash,
     ops::{Deref, DerefMut},
 };
@@ -17,11 +18,22 @@ pub(crate) struct StickyMap<K, V> {
 impl<K: Eq + Hash, V> StickyMap<K, V> {
     /// The index of `key`.
     #[inline]
-    pub fn find(&mut self, key: &K) -> Option<usize> {
-        if self.map.get_index(self.latest).is_none_or(|(latest, _)| latest != key) {
-            self.latest = self.map.get_index_of(key)?;
+    pub fn find<Q: Eq + Hash + ?Sized>(&mut self, key: &Q) -> Option<usize>
+    where
+        K: Borrow<Q>,
+    {
+        match self.map.get_index(self.latest) {
+            Some((latest, _)) if latest.borrow() == key => Some(self.latest),
+            _ => self.search(key),
         }
-        Some(self.latest)
+    }
+
+    #[inline(never)]
+    fn search<Q: Eq + Hash + ?Sized>(&mut self, key: &Q) -> Option<usize>
+    where
+        K: Borrow<Q>,
+    {
+        self.map.get_index_of(key).inspect(|&index| self.latest = index)
     }
 
     #[inline]

@@ -5,10 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    frame::{Frame, Violation},
-    header::Header,
-};
+use super::{frame::Violation, framing, header::Header};
 
 /// Messages in flight to one peer. It bounds what a receiver must reorder, and what a frozen peer
 /// can tie up.
@@ -22,8 +19,9 @@ pub(super) struct Outgoing {
     /// Where each message in flight ends. The first has the number `acked`.
     ends: VecDeque<usize>,
     acked: u32,
-    /// How many of those have gone since the last rewind.
+    /// How many of those have gone since the last rewind, and where the next one starts.
     sent: usize,
+    cursor: usize,
     /// How long the peer has owed an acknowledgement and given none, counted in ticks.
     stall: Duration,
 }
@@ -36,23 +34,22 @@ impl Default for Outgoing {
             ends: VecDeque::new(),
             acked: 0,
             sent: 0,
+            cursor: Header::LEN,
             stall: Duration::ZERO,
         }
     }
 }
 
 impl Outgoing {
-    pub fn push(&mut self, frame: &Frame, tail: impl FnOnce(&mut Vec<u8>)) {
-        frame.encode(&mut self.bytes, tail);
-    }
-
-    fn start_of(&self, message: usize) -> usize {
-        message.checked_sub(1).map_or(self.start, |previous| self.ends[previous])
+    /// Adds what `encode` appends as one frame.
+    #[inline]
+    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) {
+        framing::append(&mut self.bytes, encode);
     }
 
     /// Bytes that have yet to be sent.
     pub fn backlog(&self) -> usize {
-        self.bytes.len() - self.start_of(self.sent)
+        self.bytes.len() - self.cursor
     }
 
     pub fn is_drained(&self) -> bool {
@@ -76,17 +73,19 @@ impl Outgoing {
         room: usize,
         send: impl FnOnce(&[u8]) -> bool,
     ) -> bool {
-        let (start, first_cut) = (self.start_of(self.sent), self.ends.get(self.sent).copied());
+        let (start, first_cut) = (self.cursor, self.ends.get(self.sent).copied());
         let end = first_cut.unwrap_or(self.bytes.len().min(start + room));
         let header = Header { sequence: self.acked.wrapping_add(self.sent as u32), ..header };
         let message = &mut self.bytes[start - Header::LEN..end];
-        let mut covered = header.encode();
-        message[..Header::LEN].swap_with_slice(&mut covered);
+        let front = message.first_chunk_mut().expect("there is room for a header");
+        let covered = std::mem::replace(front, header.encode());
         let has_gone = send(message);
         message[..Header::LEN].copy_from_slice(&covered);
         if has_gone {
-            self.sent += 1;
-            self.ends.extend(first_cut.is_none().then_some(end));
+            (self.sent, self.cursor) = (self.sent + 1, end);
+            if first_cut.is_none() {
+                self.ends.push_back(end);
+            }
         }
         has_gone
     }
@@ -99,20 +98,33 @@ impl Outgoing {
             return;
         }
         (self.start, self.acked, self.stall) = (self.ends[count - 1], ack, Duration::ZERO);
+        if self.is_drained() {
+            // The usual case when messages take turns, and much the quicker.
+            self.bytes.truncate(Header::LEN);
+            self.ends.clear();
+            (self.start, self.cursor, self.sent) = (Header::LEN, Header::LEN, 0);
+        } else {
+            self.forget(count);
+        }
+    }
+
+    /// Drops the first `count` messages, which end at `start`.
+    #[inline(never)]
+    fn forget(&mut self, count: usize) {
         self.ends.drain(..count);
-        self.sent = self.sent.saturating_sub(count);
+        (self.sent, self.cursor) = (self.sent.saturating_sub(count), self.cursor.max(self.start));
         // Moving the rest forward only when it is the smaller part keeps the cost linear.
         let (done, rest) = (self.start - Header::LEN, self.bytes.len() - self.start);
         if done > rest {
             self.bytes.drain(Header::LEN..self.start);
             self.ends.iter_mut().for_each(|end| *end -= done);
-            self.start = Header::LEN;
+            (self.start, self.cursor) = (Header::LEN, self.cursor - done);
         }
     }
 
     /// Has every message in flight sent again.
     pub fn rewind(&mut self) {
-        (self.sent, self.stall) = (0, Duration::ZERO);
+        (self.sent, self.cursor, self.stall) = (0, self.start, Duration::ZERO);
     }
 
     /// Lets `elapsed` pass, and returns how long the stream has been stalled.
@@ -150,15 +162,24 @@ pub(super) struct Incoming {
 impl Incoming {
     /// Takes in a message, and keeps its body if that is early.
     pub fn receive(&mut self, sequence: u32, body: &[u8]) -> Result<Arrival, Violation> {
+        if sequence != self.next {
+            return self.receive_out_of_turn(sequence, body);
+        }
+        self.next = sequence.wrapping_add(1);
+        Ok(Arrival::Next)
+    }
+
+    #[inline(never)]
+    fn receive_out_of_turn(&mut self, sequence: u32, body: &[u8]) -> Result<Arrival, Violation> {
         match sequence.wrapping_sub(self.next) {
-            0 => {
-                self.next = sequence.wrapping_add(1);
-                Ok(Arrival::Next)
-            }
             1..WINDOW if self.early.insert(sequence, body.to_vec()).is_none() => Ok(Arrival::Early),
             ahead if ahead.cast_signed() < WINDOW.cast_signed() => Ok(Arrival::Duplicate),
             _ => Err("a message is beyond the window"),
         }
+    }
+
+    pub fn has_early(&self) -> bool {
+        !self.early.is_empty()
     }
 
     /// The next piece of the stream, if it came early.
@@ -192,9 +213,9 @@ mod tests {
         let mut has_repeated = false;
         for round in 0.. {
             if round < 2000 {
-                let (frame, tail) = (Frame::Credit(round), vec![round as u8; die.usize(..100)]);
-                frame.encode(&mut written, |bytes| bytes.extend(&tail));
-                outgoing.push(&frame, |bytes| bytes.extend(&tail));
+                let frame = vec![round as u8; die.usize(..100)];
+                framing::append(&mut written, |bytes| bytes.extend(&frame));
+                outgoing.push(|bytes| bytes.extend(&frame));
             } else if outgoing.is_drained() {
                 break;
             }

@@ -9,7 +9,7 @@ use super::DType;
 use crate::{Error, Result, limits};
 
 /// One number per dimension, kept inline for the usual few.
-pub(super) type Dims<T> = SmallVec<[T; 4]>;
+pub(crate) type Dims<T> = SmallVec<[T; 4]>;
 
 /// A tensor's element type and shape.
 #[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -40,24 +40,16 @@ impl hash::Hash for Tag {
 
 impl TensorInfo {
     pub(crate) fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
-        Self::checked(dtype, Dims::from_slice(shape), Tag(0))
+        Self::tagged(dtype, Dims::from_slice(shape), 0)
     }
 
     #[inline]
-    fn checked(dtype: DType, shape: Dims<usize>, tag: Tag) -> Result<Self> {
+    pub(crate) fn tagged(dtype: DType, shape: Dims<usize>, tag: u8) -> Result<Self> {
         Error::check_limit(shape.len(), limits::DIMENSIONS, "dimensions in a tensor")?;
-        let info = Self { dtype, shape, tag, byte_len: 0 };
-        let shape = info.shape();
-        // Empty dimensions count as one, since strides are products of the others.
-        let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size.max(1)));
-        if bits.is_none_or(|bits| isize::try_from(bits).is_err()) {
-            return Err(Error::Invalid(format!("{info} is too large to address")));
+        match byte_len(dtype, &shape) {
+            Ok(byte_len) => Ok(Self { dtype, shape, tag: Tag(tag), byte_len }),
+            Err(why) => Err(invalid(dtype, &shape, why)),
         }
-        let bits = info.len() * dtype.bits();
-        if !bits.is_multiple_of(8) {
-            return Err(Error::Invalid(format!("{info} does not fill a whole number of bytes")));
-        }
-        Ok(Self { byte_len: bits / 8, ..info })
     }
 
     /// The type of the elements.
@@ -92,11 +84,31 @@ impl TensorInfo {
     }
 }
 
+#[inline]
+fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize, &'static str> {
+    // Empty dimensions count as one, since strides are products of the others.
+    let (mut bits, mut is_empty) = (dtype.bits(), false);
+    for &size in shape {
+        (bits, is_empty) = (bits.saturating_mul(size.max(1)), is_empty | (size == 0));
+    }
+    match bits {
+        _ if isize::try_from(bits).is_err() => Err("is too large to address"),
+        _ if is_empty => Ok(0),
+        _ if bits.is_multiple_of(8) => Ok(bits / 8),
+        _ => Err("does not fill a whole number of bytes"),
+    }
+}
+
+#[cold]
+fn invalid(dtype: DType, shape: &[usize], why: &str) -> Error {
+    Error::Invalid(format!("{dtype}{shape:?} {why}"))
+}
+
 impl TryFrom<(DType, Dims<usize>, u8)> for TensorInfo {
     type Error = Error;
 
     fn try_from((dtype, shape, tag): (DType, Dims<usize>, u8)) -> Result<Self> {
-        Self::checked(dtype, shape, Tag(tag))
+        Self::tagged(dtype, shape, tag)
     }
 }
 

@@ -63,10 +63,13 @@ impl Layout {
     }
 
     /// Whether the elements are certain to lie apart, as they must to be written.
+    #[inline]
     pub fn is_injective(&self) -> bool {
-        if self.is_contiguous() {
-            return true;
-        }
+        self.is_contiguous() || self.strides_nest()
+    }
+
+    #[inline(never)]
+    fn strides_nest(&self) -> bool {
         let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
         let mut dims: Dims<_> = strides.zip(self.info.shape()).filter(|dim| *dim.1 > 1).collect();
         dims.sort_unstable();
@@ -78,11 +81,18 @@ impl Layout {
 
     /// Calls `visit` with the parts of the buffer that hold `bytes` of the tensor, where the
     /// tensor's bytes are counted in row-major order without gaps.
+    #[inline]
     pub fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
         assert!(bytes.end <= self.info.byte_len());
         if self.is_contiguous() {
-            return visit(self.start + bytes.start..self.start + bytes.end);
+            visit(self.start + bytes.start..self.start + bytes.end);
+        } else {
+            self.for_each_strided_run(bytes, visit);
         }
+    }
+
+    #[inline(never)]
+    fn for_each_strided_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
         let width = self.info.dtype().bits() / 8;
         let (outer, inner) = self.info.shape().split_at(self.inner);
         let run = inner.iter().product::<usize>() * width;

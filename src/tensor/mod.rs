@@ -12,6 +12,7 @@ mod window;
 use std::{fmt, ops::Range, slice, sync::Arc};
 
 pub use dtype::{DType, Element};
+pub(crate) use info::Dims;
 pub use info::TensorInfo;
 use layout::Layout;
 pub(crate) use payload::Payload;
@@ -194,20 +195,26 @@ impl Tensor {
         Arc::get_mut(&mut self.buffer).is_some()
     }
 
+    #[inline]
     pub(crate) fn check_writable(&mut self) -> Result<()> {
         self.buffer.check_ours()?;
+        let is_writable = self.buffer.is_writable() && self.layout.is_injective();
+        if is_writable && self.is_exclusive() { Ok(()) } else { Err(self.why_unwritable()) }
+    }
+
+    #[cold]
+    fn why_unwritable(&self) -> Error {
         if !self.buffer.is_writable() {
-            Err(Error::Invalid("the tensor's memory is read-only".into()))
+            Error::Invalid("the tensor's memory is read-only".into())
         } else if !self.layout.is_injective() {
-            Err(Error::Invalid(format!("the elements of {self:?} may overlap")))
-        } else if !self.is_exclusive() {
-            Err(Error::Shared)
+            Error::Invalid(format!("the elements of {self:?} may overlap"))
         } else {
-            Ok(())
+            Error::Shared
         }
     }
 
     /// Appends `bytes` of the tensor, counted in row-major order, to `out`.
+    #[inline]
     pub(crate) fn gather(&self, bytes: Range<usize>, out: &mut Vec<u8>) {
         out.reserve(bytes.len());
         let _hold = self.buffer.hold();
@@ -222,6 +229,7 @@ impl Tensor {
     }
 
     /// Overwrites the whole tensor with `bytes` in row-major order.
+    #[inline]
     pub(crate) fn fill(&mut self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
         // SAFETY: we borrow the only reference to a writable buffer.
@@ -255,6 +263,7 @@ impl Tensor {
     ///
     /// # Safety
     /// The buffer must be writable, and no Rust reference to its bytes may exist.
+    #[inline]
     unsafe fn scatter(&self, offset: usize, mut bytes: &[u8]) {
         let _hold = self.buffer.hold();
         self.layout.for_each_run(offset..offset + bytes.len(), |run| {

@@ -107,6 +107,6 @@ impl Root {
             failures.sort_by_key(|(rank, _)| *rank);
             if failures.is_empty() { Ok(()) } else { Err(Error::Incomplete { failures }) }
         };
-        Some(Outcome { result, goods: self.tensors.take().into() })
+        Some(Outcome::new(result, self.tensors.take()))
     }
 }

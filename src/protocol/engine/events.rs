@@ -1,6 +1,6 @@
 //! What the network does to the engine, and the engine to the network.
 
-use std::time::Duration;
+use std::{mem::take, time::Duration};
 
 use super::Engine;
 use crate::{
@@ -8,9 +8,11 @@ use crate::{
     protocol::{
         Access, Flush, Refusal, Route, Wire,
         frame::{Frame, TransferId, Violation},
+        framing::Splitter,
         header::Header,
         keyed::Scope,
         links::LinkEvent,
+        parcel::Parcel,
         transfer::{Notice, Pull},
     },
 };
@@ -20,39 +22,55 @@ impl Engine {
     pub fn handle_message(&mut self, rail: u8, message: &[u8]) {
         let Some((header, body)) = Header::decode(message) else { return };
         let peer = header.from;
-        if !self.cx.links.is_from(peer, header.stamp) {
-            return;
-        }
+        let Some(link) = self.cx.links.open_stamped(peer, header.stamp) else { return };
         let route = Route { peer, ours: rail, theirs: header.rail };
-        let handled = match self.cx.links.open(peer).receive(route, header, body) {
-            Ok(true) => self.handle_stream(peer, body).map_err(Loss::Protocol),
-            other => other.map(drop),
-        };
-        if let Err(cause) = handled {
-            self.cx.links.lose(peer, cause);
+        match link.receive(route, header, body) {
+            Ok(true) => {
+                let (has_early, splitter) = (link.incoming.has_early(), take(&mut link.splitter));
+                if let Err(violation) = self.handle_stream(peer, body, has_early, splitter) {
+                    self.cx.links.lose(peer, Loss::Protocol(violation));
+                }
+            }
+            Ok(false) => {}
+            Err(cause) => self.cx.links.lose(peer, cause),
         }
         self.react();
     }
 
-    fn handle_stream(&mut self, peer: Rank, piece: &[u8]) -> Result<(), Violation> {
-        let mut decoder = std::mem::take(&mut self.cx.links.open(peer).decoder);
-        decoder.feed(piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
-        while let Some(piece) = self.cx.links.open(peer).incoming.next_piece() {
-            decoder.feed(&piece, |frame, tail| self.handle_frame(peer, frame, tail))?;
+    /// Handles the next piece of a peer's stream, and any that came before their turn.
+    #[inline]
+    fn handle_stream(
+        &mut self,
+        peer: Rank,
+        piece: &[u8],
+        has_early: bool,
+        mut splitter: Splitter,
+    ) -> Result<(), Violation> {
+        splitter.feed(piece, |frame| self.handle_bytes(peer, frame))?;
+        while has_early && let Some(piece) = self.cx.links.open(peer).incoming.next_piece() {
+            splitter.feed(&piece, |frame| self.handle_bytes(peer, frame))?;
         }
-        self.cx.links.open(peer).decoder = decoder;
+        self.cx.links.open(peer).splitter = splitter;
         Ok(())
     }
 
-    fn handle_frame(&mut self, peer: Rank, frame: Frame, tail: &[u8]) -> Result<(), Violation> {
+    fn handle_bytes(&mut self, peer: Rank, frame: &[u8]) -> Result<(), Violation> {
         // Each frame must find the consequences of the ones before it.
         self.react();
         if self.cx.links.open(peer).lost.is_some() {
-            return Ok(());
+            Ok(())
+        } else if Parcel::is_one(frame) {
+            self.mailboxes.inbox(peer).handle_parcel(Parcel::decode(frame)?, &mut self.cx)
+        } else {
+            self.handle_frame(peer, frame)
         }
+    }
+
+    #[inline(never)]
+    fn handle_frame(&mut self, peer: Rank, frame: &[u8]) -> Result<(), Violation> {
+        let (frame, tail) = Frame::decode(frame)?;
         let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
         match frame {
-            Frame::Tensor { key, info } => inbox.handle_tensor((key, info), tail, cx)?,
             Frame::Offer { key, info, number, descriptor } => {
                 inbox.handle_offer((key, info), number, descriptor, cx)?;
             }
@@ -151,6 +169,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn dispatch(&mut self) {
         loop {
             // Transfers first: one that was whole before its peer was lost has succeeded.
@@ -229,6 +248,14 @@ impl Engine {
     /// Does what is due by `now`, and puts all that it can on the wire.
     #[inline]
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
+        // Most calls find nothing.
+        if self.cx.is_closing || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
+            self.work(now, flush, wire);
+        }
+    }
+
+    #[inline(never)]
+    fn work(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         if let Some(elapsed) = self.cx.links.tick(now, wire) {
             self.tick(now, elapsed);
         }

@@ -185,9 +185,9 @@ impl Actor {
         let (key, tensor, is_given) = (script.key(), script.tensor(), kind & 16 != 0);
         let set = |tensor| TensorSet::from([("", tensor)]);
         match kind % 16 {
-            0 | 1 => handles.push(engine.send(peer, key, &tensor, wire)?),
+            0 | 1 => handles.push(engine.send(peer, &key, &tensor, wire)?),
             2 | 3 => {
-                handles.push(engine.recv((peer, key), None, &mut is_given.then_some(tensor))?)
+                handles.push(engine.recv((peer, &key), None, &mut is_given.then_some(tensor))?)
             }
             4 | 5 => {
                 let mut set = (is_given || peer == engine.cx.me).then(|| set(tensor));
@@ -211,15 +211,16 @@ impl Actor {
         Ok(())
     }
 
-    /// Puts a frame into a link's stream: a plausible one, or any that can be decoded.
+    /// Puts a frame into a link's stream: a plausible one, or any bytes.
     fn forge(&mut self, script: &mut Script<'_>, is_plausible: bool) -> Option<()> {
         let peer = Some(script.rank()).filter(|&peer| peer != self.engine.cx.me)?;
-        let (frame, tail) = if is_plausible {
-            (script.frame(), Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?)
+        let link = self.engine.cx.links.open(peer);
+        if is_plausible {
+            let tail = Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?;
+            link.push(&script.frame(), |stream| stream.extend(tail));
         } else {
-            postcard::take_from_bytes(script.bytes()).map(|(f, tail)| (f, tail.to_vec())).ok()?
-        };
-        self.engine.cx.links.open(peer).push(&frame, |stream| stream.extend(tail));
+            link.push_with(|stream| stream.extend(script.bytes()));
+        }
         Some(())
     }
 }
@@ -274,13 +275,13 @@ pub fn engine(input: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Error, Loss, limits};
+    use crate::{Error, Loss, limits, protocol::link::Link};
 
-    /// Has rank 1 send `count` of a frame to rank 0, and returns how that broke the protocol.
-    fn breach(frame: &Frame, tail: &[u8], count: usize) -> Option<&'static str> {
+    /// Has rank 1 `push` a frame to rank 0 `count` times, and returns how that broke the protocol.
+    fn breach(push: impl Fn(&mut Link), count: usize) -> Option<&'static str> {
         let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
         for _ in 0..count {
-            actors[1].engine.cx.links.open(0).push(frame, |stream| stream.extend(tail));
+            push(actors[1].engine.cx.links.open(0));
             settle(&mut actors, Duration::ZERO, 4);
         }
         match actors[0].engine.cx.links.open(1).lost.clone()? {
@@ -292,10 +293,10 @@ mod tests {
     #[test]
     fn a_sender_that_ignores_its_credit_is_lost() {
         let (key, bytes) = (OwnedKey { step: None, name: "".into() }, vec![0u8; 16 << 10]);
-        let frame = Frame::Tensor { key, info: Tensor::from(bytes.clone()).info().clone() };
+        let push = |link: &mut Link| link.push_parcel(&key, &bytes.clone().into());
         let fitting = limits::CREDIT / (bytes.len() + 512);
-        assert_eq!(breach(&frame, &bytes, fitting), None);
-        assert!(breach(&frame, &bytes, fitting + 1).unwrap().contains("credit"));
+        assert_eq!(breach(push, fitting), None);
+        assert!(breach(push, fitting + 1).unwrap().contains("credit"));
     }
 
     #[test]
@@ -307,10 +308,10 @@ mod tests {
             Frame::Offer { key: key.clone(), info, number: 1, descriptor: Descriptor::new() };
         (0..2).for_each(|_| actors[1].engine.cx.links.push(0, &offer));
         settle(&mut actors, Duration::ZERO, 4);
-        let receives = [(); 2].map(|()| actors[0].engine.recv((1, key.clone()), None, &mut None));
+        let receives = [(); 2].map(|()| actors[0].engine.recv((1, &key), None, &mut None));
         settle(&mut actors, Duration::ZERO, 4);
         for receive in receives {
-            let result = actors[0].engine.collect(receive.unwrap()).unwrap().result;
+            let result = actors[0].engine.collect(receive.unwrap()).unwrap().unpack().0;
             assert!(matches!(result, Err(Error::PeerLost { cause: Loss::Protocol(_), .. })));
         }
     }
@@ -318,8 +319,9 @@ mod tests {
     #[test]
     fn a_name_past_the_limit_is_not_kept() {
         let frame = |len| Frame::Publishes { name: "x".repeat(len).into() };
-        assert_eq!(breach(&frame(limits::TEXT), &[], 1), None);
-        assert_eq!(breach(&frame(limits::TEXT + 1), &[], 1), Some("a name is too long"));
+        let naming = |len| breach(|link| link.push(&frame(len), |_| ()), 1);
+        assert_eq!(naming(limits::TEXT), None);
+        assert_eq!(naming(limits::TEXT + 1), Some("a name is too long"));
     }
 
     #[test]

@@ -72,10 +72,12 @@ impl Mailboxes {
         &mut self.0[index]
     }
 
+    #[inline]
     fn inbox(&mut self, peer: Rank) -> &mut Inbox {
         &mut self.of(peer).0
     }
 
+    #[inline]
     fn outbox(&mut self, peer: Rank) -> &mut Outbox {
         &mut self.of(peer).1
     }
@@ -111,6 +113,7 @@ impl Engine {
         }
     }
 
+    #[inline]
     fn check_peer(&self, peer: Rank) -> Result<()> {
         if peer == self.cx.me {
             return Err(Error::Invalid(format!("rank {peer} cannot be its own peer")));
@@ -118,24 +121,29 @@ impl Engine {
         self.cx.links.roster.check(peer)
     }
 
+    #[inline]
     fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
         self.check_peer(peer)?;
         Error::check_limit(key.name.len(), limits::TEXT, "bytes in a key")
     }
 
+    #[inline]
     pub fn send(
         &mut self,
         peer: Rank,
-        key: OwnedKey,
+        key: &OwnedKey,
         tensor: &Tensor,
         wire: &mut impl Wire,
     ) -> Result<Handle> {
-        self.check_keyed(peer, &key)?;
+        self.check_keyed(peer, key)?;
         self.cx.check_open(key.step, peer)?;
-        self.cx.links.check_staying(peer)?;
+        let link = self.cx.links.staying(peer)?;
         self.cx.ops.check_room()?;
+        if self.mailboxes.outbox(peer).send_at_once(key, tensor, link) {
+            return Ok(OpId::succeeded().into());
+        }
         let op = self.cx.ops.start();
-        self.enqueue(op, (peer, key), tensor, Some(wire));
+        self.enqueue(op, (peer, key.clone()), tensor, Some(wire));
         Ok(op.into())
     }
 
@@ -152,34 +160,53 @@ impl Engine {
     }
 
     /// Starts a receive, or joins the one that `id` names. Joining leaves `into` with the caller.
+    #[inline]
     pub fn recv(
         &mut self,
-        (peer, key): (Rank, OwnedKey),
+        (peer, key): (Rank, &OwnedKey),
         id: Option<u64>,
         into: &mut Option<Tensor>,
     ) -> Result<Handle> {
-        self.check_keyed(peer, &key)?;
+        self.check_keyed(peer, key)?;
         into.as_mut().map_or(Ok(()), Tensor::check_writable)?;
-        let expected = || into.as_ref().map(|into| into.info().clone());
-        let named = id.map(|id| (id, Request { peer, key: key.clone(), into: expected() }));
-        let handle = |op| Handle { op, sender: Some(peer), request: id };
-        if let Some((id, request)) = &named
-            && let Some(op) = self.requests.join(*id, request)?
-        {
+        let op = match id {
+            Some(id) => self.recv_named((peer, key), id, into)?,
+            None => self.start_recv((peer, key), self.cx.ids.mint(), into)?,
+        };
+        Ok(Handle { op, sender: Some(peer), request: id })
+    }
+
+    #[inline(never)]
+    fn recv_named(
+        &mut self,
+        (peer, key): (Rank, &OwnedKey),
+        id: u64,
+        into: &mut Option<Tensor>,
+    ) -> Result<OpId> {
+        let expected = into.as_ref().map(|into| into.info().clone());
+        let request = Request { peer, key: key.clone(), into: expected };
+        if let Some(op) = self.requests.join(id, &request)? {
             self.cx.links.open(peer).duplicate_requests += 1;
             self.mailboxes.inbox(peer).retry(op, &mut self.cx);
-            return Ok(handle(op));
+            return Ok(op);
         }
+        self.start_recv((peer, key), id, into).inspect(|&op| self.requests.keep(id, op, request))
+    }
+
+    #[inline]
+    fn start_recv(
+        &mut self,
+        (peer, key): (Rank, &OwnedKey),
+        id: u64,
+        into: &mut Option<Tensor>,
+    ) -> Result<OpId> {
         self.cx.check_open(key.step, peer)?;
         self.cx.ops.check_room()?;
-        let admission = self.requests.admit(id.unwrap_or_else(|| self.cx.ids.mint()));
+        let admission = self.requests.admit(id);
         admission.inspect_err(|_| self.cx.links.open(peer).duplicate_requests += 1)?;
         let op = self.cx.ops.start();
         self.mailboxes.inbox(peer).recv(op, key, into.take(), &mut self.cx);
-        if let Some((id, request)) = named {
-            self.requests.keep(id, op, request);
-        }
-        Ok(handle(op))
+        Ok(op)
     }
 
     /// Ends a named request as if it had been an ordinary receive that was given up.
@@ -236,6 +263,7 @@ impl Engine {
     }
 
     /// Takes the operation's outcome, if it has one. This is the moment of delivery.
+    #[inline]
     pub fn collect(&mut self, handle: Handle) -> Option<Outcome> {
         let outcome = self.cx.ops.collect(handle.op)?;
         if let Some(peer) = handle.sender {

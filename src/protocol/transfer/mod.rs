@@ -150,6 +150,13 @@ impl Transfers {
         self.table.is_empty()
     }
 
+    /// Whether there is no transfer, and nothing left over from one.
+    #[inline]
+    pub fn are_quiet(&self) -> bool {
+        let is_work_done = self.untimed.is_empty() && self.busy.is_empty() && !self.is_refused;
+        self.table.is_empty() && self.notices.is_empty() && is_work_done
+    }
+
     pub fn contains(&self, id: TransferId) -> bool {
         self.table.contains_key(&id)
     }

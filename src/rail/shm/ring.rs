@@ -43,6 +43,16 @@ impl Ring {
         (self.bytes.get().cast::<u8>().wrapping_add(offset), len.min(CAPACITY - offset))
     }
 
+    /// Where the length lies of the record at `position`. Starting a cache line, it never wraps.
+    fn header(&self, position: u64) -> *mut u32 {
+        self.locate(position & !(CACHE_LINE as u64 - 1), HEADER).0.cast()
+    }
+
+    fn message_len(&self, position: u64) -> usize {
+        // SAFETY: as in `copy_out`, and a cache line is aligned.
+        unsafe { self.header(position).read_volatile() as usize }
+    }
+
     #[inline]
     pub fn copy_in(&self, position: u64, from: &[u8]) {
         let (start, first) = self.locate(position, from.len());
@@ -50,7 +60,9 @@ impl Ring {
         // SAFETY: both parts are within the ring, to whose bytes there is never a reference.
         unsafe {
             ptr::copy_nonoverlapping(head.as_ptr(), start, head.len());
-            ptr::copy_nonoverlapping(tail.as_ptr(), self.bytes.get().cast(), tail.len());
+            if !tail.is_empty() {
+                ptr::copy_nonoverlapping(tail.as_ptr(), self.bytes.get().cast(), tail.len());
+            }
         }
     }
 
@@ -61,7 +73,9 @@ impl Ring {
         // SAFETY: as in `copy_in`. A peer that writes out of turn can only garble the copy.
         unsafe {
             ptr::copy_nonoverlapping(start, head.as_mut_ptr(), head.len());
-            ptr::copy_nonoverlapping(self.bytes.get().cast(), tail.as_mut_ptr(), tail.len());
+            if !tail.is_empty() {
+                ptr::copy_nonoverlapping(self.bytes.get().cast(), tail.as_mut_ptr(), tail.len());
+            }
         }
     }
 }
@@ -89,7 +103,8 @@ impl Writer {
         if !self.has_room(ring, message.len())? {
             return Ok(false);
         }
-        ring.copy_in(self.position, &(message.len() as u32).to_ne_bytes());
+        // SAFETY: as in `copy_in`, and a cache line is aligned.
+        unsafe { ring.header(self.position).write_volatile(message.len() as u32) };
         ring.copy_in(self.position + HEADER as u64, message);
         self.position += record_len(message.len());
         self.room -= record_len(message.len());
@@ -119,9 +134,7 @@ impl Reader {
         mut deliver: impl FnMut(&[u8]),
     ) -> Result<usize, Corrupt> {
         // A new record is two cache misses, for the position and the bytes. This overlaps them.
-        let (next, _) = ring.locate(self.position, 1);
-        // SAFETY: as in `copy_out`, and the value is not used.
-        unsafe { next.read_volatile() };
+        ring.message_len(self.position);
         // Acquire: pairs with `push`.
         let written = ring.written.load(Ordering::Acquire);
         let unread = written.wrapping_sub(self.position);
@@ -129,9 +142,7 @@ impl Reader {
             return Err(Corrupt);
         }
         while self.position != written {
-            let mut header = [0; HEADER];
-            ring.copy_out(self.position, &mut header);
-            let message = inbox.get_mut(..u32::from_ne_bytes(header) as usize).ok_or(Corrupt)?;
+            let message = inbox.get_mut(..ring.message_len(self.position)).ok_or(Corrupt)?;
             if record_len(message.len()) > written - self.position {
                 return Err(Corrupt);
             }

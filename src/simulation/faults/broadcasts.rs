@@ -63,7 +63,8 @@ impl World {
     pub fn check_broadcast(&mut self, process: &Process, number: usize, outcome: Outcome) {
         let Broadcast { root, pattern, ref misfits, .. } = self.broadcasts[number];
         let mut reached = BTreeSet::from_iter((0..self.size()).filter(|_| process.rank == root));
-        match &outcome.result {
+        let (result, goods) = outcome.unpack();
+        match &result {
             Ok(()) => assert!(!misfits.contains(&process.rank), "a misfit has succeeded"),
             Err(Error::Mismatch(_)) if misfits.contains(&process.rank) => {}
             Err(Error::Incomplete { failures }) => {
@@ -80,13 +81,13 @@ impl World {
             }
         }
         // One that closes fails even if it has the data, and has said so.
-        let has_failed = outcome.result.is_err() && !self.contact.is_departed(process.pid);
+        let has_failed = result.is_err() && !self.contact.is_departed(process.pid);
         let broadcast = &mut self.broadcasts[number];
         broadcast.reached.extend(reached);
         broadcast.failed.extend((has_failed && process.rank != root).then_some(process.rank));
         assert!(broadcast.reached.is_disjoint(&broadcast.failed), "the root has missed a failure");
 
-        match (outcome.result, outcome.goods) {
+        match (result, goods) {
             (Ok(()), Goods::Sink(_, payload)) => {
                 let tensor = payload.reclaim_or_copy(&process.pool).unwrap().remove(0);
                 assert_eq!(Pattern::of(&tensor), pattern);

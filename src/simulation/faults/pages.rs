@@ -78,18 +78,19 @@ impl World {
     }
 
     pub fn check_read(&mut self, process: &Process, page: Range<usize>, outcome: Outcome) {
-        self.check_access(process, &outcome.result);
-        let Goods::Tensor(tensor) = outcome.goods else {
-            return assert!(outcome.result.is_err(), "a read has succeeded with no tensor");
+        let (result, goods) = outcome.unpack();
+        self.check_access(process, &result);
+        let Goods::Tensor(tensor) = goods else {
+            return assert!(result.is_err(), "a read has succeeded with no tensor");
         };
-        if outcome.result.is_ok() {
+        if result.is_ok() {
             assert_eq!(Pattern::of_part(&tensor, page.clone()).first, REGION.first + page.start);
         }
         self.memory.take_back(tensor);
     }
 
     pub fn check_revocation(&mut self, process: &Process, outcome: Outcome) {
-        match (outcome.result, outcome.goods) {
+        match outcome.unpack() {
             (Ok(()), Goods::Tensor(tensor)) => {
                 assert_eq!(Pattern::of(&tensor), REGION);
                 self.memory.take_back(tensor);

@@ -62,7 +62,7 @@ impl World {
     }
 
     pub fn check_fetch(&self, process: &mut Process, number: u64, outcome: Outcome) {
-        match (outcome.result, outcome.goods) {
+        match outcome.unpack() {
             (Ok(()), Goods::Version(lease)) => {
                 assert_eq!(Pattern::of(&lease.tensors["w"]), self.versions[number as usize]);
                 process.leases.push(*lease);
@@ -75,7 +75,7 @@ impl World {
     }
 
     pub fn check_withdrawal(&mut self, outcome: Outcome) {
-        let (Ok(()), Goods::Set(set)) = (outcome.result, outcome.goods) else {
+        let (Ok(()), Goods::Set(set)) = outcome.unpack() else {
             panic!("a withdrawal has not returned its tensors");
         };
         for (_, mut tensor) in *set {

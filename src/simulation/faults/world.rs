@@ -277,16 +277,16 @@ impl World {
         match task {
             Task::Send(pattern, tensor) => {
                 self.memory.take_back_when_free(tensor);
-                self.check_send(process, pattern, outcome.result);
+                self.check_send(process, pattern, outcome.unpack().0);
             }
             Task::Receive(index) => self.check_receive(process, index, outcome),
             Task::Broadcast(number) => self.check_broadcast(process, number, outcome),
             Task::Fetch(number) => self.check_fetch(process, number, outcome),
             Task::Withdraw => self.check_withdrawal(outcome),
             Task::ReadPage(page) => self.check_read(process, page, outcome),
-            Task::WritePage => self.check_access(process, &outcome.result),
+            Task::WritePage => self.check_access(process, &outcome.unpack().0),
             Task::Revoke => self.check_revocation(process, outcome),
-            Task::Close => self.check_close(process, outcome.result),
+            Task::Close => self.check_close(process, outcome.unpack().0),
         }
     }
 
