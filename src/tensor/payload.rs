@@ -11,12 +11,12 @@ use crate::{
 /// The bytes of some tensors, each in row-major order, one after another.
 pub(crate) struct Payload {
     tensors: Vec<Tensor>,
-    /// Where each tensor ends in the stream.
-    ends: Vec<usize>,
+    /// One for each tensor, or for each page of a window.
+    parts: Vec<Part>,
     /// Whether the tensors were ours alone to write when we took them. If so they do not leave
     /// until they are again, so nobody can hold a reference to their bytes.
     is_sink: bool,
-    /// Whether they are views of memory whose owner keeps using it.
+    /// Whether they are memory whose owner keeps using it.
     is_window: bool,
     /// Tensors that copies have replaced. Readers may have been told where these lie.
     displaced: Vec<Tensor>,
@@ -24,15 +24,28 @@ pub(crate) struct Payload {
     repeats: Vec<(Repeat, Tensor)>,
 }
 
+/// Where some of the stream's bytes lie: in which tensor, and from which of its bytes on.
+struct Part {
+    tensor: usize,
+    offset: usize,
+    stream: Range<usize>,
+}
+
+impl Part {
+    fn line_up(parts: impl Iterator<Item = (usize, Range<usize>)>) -> Vec<Self> {
+        let mut end = 0;
+        Vec::from_iter(parts.map(|(tensor, bytes)| {
+            end += bytes.len();
+            Self { tensor, offset: bytes.start, stream: end - bytes.len()..end }
+        }))
+    }
+}
+
 impl Payload {
     /// Bytes to be sent.
     pub fn source(tensors: Vec<Tensor>) -> Self {
-        let ends = tensors.iter().scan(0, |end, tensor| {
-            *end += tensor.byte_len();
-            Some(*end)
-        });
         Self {
-            ends: ends.collect(),
+            parts: Part::line_up(tensors.iter().map(|tensor| 0..tensor.byte_len()).enumerate()),
             tensors,
             is_sink: false,
             is_window: false,
@@ -70,56 +83,55 @@ impl Payload {
         all
     }
 
-    /// Views of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
-    pub(super) fn of_window(views: Vec<Tensor>, is_sink: bool) -> Self {
-        Self { is_sink, is_window: true, ..Self::source(views) }
+    /// Pages of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
+    pub(super) fn of_window(whole: Tensor, pages: &[Range<usize>], is_sink: bool) -> Self {
+        let parts = Part::line_up(pages.iter().map(|page| (0, page.clone())));
+        Self { parts, is_sink, is_window: true, ..Self::source(vec![whole]) }
     }
 
     pub fn len(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
+        self.parts.last().map_or(0, |part| part.stream.end)
     }
 
-    /// The tensors that overlap `range`, each with its own part of the stream.
-    fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (&Tensor, Range<usize>)> {
+    /// The parts that overlap `range`, cut to it.
+    fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = Part> {
         assert!(range.end <= self.len());
-        let first = self.ends.partition_point(|&end| end <= range.start);
-        let rest = self.tensors[first..].iter().zip(&self.ends[first..]);
-        rest.map(|(tensor, &end)| (tensor, end - tensor.byte_len()..end))
-            .take_while(move |(_, extent)| extent.start < range.end)
+        let first = self.parts.partition_point(|part| part.stream.end <= range.start);
+        let parts = self.parts[first..].iter().take_while(move |it| it.stream.start < range.end);
+        parts.map(move |&Part { tensor, offset, ref stream }| {
+            let cut = stream.start.max(range.start)..stream.end.min(range.end);
+            Part { tensor, offset: offset + (cut.start - stream.start), stream: cut }
+        })
     }
 
-    /// How `range` divides among the tensors.
+    /// How `range` divides among the tensors or pages.
     pub fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let clip = move |(_, extent): (_, Range<usize>)| {
-            extent.start.max(range.start)..extent.end.min(range.end)
-        };
-        self.overlapping(range.start..range.end).map(clip)
+        self.overlapping(range).map(|part| part.stream)
     }
 
-    /// The memory of `range`, if that lies within one contiguous tensor.
+    /// The memory of `range`, if that lies within one contiguous tensor or page.
     pub fn span(&self, range: Range<usize>) -> Option<Span> {
-        let (tensor, extent) = self.overlapping(range.clone()).next()?;
-        (range.end <= extent.end && tensor.is_contiguous()).then(|| {
-            let start = tensor.layout.start + range.start - extent.start;
+        let Part { tensor, offset, stream } = self.overlapping(range.clone()).next()?;
+        let tensor = &self.tensors[tensor];
+        (stream == range && tensor.is_contiguous()).then(|| {
+            let start = tensor.layout.start + offset;
             Span::new(tensor.buffer.clone(), start..start + range.len())
         })
     }
 
     /// Appends `range` to `out`.
     pub fn read(&self, range: Range<usize>, out: &mut Vec<u8>) {
-        for (tensor, extent) in self.overlapping(range.clone()) {
-            let (start, end) = (range.start.max(extent.start), range.end.min(extent.end));
-            tensor.gather(start - extent.start..end - extent.start, out);
+        for Part { tensor, offset, stream } in self.overlapping(range) {
+            self.tensors[tensor].gather(offset..offset + stream.len(), out);
         }
     }
 
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+    pub fn write(&mut self, start: usize, bytes: &[u8]) {
         assert!(self.is_sink);
-        let range = offset..offset + bytes.len();
-        for (tensor, extent) in self.overlapping(range.clone()) {
-            let (start, end) = (range.start.max(extent.start), range.end.min(extent.end));
+        for Part { tensor, offset, stream } in self.overlapping(start..start + bytes.len()) {
+            let bytes = &bytes[stream.start - start..stream.end - start];
             // SAFETY: a sink's tensors are writable, and nobody holds a reference to their bytes.
-            unsafe { tensor.scatter(start - extent.start, &bytes[start - offset..end - offset]) };
+            unsafe { self.tensors[tensor].scatter(offset, bytes) };
         }
     }
 

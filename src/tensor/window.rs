@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{DType, Layout, Payload, Tensor, TensorInfo};
+use super::{Payload, Tensor};
 use crate::{Error, Result};
 
 /// A contiguous tensor, addressed by byte. If it is writable it was ours alone, and is given back
@@ -37,13 +37,8 @@ impl Window {
         if is_sink && !self.is_writable {
             return Err(Error::Invalid("the region is read-only".into()));
         }
-        let view = |range: &Range<usize>| {
-            Self::check_page(range, self.len(), "the tensor")?;
-            let info = TensorInfo::new(DType::U8, &[range.len()])?;
-            let layout = Layout::contiguous(info, self.tensor.layout.start + range.start);
-            Ok(Tensor { buffer: self.tensor.buffer.clone(), layout: layout.into() })
-        };
-        Ok(Payload::of_window(ranges.iter().map(view).collect::<Result<_>>()?, is_sink))
+        ranges.iter().try_for_each(|range| Self::check_page(range, self.len(), "the tensor"))?;
+        Ok(Payload::of_window(self.tensor.clone(), ranges, is_sink))
     }
 
     /// The tensor, unless the fabric may still write to it.
