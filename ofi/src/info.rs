@@ -14,8 +14,14 @@ use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider};
 
 /// What fits in one packet of every EFA device, with the provider's headers.
 const EFA_EAGER: usize = 8000;
-/// tcp has no limit. This much spreads the cost of a system call thin, and stays in the cache.
-const TCP_EAGER: usize = 64 << 10;
+// TCP sends a little under 64 KiB at a time, so a power of two leaves a few bytes over. If it paces
+// its packets, as BBR does, those wait for a timer, which can take a fifth of the sender's time. The
+// next three sizes keep clear of that.
+/// This much spreads the cost of a system call thin, and stays in the cache.
+const TCP_EAGER: usize = 65_000;
+const TCP_TRANSFER: usize = 992 << 10;
+/// Pages are mostly powers of two.
+const TCP_PIECES: usize = 3;
 /// efa locks a packet buffer of about this size for each entry of its queues.
 const EFA_PACKET: usize = 9 << 10;
 /// rxm's two pools start with 1025 buffers each, behind headers of up to this size.
@@ -138,10 +144,10 @@ impl Info<'_> {
             let info = self.0.as_ref();
             let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
             let (tx, rx) = (&*info.tx_attr, &*info.rx_attr);
-            let eager = match provider {
-                Provider::Efa => EFA_EAGER,
-                Provider::Verbs => rxm_buffer_size(),
-                Provider::Tcp => TCP_EAGER,
+            let (eager, transfer, pieces) = match provider {
+                Provider::Efa => (EFA_EAGER, usize::MAX, MAX_PIECES),
+                Provider::Verbs => (rxm_buffer_size(), usize::MAX, MAX_PIECES),
+                Provider::Tcp => (TCP_EAGER, TCP_TRANSFER, TCP_PIECES),
             };
             Offer {
                 provider,
@@ -154,8 +160,8 @@ impl Info<'_> {
                 limits: Limits {
                     inject: tx.inject_size,
                     eager,
-                    transfer: (*info.ep_attr).max_msg_size,
-                    pieces: tx.iov_limit.min(tx.rma_iov_limit).clamp(1, MAX_PIECES),
+                    transfer: (*info.ep_attr).max_msg_size.min(transfer),
+                    pieces: tx.iov_limit.min(tx.rma_iov_limit).clamp(1, pieces),
                     locked: match provider {
                         Provider::Efa => (tx.size + rx.size) * EFA_PACKET,
                         Provider::Verbs => RXM_BUFFERS * (eager + RXM_HEADER),
