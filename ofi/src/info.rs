@@ -14,14 +14,9 @@ use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider};
 
 /// What fits in one packet of every EFA device, with the provider's headers.
 const EFA_EAGER: usize = 8000;
-// TCP sends a little under 64 KiB at a time, so a power of two leaves a few bytes over. If it paces
-// its packets, as BBR does, those wait for a timer, which can take a fifth of the sender's time. The
-// next three sizes keep clear of that.
-/// This much spreads the cost of a system call thin, and stays in the cache.
+/// tcp has no limit. This much spreads the cost of a system call thin, and stays in the cache.
+/// With its headers it is under the 64 KiB that the kernel sends at a time.
 const TCP_EAGER: usize = 65_000;
-const TCP_TRANSFER: usize = 992 << 10;
-/// Pages are mostly powers of two.
-const TCP_PIECES: usize = 3;
 /// efa locks a packet buffer of about this size for each entry of its queues.
 const EFA_PACKET: usize = 9 << 10;
 /// rxm's two pools start with 1025 buffers each, behind headers of up to this size.
@@ -144,10 +139,10 @@ impl Info<'_> {
             let info = self.0.as_ref();
             let (fabric, domain) = (&*info.fabric_attr, &*info.domain_attr);
             let (tx, rx) = (&*info.tx_attr, &*info.rx_attr);
-            let (eager, transfer, pieces) = match provider {
-                Provider::Efa => (EFA_EAGER, usize::MAX, MAX_PIECES),
-                Provider::Verbs => (rxm_buffer_size(), usize::MAX, MAX_PIECES),
-                Provider::Tcp => (TCP_EAGER, TCP_TRANSFER, TCP_PIECES),
+            let eager = match provider {
+                Provider::Efa => EFA_EAGER,
+                Provider::Verbs => rxm_buffer_size(),
+                Provider::Tcp => TCP_EAGER,
             };
             Offer {
                 provider,
@@ -160,8 +155,8 @@ impl Info<'_> {
                 limits: Limits {
                     inject: tx.inject_size,
                     eager,
-                    transfer: (*info.ep_attr).max_msg_size.min(transfer),
-                    pieces: tx.iov_limit.min(tx.rma_iov_limit).clamp(1, pieces),
+                    transfer: (*info.ep_attr).max_msg_size,
+                    pieces: tx.iov_limit.min(tx.rma_iov_limit).clamp(1, MAX_PIECES),
                     locked: match provider {
                         Provider::Efa => (tx.size + rx.size) * EFA_PACKET,
                         Provider::Verbs => RXM_BUFFERS * (eager + RXM_HEADER),

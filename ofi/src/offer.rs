@@ -37,7 +37,7 @@ pub struct Limits {
     /// The longest message that is sent whole, without asking the receiver. Two endpoints can
     /// talk only if they agree on this.
     pub eager: usize,
-    /// The longest message, read or write to make.
+    /// The longest message, read or write.
     pub transfer: usize,
     /// The most pieces in one read. This one is a count.
     pub pieces: usize,

@@ -100,6 +100,11 @@ impl Wire for Rails {
         rail.expose(port, span)
     }
 
+    fn fit_read(&self, route: Route, len: usize) -> usize {
+        let port = self.ports.get(&route);
+        port.map_or(len, |&port| self.rails[usize::from(route.ours)].fit_read(port, len))
+    }
+
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
         self.post(route, |rail, port| rail.read(port, from, into, token))
     }

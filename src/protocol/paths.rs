@@ -15,8 +15,8 @@ const HOPELESS: Duration = Duration::from_secs(3);
 pub(super) const MIN_CHUNK: usize = 64 << 10;
 /// From this many bytes a second, the system calls of each tcp read take a good part of a core.
 const FAST_TCP: f64 = 500e6;
-/// Chunks are then this many times as long. A rail gathers no more than that into one operation,
-/// so one that grows too long to be gathered makes no more operations than before.
+/// Chunks are then this many times as long. It is as many as a rail gathers into one operation, so
+/// one that grows too long to be gathered makes no more operations than before.
 const STRETCH: usize = 4;
 
 pub(super) struct Paths {

@@ -39,6 +39,11 @@ pub(crate) enum Refusal {
 pub(crate) trait Wire {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal>;
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
+    /// How many of `len` bytes the next read had best take, which is at least one.
+    fn fit_read(&self, _route: Route, len: usize) -> usize {
+        len
+    }
+
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
     fn is_sending(&self, route: Route) -> bool;
     fn revive(&mut self, route: Route);

@@ -94,6 +94,11 @@ pub(crate) trait Rail: Send {
     /// caller keeps the span alive until the reader has finished.
     fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote>;
 
+    /// How many of `len` bytes the next read had best take, which is at least one.
+    fn fit_read(&self, _from: Port, len: usize) -> usize {
+        len
+    }
+
     /// Starts to fill `into` from exposed memory. The span is writable, and nobody holds a Rust
     /// reference to its bytes. The rail keeps a clone of it for as long as anything might still
     /// write there: after a failure, or with a frozen peer, until the rail itself is dropped.

@@ -76,7 +76,7 @@ impl Transfers {
             let chunk = link.paths.chunk(chunk);
             let longest = if grant.must_bounce { chunk.min(BOUNCE) } else { chunk };
             let (route, remote, len) = match grant.choose(link, longest, now) {
-                Choice::Read(route, remote, len) => (route, remote, len),
+                Choice::Read(route, remote, len) => (route, remote, wire.fit_read(route, len)),
                 Choice::Wait => return,
                 Choice::Stage => {
                     link.push(&Frame::Pull { id, range: rest, staged: true }, |_| ());

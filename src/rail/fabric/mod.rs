@@ -289,6 +289,10 @@ impl Rail for FabricRail {
         Some(Remote { key, address })
     }
 
+    fn fit_read(&self, from: Port, len: usize) -> usize {
+        self.fit(from, len)
+    }
+
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
         self.start_read(from, source, into, token)
     }

@@ -3,6 +3,7 @@
 
 use std::mem;
 
+use ofi::Provider;
 use slotmap::Key;
 use smallvec::{SmallVec, smallvec};
 
@@ -11,6 +12,10 @@ use crate::{
     memory::Span,
     rail::{Event, Port, Refusal, Remote},
 };
+
+/// TCP sends a little less than this at a time, so a multiple of it leaves a few bytes over. If it
+/// paces its packets, as BBR does, those wait for a timer, which can take a fifth of the sender's time.
+const TCP_BATCH: usize = 64 << 10;
 
 pub(super) struct Piece {
     source: Remote,
@@ -25,6 +30,23 @@ pub(super) fn tokens(pieces: &Pieces) -> SmallVec<[u64; 4]> {
 }
 
 impl FabricRail {
+    fn can_share(&self, len: usize) -> bool {
+        self.max_pieces > 1 && len <= self.sizes.chunk / self.max_pieces
+    }
+
+    /// Shortens a read that would end its operation on a multiple of [`TCP_BATCH`].
+    pub(super) fn fit(&self, port: Port, len: usize) -> usize {
+        let earlier = match self.gathered.get(&port) {
+            _ if self.provider != Provider::Tcp => return len,
+            _ if !self.can_share(len) => 0,
+            Some(pieces) if pieces.len() + 1 == self.max_pieces => {
+                pieces.iter().map(|piece| piece.into.len()).sum()
+            }
+            _ => return len,
+        };
+        if (earlier + len).is_multiple_of(TCP_BATCH) { len - len.min(TCP_BATCH) / 2 } else { len }
+    }
+
     pub(super) fn start_read(
         &mut self,
         port: Port,
@@ -36,8 +58,7 @@ impl FabricRail {
             return Err(Refusal::Unsuitable);
         }
         let piece = Piece { source, into: into.clone(), token };
-        let can_share = self.max_pieces > 1 && into.len() <= self.sizes.chunk / self.max_pieces;
-        if !can_share || self.route(port).pending(Traffic::Read) == 0 {
+        if !self.can_share(into.len()) || self.route(port).pending(Traffic::Read) == 0 {
             return self.post_read(port, &mut smallvec![piece]);
         }
         let mut pieces = self.gathered.remove(&port).unwrap_or_default();
