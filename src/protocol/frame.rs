@@ -12,7 +12,7 @@ use smol_str::SmolStr;
 use super::{Remote, keyed::OwnedKey};
 use crate::{Rank, TensorInfo, limits, tensor::Repeat};
 
-/// Changes with any change to messages, frames or the join.
+/// Changes with any release that changes messages, frames or the join.
 pub(crate) const VERSION: u32 = 1;
 
 /// A peer's breach of the protocol.

@@ -136,3 +136,25 @@ impl<T> Names<T> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_room_that_a_burst_took_is_given_back() {
+        let mut names = Names::default();
+        let name = |number: usize| SmolStr::new(number.to_string());
+        for _ in 0..2 {
+            (0..2 * KEPT).for_each(|number| names.insert(&name(number), (0, number)));
+            for number in 0..2 * KEPT {
+                assert_eq!(names.pop_if(name(number).as_bytes(), |_| true), Some((0, number)));
+            }
+            assert!(names.is_empty() && names.queues.capacity() <= KEPT);
+        }
+
+        (0..2 * KEPT).for_each(|number| names.insert(&name(0), (number as u64, number)));
+        assert_eq!(std::iter::from_fn(|| names.pop_if(b"0", |_| true)).count(), 2 * KEPT);
+        assert!(names.get(b"0").unwrap().later.is_none());
+    }
+}

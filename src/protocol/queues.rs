@@ -7,7 +7,7 @@ use super::{
     names::{Names, Queue},
 };
 
-/// One queue per key, each in order of its entries' tickets. An empty queue takes no room, and an
+/// One queue per key, each in order of its entries' tickets. Empty queues do not pile up, and an
 /// entry that is put back with its old ticket regains its old place.
 pub(super) struct Queues<T> {
     plain: Names<T>,

@@ -39,7 +39,6 @@ pub(crate) enum Refusal {
 pub(crate) trait Wire {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal>;
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
-    /// How many of `len` bytes the next read had best take, which is at least one.
     fn fit_read(&self, _route: Route, len: usize) -> usize {
         len
     }

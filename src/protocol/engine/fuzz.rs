@@ -20,6 +20,7 @@ use crate::{
             BroadcastId, Descriptor, Frame, Loan, Part, Stripe, TransferId, Verdict, VersionId,
         },
         manifest::Manifest,
+        parcel::Parcel,
     },
 };
 
@@ -211,7 +212,7 @@ impl Actor {
         Ok(())
     }
 
-    /// Puts a frame into a link's stream: a plausible one, or any bytes.
+    /// Puts a frame into a link's stream: a plausible one, or any that can be decoded.
     fn forge(&mut self, script: &mut Script<'_>, is_plausible: bool) -> Option<()> {
         let peer = Some(script.rank()).filter(|&peer| peer != self.engine.cx.me)?;
         let link = self.engine.cx.links.open(peer);
@@ -219,7 +220,9 @@ impl Actor {
             let tail = Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?;
             link.push(&script.frame(), |stream| stream.extend(tail));
         } else {
-            link.push_with(|stream| stream.extend(script.bytes()));
+            let decodes = |it: &&[u8]| Frame::decode(it).is_ok() || Parcel::decode(it).is_ok();
+            let frame = Some(script.bytes()).filter(decodes)?;
+            link.push_with(|stream| stream.extend(frame));
         }
         Some(())
     }
@@ -314,6 +317,15 @@ mod tests {
             let result = actors[0].engine.collect(receive.unwrap()).unwrap().unpack().0;
             assert!(matches!(result, Err(Error::PeerLost { cause: Loss::Protocol(_), .. })));
         }
+    }
+
+    #[test]
+    fn a_small_tensor_whose_key_is_not_text_loses_its_sender() {
+        let named = |byte| {
+            let parcel = [0xff, crate::DType::U8 as u8, 0, 0, 2, byte, 7];
+            breach(|link| link.push_with(|stream| stream.extend(parcel)), 1)
+        };
+        assert_eq!([b'k', 0xc0].map(named), [None, Some("a key is not text")]);
     }
 
     #[test]

@@ -82,6 +82,29 @@ fn a_poll_has_no_favourite_among_senders() {
 }
 
 #[test]
+fn over_tcp_a_read_is_cut_where_its_operation_would_end_in_a_tiny_packet() {
+    const KIB: usize = 1 << 10;
+    let open = opener();
+    let (mut a, mut b) = pair(&open);
+    let fitted = |a: &End<FabricRail>, kib| a.rail.fit_read(a.peer, kib * KIB) / KIB;
+    if a.rail.provider != Provider::Tcp {
+        return assert_eq!(fitted(&a, 1024), 1024);
+    }
+    assert_eq!([1024, 1000, 32].map(|kib| fitted(&a, kib)), [992, 1000, 32]);
+
+    greet(&mut a, &mut b);
+    let source = whole(&buffer(vec![1; 32 * KIB]));
+    let remote = b.rail.expose(b.peer, &source).unwrap();
+    // The first goes alone, and the others wait for a fourth.
+    for token in 0..4 {
+        assert_eq!(fitted(&a, 32), 32);
+        assert!(a.try_read(remote, &whole(&buffer(vec![0; 32 * KIB])), token));
+    }
+    assert_eq!([32, 16, 96].map(|kib| fitted(&a, kib)), [16, 16, 64]);
+    drive(&mut a, &mut b, |a, _| a.reads.len() == 4);
+}
+
+#[test]
 fn the_keys_that_we_choose_vary_in_every_bit() {
     let open = opener();
     let (mut a, _b) = pair(&open);
