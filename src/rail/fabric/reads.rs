@@ -1,7 +1,7 @@
 //! Posts reads. Where the provider can, short ones that follow another share an operation: over
 //! tcp each operation costs four system calls, which is more than copying 32 KiB does.
 
-use std::mem;
+use std::{collections::hash_map::Entry, mem};
 
 use ofi::Provider;
 use slotmap::Key;
@@ -34,7 +34,7 @@ impl FabricRail {
         self.max_pieces > 1 && len <= self.sizes.chunk / self.max_pieces
     }
 
-    /// Shortens a read that would end its operation on a multiple of [`TCP_BATCH`].
+    /// Shortens a long read, or the last of a full operation, that would end on a [`TCP_BATCH`].
     pub(super) fn fit(&self, port: Port, len: usize) -> usize {
         let earlier = match self.gathered.get(&port) {
             _ if self.provider != Provider::Tcp => return len,
@@ -58,15 +58,20 @@ impl FabricRail {
             return Err(Refusal::Unsuitable);
         }
         let piece = Piece { source, into: into.clone(), token };
-        if !self.can_share(into.len()) || self.route(port).pending(Traffic::Read) == 0 {
+        let will_wait = self.can_share(into.len()) && self.route(port).pending(Traffic::Read) > 0;
+        // Earlier pieces go first, or the end of one tensor would come after the next tensor.
+        if let Entry::Occupied(earlier) = self.gathered.entry(port)
+            && (!will_wait || earlier.get().len() == self.max_pieces)
+        {
+            let mut earlier = earlier.remove();
+            let posted = self.post_read(port, &mut earlier);
+            posted.inspect_err(|_| _ = self.gathered.insert(port, earlier))?;
+        }
+        if !will_wait {
             return self.post_read(port, &mut smallvec![piece]);
         }
-        let mut pieces = self.gathered.remove(&port).unwrap_or_default();
-        let room =
-            if pieces.len() < self.max_pieces { Ok(()) } else { self.post_read(port, &mut pieces) };
-        pieces.extend(room.is_ok().then_some(piece));
-        self.gathered.insert(port, pieces);
-        room
+        self.gathered.entry(port).or_default().push(piece);
+        Ok(())
     }
 
     /// A piece waits only behind a pending read. With none, the connection must have gone.

@@ -105,6 +105,22 @@ fn over_tcp_a_read_is_cut_where_its_operation_would_end_in_a_tiny_packet() {
 }
 
 #[test]
+fn a_long_read_does_not_overtake_a_short_one_that_waits() {
+    let open = opener();
+    let (mut a, mut b) = pair(&open);
+    if a.rail.provider == Provider::Tcp {
+        greet(&mut a, &mut b);
+        let source = whole(&buffer(vec![1; 500_000]));
+        let remote = b.rail.expose(b.peer, &source).unwrap();
+        for (token, len) in (0..).zip([500_000, 100, 500_000]) {
+            assert!(a.try_read(remote, &whole(&buffer(vec![0; len])), token));
+        }
+        drive(&mut a, &mut b, |a, _| a.reads.len() == 3);
+        assert_eq!(a.reads, [0, 1, 2]);
+    }
+}
+
+#[test]
 fn the_keys_that_we_choose_vary_in_every_bit() {
     let open = opener();
     let (mut a, _b) = pair(&open);
