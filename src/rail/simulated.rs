@@ -1,9 +1,9 @@
 //! An in-memory rail that is as unkind as EFA may be, by the throw of a seeded die.
 //!
 //! Messages hold 8 KiB, and arrive in any order or not at all. Reads land in any order, and one
-//! that has failed may land long after. Queues are short, any call may be refused as busy, some
-//! memory cannot be registered, and a key outlives its use. EFA's 4 bytes of completion data need
-//! no stand-in, since rails are given none at all.
+//! that has failed may land long after. Queues are short, any call may be refused as busy, a read
+//! may be cut short, some memory cannot be registered, and a key outlives its use. EFA's 4 bytes of
+//! completion data need no stand-in, since rails are given none at all.
 
 use std::{sync::Arc, time::Duration};
 
@@ -265,6 +265,11 @@ impl Rail for SimulatedRail {
     fn expose(&mut self, _: Port, span: &Span) -> Option<Remote> {
         let key = self.network.0.lock().register(self.address, span)?;
         Some(Remote { key, address: span.offset() as u64 })
+    }
+
+    fn fit_read(&self, _: Port, len: usize) -> usize {
+        let die = &mut self.network.0.lock().die;
+        if die.u8(..8) == 0 { die.usize(1..=len) } else { len }
     }
 
     fn read(&mut self, port: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
