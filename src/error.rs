@@ -63,6 +63,21 @@ pub enum Error {
     /// The tensor that was sent does not fit the one that was to receive it.
     #[error(transparent)]
     Mismatch(Box<Mismatch>),
+    /// Two tensors that were to be filled share memory, and the values sent for them differ.
+    #[error("{:?} and {:?} share memory here, but were sent different values", names[0], names[1])]
+    #[non_exhaustive]
+    Overlap {
+        /// Their names.
+        names: Box<[String; 2]>,
+    },
+    /// A wait for an earlier broadcast of this group was given up, so this call could mean that
+    /// one or the next. It has not counted as either.
+    #[error(
+        "an earlier broadcast of this group was given up, and this call could mean that one or the \
+         next. Resume it with `resume=True` (in Rust, `resume_broadcast`), or skip it with \
+         `skip_broadcast()`. A broadcast with `step=` can simply be repeated"
+    )]
+    BroadcastGivenUp,
     /// The request id has had its result, or been cancelled.
     #[error("the request is a duplicate: it has been delivered or cancelled")]
     DuplicateRequest,
@@ -142,7 +157,9 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// A tensor cannot be written, because something else can still read it.
-    #[error("the tensor's memory is shared with a clone, a view, an operation or a lost peer")]
+    #[error(
+        "the tensor's memory is shared with a clone, a view, an operation or a read that may not have stopped"
+    )]
     Shared,
     /// The node has been closed.
     #[error("the node is closed")]

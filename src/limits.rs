@@ -23,7 +23,11 @@ pub(crate) const PAGES: usize = 1 << 20;
 pub(crate) const EXPOSURES: usize = 1 << 16;
 /// Groups that one node broadcasts in.
 pub(crate) const GROUPS: usize = 1 << 16;
-/// Runs of consecutive ended steps that are remembered, per rank.
+/// Broadcasts by step that were given up, and can still be repeated after a new one has started.
+pub(crate) const GIVEN_UP_STEPS: usize = 2;
+/// Versions of one name that are kept although nobody holds them.
+pub(crate) const DETACHED_VERSIONS: usize = 2;
+/// Runs of consecutive steps that are remembered as ended, per rank, or as broadcast, per group.
 pub(crate) const ENDED_STEPS: usize = 1 << 16;
 /// Below this, heartbeats cannot be told from scheduling noise.
 pub(crate) const MIN_TIMEOUT: Duration = Duration::from_millis(100);

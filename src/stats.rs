@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-use crate::{Loss, Rank};
+use crate::{Loss, Rank, protocol::Step};
 
 /// A snapshot of a node, from [`Node::stats`](crate::Node::stats).
 #[derive(Clone, Debug, Serialize)]
@@ -12,7 +12,7 @@ pub struct Stats {
     pub peers: Vec<PeerStats>,
     /// The operations that have not finished.
     pub waiting: Vec<Waiting>,
-    /// Bytes that stay shared because a lost peer was allowed to read them.
+    /// Bytes that have been taken back, and stay mapped until their readers know that or are lost.
     pub quarantined_bytes: u64,
 }
 
@@ -127,8 +127,8 @@ impl Waiting {
         Self { operation, peers: peers.into_iter().collect(), key: None, step: None }
     }
 
-    pub(crate) fn under(self, key: &str, step: Option<u64>) -> Self {
-        Self { key: Some(key.into()), step, ..self }
+    pub(crate) fn under(self, key: &str, step: Option<Step>) -> Self {
+        Self { key: Some(key.into()), step: step.map(|step| step.number), ..self }
     }
 }
 

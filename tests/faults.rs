@@ -199,17 +199,25 @@ fn a_region_is_not_handed_back_while_a_lost_peer_can_write_to_it() {
     Job::of(2).victim(|_| Some(1)).run(async |node| {
         if node.rank() == 1 {
             let region = RegionHandle::from_bytes(node.recv(0, "handle").await?.as_bytes()?)?;
+            node.send(0, "pid", &Tensor::scalar(std::process::id())).await?;
             let batch =
                 node.write_pages(&region, Pages::new().add(0, 0, len), &filled(&node, 1, len)?);
             _ = batch.timeout(Duration::from_millis(5)).await;
             signal_self(Signal::STOP);
+            assert_lost(node.recv(0, "never").await, 0);
+            return Ok(());
         }
         let region = node.expose(node.alloc(DType::U8, &[len])?, Access::ReadWrite)?;
         node.send(1, "handle", &region.handle().to_bytes().into()).await?;
         assert_lost(node.recv(1, "never").await, 1);
-        // Over shm the owner can finish the batch by itself, unless the peer froze mid-piece.
         match region.revoke().await {
-            Ok(tensor) => ensure!(is_all(&tensor, 1) || is_all(&tensor, 0), "it was half written"),
+            Ok(mut tensor) => {
+                tensor.as_bytes_mut()?.fill(8);
+                let pid = node.recv(1, "pid").await?.to_vec::<u32>()?[0];
+                kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::CONT)?;
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                ensure!(is_all(&tensor, 8), "it was written after it had come back");
+            }
             Err(error) => ensure!(matches!(error, Error::Shared), "{error}"),
         }
         Ok(())
@@ -296,6 +304,70 @@ fn a_broadcast_finishes_on_the_survivors_of_a_relay() {
             set = Some(data);
         }
         Ok(())
+    });
+}
+
+/// No peer timeout can help here, as none is reached. Each relay freezes in its round.
+#[test]
+fn a_frozen_relay_holds_up_only_the_root() {
+    Job::of(4).rounds(2).patient().run(async |node| {
+        let victim = 1 + round();
+        let pid = TensorSet::from([("pid", Tensor::scalar(std::process::id()))]);
+        let pid = node.broadcast(victim, pid).await?["pid"].to_vec::<u32>()?[0];
+        let ours = || {
+            Ok::<_, anyhow::Error>(TensorSet::from([(
+                "w",
+                filled(&node, 9 + node.rank() as u8, scaled(128 * MIB))?,
+            )]))
+        };
+        node.broadcast(0, ours()?).await?;
+        let broadcast = node.broadcast(0, ours()?);
+        if node.rank() == victim {
+            thread::sleep(Duration::from_millis(15));
+            signal_self(Signal::STOP);
+            ensure!(is_all(&broadcast.await?["w"], 9));
+            node.send(0, "done", &Tensor::scalar(0u8)).await?;
+        } else if node.rank() == 0 {
+            node.recv(3 - victim, "done").await?;
+            node.recv(3, "done").await?;
+            // It may have yet to freeze.
+            let pid = Pid::from_raw(pid as i32).unwrap();
+            while node.recv(victim, "done").timeout(Duration::from_millis(10)).await.is_err() {
+                _ = kill_process(pid, Signal::CONT);
+            }
+            broadcast.await?;
+        } else {
+            ensure!(is_all(&broadcast.timeout(Duration::from_secs(60)).await?["w"], 9));
+            node.send(0, "done", &Tensor::scalar(0u8)).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sender_has_its_tensor_back_as_soon_as_its_step_ends() {
+    Job::of(2).run(async |node| {
+        let mut ours = filled(&node, 1, scaled(4 * MIB))?;
+        for step in 0..300 {
+            let key = railcast::Key::from("x").in_step(step);
+            if node.rank() == 1 {
+                let received = node.recv(0, key);
+                node.send(0, "go", &Tensor::scalar(0u8)).await?;
+                match received.await {
+                    Ok(tensor) => ensure!(is_all(&tensor, 1), "it has bytes that were never sent"),
+                    Err(error) => ensure!(matches!(error, Error::StepEnded { .. }), "{error}"),
+                }
+                continue;
+            }
+            ours.as_bytes_mut()?.fill(1);
+            node.recv(1, "go").await?;
+            let sent = node.send(1, key, &ours);
+            thread::sleep(Duration::from_micros(step % 10 * 100));
+            node.abort_step(step, "stop");
+            _ = sent.await;
+            ours.as_bytes_mut()?.iter_mut().rev().step_by(4096).for_each(|byte| *byte = 2);
+        }
+        meet(&node, 1 - node.rank()).await
     });
 }
 

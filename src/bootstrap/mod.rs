@@ -52,7 +52,7 @@ pub(crate) async fn join(mut settings: Settings) -> Result<Node> {
     let (roster, origin) = match entry {
         Entry::Founding(all) => {
             let roster = founding::join(&mut draft, &all, &mut rounds).await?;
-            let founders = Members::new(&roster, 0..world_size)?;
+            let founders = Members::new(&roster, None, 0..world_size)?;
             (roster, Origin::Founder(founders))
         }
         Entry::Late { members, ip, .. } => {

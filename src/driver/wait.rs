@@ -55,7 +55,8 @@ struct Spin {
 
 /// One future's wait for its operation.
 pub(crate) struct Wait {
-    handle: Handle,
+    pub handle: Handle,
+    /// Whether it has yet to be polled.
     is_new: bool,
 }
 
@@ -162,7 +163,7 @@ impl Driver {
         drop(core);
         // Other futures may have joined the same request. Woken, they will register again.
         wakers.into_iter().chain(successor).flatten().for_each(std::task::Waker::wake);
-        self.call(|engine, _| engine.give_up(wait.handle))
+        self.call(|engine, _| engine.give_up(wait.handle, !wait.is_new))
     }
 }
 

@@ -66,6 +66,10 @@ impl Buffer {
         self.range.len()
     }
 
+    pub fn block(&self) -> &Arc<Block> {
+        &self.block
+    }
+
     pub fn is_pooled(&self) -> bool {
         matches!(self.origin, Origin::Pool(_))
     }

@@ -16,11 +16,15 @@ use std::{
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+pub use super::bindings::{
+    BroadcastReceipt, Control, broadcast, copy, put_back, refuse_broadcast, sent_tag,
+};
 use crate::{
     DType, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
     memory::{Alias, Borrowed, Buffer, Pool},
 };
+pub use crate::{protocol::Matching, tensor::Overlaps};
 
 /// How many ranges of pool pages a process may have lent or detached. Detaching one costs up to
 /// two mappings, of which Linux allows 65,530 by default, and cannot be allowed to fail.

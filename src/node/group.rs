@@ -1,14 +1,103 @@
 //! Ranks that broadcast among themselves.
 
-use super::{Node, Operation};
-use crate::{Failed, Rank, TensorSet, protocol::Members};
+use super::{Node, Operation, Origin, operation};
+use crate::{
+    Error, Failed, Rank, Result, TensorSet,
+    protocol::{BroadcastRequest, Matching, Members, Outcome},
+    tensor::Overlaps,
+};
 
-/// Some of a job's ranks, made by [`Node::group`]. A group is known by the processes that have
-/// those ranks at the time, so making one takes no communication, and two alike are the same.
+/// The future of a broadcast.
+pub(super) type Broadcasting = Operation<Result<TensorSet, Failed<TensorSet>>>;
+
+/// Some of a job's ranks, made by [`Node::group`]. A group is known by its name and the processes
+/// that have those ranks at the time, so making one takes no communication, and two alike are the
+/// same.
 #[derive(Clone, Debug)]
 pub struct Group {
     pub(super) node: Node,
     pub(super) members: Members,
+}
+
+impl Node {
+    /// The group of `ranks`, in any order, which must include this one.
+    ///
+    /// It keeps the processes that have those ranks now. After one has been restarted, broadcasts
+    /// fail with [`Loss::Replaced`](crate::Loss::Replaced) until every member has made it anew.
+    pub fn group(&self, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
+        self.make_group(None, Vec::from_iter(ranks))
+    }
+
+    /// As [`group`](Self::group). Its broadcasts never match those of a group with another name.
+    pub fn named_group(&self, name: &str, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
+        self.make_group(Some(name), Vec::from_iter(ranks))
+    }
+
+    fn make_group(&self, name: Option<&str>, ranks: Vec<Rank>) -> Result<Group> {
+        let roster = self.driver().tell(|engine| engine.roster().clone())?;
+        Ok(Group { node: self.clone(), members: Members::new(&roster, name, ranks)? })
+    }
+
+    /// The group of the processes that started the job, in which [`broadcast`](Self::broadcast) is.
+    pub fn world(&self) -> Result<Group> {
+        match &self.0.origin {
+            Origin::Founder(founders) => {
+                Ok(Group { node: self.clone(), members: founders.clone() })
+            }
+            _ => {
+                Err(Error::Invalid("a rank that joined late can broadcast only in a group".into()))
+            }
+        }
+    }
+
+    /// Gives every rank the tensors of `root`. Every rank that started the job must call
+    /// this, and calls match by the order in which they were started, whether or not they fail.
+    ///
+    /// The root passes its tensors, and gets them back when all ranks have reported. The others
+    /// pass `None` for new ones, or their own to fill, and get them back in the root's order.
+    /// Their own need the root's names and element types. A shape may differ only by merging
+    /// neighbouring axes, or by axes of length 1. Flat raw bytes fit anything of their size.
+    ///
+    /// A rank that is lost or mismatched holds up no other. It alone fails, and the root gets
+    /// [`Error::Incomplete`]. If a read from a lost rank could still land in a receiver's tensor,
+    /// that stays in quarantine and the receiver gets a copy.
+    ///
+    /// Dropping the operation does not stop it, since other ranks count on this one. If it had
+    /// been waited for, as with a timeout, the next call fails with [`Error::BroadcastGivenUp`]
+    /// until this one is [resumed](Group::resume_broadcast) or [skipped](Group::skip_broadcast)
+    /// in the [`world`](Self::world).
+    pub fn broadcast(&self, root: Rank, tensors: impl Into<Option<TensorSet>>) -> Broadcasting {
+        self.broadcast_in_world(Matching::Next, root, tensors.into())
+    }
+
+    /// As [`broadcast`](Self::broadcast), but it matches the calls with the same `step`, in any
+    /// order. A group has one broadcast for each step, and [`abort_step`](Self::abort_step) ends it.
+    ///
+    /// After a timeout, or dropping an operation that was waited for, repeat the call to resume
+    /// it. A root goes on with the tensors that it first gave. Once a new broadcast has started in
+    /// the group, only the two steps that were last given up can be resumed.
+    pub fn broadcast_step(
+        &self,
+        step: u64,
+        root: Rank,
+        tensors: impl Into<Option<TensorSet>>,
+    ) -> Broadcasting {
+        self.broadcast_in_world(Matching::Step(step), root, tensors.into())
+    }
+
+    fn broadcast_in_world(
+        &self,
+        matching: Matching,
+        root: Rank,
+        tensors: Option<TensorSet>,
+    ) -> Broadcasting {
+        match self.world() {
+            Ok(world) => world.start(matching, root, tensors, Overlaps::default()),
+            Err(error) => {
+                Operation::new(self, Err(Outcome::failed(error, tensors)), operation::set)
+            }
+        }
+    }
 }
 
 impl Group {
@@ -18,11 +107,47 @@ impl Group {
     }
 
     /// As [`Node::broadcast`], among this group's ranks. `root` is a rank of the job.
-    pub fn broadcast(
+    pub fn broadcast(&self, root: Rank, tensors: impl Into<Option<TensorSet>>) -> Broadcasting {
+        self.start(Matching::Next, root, tensors.into(), Overlaps::default())
+    }
+
+    /// As [`Node::broadcast_step`], among this group's ranks.
+    pub fn broadcast_step(
+        &self,
+        step: u64,
+        root: Rank,
+        tensors: impl Into<Option<TensorSet>>,
+    ) -> Broadcasting {
+        self.start(Matching::Step(step), root, tensors.into(), Overlaps::default())
+    }
+
+    /// Takes up the earliest [`broadcast`](Self::broadcast) that was given up, or starts the next
+    /// if there is none. A root goes on with the tensors that it first gave.
+    pub fn resume_broadcast(
         &self,
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
-    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        self.node.broadcast_among(Ok(&self.members), root, tensors.into())
+    ) -> Broadcasting {
+        self.start(Matching::Resume, root, tensors.into(), Overlaps::default())
+    }
+
+    /// Does without the result of the earliest [`broadcast`](Self::broadcast) that was given up,
+    /// and says whether there was one. It still goes on for the other ranks.
+    pub fn skip_broadcast(&self) -> Result<bool> {
+        self.node.driver().tell(|engine| engine.skip_broadcast(&self.members))
+    }
+
+    pub(super) fn start(
+        &self,
+        matching: Matching,
+        root: Rank,
+        mut tensors: Option<TensorSet>,
+        overlaps: Overlaps,
+    ) -> Broadcasting {
+        let request = BroadcastRequest { group: &self.members, matching, root, overlaps };
+        let started =
+            self.node.driver().try_call(|engine, _| engine.broadcast(request, &mut tensors));
+        let started = started.map_err(|error| Outcome::failed(error, tensors));
+        Operation::new(&self.node, started, operation::set)
     }
 }

@@ -2,7 +2,7 @@
 
 use smol_str::SmolStr;
 
-use crate::protocol::OwnedKey;
+use crate::protocol::{OwnedKey, Step};
 
 /// The name under which a tensor is sent, perhaps within a step. Any string converts to one.
 ///
@@ -19,7 +19,12 @@ impl Key {
     /// The same name within `step`. It matches only itself, and ends with its step.
     #[must_use]
     pub fn in_step(self, step: u64) -> Self {
-        Self(OwnedKey { step: Some(step), ..self.0 })
+        Self(OwnedKey { step: Some(Step::callers(step)), ..self.0 })
+    }
+
+    /// As [`in_step`](Self::in_step), for a step that no caller can name.
+    pub(crate) fn in_internal_step(self, step: u64) -> Self {
+        Self(OwnedKey { step: Some(Step::internal(step)), ..self.0 })
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
 /// How the hub's news of arrivals reaches a node, without keeping it open.
 pub(crate) struct Door {
     driver: Weak<Driver>,
-    arrivals: mpsc::Sender<Rank>,
+    pub(super) arrivals: mpsc::Sender<Rank>,
     pub(super) admissions: watch::Sender<()>,
 }
 

@@ -1,5 +1,6 @@
 //! A process's handle on its job.
 
+mod bindings;
 pub mod foreign;
 mod group;
 mod key;
@@ -18,9 +19,9 @@ pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
 
 use crate::{
-    DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo, TensorSet,
+    DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
     driver::{Driver, Parts},
-    protocol::{Handle, Member, Members, Outcome},
+    protocol::{Handle, Member, Step},
 };
 
 /// A process's handle on its job, from [`join`](crate::join). Clones are the same node.
@@ -42,6 +43,8 @@ struct Inner {
     origin: Origin,
     arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
     admissions: tokio::sync::watch::Sender<()>,
+    /// Alive for as long as the hub's news of arrivals can reach this node.
+    door: tokio::sync::mpsc::WeakSender<Rank>,
     report: Report,
 }
 
@@ -62,8 +65,18 @@ impl Node {
         let driver = Driver::start(parts)?;
         let (door, arrivals) = Door::new(&driver);
         let (arrivals, admissions) = (arrivals.into(), door.admissions.clone());
-        let inner =
-            Inner { driver, rank, member, world_size, origin, arrivals, admissions, report };
+        let weak = door.arrivals.downgrade();
+        let inner = Inner {
+            driver,
+            rank,
+            member,
+            world_size,
+            origin,
+            arrivals,
+            admissions,
+            door: weak,
+            report,
+        };
         Ok((Self(Arc::new(inner)), door))
     }
 
@@ -218,8 +231,18 @@ impl Node {
     }
 
     /// Ends `step` between this rank and every other. On both sides, its pending and later
-    /// operations fail with [`Error::StepEnded`], and its undelivered tensors are freed.
+    /// operations fail with [`Error::StepEnded`], and its undelivered tensors are freed. That
+    /// includes this rank's part in [its broadcasts](Self::broadcast_step).
     pub fn abort_step(&self, step: u64, reason: &str) {
+        self.end_step(Step::callers(step), reason);
+    }
+
+    /// As [`abort_step`](Self::abort_step), for [internal](Key::in_internal_step) keys.
+    pub(crate) fn abort_internal_step(&self, step: u64, reason: &str) {
+        self.end_step(Step::internal(step), reason);
+    }
+
+    fn end_step(&self, step: Step, reason: &str) {
         // A forked child has no steps to end.
         _ = self.driver().tell(|engine| engine.end_step(step, reason));
     }
@@ -228,55 +251,6 @@ impl Node {
     /// received what they need of it.
     pub fn close_step(&self, step: u64) {
         self.abort_step(step, "closed");
-    }
-
-    /// Gives every rank the tensors of `root`. Every rank that started the job must call
-    /// this, and calls match by the order in which they were started, whether or not they fail.
-    ///
-    /// The root passes its tensors, and gets them back when all ranks have reported. The others
-    /// pass `None` for new ones, or their own to fill: the same names, each with the same element
-    /// type and count in any shape, or as raw bytes. They get them back in the root's order.
-    ///
-    /// A rank that is lost or mismatched holds up no other. It alone fails, and the root gets
-    /// [`Error::Incomplete`]. If a lost rank could still touch a receiver's tensor, that stays in
-    /// quarantine and the receiver gets a copy; the root's tensors stay shared.
-    ///
-    /// Dropping the operation does not stop it, since other ranks count on this one.
-    pub fn broadcast(
-        &self,
-        root: Rank,
-        tensors: impl Into<Option<TensorSet>>,
-    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        let founders = match &self.0.origin {
-            Origin::Founder(founders) => Ok(founders),
-            _ => {
-                Err(Error::Invalid("a rank that joined late can broadcast only in a group".into()))
-            }
-        };
-        self.broadcast_among(founders, root, tensors.into())
-    }
-
-    fn broadcast_among(
-        &self,
-        members: Result<&Members>,
-        root: Rank,
-        mut tensors: Option<TensorSet>,
-    ) -> Operation<Result<TensorSet, Failed<TensorSet>>> {
-        let started =
-            self.driver().try_call(|engine, _| engine.broadcast(members?, root, &mut tensors));
-        Operation::new(
-            self,
-            started.map_err(|error| Outcome::failed(error, tensors)),
-            operation::set,
-        )
-    }
-
-    /// The group of `ranks`, in any order, which must include this one. If one of them has joined
-    /// late or returned, every member must have seen it [arrive](Self::next_arrival) first.
-    pub fn group(&self, ranks: impl IntoIterator<Item = Rank>) -> Result<Group> {
-        let ranks = Vec::from_iter(ranks);
-        let members = self.driver().try_call(|engine, _| Members::new(engine.roster(), ranks))?;
-        Ok(Group { node: self.clone(), members })
     }
 
     /// Leaves the job. Pending receives, fetches and batches of pages fail with [`Error::Closed`],

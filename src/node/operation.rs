@@ -20,11 +20,13 @@ use crate::{
 /// starts one says what dropping it does.
 #[must_use = "the operation has started, but only awaiting it tells whether it succeeded"]
 pub struct Operation<T> {
-    node: Node,
+    pub(super) node: Node,
     state: State,
     timeout: Option<Timeout>,
     /// A tensor that the engine did not take: it refused the operation, or a retry brought it.
     spare: Option<Tensor>,
+    /// Once a receive has finished, its sender's tag.
+    pub(super) sent_tag: u8,
     conclude: Conclude<T>,
 }
 
@@ -54,12 +56,17 @@ impl<T> Operation<T> {
             Ok(handle) => State::Running(handle.into()),
             Err(outcome) => State::Refused(Box::new(outcome.into())),
         };
-        Self { node: node.clone(), state, timeout: None, spare: None, conclude }
+        Self { node: node.clone(), state, timeout: None, spare: None, sent_tag: 0, conclude }
     }
 
     pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
         self.spare = spare;
         self
+    }
+
+    /// The engine's hold on it, while it runs.
+    pub(super) fn handle(&self) -> Option<Handle> {
+        if let State::Running(wait) = &self.state { Some(wait.handle) } else { None }
     }
 
     /// Fails with [`Error::Timeout`] unless the operation finishes within `after` from now. The
@@ -114,6 +121,7 @@ impl<T> Future for Operation<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let mut outcome = std::task::ready!(self.poll_outcome(cx));
+        self.sent_tag = outcome.tag;
         if self.spare.is_some() || matches!(outcome.goods, Goods::Pair(..)) {
             outcome = move_into_place(outcome, self.spare.take());
         }
@@ -154,8 +162,10 @@ pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
 }
 
 pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
-    // What came may lie in the memory of an earlier receive that was given up.
-    own_tensor(outcome, node)?.into_pooled(&node.driver().pool)
+    // What came may lie in the memory of an earlier receive that was given up, under its tag.
+    let tag = outcome.tag;
+    let tensor = own_tensor(outcome, node)?.into_pooled(&node.driver().pool)?;
+    Ok(if tensor.info().tag() == tag { tensor } else { tensor.with_tag(tag) })
 }
 
 pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
@@ -170,17 +180,14 @@ pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<Ten
     let set = match goods {
         Goods::None | Goods::Tensor(_) | Goods::Pair(..) | Goods::Version(_) => None,
         Goods::Set(set) => Some(*set),
-        Goods::Sink(names, payload) => {
-            let tensors = if result.is_ok() {
-                payload
-                    .reclaim_or_copy(&node.driver().pool)
-                    .map_err(|error| result = Err(error))
-                    .ok()
-            } else {
-                payload.reclaim()
-            };
-            tensors.map(|tensors| names.into_iter().zip(tensors).collect())
-        }
+        Goods::Filled(filled) if result.is_err() => filled.reclaim(),
+        Goods::Filled(filled) => match filled.finish(&node.driver().pool) {
+            Ok(set) => Some(set),
+            Err(error) => {
+                result = Err(error);
+                None
+            }
+        },
     };
     hand_back(result, set)
 }

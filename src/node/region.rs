@@ -21,8 +21,8 @@ pub enum Access {
     ReadWrite,
 }
 
-/// A tensor that peers can use through its [`handle`](Self::handle). Dropping it revokes that, and
-/// frees the memory when it is quiet.
+/// A tensor that peers can use through its [`handle`](Self::handle). Dropping it revokes that,
+/// fails the batches under way, and frees the memory when it is quiet.
 pub struct Region {
     node: Node,
     handle: RegionHandle,
@@ -80,6 +80,28 @@ impl Pages {
     pub fn notify(&mut self, key: impl Into<Key>, tensor: &Tensor) -> &mut Self {
         self.notification = Some((key.into().0, tensor.clone()));
         self
+    }
+
+    /// Refuses pages that would put different bytes in one place.
+    fn check_destinations(&self, is_write: bool) -> Result<()> {
+        let (to, from) =
+            if is_write { (&self.remote, &self.local) } else { (&self.local, &self.remote) };
+        let mut pages =
+            Vec::from_iter(to.iter().zip(from).map(|(to, from)| (to.start, to.end, from.start)));
+        pages.sort_unstable();
+        let mut furthest: (usize, usize, usize) = (0, 0, 0);
+        for page @ (start, end, source) in pages {
+            let (other_start, other_end, other_source) = furthest;
+            if start < other_end && source != other_source.wrapping_add(start - other_start) {
+                return Err(Error::Invalid(format!(
+                    "the pages from bytes {other_source} and {source} would both be put at byte {start}"
+                )));
+            }
+            if end > other_end {
+                furthest = page;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -148,6 +170,7 @@ impl Node {
             .remote
             .iter()
             .try_for_each(|page| Window::check_page(page, region.len, "the region"))?;
+        pages.check_destinations(is_write)?;
         let access =
             protocol::Access { region: region.number, is_write, ranges: pages.remote.clone() };
         let (owner, notification) =
@@ -216,9 +239,10 @@ impl Region {
     }
 
     /// Makes the handle stale, and returns the tensor when the batches under way have ended. If a
-    /// lost peer could still touch it, it stays in quarantine and the error is [`Error::Shared`].
+    /// read from a lost peer could still land in it, it stays in quarantine and the error is
+    /// [`Error::Shared`].
     ///
-    /// Dropping the operation loses the tensor.
+    /// Dropping the operation fails those batches, and loses the tensor.
     pub fn revoke(mut self) -> Operation<Result<Tensor>> {
         self.start_revoking()
     }

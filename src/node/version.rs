@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Node, Operation, operation};
 use crate::{
-    Error, Result, TensorSet,
+    Error, Rank, Result, TensorSet,
     protocol::{Goods, Lease, Outcome},
 };
 
@@ -48,14 +48,17 @@ impl Node {
     /// checksum on the task that awaits it.
     ///
     /// Like a receive, it waits for a name or version that has yet to be published. One that has
-    /// been withdrawn or passed over is [`Error::NoSuchVersion`].
+    /// been withdrawn or passed over is [`Error::NoSuchVersion`]. It fails with
+    /// [`Error::PeerLost`] if the name's publisher is lost, or no rank is left to become that.
     ///
     /// Dropping the operation frees what it has fetched, once that is whole.
     pub fn fetch(&self, name: &str, version: impl Into<Option<u64>>) -> Operation<Result<Version>> {
         let version = version.into();
+        // Any other rank sees arrivals only while it has rank 0 as a peer.
+        let expects_arrivals = self.rank() == 0 && self.0.door.upgrade().is_some();
         Operation::new(
             self,
-            self.driver().try_call(|engine, _| engine.fetch(name, version)),
+            self.driver().try_call(|engine, _| engine.fetch(name, version, expects_arrivals)),
             verified,
         )
     }
@@ -80,9 +83,23 @@ impl Version {
         self.lease().version
     }
 
+    /// The rank that published it.
+    pub fn publisher(&self) -> Rank {
+        self.lease().publisher()
+    }
+
     /// The tensors.
     pub fn tensors(&self) -> &TensorSet {
         &self.lease().tensors
+    }
+
+    /// Leaves a version that this node has published to the node, which keeps the latest two such
+    /// of each name. An older one is withdrawn, and freed when its readers have finished.
+    ///
+    /// For a version that was fetched, this is the same as dropping it.
+    pub fn detach(mut self) {
+        let lease = self.lease.take().expect("the value has not ended");
+        _ = self.node.driver().tell(|engine| engine.detach_version(lease));
     }
 
     /// Takes no new readers, waits for those that have started, and returns the tensors.

@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
-use super::{Remote, keyed::OwnedKey};
+use super::{Remote, Step, keyed::OwnedKey};
 use crate::{Rank, TensorInfo, limits, tensor::Repeat};
 
 /// Changes with any release that changes messages, frames or the join.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// A peer's breach of the protocol.
 pub(super) type Violation = &'static str;
@@ -46,30 +46,45 @@ pub(super) enum Frame {
         id: u64,
     },
     EndSteps {
-        steps: RangeInclusive<u64>,
+        steps: RangeInclusive<Step>,
         reason: String,
     },
 
     /// Asks for part of a transfer, as the holder comes to have it. If `staged`, only as `Bytes`.
     Pull {
-        id: TransferId,
+        attempt: Attempt,
         range: Range<usize>,
         staged: bool,
     },
     /// Says where part of a transfer can be read.
     Grant {
-        id: TransferId,
+        attempt: Attempt,
         range: Range<usize>,
         descriptor: Descriptor,
     },
-    /// Part of a transfer, in the tail.
+    /// Part of a transfer, in the tail. It needs no check, unless a relay is passing it on early.
     Bytes {
-        id: TransferId,
+        attempt: Attempt,
         offset: usize,
+        is_confirmed: bool,
     },
-    /// The holder will grant no more of this transfer. What it has granted stays readable.
+    /// The reader has these bytes, and asks whether their memory is still lent.
+    Check {
+        attempt: Attempt,
+        range: Range<usize>,
+    },
+    /// The answer to a check: the bytes are right.
+    Confirm {
+        attempt: Attempt,
+        range: Range<usize>,
+    },
+    /// The holder will grant and confirm no more in this attempt, but would in another.
+    Recall {
+        attempt: Attempt,
+    },
+    /// The holder will grant and confirm no more of this transfer.
     Refuse {
-        id: TransferId,
+        attempt: Attempt,
     },
     /// The reader has no read of this transfer in flight, and will start none.
     Done {
@@ -92,6 +107,8 @@ pub(super) enum Frame {
         chunk: usize,
         part: Part,
         repeats: Vec<Repeat>,
+        /// The member whose rank last got a new process, as far as the root knows.
+        restarted: Option<Rank>,
     },
     /// From the root: this rank is gone, so do not wait for it to relay.
     Bypass {
@@ -115,6 +132,12 @@ pub(super) enum Frame {
     /// The sender is the one to ask for versions of this name.
     Publishes {
         name: SmolStr,
+    },
+    /// The sender has lost the process that last announced this name, or been told so.
+    PublisherLost {
+        name: SmolStr,
+        publisher: Rank,
+        incarnation: u64,
     },
     /// Asks for a version, or the latest, when there is one.
     Fetch {
@@ -163,6 +186,21 @@ impl TransferId {
     }
 }
 
+/// One reader's try at a transfer from one holder. Frames of an attempt that has ended are ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Attempt {
+    pub id: TransferId,
+    /// The reader chooses it.
+    pub number: u64,
+}
+
+impl Attempt {
+    /// The attempt that an offer starts.
+    pub fn offered(id: TransferId) -> Self {
+        Self { id, number: 0 }
+    }
+}
+
 /// One publication. The serial is random, so a restarted publisher's are not taken for the old.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct VersionId {
@@ -182,9 +220,46 @@ pub(super) struct Loan {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct BroadcastId {
-    pub group: u64,
-    /// How many broadcasts the group started before this one.
-    pub number: u64,
+    pub group: GroupId,
+    pub turn: Turn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct GroupId {
+    /// A hash of its name and ranks.
+    pub label: u64,
+    /// A hash of the incarnations that had those ranks when it was made.
+    pub processes: u64,
+}
+
+impl GroupId {
+    /// The groups with this label.
+    pub fn alike(self) -> RangeInclusive<Self> {
+        Self { processes: 0, ..self }..=Self { processes: u64::MAX, ..self }
+    }
+
+    pub fn broadcasts(self) -> RangeInclusive<BroadcastId> {
+        let at = |turn| BroadcastId { group: self, turn };
+        at(Turn::Nth(0))..=at(Turn::Step(u64::MAX))
+    }
+}
+
+/// Tells a group's broadcasts apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Turn {
+    /// How many with no step the group started before this one.
+    Nth(u64),
+    Step(u64),
+}
+
+impl Turn {
+    pub fn step(self) -> Option<Step> {
+        if let Self::Step(number) = self { Some(Step::callers(number)) } else { None }
+    }
+
+    pub fn is_within(self, steps: &RangeInclusive<Step>) -> bool {
+        self.step().is_some_and(|step| steps.contains(&step))
+    }
 }
 
 /// One rank's part in a broadcast.
@@ -207,6 +282,10 @@ pub(super) enum Verdict {
     Received,
     WrongRoot,
     Failed(String),
+    /// The rank made its group on the other side of this member's restart.
+    OtherGroup {
+        restarted: Rank,
+    },
 }
 
 impl Frame {
@@ -214,7 +293,9 @@ impl Frame {
     fn name(&self) -> &str {
         match self {
             Self::Offer { key, .. } | Self::Request { key, .. } => &key.name,
-            Self::Publishes { name } | Self::Fetch { name, .. } => name,
+            Self::Publishes { name }
+            | Self::PublisherLost { name, .. }
+            | Self::Fetch { name, .. } => name,
             _ => "",
         }
     }

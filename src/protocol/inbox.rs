@@ -5,7 +5,7 @@
 //! collects it. If the caller gives up first, the claim puts the tensor back in its old place.
 
 use super::{
-    Common, Goods, Map, OpId, Outcome,
+    Common, Goods, Map, OpId, Outcome, Step,
     frame::{Descriptor, Frame, TransferId, Violation},
     keyed::{KeyRef, OwnedKey, Scope},
     outbox::cost,
@@ -13,24 +13,30 @@ use super::{
     queues::Queues,
 };
 use crate::{
-    Error, Loss, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    Error, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
     tensor::Payload,
 };
 
 /// Buffers of small tensors that a node keeps for reuse, so that holding one allocates nothing.
 const SPARE_BUFFERS: usize = 256;
 
+/// Tickets below this count down, for tensors that go back to the head of their key.
+const FIRST_TICKET: u64 = 1 << 62;
+
 pub(super) struct Inbox {
     peer: Rank,
     held: Queues<Held>,
     waiting: Queues<Waiter>,
+    /// Where each offered tensor lies, by number, until a receive takes it.
+    offers: Map<u64, Descriptor>,
     arriving: Map<u64, Arriving>,
     /// Receives that the sender has not been asked for, and would be if it starved.
     unrequested: Vec<OpId>,
     requests_sent: u64,
     /// Numbers both arrivals and receives, which keeps each queue in order.
     next_ticket: u64,
-    /// Tickets up to this are from earlier processes of the sender's rank, and cost this one nothing.
+    lowest_ticket: u64,
+    /// Tickets up to this were put back or are from earlier processes, and cost the sender nothing.
     inherited: u64,
     /// Credit that we have yet to give back.
     owed: usize,
@@ -54,7 +60,6 @@ enum Body {
     Settled(Result<Tensor>),
     Offered {
         number: u64,
-        descriptor: Descriptor,
     },
     /// On its way, for a receive that was given up.
     Arriving {
@@ -136,11 +141,13 @@ impl Inbox {
             peer,
             held: Queues::default(),
             waiting: Queues::default(),
+            offers: Map::default(),
             arriving: Map::default(),
             unrequested: Vec::new(),
             requests_sent: 0,
-            next_ticket: 0,
-            inherited: 0,
+            next_ticket: FIRST_TICKET,
+            lowest_ticket: FIRST_TICKET,
+            inherited: FIRST_TICKET,
             owed: 0,
             credit: limits::CREDIT as isize,
             overdrafts: 0,
@@ -250,12 +257,24 @@ impl Inbox {
         descriptor: Descriptor,
         cx: &mut Common,
     ) -> Result<(), Violation> {
-        if is_small(&info) || cx.transfers.contains(self.transfer(number)) {
+        let is_known =
+            self.offers.contains_key(&number) || cx.transfers.contains(self.transfer(number));
+        if is_small(&info) || is_known {
             return Err("an offer is of a small tensor, or repeats another");
         }
         let ticket = self.admit(key.as_ref(), &info)?;
-        self.place(&key, ticket, Held { info, body: Body::Offered { number, descriptor } }, cx);
+        self.offers.insert(number, descriptor);
+        self.place(&key, ticket, Held { info, body: Body::Offered { number } }, cx);
         Ok(())
+    }
+
+    /// The sender has taken back the memory of that transfer, so an offer of it must be pulled.
+    pub fn forget_descriptor(&mut self, id: TransferId) {
+        if let TransferId::Tensor { number, .. } = id
+            && let Some(descriptor) = self.offers.get_mut(&number)
+        {
+            descriptor.clear();
+        }
     }
 
     /// Charges an arrival to its sender's credit, and returns its ticket.
@@ -310,14 +329,7 @@ impl Inbox {
                 return None;
             }
             Body::Arriving { number } => number,
-            Body::Offered { number, .. } if cx.transfers.contains(self.transfer(number)) => {
-                let cause = Loss::Protocol("an offer repeats another");
-                cx.links.lose(self.peer, cause.clone());
-                let error = Error::PeerLost { peer: self.peer, cause };
-                finish(waiter.op, (ticket, held.info), Outcome::failed(error, waiter.into), cx);
-                return None;
-            }
-            Body::Offered { number, ref descriptor } => {
+            Body::Offered { number } => {
                 let own = waiter.into.take().map(Ok);
                 let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone()))
                 {
@@ -329,7 +341,8 @@ impl Inbox {
                 };
                 let (id, all) = (self.transfer(number), 0..into.byte_len());
                 cx.transfers.expect(id, Payload::sink(vec![into]), usize::MAX, &mut cx.links);
-                cx.transfers.fetch(self.peer, (id, all), descriptor.clone(), &mut cx.links);
+                let descriptor = self.offers.remove(&number).expect("it is on offer");
+                cx.transfers.fetch(id, self.peer, all, descriptor, &mut cx.links);
                 number
             }
         };
@@ -356,12 +369,23 @@ impl Inbox {
         }
     }
 
-    /// The caller has collected the outcome, so its tensor is delivered.
+    /// The caller has collected the outcome, so its tensor is delivered. Returns the sender's tag.
     #[inline]
-    pub fn delivered(&mut self, op: OpId, cx: &mut Common) {
-        if let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &cx.places.remove(op) {
-            self.repay(*ticket, cost(key.as_ref(), info), cx);
-        }
+    pub fn delivered(&mut self, op: OpId, cx: &mut Common) -> u8 {
+        let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &cx.places.remove(op)
+        else {
+            return 0;
+        };
+        self.repay(*ticket, cost(key.as_ref(), info), cx);
+        info.tag()
+    }
+
+    /// Finishes the receive `op` with a tensor that was delivered, and comes before all others.
+    pub fn put_back(&mut self, op: OpId, key: &OwnedKey, tensor: Tensor, cx: &mut Common) {
+        self.lowest_ticket -= 1;
+        let stage = Stage::Finished(tensor.info().clone());
+        cx.places.insert(op, Place { key: key.clone(), ticket: self.lowest_ticket, stage });
+        cx.ops.finish(op, Outcome::ok(Some(tensor)));
     }
 
     /// Undoes a receive, and returns its own tensor if that has not been used.
@@ -406,7 +430,8 @@ impl Inbox {
     fn discard(&mut self, key: &OwnedKey, ticket: u64, held: Held, cx: &mut Common) {
         match held.body {
             Body::Bytes(_) | Body::Settled(_) => {}
-            Body::Offered { number, .. } => {
+            Body::Offered { number } => {
+                self.offers.remove(&number);
                 cx.links
                     .push(self.peer, &Frame::Done { id: self.transfer(number), complete: false });
             }
@@ -464,6 +489,7 @@ impl Inbox {
                 held.body = Body::Settled(Err(error.clone()));
             }
         }
+        self.offers = Map::default();
         self.end = Some(error);
         self.handle_starved(false, cx);
     }
@@ -477,7 +503,7 @@ impl Inbox {
     fn fail_waiting(
         &mut self,
         scope: &Scope,
-        error: impl Fn(Option<u64>) -> Error,
+        error: impl Fn(Option<Step>) -> Error,
         cx: &mut Common,
     ) {
         for (key, _, waiter) in self.waiting.extract(scope) {
@@ -487,7 +513,7 @@ impl Inbox {
     }
 
     /// Fails the unfinished receives in `scope`, and discards the tensors that nobody has claimed.
-    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Common) {
         self.fail_waiting(scope, &error, cx);
         for (key, ticket, held) in self.held.extract(scope) {
             self.discard(&key, ticket, held, cx);

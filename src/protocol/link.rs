@@ -80,7 +80,7 @@ pub(super) struct Link {
     pub duplicate_requests: u64,
 
     /// How long since we last heard and last probed, counted in ticks.
-    silence: Duration,
+    pub silence: Duration,
     since_probe: Duration,
 }
 

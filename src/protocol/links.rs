@@ -5,6 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use super::{
     Flush, Roster, Route, StickyMap, Wire,
     frame::Frame,
+    header::Kind,
     link::{Link, Timing},
 };
 use crate::{Error, Loss, Rank, Result};
@@ -133,6 +134,27 @@ impl Links {
 
     pub fn check_staying(&mut self, peer: Rank) -> Result<()> {
         self.staying(peer).map(drop)
+    }
+
+    /// Whether `peer` is a member that is not known to be lost.
+    pub fn may_reach(&self, peer: Rank) -> bool {
+        let is_lost = self.links.get(&peer).is_some_and(|entry| entry.link.lost.is_some());
+        self.roster.is_peer(peer) && !is_lost
+    }
+
+    /// Whether a peer that we have `needed` for so long has stopped answering. Heartbeats are too
+    /// rare to tell that soon, so this probes a peer that has gone quiet.
+    pub fn is_stalled(&mut self, peer: Rank, needed: Duration) -> bool {
+        let patience = self.timing.patience;
+        let link = self.open(peer);
+        let silence = link.silence.min(needed);
+        if silence >= patience
+            && link.lost.is_none()
+            && let Some(carrier) = link.paths.carrier()
+        {
+            carrier.owe(Kind::Probe);
+        }
+        silence >= 3 * patience
     }
 
     pub fn lose(&mut self, peer: Rank, cause: Loss) {

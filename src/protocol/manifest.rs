@@ -8,13 +8,18 @@ use super::frame::Violation;
 use crate::{Error, Result, Tensor, TensorInfo, TensorSet, limits, memory::Pool};
 
 /// Each tensor's name, type and shape, in the order of their bytes.
+#[derive(Default)]
 pub(super) struct Manifest(Vec<(SmolStr, TensorInfo)>);
 
 impl Manifest {
+    pub fn of(set: &TensorSet) -> Self {
+        Self(set.iter().map(|(name, tensor)| (name.into(), tensor.info().clone())).collect())
+    }
+
     pub fn encode(set: &TensorSet) -> Result<Vec<u8>> {
         let longest = set.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
         Error::check_limit(longest, limits::TEXT, "bytes in a tensor's name")?;
-        let manifest = Self(set.iter().map(|(name, t)| (name.into(), t.info().clone())).collect());
+        let manifest = Self::of(set);
         Error::check_limit(manifest.byte_len(), isize::MAX as usize, "bytes in a set")?;
         let encoded = postcard::to_stdvec(&manifest.0).expect("a vector can grow");
         Error::check_limit(encoded.len(), limits::MANIFEST, "bytes of names and shapes in a set")?;

@@ -45,7 +45,8 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-pub(crate) use broadcast::Members;
+pub use broadcast::Matching;
+pub(crate) use broadcast::{Filled, Members, Receipt, Request as BroadcastRequest};
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
@@ -56,6 +57,7 @@ pub(crate) use ops::{Goods, OpId, Outcome};
 pub(crate) use regions::{Access, Notification};
 pub(crate) use requests::Ids;
 pub(crate) use roster::{Member, RailCard, Roster};
+pub(crate) use steps::Step;
 pub(crate) use sticky::StickyMap;
 pub(crate) use versions::Lease;
 pub(crate) use wire::{Refusal, Remote, Route, Wire};
@@ -73,6 +75,8 @@ struct Common {
     ops: ops::Ops,
     /// Where each receive is, until it is collected.
     places: slotmap::SecondaryMap<OpId, inbox::Place>,
+    /// What each operation that sends a caller's memory has borrowed. Ended ones' entries linger.
+    loans: slotmap::SecondaryMap<OpId, Loan>,
     ended: steps::EndedSteps,
     ids: Arc<Ids>,
     pool: Arc<Pool>,
@@ -82,7 +86,18 @@ struct Common {
     undelivered: Option<Error>,
 }
 
+#[derive(Clone, Copy)]
+struct Loan {
+    transfer: frame::TransferId,
+    /// For a send, whose outbox has it.
+    receiver: Option<Rank>,
+}
+
 impl Common {
+    fn lend(&mut self, op: OpId, transfer: frame::TransferId, receiver: Option<Rank>) {
+        self.loans.insert(op, Loan { transfer, receiver });
+    }
+
     /// The error for a peer that has not done its part: its loss if it is gone, else `reason`.
     fn blame(&mut self, peer: Rank, reason: &str) -> Error {
         let failed = || Error::PeerFailed { peer, reason: reason.into() };
@@ -91,7 +106,7 @@ impl Common {
 
     /// Fails if nothing more of `step` may pass between us and `peer`.
     #[inline]
-    fn check_open(&self, step: Option<u64>, peer: Rank) -> Result<()> {
+    fn check_open(&self, step: Option<Step>, peer: Rank) -> Result<()> {
         if self.is_closing {
             return Err(Error::Closed);
         }

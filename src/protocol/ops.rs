@@ -1,10 +1,9 @@
 //! The table of operations. Each finishes exactly once, and then waits here to be collected.
 
 use slotmap::SlotMap;
-use smol_str::SmolStr;
 
-use super::Lease;
-use crate::{Error, Result, Tensor, TensorSet, limits, tensor::Payload};
+use super::{Filled, Lease};
+use crate::{Error, Result, Tensor, TensorSet, limits};
 
 slotmap::new_key_type! {
     pub(crate) struct OpId;
@@ -22,6 +21,8 @@ pub(crate) struct Outcome {
     /// Boxed, like the large kinds of goods, since a small message moves this many times.
     pub result: Result<(), Box<Error>>,
     pub goods: Goods,
+    /// For a receive that has been collected, its sender's tag.
+    pub tag: u8,
 }
 
 #[derive(Default)]
@@ -33,18 +34,17 @@ pub(crate) enum Goods {
     Pair(Tensor, Tensor),
     /// A set that nothing was received into.
     Set(Box<TensorSet>),
-    /// Tensors that were received into, some of which may be in quarantine.
-    Sink(Vec<SmolStr>, Box<Payload>),
+    Filled(Box<Filled>),
     Version(Box<Lease>),
 }
 
 impl Outcome {
     pub fn new(result: Result<()>, goods: impl Into<Goods>) -> Self {
-        Self { result: result.map_err(Box::new), goods: goods.into() }
+        Self { result: result.map_err(Box::new), goods: goods.into(), tag: 0 }
     }
 
     pub fn ok(goods: impl Into<Goods>) -> Self {
-        Self { result: Ok(()), goods: goods.into() }
+        Self { result: Ok(()), goods: goods.into(), tag: 0 }
     }
 
     pub fn failed(error: Error, goods: impl Into<Goods>) -> Self {
@@ -148,6 +148,20 @@ impl Ops {
             State::Finished(outcome) => Some(outcome),
             _ => None,
         }
+    }
+
+    /// Lets go of the caller's own set, which the operation was going to return.
+    pub fn drop_set(&mut self, op: OpId) {
+        if let Some(State::Running(goods) | State::Finished(Outcome { goods, .. })) =
+            self.states.get_mut(op)
+            && let Goods::Set(set) = goods
+        {
+            **set = TensorSet::new();
+        }
+    }
+
+    pub fn is_running(&self, op: OpId) -> bool {
+        matches!(self.states.get(op), Some(State::Running(_) | State::Detached))
     }
 
     pub fn is_detached(&self, op: OpId) -> bool {

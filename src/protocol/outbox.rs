@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Common, OpId, Wire,
+    Common, OpId, Step, Wire,
     frame::{Descriptor, Frame, TransferId, Violation},
     keyed::{KeyRef, OwnedKey, Scope},
     link::Link,
@@ -16,7 +16,9 @@ use super::{
     ring::{Admission, Ring},
     transfer,
 };
-use crate::{Error, OperationKind, Rank, Tensor, TensorInfo, Waiting, limits, tensor::Payload};
+use crate::{
+    Error, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits, tensor::Payload,
+};
 
 pub(super) struct Outbox {
     peer: Rank,
@@ -222,19 +224,49 @@ impl Outbox {
     pub fn handle_taken(&mut self, number: u64, complete: bool, cx: &mut Common) {
         // Dropped first, so that the tensor is the caller's alone when the send completes.
         cx.transfers.take_if_quiet(TransferId::Tensor { sender: cx.me, number });
-        if let Some((_, op)) = self.offered.remove(&number) {
+        if let Some((key, op)) = self.offered.remove(&number) {
+            // The receiver has the tensor only once our confirmation reaches it.
+            cx.links.open(self.peer).holds_tensors |= complete && !key.is_internal();
             let declined = || Error::PeerFailed { peer: self.peer, reason: "declined".into() };
             cx.ops.finish(op, complete.then_some(()).ok_or_else(declined));
         }
     }
 
-    /// Fails the sends in `scope`. An offered tensor stays held until its receiver is done.
-    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<u64>) -> Error, cx: &mut Common) {
+    /// The tensor of that send, if it waits for credit or a request.
+    pub fn waiting_tensor(&mut self, number: u64) -> Option<&mut Tensor> {
+        Some(&mut self.waiting.get_mut(self.order.get(&number)?, number)?.tensor)
+    }
+
+    /// Has a send go on from a flat `copy` of its tensor, or else fail.
+    pub fn end_loan(&mut self, number: u64, copy: Result<Tensor>, cx: &mut Common) {
+        let id = TransferId::Tensor { sender: cx.me, number };
+        match (self.waiting_tensor(number), copy) {
+            (Some(tensor), Ok(copy)) => *tensor = copy.described_as(tensor.info().clone()),
+            (None, Ok(copy)) => cx.transfers.move_source(id, copy, &mut cx.links),
+            (_, Err(error)) => {
+                cx.undelivered.get_or_insert_with(|| error.clone());
+                cx.transfers.discard(id, &mut cx.links);
+                let waiting = self.order.remove(&number);
+                let waiting = waiting.and_then(|key| self.waiting.remove(&key, number));
+                let offered = self.offered.remove(&number).map(|(_, op)| op);
+                if let Some(op) = waiting.map(|send| send.op).or(offered) {
+                    cx.ops.finish(op, error);
+                }
+                self.announce(cx);
+            }
+        }
+    }
+
+    /// Fails the sends in `scope`, and lets go of their tensors.
+    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Common) {
         for (key, number, send) in self.waiting.extract(scope) {
             self.order.remove(&number);
             fail(send.op, error(key.step), cx);
         }
-        for (_, (key, op)) in self.offered.extract_if(.., |_, (key, _)| scope.contains(key.step)) {
+        for (number, (key, op)) in
+            self.offered.extract_if(.., |_, (key, _)| scope.contains(key.step))
+        {
+            cx.transfers.discard(TransferId::Tensor { sender: cx.me, number }, &mut cx.links);
             fail(op, error(key.step), cx);
         }
         self.requests.extract(scope);

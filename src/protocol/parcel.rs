@@ -4,6 +4,7 @@
 //! written straight from the caller's key and tensor, and matched to its receive where it lies.
 
 use super::{
+    Step,
     frame::Violation,
     keyed::{KeyRef, OwnedKey},
 };
@@ -11,6 +12,9 @@ use crate::{DType, Tensor, TensorInfo, limits, tensor::Dims};
 
 /// The first byte of a parcel, which that of no other frame can be.
 const KIND: u8 = 0xff;
+/// Flags below the length of the key's name.
+const HAS_STEP: u64 = 1;
+const IS_INTERNAL: u64 = 2;
 
 pub(super) struct Parcel<'a> {
     pub key: KeyRef<'a>,
@@ -27,10 +31,12 @@ impl<'a> Parcel<'a> {
     pub fn encode(key: &OwnedKey, tensor: &Tensor, stream: &mut Vec<u8>) {
         let (KeyRef { step, name }, info) = (key.as_ref(), tensor.info());
         stream.extend_from_slice(&[KIND, info.dtype() as u8, info.tag(), info.shape().len() as u8]);
-        put(stream, (name.len() as u64) << 1 | u64::from(step.is_some()));
+        let flags =
+            step.map_or(0, |step| HAS_STEP | if step.is_internal { IS_INTERNAL } else { 0 });
+        put(stream, (name.len() as u64) << 2 | flags);
         stream.extend_from_slice(name);
         if let Some(step) = step {
-            put(stream, step);
+            put(stream, step.number);
         }
         info.shape().iter().for_each(|&size| put(stream, size as u64));
         tensor.gather(0..info.byte_len(), stream);
@@ -45,12 +51,16 @@ impl<'a> Parcel<'a> {
         const MALFORMED: Violation = "a small tensor is malformed";
         let (&[_, dtype, tag, dims], mut rest) = frame.split_first_chunk().ok_or(MALFORMED)?;
         let both = take(&mut rest).ok_or(MALFORMED)?;
-        let (name_len, has_step) = (both >> 1, both & 1 == 1);
+        let (name_len, is_internal) = (both >> 2, both & IS_INTERNAL != 0);
         if name_len > limits::TEXT as u64 {
             return Err("a name is too long");
         }
         let name = rest.split_off(..name_len as usize).ok_or(MALFORMED)?;
-        let step = if has_step { Some(take(&mut rest).ok_or(MALFORMED)?) } else { None };
+        let step = if both & HAS_STEP == 0 {
+            None
+        } else {
+            Some(Step { is_internal, number: take(&mut rest).ok_or(MALFORMED)? })
+        };
         let mut shape = Dims::new();
         for _ in 0..dims {
             shape.push(take(&mut rest).and_then(|size| size.try_into().ok()).ok_or(MALFORMED)?);
@@ -91,7 +101,7 @@ fn take(bytes: &mut &[u8]) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn encoded(step: Option<u64>, name: &str, tensor: &Tensor) -> Vec<u8> {
+    fn encoded(step: Option<Step>, name: &str, tensor: &Tensor) -> Vec<u8> {
         let mut frame = Vec::new();
         Parcel::encode(&OwnedKey { step, name: name.into() }, tensor, &mut frame);
         frame
@@ -99,8 +109,8 @@ mod tests {
 
     #[test]
     fn its_bytes_are_as_documented() {
-        let frame = encoded(Some(300), "k", &Tensor::from(vec![7u8, 8]).with_tag(9));
-        assert_eq!(frame, [0xff, 1, 9, 1, 3, b'k', 0xac, 2, 2, 7, 8]);
+        let frame = encoded(Some(Step::callers(300)), "k", &Tensor::from(vec![7u8, 8]).with_tag(9));
+        assert_eq!(frame, [0xff, 1, 9, 1, 5, b'k', 0xac, 2, 2, 7, 8]);
     }
 
     #[test]
@@ -111,7 +121,9 @@ mod tests {
             let Ok(info) = TensorInfo::new(dtype, shape) else { continue };
             let bytes = Vec::from_iter((0..info.byte_len()).map(|_| die.u8(..)));
             let tensor = Tensor::from_owner(bytes.clone(), dtype, shape).unwrap();
-            let step = die.bool().then(|| u64::MAX >> die.u32(..64));
+            let step = die
+                .bool()
+                .then(|| Step { is_internal: die.bool(), number: u64::MAX >> die.u32(..64) });
             let name = "é".repeat([0, 3, 32, limits::TEXT / 2][die.usize(..4)]);
             let mut frame = encoded(step, &name, &tensor);
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, mem};
 
 use super::{
+    Step,
     keyed::{KeyRef, OwnedKey, Scope},
     names::{Names, Queue},
 };
@@ -12,9 +13,9 @@ use super::{
 pub(super) struct Queues<T> {
     plain: Names<T>,
     /// Apart by step, so that ending one looks at no other.
-    steps: BTreeMap<u64, Names<T>>,
+    steps: BTreeMap<Step, Names<T>>,
     /// The only step that may be empty, which keeps steady traffic from allocating.
-    last_emptied: Option<u64>,
+    last_emptied: Option<Step>,
     len: usize,
 }
 
@@ -45,7 +46,7 @@ impl<T> Queues<T> {
 
     /// The names of a step, unless there are none at all.
     #[inline]
-    fn names(&mut self, step: Option<u64>) -> Option<&mut Names<T>> {
+    fn names(&mut self, step: Option<Step>) -> Option<&mut Names<T>> {
         match step {
             _ if self.is_empty() => None,
             None => Some(&mut self.plain),
@@ -96,7 +97,7 @@ impl<T> Queues<T> {
         Some(first)
     }
 
-    fn note_emptied(&mut self, step: u64) {
+    fn note_emptied(&mut self, step: Step) {
         if let Some(earlier) = self.last_emptied.replace(step).filter(|&earlier| earlier != step)
             && self.steps.get(&earlier).is_some_and(|names| names.is_empty())
         {
@@ -105,7 +106,7 @@ impl<T> Queues<T> {
     }
 
     /// The name and step of each entry.
-    pub fn keys(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
+    pub fn keys(&self) -> impl Iterator<Item = (&str, Option<Step>)> {
         let steps = self.steps.iter().map(|(&step, names)| (Some(step), names));
         let all = steps.chain([(None, &self.plain)]);
         all.flat_map(|(step, names)| names.names().map(move |name| (name, step)))
@@ -118,7 +119,7 @@ impl<T> Queues<T> {
     /// Takes out every entry in `scope`.
     pub fn extract(&mut self, scope: &Scope) -> Vec<(OwnedKey, u64, T)> {
         let (plain, steps) = match scope {
-            Scope::Everything => (mem::take(&mut self.plain), 0..=u64::MAX),
+            Scope::Everything => (mem::take(&mut self.plain), Step::ALL),
             Scope::Steps(steps) => (Names::default(), steps.clone()),
         };
         let steps = self.steps.extract_if(steps, |_, _| true);
@@ -141,14 +142,18 @@ mod tests {
         let mut die = fastrand::Rng::with_seed(1);
         let (mut queues, mut model) = (Queues::default(), BTreeMap::new());
         for value in 0..20_000 {
-            let (step, name) = (die.u64(..6).checked_sub(1), ["a", "b", "c"][die.usize(..3)]);
+            let (step, name) =
+                (die.u64(..6).checked_sub(1).map(Step::callers), ["a", "b", "c"][die.usize(..3)]);
             let (key, ticket) = (OwnedKey { step, name: name.into() }, die.u64(..4));
             let first = (0..4).find(|&ticket| model.contains_key(&(step, name, ticket)));
             match die.u8(..40) {
                 0 => {
-                    let taken = queues.extract(&Scope::Steps(1..=2));
+                    let taken = queues.extract(&Scope::Steps(Step::callers(1)..=Step::callers(2)));
                     let mut taken = Vec::from_iter(taken.into_iter().map(|(.., value)| value));
-                    let ended = model.extract_if((Some(1), "", 0)..(Some(3), "", 0), |_, _| true);
+                    let ended = model.extract_if(
+                        (Some(Step::callers(1)), "", 0)..(Some(Step::callers(3)), "", 0),
+                        |_, _| true,
+                    );
                     let mut ended = Vec::from_iter(ended.map(|(_, value)| value));
                     [&mut taken, &mut ended].into_iter().for_each(|values| values.sort_unstable());
                     assert_eq!(taken, ended);

@@ -56,7 +56,7 @@ fn open(id: TransferId, peer: Rank, payload: Payload, is_sink: bool, cx: &mut Co
     if is_sink {
         let all = 0..payload.len();
         cx.transfers.expect(id, payload, usize::MAX, &mut cx.links);
-        cx.transfers.fetch(peer, (id, all), Descriptor::new(), &mut cx.links);
+        cx.transfers.fetch(id, peer, all, Descriptor::new(), &mut cx.links);
     } else {
         cx.transfers.hold(id, payload);
         cx.transfers.add_reader(id, peer, 0);
@@ -125,6 +125,9 @@ impl Regions {
         let id = TransferId::Pages { initiator: cx.me, number };
         cx.links.push(owner, &Frame::Access { number, region, is_write, ranges });
         open(id, owner, payload, !is_write, cx);
+        if is_write {
+            cx.lend(op, id, None);
+        }
         self.started
             .insert(id, Batch { op, owner, into: (!is_write).then_some(window), notification });
     }
@@ -184,11 +187,26 @@ impl Regions {
         }
     }
 
+    /// Fails the batches that peers have under way in a region that is being revoked.
+    pub fn cut_off(&mut self, region: u64, cx: &mut Common) {
+        let batches = self.serving.iter().filter(|(_, of)| **of == region);
+        for id in Vec::from_iter(batches.map(|(&id, _)| id)) {
+            self.end(id, cx);
+        }
+    }
+
+    /// Fails a batch of ours.
+    pub fn fail(&mut self, id: TransferId, error: Error, cx: &mut Common) {
+        if let Some(Batch { op, into, .. }) = self.started.remove(&id) {
+            cx.transfers.discard(id, &mut cx.links);
+            cx.ops.finish(op, Outcome::failed(error, into.and_then(Window::reclaim)));
+        }
+    }
+
     /// Fails every batch, ours and our peers'.
     pub fn close(&mut self, cx: &mut Common) {
-        for (id, Batch { op, into, .. }) in self.started.drain() {
-            cx.transfers.discard(id, &mut cx.links);
-            cx.ops.finish(op, Outcome::failed(Error::Closed, into.and_then(Window::reclaim)));
+        for id in Vec::from_iter(self.started.keys().copied()) {
+            self.fail(id, Error::Closed, cx);
         }
         for id in Vec::from_iter(self.serving.keys().copied()) {
             self.end(id, cx);

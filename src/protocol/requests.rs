@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Map, OpId,
+    Map, OpId, Step,
     keyed::OwnedKey,
     ring::{Admission, Ring},
 };
@@ -45,7 +45,7 @@ pub(super) struct Requests {
     /// These are looked up before the ring, so that a long wait never expires.
     live: Map<u64, Live>,
     /// The steps and ids of those that have a step.
-    by_step: BTreeSet<(u64, u64)>,
+    by_step: BTreeSet<(Step, u64)>,
 }
 
 impl Requests {
@@ -93,7 +93,7 @@ impl Requests {
     /// Takes out the requests in `steps` whose peers are `affected`.
     pub fn extract(
         &mut self,
-        steps: RangeInclusive<u64>,
+        steps: RangeInclusive<Step>,
         affected: impl Fn(Rank) -> bool,
     ) -> Vec<Live> {
         let ids =

@@ -1,20 +1,54 @@
-//! Remembers which steps have ended, so that late operations fail instead of waiting.
+//! Steps, and which of them have ended, so that late operations fail instead of waiting.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use rangemap::RangeInclusiveMap;
+use rangemap::{RangeInclusiveMap, StepLite};
+use serde::{Deserialize, Serialize};
 
 use super::{Map, frame::Frame};
 use crate::{Error, Rank, Result, limits};
 
-/// By the rank that ended them. Consecutive steps with one reason are one entry, so a job that
+/// What keys and broadcasts can belong to, and end with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Step {
+    /// The library's own layers have steps apart from their callers', so that none is reserved.
+    pub is_internal: bool,
+    pub number: u64,
+}
+
+impl Step {
+    pub const ALL: RangeInclusive<Self> = Self::callers(0)..=Self::internal(u64::MAX);
+
+    pub const fn callers(number: u64) -> Self {
+        Self { is_internal: false, number }
+    }
+
+    pub const fn internal(number: u64) -> Self {
+        Self { is_internal: true, number }
+    }
+}
+
+/// The internal steps follow the callers'.
+impl StepLite for Step {
+    fn add_one(&self) -> Self {
+        let (number, has_wrapped) = self.number.overflowing_add(1);
+        Self { is_internal: self.is_internal ^ has_wrapped, number }
+    }
+
+    fn sub_one(&self) -> Self {
+        let (number, has_wrapped) = self.number.overflowing_sub(1);
+        Self { is_internal: self.is_internal ^ has_wrapped, number }
+    }
+}
+
+/// By the rank that ended them, and whether they are internal. Consecutive steps with one reason are one entry, so a job that
 /// closes each step in turn remembers all of them in constant space.
 #[derive(Default)]
-pub(super) struct EndedSteps(Map<Rank, RangeInclusiveMap<u64, Arc<str>>>);
+pub(super) struct EndedSteps(Map<(Rank, bool), RangeInclusiveMap<Step, Arc<str>>>);
 
 impl EndedSteps {
-    pub fn insert(&mut self, by: Rank, steps: RangeInclusive<u64>, reason: &str) {
-        let ended = self.0.entry(by).or_default();
+    pub fn insert(&mut self, by: Rank, steps: RangeInclusive<Step>, reason: &str) {
+        let ended = self.0.entry((by, steps.start().is_internal)).or_default();
         ended.insert(steps, reason.into());
         if ended.len() > limits::ENDED_STEPS
             && let Some((lowest, _)) = ended.first_range_value()
@@ -24,26 +58,27 @@ impl EndedSteps {
     }
 
     pub fn forget(&mut self, by: Rank) {
-        self.0.remove(&by);
+        self.0.retain(|(rank, _), _| *rank != by);
     }
 
     /// Fails if one of `ranks` has ended `step`.
     #[inline]
-    pub fn check(&self, step: Option<u64>, ranks: [Rank; 2]) -> Result<()> {
+    pub fn check(&self, step: Option<Step>, ranks: [Rank; 2]) -> Result<()> {
         step.map_or(Ok(()), |step| self.check_step(step, ranks))
     }
 
-    fn check_step(&self, step: u64, ranks: [Rank; 2]) -> Result<()> {
+    fn check_step(&self, step: Step, ranks: [Rank; 2]) -> Result<()> {
         let ended = ranks.into_iter().find_map(|by| {
-            let reason = self.0.get(&by)?.get(&step)?.clone();
-            Some(Error::StepEnded { step, by, reason })
+            let reason = self.0.get(&(by, step.is_internal))?.get(&step)?.clone();
+            Some(Error::StepEnded { step: step.number, by, reason })
         });
         ended.map_or(Ok(()), Err)
     }
 
     /// The frames that tell a new peer of all the steps that `by` has ended.
     pub fn frames(&self, by: Rank) -> impl Iterator<Item = Frame> {
-        let ended = self.0.get(&by).into_iter().flat_map(RangeInclusiveMap::iter);
+        let kinds = [false, true].map(|is_internal| self.0.get(&(by, is_internal)));
+        let ended = kinds.into_iter().flatten().flat_map(RangeInclusiveMap::iter);
         ended.map(|(steps, reason)| Frame::EndSteps {
             steps: steps.clone(),
             reason: reason.to_string(),

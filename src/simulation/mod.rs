@@ -55,7 +55,7 @@ fn the_simulated_rail_conforms() {
         let run = |parts: Parts| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
-                let origin = Origin::Founder(Members::new(&parts.roster, 0..size).unwrap());
+                let origin = Origin::Founder(Members::new(&parts.roster, None, 0..size).unwrap());
                 let (node, _) = Node::start(parts, Report::default(), (size, origin)).unwrap();
                 conformance::run(&node, drop)
                     .await

@@ -82,6 +82,34 @@ impl TensorInfo {
     pub fn byte_len(&self) -> usize {
         self.byte_len
     }
+
+    /// Whether both describe the same data, so that its bytes mean the same in `other`.
+    ///
+    /// One shape must come from the other by merging neighbouring axes, with axes of length 1 left
+    /// out. Or else one of the two is flat raw bytes.
+    pub(crate) fn can_fill(&self, other: &Self) -> bool {
+        if self.byte_len != other.byte_len {
+            return false;
+        }
+        let (ours, theirs) = (self.boundaries(), other.boundaries());
+        let is_raw =
+            |info: &Self, boundaries: &[usize]| info.dtype == DType::U8 && boundaries.len() <= 1;
+        let is_merged =
+            |coarse: &[usize], fine: &[usize]| coarse.iter().all(|it| fine.contains(it));
+        is_raw(self, &ours)
+            || is_raw(other, &theirs)
+            || (self.dtype == other.dtype
+                && (is_merged(&ours, &theirs) || is_merged(&theirs, &ours)))
+    }
+
+    /// For each axis longer than 1, how many slices it and those before it cut the tensor into.
+    fn boundaries(&self) -> Dims<usize> {
+        let mut boundaries = Dims::new();
+        for &size in self.shape.iter().filter(|&&size| size != 1) {
+            boundaries.push(boundaries.last().unwrap_or(&1) * size);
+        }
+        boundaries
+    }
 }
 
 #[inline]
@@ -122,5 +150,31 @@ impl Clone for TensorInfo {
 impl fmt::Display for TensorInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes_fit_only_by_merging_axes_or_as_flat_bytes() {
+        let fits = |a: (DType, &[usize]), b: (DType, &[usize])| {
+            let (a, b) = (TensorInfo::new(a.0, a.1).unwrap(), TensorInfo::new(b.0, b.1).unwrap());
+            assert_eq!(a.can_fill(&b), b.can_fill(&a));
+            a.can_fill(&b)
+        };
+        let (f32, u8) = (DType::F32, DType::U8);
+        for shape in [&[24][..], &[6, 4], &[2, 12], &[1, 2, 1, 3, 4, 1]] {
+            assert!(fits((f32, &[2, 3, 4]), (f32, shape)), "{shape:?}");
+        }
+        for shape in [&[4, 3, 2][..], &[3, 2, 4], &[2, 4, 3], &[4, 6], &[12, 2], &[23]] {
+            assert!(!fits((f32, &[2, 3, 4]), (f32, shape)), "{shape:?}");
+        }
+        assert!(!fits((f32, &[2, 12]), (f32, &[6, 4])));
+        assert!(fits((f32, &[]), (f32, &[1, 1])) && fits((f32, &[]), (u8, &[4])));
+        assert!(fits((f32, &[2, 3]), (u8, &[24])) && fits((f32, &[2, 3]), (u8, &[1, 24])));
+        assert!(!fits((f32, &[2, 3]), (u8, &[3, 8])) && !fits((u8, &[2, 3]), (u8, &[3, 2])));
+        assert!(!fits((f32, &[6]), (DType::I32, &[6])));
     }
 }

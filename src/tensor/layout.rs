@@ -70,13 +70,45 @@ impl Layout {
 
     #[inline(never)]
     fn strides_nest(&self) -> bool {
-        let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
-        let mut dims: Dims<_> = strides.zip(self.info.shape()).filter(|dim| *dim.1 > 1).collect();
-        dims.sort_unstable();
-        let nest = |extent, (stride, size): (usize, &usize)| {
+        let nest = |extent, (stride, size): (usize, usize)| {
             (stride >= extent).then(|| extent + stride * (size - 1))
         };
-        dims.into_iter().try_fold(1, nest).is_some()
+        self.dimensions_by_stride().into_iter().try_fold(1, nest).is_some()
+    }
+
+    /// The length of the stride, and the size, of each dimension of more than one element.
+    fn dimensions_by_stride(&self) -> Dims<(usize, usize)> {
+        let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
+        let sizes = self.info.shape().iter().copied();
+        let mut dimensions: Dims<_> = strides.zip(sizes).filter(|(_, size)| *size > 1).collect();
+        dimensions.sort_unstable();
+        dimensions
+    }
+
+    /// The bytes of the buffer from the lowest element to the highest.
+    pub fn extent(&self) -> Range<usize> {
+        if self.is_contiguous() {
+            return self.start..self.start + self.info.byte_len();
+        }
+        let width = self.info.dtype().bits() / 8;
+        let mut extent = self.start..self.start + width;
+        for (size, stride) in self.info.shape().iter().zip(&self.strides) {
+            let reach = (size - 1) * stride.unsigned_abs() * width;
+            if *stride < 0 { extent.start -= reach } else { extent.end += reach }
+        }
+        extent
+    }
+
+    /// Whether an element has that byte of its [extent](Self::extent). It must be injective.
+    pub fn covers(&self, byte: usize) -> bool {
+        if self.is_contiguous() {
+            return true;
+        }
+        let mut element = (byte - self.extent().start) / (self.info.dtype().bits() / 8);
+        for (stride, size) in self.dimensions_by_stride().into_iter().rev() {
+            element -= (element / stride.max(1)).min(size - 1) * stride;
+        }
+        element == 0
     }
 
     /// Calls `visit` with the parts of the buffer that hold `bytes` of the tensor, where the
@@ -158,6 +190,11 @@ mod tests {
             assert_eq!(visited, positions[bytes]);
             let distinct: std::collections::HashSet<_> = positions.iter().collect();
             assert!(!layout.is_injective() || distinct.len() == positions.len());
+            let (lowest, highest) =
+                (positions.iter().min().unwrap(), positions.iter().max().unwrap());
+            assert_eq!(layout.extent(), *lowest as usize..*highest as usize + 1);
+            let is_right = |byte| layout.covers(byte) == distinct.contains(&(byte as isize));
+            assert!(!layout.is_injective() || layout.extent().all(is_right));
         }
         assert!(accepted > 1000);
     }

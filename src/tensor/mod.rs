@@ -3,6 +3,7 @@
 mod dtype;
 mod info;
 mod layout;
+mod overlaps;
 mod payload;
 mod repeats;
 mod set;
@@ -15,6 +16,8 @@ pub use dtype::{DType, Element};
 pub(crate) use info::Dims;
 pub use info::TensorInfo;
 use layout::Layout;
+pub(crate) use overlaps::OverlapCheck;
+pub use overlaps::Overlaps;
 pub(crate) use payload::Payload;
 pub(crate) use repeats::Repeat;
 pub use set::TensorSet;
@@ -106,6 +109,12 @@ impl Tensor {
     pub fn with_tag(mut self, tag: u8) -> Self {
         Arc::make_mut(&mut self.layout).info.tag.0 = tag;
         self
+    }
+
+    /// A contiguous tensor's bytes as `info`, which must be of their size.
+    pub(crate) fn described_as(self, info: TensorInfo) -> Self {
+        assert!(self.is_contiguous() && info.byte_len() == self.byte_len());
+        Self { layout: Layout::contiguous(info, self.layout.start).into(), ..self }
     }
 
     pub(crate) fn buffer(&self) -> &Buffer {
@@ -225,6 +234,18 @@ impl Tensor {
                 source.copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), len);
                 out.set_len(out.len() + len);
             }
+        });
+    }
+
+    /// Fills `out` with the tensor's bytes from `offset` on, counted in row-major order.
+    fn gather_into(&self, offset: usize, mut out: &mut [u8]) {
+        let _hold = self.buffer.hold();
+        self.layout.for_each_run(offset..offset + out.len(), |run| {
+            let part = out.split_off_mut(..run.len()).expect("runs add up to their range");
+            // SAFETY: the run lies in our buffer, and the part is as long and borrowed uniquely.
+            unsafe {
+                self.buffer.pointer(run).copy_to_nonoverlapping(part.as_mut_ptr(), part.len())
+            };
         });
     }
 

@@ -2,10 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Repeat, Tensor};
+use super::{DType, Repeat, Tensor, TensorInfo};
 use crate::{
-    Result,
-    memory::{Pool, Span},
+    Error, Result,
+    memory::{Block, Pool, Span},
 };
 
 /// The bytes of some tensors, each in row-major order, one after another.
@@ -18,13 +18,12 @@ pub(crate) struct Payload {
     is_sink: bool,
     /// Whether they are memory whose owner keeps using it.
     is_window: bool,
-    /// Tensors that copies have replaced. Readers may have been told where these lie.
-    displaced: Vec<Tensor>,
     /// Tensors that have no bytes in the stream, and get those of another at the end.
     repeats: Vec<(Repeat, Tensor)>,
 }
 
 /// Where some of the stream's bytes lie: in which tensor, and from which of its bytes on.
+#[derive(Clone)]
 struct Part {
     tensor: usize,
     offset: usize,
@@ -49,7 +48,6 @@ impl Payload {
             tensors,
             is_sink: false,
             is_window: false,
-            displaced: Vec::new(),
             repeats: Vec::new(),
         }
     }
@@ -135,24 +133,59 @@ impl Payload {
         }
     }
 
-    /// Keeps every buffer as it is, for as long as the result lives.
-    pub fn pin(&self) -> impl Iterator<Item = Span> {
-        let distinct =
-            self.tensors.chunk_by(|a, b| Arc::ptr_eq(&a.buffer, &b.buffer)).map(|run| &run[0]);
-        distinct.chain(&self.displaced).map(|tensor| Span::new(tensor.buffer.clone(), 0..0))
+    /// The tensor at that place in the list that the payload was made of, or the one it repeats.
+    pub fn tensor(&self, place: usize) -> &Tensor {
+        match self.repeats.binary_search_by_key(&place, |(repeat, _)| repeat.place) {
+            Ok(index) => self.tensor(self.repeats[index].0.of),
+            Err(repeats_before) => &self.tensors[place - repeats_before],
+        }
+    }
+
+    /// Keeps the memory mapped for as long as the result lives, but not from being reused.
+    pub fn blocks(&self) -> impl Iterator<Item = Arc<Block>> {
+        let runs = self.tensors.chunk_by(|a, b| Arc::ptr_eq(a.buffer.block(), b.buffer.block()));
+        runs.map(|run| run[0].buffer.block().clone())
+    }
+
+    /// The same stream, if it is one to be sent.
+    pub fn share(&self) -> Option<Self> {
+        (!self.is_sink)
+            .then(|| Self { parts: self.parts.clone(), ..Self::source(self.tensors.clone()) })
+    }
+
+    /// A flat copy of the stream.
+    pub fn snapshot(&self, pool: &Arc<Pool>) -> Result<Tensor> {
+        let mut copy = Tensor::pooled(pool, TensorInfo::new(DType::U8, &[self.len()])?)?;
+        copy.buffer.prepare_to_fill(0..self.len());
+        let mut rest = copy.as_bytes_mut()?;
+        for Part { tensor, offset, stream } in &self.parts {
+            let into = rest.split_off_mut(..stream.len()).expect("the parts add up to the stream");
+            self.tensors[*tensor].gather_into(*offset, into);
+        }
+        Ok(copy)
+    }
+
+    /// Lets go of the tensors, and sends from their [snapshot](Self::snapshot) instead.
+    pub fn move_to(&mut self, snapshot: Tensor) {
+        assert!(!self.is_sink && snapshot.byte_len() == self.len());
+        let parts = Part::line_up(self.parts.iter().map(|part| (0, part.stream.clone())));
+        *self = Self { parts, ..Self::source(vec![snapshot]) };
+    }
+
+    /// Whether a rail still holds memory of a sink.
+    pub fn is_quarantined(&mut self) -> bool {
+        self.is_sink && !self.tensors.iter_mut().all(Tensor::is_exclusive)
     }
 
     /// The tensors, unless the fabric may still write to one.
     pub fn reclaim(mut self) -> Option<Vec<Tensor>> {
-        (!self.is_sink || self.tensors.iter_mut().all(Tensor::is_exclusive))
-            .then(|| self.into_tensors())
+        (!self.is_quarantined()).then(|| self.into_tensors())
     }
 
-    /// The tensors of a whole sink, with a copy standing in for each that a lost peer has left in quarantine.
-    pub fn reclaim_or_copy(mut self, pool: &Arc<Pool>) -> Result<Vec<Tensor>> {
-        self.freeze(pool)?;
+    /// The tensors of a sink that has all its bytes, with the repeats filled too.
+    pub fn into_whole(self) -> Result<Vec<Tensor>> {
         let repeats = Vec::from_iter(self.repeats.iter().map(|(repeat, _)| *repeat));
-        let mut tensors = self.into_tensors();
+        let mut tensors = self.reclaim().ok_or(Error::Shared)?;
         for Repeat { place, of } in repeats {
             let (earlier, rest) = tensors.split_at_mut(place);
             rest[0].copy_from(&earlier[of])?;
@@ -160,9 +193,11 @@ impl Payload {
         Ok(tensors)
     }
 
-    /// Turns a whole sink into a source, whose tensors can be shared.
-    pub fn freeze(&mut self, pool: &Arc<Pool>) -> Result<&[Tensor]> {
-        self.move_from_quarantine(pool)?;
+    /// Turns a sink that has all its bytes into a source, whose tensors can be shared.
+    pub fn freeze(&mut self) -> Result<&[Tensor]> {
+        if self.is_quarantined() {
+            return Err(Error::Shared);
+        }
         self.is_sink = false;
         Ok(&self.tensors)
     }
@@ -171,8 +206,8 @@ impl Payload {
         !self.is_window
     }
 
-    /// Replaces each tensor of a sink that something else refers to with a copy. Until this
-    /// returns, late reads must bring only bytes that are missing or the same.
+    /// Replaces each tensor of a sink that a rail still holds with a copy. Its late reads must be
+    /// of bytes that are missing.
     pub fn move_from_quarantine(&mut self, pool: &Arc<Pool>) -> Result<()> {
         // All or none, since a read that still counts must land in the tensor that we keep.
         let mut moves = Vec::new();
@@ -188,7 +223,6 @@ impl Payload {
             // no byte of the original that we go on to use.
             unsafe { tensor.buffer.pointer(0..len).copy_to(copy.pointer(0..len), len) };
             drop(hold);
-            self.displaced.push(tensor.clone());
             tensor.buffer = Arc::new(copy);
         }
         Ok(())

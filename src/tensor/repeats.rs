@@ -32,8 +32,11 @@ impl Repeat {
 
     /// Whether [`Self::find`] could have found these among tensors of such `lengths`.
     pub fn are_possible(repeats: &[Self], lengths: &[usize]) -> bool {
+        let is_streamed = |of| repeats.binary_search_by_key(&of, |repeat| repeat.place).is_err();
         let fits = |&Self { place, of }: &Self| {
-            of < place && lengths.get(place).is_some_and(|&len| len == lengths[of])
+            of < place
+                && is_streamed(of)
+                && lengths.get(place).is_some_and(|&len| len == lengths[of])
         };
         repeats.iter().all(fits) && repeats.is_sorted_by(|a, b| a.place < b.place)
     }

@@ -5,56 +5,34 @@
 //! lost, late or unable turns to the next source for what it lacks, in the end to the root, which
 //! therefore holds the data until every rank has reported.
 
+mod calls;
+mod filled;
+mod members;
 mod plan;
 mod receiver;
+mod restarts;
 mod root;
+mod turns;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::RangeInclusive};
 
 use postcard::ser_flavors::Size;
+use slotmap::SecondaryMap;
 
 use super::{
-    Common, Map, OpId, Roster,
-    frame::{BroadcastId, Frame, TransferId, Verdict, Violation},
+    Common, Map, OpId, Step,
+    frame::{BroadcastId, Frame, GroupId, Verdict, Violation},
     transfer::Notice,
 };
-use crate::{Error, Loss, OperationKind, Rank, Result, TensorSet, Waiting, digest::digest, limits};
+use crate::{Error, Loss, OperationKind, Rank, Waiting, limits};
+use calls::Call;
+pub(crate) use calls::{Receipt, Request};
+pub(crate) use filled::Filled;
+pub(crate) use members::Members;
 use receiver::Receiver;
 use root::Root;
-
-/// The processes of a broadcast. One that takes a member's rank later is not a member.
-#[derive(Clone, Debug)]
-pub(crate) struct Members {
-    id: u64,
-    /// In order.
-    pub ranks: Arc<[Rank]>,
-    incarnations: Arc<[u64]>,
-}
-
-impl Members {
-    pub fn new(roster: &Roster, ranks: impl IntoIterator<Item = Rank>) -> Result<Self> {
-        let ranks = ranks.into_iter().map(|rank| roster.check(rank).map(|()| rank));
-        let ranks: Arc<[Rank]> = ranks.collect::<Result<BTreeSet<_>>>()?.into_iter().collect();
-        if ranks.binary_search(&roster.me).is_err() {
-            return Err(Error::Invalid(format!("rank {} is not in its own group", roster.me)));
-        }
-        let incarnations: Arc<[u64]> =
-            ranks.iter().map(|&rank| roster.member(rank).incarnation).collect();
-        let id = digest(Vec::from_iter(incarnations.iter().flat_map(|n| n.to_le_bytes())));
-        Ok(Self { id, ranks, incarnations })
-    }
-
-    /// Fails unless the process that has that rank now is a member.
-    fn check(&self, peer: Rank, roster: &Roster) -> Result<()> {
-        let stranger = |_| Error::Invalid(format!("rank {peer} is not in the group"));
-        let index = self.ranks.binary_search(&peer).map_err(stranger)?;
-        if self.incarnations[index] == roster.member(peer).incarnation {
-            Ok(())
-        } else {
-            Err(Error::PeerLost { peer, cause: Loss::Replaced })
-        }
-    }
-}
+pub use turns::Matching;
+use turns::Turns;
 
 enum Role {
     Root(Root),
@@ -78,68 +56,19 @@ impl Early {
 
 #[derive(Default)]
 pub(super) struct Broadcasts {
-    /// How many broadcasts we have started in each group.
-    started: Map<u64, u64>,
-    running: Map<BroadcastId, (OpId, Role)>,
-    early: Map<BroadcastId, Vec<Early>>,
+    turns: BTreeMap<GroupId, Turns>,
+    calls: SecondaryMap<OpId, Call>,
+    running: BTreeMap<BroadcastId, (OpId, Role)>,
+    /// Those that have all their bytes, and are comparing some.
+    comparing: Vec<BroadcastId>,
+    early: BTreeMap<BroadcastId, Vec<Early>>,
     /// The size of each peer's early frames.
     early_bytes: Map<Rank, usize>,
+    /// The ranks that have had more than one process, the latest to change last.
+    restarted: Vec<Rank>,
 }
 
 impl Broadcasts {
-    /// A call that is refused still counts as one of the group's broadcasts, and its peers are
-    /// told. Otherwise this rank's later ones would be matched with the wrong data.
-    pub fn start(
-        &mut self,
-        group: &Members,
-        root: Rank,
-        tensors: &mut Option<TensorSet>,
-        cx: &mut Common,
-    ) -> Result<OpId> {
-        let is_new = !self.started.contains_key(&group.id);
-        Error::check_limit(self.started.len() + usize::from(is_new), limits::GROUPS, "groups")?;
-        let started = self.started.entry(group.id).or_default();
-        let id = BroadcastId { group: group.id, number: *started };
-        *started += 1;
-        let role = cx.ops.check_room().and(group.check(root, &cx.links.roster)).and_then(|()| {
-            if root == cx.me {
-                Root::start(id, group, tensors, cx).map(Role::Root)
-            } else {
-                Receiver::start(id, root, tensors).map(Role::Receiver)
-            }
-        });
-        let role = role.inspect_err(|error| self.refuse(id, group, root, error, cx))?;
-        let op = cx.ops.start();
-
-        self.running.insert(id, (op, role));
-        self.replay(id, cx);
-        self.update(id, cx, |role, cx| {
-            if let Role::Receiver(receiver) = role {
-                receiver.announce(cx);
-            }
-        });
-        Ok(op)
-    }
-
-    fn refuse(
-        &mut self,
-        id: BroadcastId,
-        group: &Members,
-        root: Rank,
-        error: &Error,
-        cx: &mut Common,
-    ) {
-        let (me, why) = (cx.me, error.to_string());
-        if root == me {
-            for &rank in group.ranks.iter().filter(|&&rank| rank != me) {
-                cx.links.push(rank, &Frame::Disown { id, failure: Some(why.clone()) });
-            }
-        } else if cx.links.roster.is_peer(root) {
-            cx.links.push(root, &Frame::Report { id, verdict: Verdict::Failed(why) });
-        }
-        self.replay(id, cx);
-    }
-
     pub fn handle(
         &mut self,
         peer: Rank,
@@ -155,14 +84,19 @@ impl Broadcasts {
         else {
             unreachable!("the engine passes on only the frames of broadcasts");
         };
-        if self.is_future(id) && !cx.is_closing {
+        if let Frame::Plan { .. } = frame {
+            self.forget_refusals(peer, id.group);
+        }
+        if self.is_future(id) && cx.check_open(id.turn.step(), peer).is_ok() {
             let early = Early { peer, frame, tail: tail.to_vec() };
             let bytes = self.early_bytes.entry(peer).or_default();
             *bytes += early.size();
             self.early.entry(id).or_default().push(early);
-            return (*bytes <= limits::EARLY_PLANS)
-                .then_some(())
-                .ok_or("too many broadcasts ahead");
+            if *bytes > limits::EARLY_PLANS {
+                return Err("too many broadcasts ahead");
+            }
+            self.reconcile(id.group.label, cx);
+            return Ok(());
         }
         match (frame, self.running.get_mut(&id).map(|(_, role)| role)) {
             (Frame::Plan { chunk, part, repeats, .. }, Some(Role::Receiver(r)))
@@ -175,10 +109,10 @@ impl Broadcasts {
                 r.fail(failure.map_or(Error::WrongRoot { root: peer, peer }, failed));
             }
             (Frame::Bypass { rank, .. }, Some(Role::Receiver(r))) if r.root == peer => {
-                cx.transfers.bypass(TransferId::Broadcast { id, root: peer }, rank, &mut cx.links);
+                cx.transfers.bypass(r.transfer(), rank, &mut cx.links);
             }
             (Frame::Report { verdict, .. }, Some(Role::Root(root))) => {
-                root.handle_report(peer, verdict, cx.me);
+                root.handle_report(peer, verdict, cx);
             }
             (Frame::Expect { .. }, Some(Role::Root(_))) => {}
             // Our `Closing` is the answer to these.
@@ -194,20 +128,21 @@ impl Broadcasts {
     }
 
     pub fn waits(&self, cx: &Common) -> impl Iterator<Item = Waiting> {
-        self.running.iter().map(|(&id, (_, role))| {
+        self.running.iter().map(|(id, (_, role))| {
             let peers = match role {
                 Role::Root(root) => root.unreported.clone(),
                 Role::Receiver(receiver) if !receiver.has_plan() => [receiver.root].into(),
-                Role::Receiver(Receiver { root, .. }) => {
-                    cx.transfers.partners(TransferId::Broadcast { id, root: *root })
-                }
+                Role::Receiver(receiver) => cx.transfers.partners(receiver.transfer()),
             };
-            Waiting::new(OperationKind::Broadcast, peers)
+            Waiting {
+                step: id.turn.step().map(|step| step.number),
+                ..Waiting::new(OperationKind::Broadcast, peers)
+            }
         })
     }
 
     fn is_future(&self, id: BroadcastId) -> bool {
-        id.number >= *self.started.get(&id.group).unwrap_or(&0)
+        !self.turns.get(&id.group).is_some_and(|turns| turns.is_taken(id.turn))
     }
 
     /// Whether we may yet come to have this broadcast's bytes.
@@ -215,10 +150,16 @@ impl Broadcasts {
         self.is_future(id) || self.running.contains_key(&id)
     }
 
-    fn replay(&mut self, id: BroadcastId, cx: &mut Common) {
-        for early in self.early.remove(&id).unwrap_or_default() {
+    fn take_early(&mut self, id: BroadcastId) -> Vec<Early> {
+        let frames = self.early.remove(&id).unwrap_or_default();
+        for early in &frames {
             *self.early_bytes.entry(early.peer).or_default() -= early.size();
-            let Early { peer, frame, tail } = early;
+        }
+        frames
+    }
+
+    fn replay(&mut self, id: BroadcastId, cx: &mut Common) {
+        for Early { peer, frame, tail } in self.take_early(id) {
             if let Err(violation) = self.handle(peer, frame, &tail, cx) {
                 cx.links.lose(peer, Loss::Protocol(violation));
             }
@@ -228,7 +169,10 @@ impl Broadcasts {
     pub fn handle_notice(&mut self, id: BroadcastId, notice: Notice, cx: &mut Common) {
         self.update(id, cx, |role, cx| {
             if let (Role::Receiver(receiver), Notice::Stranded { .. }) = (role, notice) {
-                receiver.fail(cx.blame(receiver.root, "gave up the broadcast"));
+                let error = cx.blame(receiver.root, "gave up the broadcast");
+                let verdict = Verdict::Failed(error.to_string());
+                cx.links.push(receiver.root, &Frame::Report { id, verdict });
+                receiver.fail(error);
             }
         });
     }
@@ -242,24 +186,66 @@ impl Broadcasts {
         });
     }
 
-    /// Forgets what a process said, now that another has its rank.
-    pub fn forget(&mut self, peer: Rank) {
-        self.early_bytes.remove(&peer);
-        self.early.retain(|_, early| {
-            early.retain(|early| early.peer != peer);
-            !early.is_empty()
+    /// A rank has ended these steps, and with them its part in their broadcasts.
+    pub fn end_steps(
+        &mut self,
+        by: Rank,
+        steps: &RangeInclusive<Step>,
+        error: impl Fn(Option<Step>) -> Error,
+        cx: &mut Common,
+    ) {
+        let is_ended = |id: &BroadcastId| id.turn.is_within(steps);
+        for id in Vec::from_iter(self.running.keys().copied().filter(is_ended)) {
+            let error = error(id.turn.step());
+            self.update(id, cx, |role, cx| match role {
+                Role::Root(root) if by == cx.me => root.abort(error, cx),
+                Role::Root(root) => root.handle_departure(by, &error, cx),
+                Role::Receiver(r) if (by == cx.me || by == r.root) && !r.has_reported() => {
+                    r.fail(error);
+                }
+                Role::Receiver(_) => {}
+            });
+        }
+        for id in Vec::from_iter(self.early.keys().copied().filter(is_ended)) {
+            self.replay(id, cx);
+        }
+        if by == cx.me {
+            self.release_steps(steps, cx);
+        }
+    }
+
+    /// Fails a broadcast of which we are the root.
+    pub fn abort(&mut self, id: BroadcastId, error: Error, cx: &mut Common) {
+        self.update(id, cx, |role, cx| {
+            if let Role::Root(root) = role {
+                root.abort(error, cx);
+            }
         });
     }
 
     /// Fails the broadcasts that we receive, and with `even_as_root` the others too.
     pub fn close(&mut self, even_as_root: bool, cx: &mut Common) {
-        self.update_all(cx, |role, _| match role {
+        self.update_all(cx, |role, cx| match role {
             Role::Receiver(receiver) => receiver.fail(Error::Closed),
-            Role::Root(root) if even_as_root => root.abort(),
+            Role::Root(root) if even_as_root => root.abort(Error::Closed, cx),
             Role::Root(_) => {}
         });
         for id in Vec::from_iter(self.early.keys().copied()) {
             self.replay(id, cx);
+        }
+        self.release_all(cx);
+    }
+
+    /// Whether [`Self::advance`] has work.
+    #[inline]
+    pub fn are_comparing(&self) -> bool {
+        !self.comparing.is_empty()
+    }
+
+    /// Compares a little more. Heartbeats get their turn in between.
+    pub fn advance(&mut self, cx: &mut Common) {
+        for id in mem::take(&mut self.comparing) {
+            self.update(id, cx, |_, _| ());
         }
     }
 
@@ -279,12 +265,16 @@ impl Broadcasts {
         let Some((op, role)) = self.running.get_mut(&id) else { return };
         change(role, cx);
         let outcome = match role {
-            Role::Root(root) => root.poll_outcome(cx),
+            Role::Root(root) => root.poll_result(cx).map(Into::into),
             Role::Receiver(receiver) => receiver.poll_outcome(cx),
         };
         if let Some(outcome) = outcome {
             cx.ops.finish(*op, outcome);
             self.running.remove(&id);
+        } else if matches!(role, Role::Receiver(r) if r.is_comparing())
+            && !self.comparing.contains(&id)
+        {
+            self.comparing.push(id);
         }
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Members, plan::plan};
 use crate::{
-    Error, Rank, Result, TensorSet,
+    Error, Loss, Rank, Result, TensorSet,
     protocol::{
-        Common, Outcome,
+        Common,
         frame::{BroadcastId, Frame, TransferId, Verdict},
         manifest::Manifest,
     },
@@ -15,33 +15,39 @@ use crate::{
 
 pub(super) struct Root {
     id: BroadcastId,
-    transfer: TransferId,
+    pub transfer: TransferId,
     dependants: BTreeMap<Rank, Vec<Rank>>,
-    tensors: Option<TensorSet>,
     pub unreported: BTreeSet<Rank>,
+    /// Members whose ranks have new processes, which have yet to be told that we use this group.
+    replaced: Vec<Rank>,
     failures: Vec<(Rank, Error)>,
-    is_aborted: bool,
+    abort_reason: Option<Error>,
 }
 
 impl Root {
-    /// Takes the tensors, unless it fails.
+    /// `restarted` is the member whose rank last got a new process, if any has.
     pub fn start(
         id: BroadcastId,
         group: &Members,
-        tensors: &mut Option<TensorSet>,
+        set: &TensorSet,
+        restarted: Option<Rank>,
         cx: &mut Common,
     ) -> Result<Self> {
-        let nothing = || Error::Invalid("the root of a broadcast must pass its tensors".into());
-        let set = tensors.as_ref().ok_or_else(nothing)?;
         let (manifest, roster) = (Manifest::encode(set)?, cx.links.roster.clone());
         let all = Vec::from_iter(set.iter().map(|(_, tensor)| tensor.clone()));
         let repeats = Repeat::find(&all);
         let payload = Payload::source(all).without(&repeats);
         // Ranks that are known to be gone are left out, so that nobody waits for them to relay.
         let (me, mut ranks, mut failures) = (cx.me, Vec::new(), Vec::new());
+        let mut replaced = Vec::new();
         for &rank in group.ranks.iter() {
-            let check = |()| if rank == me { Ok(()) } else { cx.links.check_staying(rank) };
-            match group.check(rank, &roster).and_then(check) {
+            let mut standing = group.check(rank, &roster);
+            if standing.is_err() {
+                replaced.push(rank);
+            } else if rank != me {
+                standing = cx.links.check_staying(rank).and(cx.check_open(id.turn.step(), rank));
+            }
+            match standing {
                 Ok(()) => ranks.push(rank),
                 Err(error) => failures.push((rank, error)),
             }
@@ -53,25 +59,25 @@ impl Root {
         let mut dependants = BTreeMap::new();
         for (rank, part) in plan.parts {
             dependants.insert(rank, part.dependants.clone());
-            let frame = Frame::Plan { id, chunk: plan.chunk, part, repeats: repeats.clone() };
+            let frame =
+                Frame::Plan { id, chunk: plan.chunk, part, repeats: repeats.clone(), restarted };
             cx.links.open(rank).push(&frame, |tail| tail.extend_from_slice(&manifest));
         }
-        Ok(Self {
-            id,
-            transfer,
-            dependants,
-            tensors: tensors.take(),
-            unreported,
-            failures,
-            is_aborted: false,
-        })
+        Ok(Self { id, transfer, dependants, unreported, replaced, failures, abort_reason: None })
     }
 
-    pub fn handle_report(&mut self, peer: Rank, verdict: Verdict, me: Rank) {
+    pub fn handle_report(&mut self, peer: Rank, verdict: Verdict, cx: &mut Common) {
         let result = match verdict {
             Verdict::Received => Ok(()),
-            Verdict::WrongRoot => Err(Error::WrongRoot { root: me, peer }),
+            Verdict::WrongRoot => Err(Error::WrongRoot { root: cx.me, peer }),
             Verdict::Failed(reason) => Err(Error::PeerFailed { peer, reason }),
+            Verdict::OtherGroup { restarted } => {
+                // The new processes are in that other group too, and would wait for us there.
+                let failure = Some("it made the group before this rank was restarted".into());
+                let frame = Frame::Disown { id: self.id, failure };
+                self.replaced.drain(..).for_each(|rank| cx.links.push(rank, &frame));
+                Err(Error::PeerLost { peer: restarted, cause: Loss::Replaced })
+            }
         };
         self.settle(peer, result);
     }
@@ -93,20 +99,27 @@ impl Root {
         }
     }
 
-    pub fn abort(&mut self) {
-        self.is_aborted = true;
+    pub fn abort(&mut self, error: Error, cx: &mut Common) {
+        // Our goodbye, or the end of the step, tells them of those.
+        if !matches!(error, Error::Closed | Error::StepEnded { .. }) {
+            let frame = Frame::Disown { id: self.id, failure: Some(error.to_string()) };
+            self.unreported.iter().for_each(|&rank| cx.links.push(rank, &frame));
+        }
+        self.abort_reason = Some(error);
     }
 
-    pub fn poll_outcome(&mut self, cx: &mut Common) -> Option<Outcome> {
-        let result = if self.is_aborted {
+    pub fn poll_result(&mut self, cx: &mut Common) -> Option<Result<()>> {
+        if let Some(error) = self.abort_reason.take() {
             cx.transfers.discard(self.transfer, &mut cx.links);
-            Err(Error::Closed)
-        } else {
-            self.unreported.is_empty().then(|| cx.transfers.take_if_quiet(self.transfer))??;
-            let mut failures = std::mem::take(&mut self.failures);
-            failures.sort_by_key(|(rank, _)| *rank);
-            if failures.is_empty() { Ok(()) } else { Err(Error::Incomplete { failures }) }
-        };
-        Some(Outcome::new(result, self.tensors.take()))
+            return Some(Err(error));
+        }
+        if !self.unreported.is_empty() {
+            return None;
+        }
+        // A rank that has reported needs nothing more, whatever it has yet to tell its sources.
+        cx.transfers.discard(self.transfer, &mut cx.links);
+        let mut failures = std::mem::take(&mut self.failures);
+        failures.sort_by_key(|(rank, _)| *rank);
+        Some(if failures.is_empty() { Ok(()) } else { Err(Error::Incomplete { failures }) })
     }
 }

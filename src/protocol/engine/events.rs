@@ -102,6 +102,9 @@ impl Engine {
                 )?;
             }
             Frame::Publishes { name } => self.versions.handle_publishes(peer, name, cx),
+            Frame::PublisherLost { name, publisher, incarnation } => {
+                self.versions.handle_publisher_lost(name, publisher, incarnation, cx);
+            }
             Frame::Fetch { number, name, version } => {
                 self.versions.handle_fetch(peer, number, name, version, cx);
             }
@@ -111,25 +114,25 @@ impl Engine {
             Frame::Forgo { number, name } => self.versions.handle_forgo(peer, number, &name),
             Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
 
-            Frame::Pull { id, range, staged } => {
-                let may_come = match id {
+            Frame::Pull { attempt, range, staged } => {
+                let may_come = match attempt.id {
                     TransferId::Broadcast { id, .. } => self.broadcasts.may_come(id),
                     TransferId::Version(_) => self.versions.is_asking(),
                     TransferId::Tensor { .. } | TransferId::Pages { .. } => false,
                 };
-                let (pull, may_come) = (Pull { id, range, staged }, may_come && !cx.is_closing);
+                let (pull, may_come) =
+                    (Pull { attempt, range, staged }, may_come && !cx.is_closing);
                 cx.transfers.handle_pull(peer, pull, may_come, &mut cx.links);
             }
-            Frame::Grant { id, range, descriptor } => {
-                cx.transfers.handle_grant(peer, (id, range), descriptor)?;
+            Frame::Recall { attempt } | Frame::Refuse { attempt } => {
+                inbox.forget_descriptor(attempt.id);
+                cx.transfers.handle(peer, frame, tail, &mut cx.links)?;
             }
-            Frame::Bytes { id, offset } => {
-                cx.transfers.handle_bytes(peer, (id, offset), tail, &mut cx.links)?;
-            }
-            Frame::Refuse { id } => cx.transfers.bypass(id, peer, &mut cx.links),
-            Frame::Done { id, complete } => {
-                cx.transfers.handle_done(peer, id, complete, &mut cx.links)
-            }
+            Frame::Grant { .. }
+            | Frame::Bytes { .. }
+            | Frame::Check { .. }
+            | Frame::Confirm { .. }
+            | Frame::Done { .. } => cx.transfers.handle(peer, frame, tail, &mut cx.links)?,
 
             Frame::Closing => {
                 let error = Error::PeerLost { peer, cause: Loss::Left };
@@ -193,6 +196,7 @@ impl Engine {
             .ended
             .frames(self.cx.me)
             .chain(self.versions.frames())
+            .chain(self.versions.lost_publishers())
             .chain(self.closing.frames())
         {
             self.cx.links.push(peer, &frame);
@@ -238,7 +242,7 @@ impl Engine {
         if !has_left && cx.links.open(peer).holds_tensors {
             cx.undelivered.get_or_insert_with(|| error.clone());
         }
-        cx.transfers.lose_peer(peer, has_left, &mut cx.links);
+        cx.transfers.lose_peer(peer, &mut cx.links);
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);
         self.broadcasts.handle_departure(peer, &error, cx);
         self.versions.handle_departure(peer, &error, cx);
@@ -249,7 +253,8 @@ impl Engine {
     #[inline]
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         // Most calls find nothing.
-        if self.cx.is_closing || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
+        let is_busy = self.cx.is_closing || self.broadcasts.are_comparing();
+        if is_busy || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
             self.work(now, flush, wire);
         }
     }
@@ -259,6 +264,7 @@ impl Engine {
         if let Some(elapsed) = self.cx.links.tick(now, wire) {
             self.tick(now, elapsed);
         }
+        self.broadcasts.advance(&mut self.cx);
         loop {
             self.react();
             self.cx.transfers.advance(now, &mut self.cx.links, wire);
@@ -266,7 +272,7 @@ impl Engine {
                 self.say_goodbye();
             }
             self.cx.links.transmit(now, flush, wire);
-            if self.cx.links.events.is_empty() {
+            if self.cx.links.events.is_empty() && self.cx.transfers.notices.is_empty() {
                 break;
             }
         }
@@ -277,8 +283,7 @@ impl Engine {
 
     #[cold]
     fn tick(&mut self, now: Duration, elapsed: Duration) {
-        self.cx.transfers.forsake_reads(elapsed, &mut self.cx.links);
-        self.cx.transfers.tick(now, &mut self.cx.links);
+        self.cx.transfers.tick(now, elapsed, &mut self.cx.links);
         self.versions.sweep(&mut self.cx);
     }
 }

@@ -11,13 +11,13 @@ use std::{
 use super::{Engine, Handle};
 use crate::{
     Provider, Rank, Tensor, TensorSet,
-    digest::digest,
     memory::{Pool, PoolOptions, Span},
     protocol::{
-        Access, Flush, Lease, Member, Members, OwnedKey, RailCard, Refusal, Remote, Roster, Route,
-        Wire,
+        Access, BroadcastRequest, Flush, Lease, Matching, Member, Members, OwnedKey, RailCard,
+        Refusal, Remote, Roster, Route, Step, Wire,
         frame::{
-            BroadcastId, Descriptor, Frame, Loan, Part, Stripe, TransferId, Verdict, VersionId,
+            Attempt, BroadcastId, Descriptor, Frame, GroupId, Loan, Part, Stripe, TransferId, Turn,
+            Verdict, VersionId,
         },
         manifest::Manifest,
         parcel::Parcel,
@@ -85,7 +85,7 @@ impl<'a> Script<'a> {
     }
 
     fn key(&mut self) -> OwnedKey {
-        OwnedKey { step: (self.byte() % 2 == 1).then_some(0), name: "".into() }
+        OwnedKey { step: (self.byte() % 2 == 1).then_some(Step::callers(0)), name: "".into() }
     }
 
     /// On either side of the sizes at which the protocol changes its ways.
@@ -104,11 +104,12 @@ impl Script<'_> {
         [0, 0, 1, 2000, REGION, 600 << 10, usize::MAX][usize::from(self.byte() % 7)]
     }
 
-    fn frame(&mut self) -> Frame {
+    fn frame(&mut self, group: GroupId) -> Frame {
         let (kind, number, rank) = (self.byte(), self.number(), self.rank());
         let (range, is_so) = (self.size()..self.size(), kind >= 128);
-        let group = digest(Vec::from_iter((0..RANKS.into()).flat_map(u64::to_le_bytes)));
-        let (round, serial) = (BroadcastId { group, number: number / 2 }, number + 1);
+        let group = GroupId { processes: group.processes ^ u64::from(kind % 64 > 55), ..group };
+        let turn = if number == 2 { Turn::Step(0) } else { Turn::Nth(number) };
+        let (round, serial) = (BroadcastId { group, turn }, number + 1);
         let id = match self.byte() % 4 {
             0 => TransferId::Tensor { sender: rank, number },
             1 => TransferId::Broadcast { id: round, root: rank },
@@ -116,23 +117,25 @@ impl Script<'_> {
             _ => TransferId::Version(VersionId { publisher: rank, serial }),
         };
         let descriptor = Descriptor::from_iter(is_so.then_some((0, Remote { key: 0, address: 0 })));
-        match kind % 12 {
+        let attempt = Attempt { id, number: self.number() };
+        match kind % 17 {
             0 => Frame::Offer {
                 key: self.key(),
                 info: self.tensor().info().clone(),
                 number,
                 descriptor,
             },
-            1 => Frame::Pull { id, range, staged: is_so },
-            2 => Frame::Grant { id, range, descriptor },
-            3 => Frame::Bytes { id, offset: range.start },
-            4 => Frame::Refuse { id },
+            1 => Frame::Pull { attempt, range, staged: is_so },
+            2 => Frame::Grant { attempt, range, descriptor },
+            3 => Frame::Bytes { attempt, offset: range.start, is_confirmed: is_so },
+            4 => Frame::Refuse { attempt },
             5 => Frame::Done { id, complete: is_so },
             6 => {
                 let stripes =
                     vec![Stripe { range, sources: [rank, self.rank()].into_iter().collect() }];
                 Frame::Plan {
                     repeats: Vec::new(),
+                    restarted: None,
                     id: round,
                     chunk: self.size(),
                     part: Part { stripes, dependants: Vec::new() },
@@ -142,6 +145,11 @@ impl Script<'_> {
             8 => Frame::Report { id: round, verdict: Verdict::Received },
             9 => Frame::Access { number: serial, region: 1, is_write: is_so, ranges: vec![range] },
             10 => Frame::Holds { serial, holds: is_so },
+            11 => Frame::Check { attempt, range },
+            12 => Frame::Confirm { attempt, range },
+            13 => Frame::Recall { attempt },
+            14 => Frame::Report { id: round, verdict: Verdict::OtherGroup { restarted: rank } },
+            15 => Frame::PublisherLost { name: "".into(), publisher: rank, incarnation: number },
             _ => {
                 let loan = Loan { serial, version: 0, digest: blake3::hash(b""), source: rank };
                 Frame::Lend { number: self.number(), loan: is_so.then_some(loan) }
@@ -192,21 +200,39 @@ impl Actor {
             }
             4 | 5 => {
                 let mut set = (is_given || peer == engine.cx.me).then(|| set(tensor));
-                let group = Members::new(engine.roster(), 0..RANKS)?;
-                handles.push(engine.broadcast(&group, peer, &mut set)?);
+                let group = Members::new(engine.roster(), None, 0..RANKS)?;
+                let matching = [Matching::Next, Matching::Resume, Matching::Step(0)]
+                    [usize::from(kind / 32 % 3)];
+                handles.push(
+                    engine.broadcast(BroadcastRequest::new(&group, matching, peer), &mut set)?,
+                );
             }
             6 => leases.push(engine.publish(("", peer.into()), &set(tensor), blake3::hash(b""))?),
-            7 => handles.push(engine.fetch("", is_given.then_some(peer.into()))?),
+            7 => handles.push(engine.fetch("", is_given.then_some(peer.into()), false)?),
             8 => {
                 let ranges = Vec::from_iter(std::iter::once(0..REGION));
                 let access = Access { region: 1, is_write: is_given, ranges: ranges.clone() };
                 let local = (&mut Some(vec![0u8; REGION].into()), &ranges[..]);
                 handles.push(engine.access((peer, peer.into()), access, local, None)?);
             }
-            9 => engine.end_step(0, ""),
-            10 => handles.pop().into_iter().for_each(|handle| drop(engine.give_up(handle))),
+            9 => engine.end_step(Step::callers(0), ""),
+            10 => {
+                handles.pop().into_iter().for_each(|handle| drop(engine.give_up(handle, is_given)))
+            }
             11 => handles.extend(leases.pop().map(|lease| engine.withdraw(lease))),
             12 if is_given => handles.push(engine.close()),
+            13 => {
+                for Handle { op, .. } in handles {
+                    if let Some(lent) = engine.lent(*op) {
+                        let copy = if is_given {
+                            lent.snapshot(&engine.cx.pool)
+                        } else {
+                            Err(crate::Error::Closed)
+                        };
+                        engine.end_loan(*op, copy);
+                    }
+                }
+            }
             _ => handles.retain(|&handle| engine.collect(handle).is_none()),
         }
         Ok(())
@@ -215,10 +241,11 @@ impl Actor {
     /// Puts a frame into a link's stream: a plausible one, or any that can be decoded.
     fn forge(&mut self, script: &mut Script<'_>, is_plausible: bool) -> Option<()> {
         let peer = Some(script.rank()).filter(|&peer| peer != self.engine.cx.me)?;
+        let group = Members::new(self.engine.roster(), None, 0..RANKS).ok()?.id();
         let link = self.engine.cx.links.open(peer);
         if is_plausible {
             let tail = Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?;
-            link.push(&script.frame(), |stream| stream.extend(tail));
+            link.push(&script.frame(group), |stream| stream.extend(tail));
         } else {
             let decodes = |it: &&[u8]| Frame::decode(it).is_ok() || Parcel::decode(it).is_ok();
             let frame = Some(script.bytes()).filter(decodes)?;
@@ -322,7 +349,7 @@ mod tests {
     #[test]
     fn a_small_tensor_whose_key_is_not_text_loses_its_sender() {
         let named = |byte| {
-            let parcel = [0xff, crate::DType::U8 as u8, 0, 0, 2, byte, 7];
+            let parcel = [0xff, crate::DType::U8 as u8, 0, 0, 4, byte, 7];
             breach(|link| link.push_with(|stream| stream.extend(parcel)), 1)
         };
         assert_eq!([b'k', 0xc0].map(named), [None, Some("a key is not text")]);
@@ -340,8 +367,15 @@ mod tests {
     fn plans_that_come_early_are_bounded_in_bytes() {
         let (Actor { mut engine, .. }, manifest) = (Actor::new(0), vec![0; limits::MANIFEST]);
         let is_kept = |&number: &u64| {
-            let id = BroadcastId { group: 0, number };
-            let plan = Frame::Plan { id, chunk: 1, part: Part::default(), repeats: Vec::new() };
+            let id =
+                BroadcastId { group: GroupId { label: 0, processes: 0 }, turn: Turn::Nth(number) };
+            let plan = Frame::Plan {
+                id,
+                chunk: 1,
+                part: Part::default(),
+                repeats: Vec::new(),
+                restarted: None,
+            };
             engine.broadcasts.handle(1, plan, &manifest, &mut engine.cx).is_ok()
         };
         assert_eq!((0..20).take_while(is_kept).count(), limits::EARLY_PLANS / manifest.len() - 1);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Engine, Handle};
+use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
     protocol::{Access, Lease, Notification, OpId},
@@ -27,7 +27,7 @@ impl Engine {
     pub fn revoke(&mut self, region: u64) -> Handle {
         let op = self.cx.ops.start();
         self.regions.revoke(region, op, &mut self.cx);
-        op.into()
+        Handle { op, kind: Kind::Revoke { region } }
     }
 
     /// Starts a batch between `local` ranges of `tensor` and a region of the process `owner`.
@@ -88,11 +88,17 @@ impl Engine {
         self.versions.publish((name.into(), version), tensors, digest, &mut self.cx)
     }
 
-    pub fn fetch(&mut self, name: &str, version: Option<u64>) -> Result<Handle> {
+    /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
+    pub fn fetch(
+        &mut self,
+        name: &str,
+        version: Option<u64>,
+        expects_arrivals: bool,
+    ) -> Result<Handle> {
         self.check_usable()?;
         Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
         let op = self.cx.ops.start();
-        self.versions.fetch(op, name.into(), version, &mut self.cx);
+        self.versions.fetch(op, name.into(), version, expects_arrivals, &mut self.cx);
         Ok(op.into())
     }
 
@@ -102,7 +108,12 @@ impl Engine {
         let op = self.cx.ops.start();
         self.cx.ops.set_aside(op, Some(tensors).into());
         self.versions.withdraw(id, op, &mut self.cx);
-        op.into()
+        Handle { op, kind: Kind::Withdraw(id) }
+    }
+
+    /// Leaves a version that we publish to us, until later ones take its place.
+    pub fn detach_version(&mut self, lease: Lease) {
+        self.versions.detach(lease, &mut self.cx);
     }
 
     /// Ends the lease, and waits for no reader.

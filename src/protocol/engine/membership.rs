@@ -1,6 +1,6 @@
 //! Processes that come after the job has started.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::Engine;
 use crate::{
@@ -19,7 +19,7 @@ impl Engine {
         &mut self,
         rank: Rank,
         member: Member,
-        now: std::time::Duration,
+        now: Duration,
         wire: &mut impl Wire,
     ) -> Result<bool> {
         if self.roster().get(rank).is_some_and(|known| known.incarnation == member.incarnation) {
@@ -32,11 +32,15 @@ impl Engine {
         }
         let mut roster = Roster::clone(self.roster());
         roster.insert(rank, member)?;
-        self.replaced.extend(self.roster().get(rank).map(|old| old.incarnation));
+        let predecessor = self.roster().get(rank).map(|old| old.incarnation);
+        self.replaced.extend(predecessor);
         if self.cx.links.is_open(rank) {
             self.cx.links.lose(rank, Loss::Replaced);
             self.flush(now, Flush::Everything, wire);
         }
+        // The new process numbers its transfers as the old one did, so none of those may linger.
+        self.cx.transfers.forsake_reads(Duration::ZERO, &mut self.cx.links);
+        self.react();
         let roster = Arc::new(roster);
         wire.renew(rank, roster.clone());
         self.cx.links.renew(rank, roster);
@@ -45,7 +49,9 @@ impl Engine {
             *outbox = Outbox::new(rank);
         }
         self.cx.ended.forget(rank);
-        self.broadcasts.forget(rank);
+        if predecessor.is_some() {
+            self.broadcasts.forget(rank);
+        }
         self.versions.forget(rank);
         if self.versions.frames().next().is_some() {
             self.cx.links.open(rank);

@@ -6,14 +6,16 @@ mod events;
 pub(super) mod fuzz;
 mod lending;
 mod membership;
+mod returning;
 mod stats;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
-    Common, Goods, Ids, Members, OpId, Outcome, OwnedKey, Roster, StickyMap, Wire,
+    BroadcastRequest, Common, Goods, Ids, Members, OpId, Outcome, OwnedKey, Roster, Step,
+    StickyMap, Wire,
     broadcast::Broadcasts,
-    frame::Frame,
+    frame::{Frame, TransferId, VersionId},
     inbox::Inbox,
     keyed::Scope,
     links::Links,
@@ -43,22 +45,36 @@ pub(crate) struct Engine {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Handle {
     pub op: OpId,
-    /// For a receive, its sender.
-    sender: Option<Rank>,
-    /// For a receive that its caller has named, the id.
-    request: Option<u64>,
+    kind: Kind,
+}
+
+/// What giving an operation up involves.
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    /// Nothing: it goes on, since peers count on it.
+    Lasting,
+    /// With the id, if its caller has named it.
+    Recv {
+        sender: Rank,
+        request: Option<u64>,
+    },
+    Broadcast,
+    Withdraw(VersionId),
+    Revoke {
+        region: u64,
+    },
 }
 
 impl From<OpId> for Handle {
     fn from(op: OpId) -> Self {
-        Self { op, sender: None, request: None }
+        Self { op, kind: Kind::Lasting }
     }
 }
 
 impl Handle {
     /// Only a receive with no id of its caller's is undone by giving it up.
     pub fn outlives_caller(&self) -> bool {
-        self.sender.is_none() || self.request.is_some()
+        !matches!(self.kind, Kind::Recv { request: None, .. })
     }
 }
 
@@ -92,6 +108,7 @@ impl Engine {
             transfers: Transfers::new(pool.clone()),
             ops: Default::default(),
             places: Default::default(),
+            loans: Default::default(),
             ended: Default::default(),
             ids,
             pool,
@@ -155,6 +172,7 @@ impl Engine {
         wire: Option<&mut dyn Wire>,
     ) {
         self.sends += 1;
+        self.cx.lend(op, TransferId::Tensor { sender: self.cx.me, number: self.sends }, Some(peer));
         let send = Send { op, number: self.sends, tensor };
         self.mailboxes.outbox(peer).send(key, send, &mut self.cx, wire);
     }
@@ -173,7 +191,7 @@ impl Engine {
             Some(id) => self.recv_named((peer, key), id, into)?,
             None => self.start_recv((peer, key), self.cx.ids.mint(), into)?,
         };
-        Ok(Handle { op, sender: Some(peer), request: id })
+        Ok(Handle { op, kind: Kind::Recv { sender: peer, request: id } })
     }
 
     #[inline(never)]
@@ -220,16 +238,27 @@ impl Engine {
 
     pub fn broadcast(
         &mut self,
-        group: &Members,
-        root: Rank,
+        request: BroadcastRequest<'_>,
         tensors: &mut Option<TensorSet>,
     ) -> Result<Handle> {
-        self.cx.check_open(None, root)?;
-        self.broadcasts.start(group, root, tensors, &mut self.cx).map(Handle::from)
+        self.cx.check_open(None, request.root)?;
+        let op = self.broadcasts.start(request, tensors, &mut self.cx)?;
+        Ok(Handle { op, kind: Kind::Broadcast })
+    }
+
+    /// Counts a broadcast that the caller could not start, and tells the peers why.
+    pub fn refuse_broadcast(&mut self, request: &BroadcastRequest<'_>, error: &Error) {
+        if !self.cx.is_closing {
+            self.broadcasts.refuse(request, error, &mut self.cx);
+        }
+    }
+
+    pub fn skip_broadcast(&mut self, group: &Members) -> bool {
+        self.broadcasts.skip(group, &mut self.cx)
     }
 
     /// Ends a step between us and every peer. Only the first reason counts.
-    pub fn end_step(&mut self, step: u64, reason: &str) {
+    pub fn end_step(&mut self, step: Step, reason: &str) {
         // Also while closing, which then waits no longer for the step's tensors to be taken.
         if !self.is_closed() && self.cx.ended.check(Some(step), [self.cx.me; 2]).is_ok() {
             let reason = &reason[..reason.floor_char_boundary(limits::TEXT)];
@@ -240,12 +269,12 @@ impl Engine {
         }
     }
 
-    fn handle_end_steps(&mut self, by: Rank, steps: std::ops::RangeInclusive<u64>, reason: &str) {
+    fn handle_end_steps(&mut self, by: Rank, steps: std::ops::RangeInclusive<Step>, reason: &str) {
         self.cx.ended.insert(by, steps.clone(), reason);
         let (me, scope) = (self.cx.me, Scope::Steps(steps.clone()));
         let is_affected = |peer| by == me || by == peer;
-        let error = |step: Option<u64>| Error::StepEnded {
-            step: step.expect("within the scope"),
+        let error = |step: Option<Step>| Error::StepEnded {
+            step: step.expect("within the scope").number,
             by,
             reason: reason.into(),
         };
@@ -253,6 +282,7 @@ impl Engine {
             inbox.fail(&scope, error, &mut self.cx);
             outbox.fail(&scope, error, &mut self.cx);
         }
+        self.broadcasts.end_steps(by, &steps, error, &mut self.cx);
         for Live { op, request, futures } in self.requests.extract(steps, is_affected) {
             let inbox = self.mailboxes.inbox(request.peer);
             inbox.revoke(op, error(request.key.step), &mut self.cx);
@@ -265,26 +295,40 @@ impl Engine {
     /// Takes the operation's outcome, if it has one. This is the moment of delivery.
     #[inline]
     pub fn collect(&mut self, handle: Handle) -> Option<Outcome> {
-        let outcome = self.cx.ops.collect(handle.op)?;
-        if let Some(peer) = handle.sender {
-            self.mailboxes.inbox(peer).delivered(handle.op, &mut self.cx);
-        }
-        if let Some(id) = handle.request {
-            self.requests.forget(id);
+        let mut outcome = self.cx.ops.collect(handle.op)?;
+        match handle.kind {
+            Kind::Recv { sender, request } => {
+                outcome.tag = self.mailboxes.inbox(sender).delivered(handle.op, &mut self.cx);
+                if let Some(id) = request {
+                    self.requests.forget(id);
+                }
+            }
+            Kind::Broadcast => self.broadcasts.collected(handle.op, &mut outcome),
+            Kind::Lasting | Kind::Withdraw(_) | Kind::Revoke { .. } => {}
         }
         Some(outcome)
     }
 
     /// The caller will not collect the operation. Returns the memory that can go back at once.
-    pub fn give_up(&mut self, handle: Handle) -> Goods {
-        match handle {
+    pub fn give_up(&mut self, Handle { op, kind }: Handle, has_waited: bool) -> Goods {
+        let cx = &mut self.cx;
+        match kind {
             // It stays for a retry.
-            Handle { request: Some(id), .. } if self.requests.leave(id) => {}
-            Handle { op, sender: Some(peer), .. } => {
-                return self.mailboxes.inbox(peer).give_up(op, &mut self.cx).into();
+            Kind::Recv { request: Some(id), .. } if self.requests.leave(id) => {}
+            Kind::Recv { sender, .. } => {
+                return self.mailboxes.inbox(sender).give_up(op, cx).into();
             }
-            // Peers count on it.
-            Handle { op, .. } => self.cx.ops.detach(op),
+            Kind::Broadcast => self.broadcasts.give_up(op, has_waited, cx),
+            Kind::Lasting => cx.ops.detach(op),
+            // The memory is its owner's again from now on, so those who still use it must fail.
+            Kind::Withdraw(id) => {
+                cx.ops.detach(op);
+                self.versions.settle(id, cx);
+            }
+            Kind::Revoke { region } => {
+                cx.ops.detach(op);
+                self.regions.cut_off(region, cx);
+            }
         }
         Goods::None
     }
@@ -296,11 +340,14 @@ impl Engine {
 
     /// Whether bulk data may be moving. A rail can be busy with it and have no event to show.
     pub fn has_transfers(&self) -> bool {
-        !self.cx.transfers.is_empty()
+        self.cx.transfers.are_moving()
     }
 
     /// When [`Self::flush`] is next due, if no event comes.
     pub fn deadline(&self, now: Duration) -> Duration {
+        if self.broadcasts.are_comparing() {
+            return now;
+        }
         let is_polling = self.cx.transfers.is_refused || self.closing.is_lingering();
         self.cx.links.deadline().min(if is_polling {
             now + Transfers::RETRY

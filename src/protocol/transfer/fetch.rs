@@ -1,6 +1,6 @@
-//! The reader's side of a transfer: what it has asked of whom, and what has come.
+//! The reader's side of a transfer: what it has asked of whom, what has come, and what counts.
 
-use std::ops::Range;
+use std::{collections::btree_map::Entry, mem, ops::Range, time::Duration};
 
 use rangemap::RangeSet;
 
@@ -8,48 +8,133 @@ use super::{Notice, Transfer, Transfers, reads::Grant};
 use crate::{
     Rank,
     protocol::{
-        frame::{Descriptor, Frame, TransferId, Violation},
+        frame::{Attempt, Descriptor, Frame, TransferId, Violation},
         links::Links,
     },
 };
 
-#[derive(Default)]
+/// We have what has come confirmed after this many bytes, and at the end. So the failure of a
+/// source wastes little more than this, and the frames cost nothing beside the bytes.
+const CHECK_INTERVAL: usize = 16 << 20;
+
 pub(super) struct Source {
+    pub attempt: Attempt,
+    pub state: State,
     /// What we asked this peer for, and has yet to arrive.
     pub wanted: RangeSet<usize>,
+    /// What has arrived since we last sent checks, and how many bytes that is.
+    unchecked: RangeSet<usize>,
+    unchecked_len: usize,
+    /// What the holder has been asked to confirm, and has yet to.
+    checking: RangeSet<usize>,
     pub reads: usize,
-    pub is_stopped: bool,
+    /// How long it has been a source, counted in ticks.
+    pub age: Duration,
 }
 
-impl Transfers {
-    /// Fetches `range` from `peer`, without asking if an offer has already said where it is.
-    pub fn fetch(
-        &mut self,
-        peer: Rank,
-        (id, range): (TransferId, Range<usize>),
-        offered: Descriptor,
-        links: &mut Links,
-    ) {
-        let transfer = self.table.get_mut(&id).expect("fetches are of expected transfers");
-        transfer.sources.entry(peer).or_default().wanted.insert(range.clone());
-        if offered.is_empty() {
-            links.push(peer, &Frame::Pull { id, range, staged: false });
-        } else {
-            self.lane(peer).grants.push_back(Grant::new(id, range, offered));
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Reading,
+    /// We have said that we are done, and wait for the holder to confirm the rest.
+    Done,
+    /// Once our reads have ended, we ask the same peer again for what we want.
+    Recalled,
+    /// Once our reads have ended, we ask the next source.
+    Stopped,
+}
+
+impl Source {
+    fn new(attempt: Attempt) -> Self {
+        Self {
+            attempt,
+            state: State::Reading,
+            wanted: RangeSet::new(),
+            unchecked: RangeSet::new(),
+            unchecked_len: 0,
+            checking: RangeSet::new(),
+            reads: 0,
+            age: Duration::ZERO,
         }
     }
 
-    /// The transfer, if we still fetch it from `peer`. What comes must be what we asked for.
-    fn awaiting(
+    /// The parts of `range` that have come from here, and do not count yet.
+    pub fn unconfirmed(&self, range: &Range<usize>) -> impl Iterator<Item = &Range<usize>> {
+        self.unchecked.overlapping(range.clone()).chain(self.checking.overlapping(range.clone()))
+    }
+
+    fn send_checks(&mut self, peer: Rank, links: &mut Links) {
+        for range in mem::take(&mut self.unchecked) {
+            links.push(peer, &Frame::Check { attempt: self.attempt, range: range.clone() });
+            self.checking.insert(range);
+        }
+        self.unchecked_len = 0;
+    }
+
+    /// Wants again what has not been confirmed, and returns that.
+    fn void_unconfirmed(&mut self) -> RangeSet<usize> {
+        let mut void = mem::take(&mut self.checking);
+        void.extend(mem::take(&mut self.unchecked));
+        self.unchecked_len = 0;
+        self.wanted.extend(void.iter().cloned());
+        void
+    }
+}
+
+impl Transfers {
+    fn new_attempt(&mut self, id: TransferId) -> Attempt {
+        self.attempts += 1;
+        Attempt { id, number: self.attempts }
+    }
+
+    /// Fetches `range` from `peer`, without asking if an offer has already said where it is.
+    pub fn fetch(
+        &mut self,
+        id: TransferId,
+        peer: Rank,
+        range: Range<usize>,
+        offered: Descriptor,
+        links: &mut Links,
+    ) {
+        let attempt = if offered.is_empty() { self.new_attempt(id) } else { Attempt::offered(id) };
+        let transfer = self.table.get_mut(&id).expect("fetches are of expected transfers");
+        let source = match transfer.sources.entry(peer) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                self.partners += 1;
+                entry.insert(Source::new(attempt))
+            }
+        };
+        source.wanted.insert(range.clone());
+        if matches!(source.state, State::Recalled | State::Stopped) {
+            return;
+        }
+        source.state = State::Reading;
+        let attempt = source.attempt;
+        if offered.is_empty() {
+            links.push(peer, &Frame::Pull { attempt, range, staged: false });
+        } else {
+            self.lane(peer).grants.push_back(Grant::new(attempt, range, offered));
+        }
+    }
+
+    /// The source, if what `peer` says of that attempt still matters.
+    pub(super) fn live_source(&mut self, peer: Rank, attempt: Attempt) -> Option<&mut Source> {
+        let source = self.table.get_mut(&attempt.id)?.sources.get_mut(&peer)?;
+        (source.attempt == attempt && source.state != State::Stopped).then_some(source)
+    }
+
+    /// The transfer, if we still read it in that attempt. What comes must be what we asked for.
+    pub(super) fn awaiting(
         &mut self,
         peer: Rank,
-        id: TransferId,
+        attempt: Attempt,
         range: &Range<usize>,
     ) -> Result<Option<&mut Transfer>, Violation> {
-        let Some(transfer) = self.table.get_mut(&id) else { return Ok(None) };
-        let Some(source) = transfer.sources.get(&peer).filter(|source| !source.is_stopped) else {
+        let Some(transfer) = self.table.get_mut(&attempt.id) else { return Ok(None) };
+        let Some(source) = transfer.sources.get(&peer) else { return Ok(None) };
+        if source.attempt != attempt || matches!(source.state, State::Recalled | State::Stopped) {
             return Ok(None);
-        };
+        }
         match source.wanted.get(&range.start) {
             Some(wanted) if range.start < range.end && range.end <= wanted.end => {
                 Ok(Some(transfer))
@@ -58,77 +143,138 @@ impl Transfers {
         }
     }
 
-    pub fn handle_grant(
+    pub(super) fn handle_grant(
         &mut self,
         peer: Rank,
-        (id, range): (TransferId, Range<usize>),
+        attempt: Attempt,
+        range: Range<usize>,
         descriptor: Descriptor,
     ) -> Result<(), Violation> {
-        if self.awaiting(peer, id, &range)?.is_some() {
-            self.lane(peer).grants.push_back(Grant::new(id, range, descriptor));
+        if self.awaiting(peer, attempt, &range)?.is_some() {
+            self.lane(peer).grants.push_back(Grant::new(attempt, range, descriptor));
         }
         Ok(())
     }
 
-    pub fn handle_bytes(
-        &mut self,
-        peer: Rank,
-        (id, offset): (TransferId, usize),
-        bytes: &[u8],
-        links: &mut Links,
-    ) -> Result<(), Violation> {
-        let range = offset..offset.wrapping_add(bytes.len());
-        if let Some(transfer) = self.awaiting(peer, id, &range)? {
-            transfer.payload.write(offset, bytes);
-            self.arrived(peer, id, range, links);
-        }
-        Ok(())
-    }
-
+    /// Bytes from `peer` are in place. Relays pass them on at once, and confirm them later.
     pub(super) fn arrived(
         &mut self,
-        peer: Rank,
         id: TransferId,
+        peer: Rank,
         range: Range<usize>,
+        is_confirmed: bool,
         links: &mut Links,
     ) {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
-        transfer.have.insert(range.clone());
-        transfer.sources.entry(peer).or_default().wanted.remove(range);
-        self.resume_pulls(id);
-        self.release_source(peer, id, links);
+        let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
+        if source.state == State::Reading {
+            transfer.have.insert(range.clone());
+            source.wanted.remove(range.clone());
+            if !is_confirmed {
+                source.unchecked_len += range.len();
+                source.unchecked.insert(range);
+            }
+            if source.unchecked_len >= CHECK_INTERVAL {
+                source.send_checks(peer, links);
+            }
+            let is_over = source.wanted.is_empty();
+            self.resume_pulls(id);
+            if !is_over {
+                return;
+            }
+        }
+        self.settle_source(id, peer, links);
     }
 
-    pub(super) fn release_source(&mut self, peer: Rank, id: TransferId, links: &mut Links) {
-        if self.table.get_mut(&id).is_some_and(|t| t.release_source(id, peer, links)) {
-            self.notify(id, Notice::Progress);
+    pub(super) fn handle_confirm(
+        &mut self,
+        peer: Rank,
+        attempt: Attempt,
+        range: Range<usize>,
+        links: &mut Links,
+    ) -> Result<(), Violation> {
+        if range.is_empty() {
+            return Err("an empty range is confirmed");
+        }
+        if let Some(source) = self.live_source(peer, attempt) {
+            source.checking.remove(range);
+            self.answer_all_checks(attempt.id, links);
+            self.settle_source(attempt.id, peer, links);
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_recall(&mut self, peer: Rank, attempt: Attempt, links: &mut Links) {
+        if self.live_source(peer, attempt).is_some() {
+            self.end_attempt(attempt.id, peer, State::Recalled, links);
+            self.settle_source(attempt.id, peer, links);
         }
     }
-}
 
-impl Transfer {
-    /// Starts no more reads from `peer`, and returns what it had yet to supply.
-    pub(super) fn stop_source(
+    /// Starts no more reads from `peer`.
+    pub(super) fn stop_source(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
+        self.end_attempt(id, peer, State::Stopped, links);
+    }
+
+    /// Whatever the holder has not confirmed may be garbage, here and wherever we passed it on.
+    fn end_attempt(&mut self, id: TransferId, peer: Rank, next: State, links: &mut Links) {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
+        let source = transfer.sources.get_mut(&peer).expect("it is a source");
+        source.state = next;
+        for range in source.void_unconfirmed() {
+            transfer.recall_speculation(&range, links);
+            transfer.have.remove(range);
+        }
+    }
+
+    /// Takes the source's next step, if no read from it is in flight. One that is could put garbage
+    /// over bytes that we fetched again.
+    pub(super) fn settle_source(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
+        let Some(transfer) = self.table.get_mut(&id) else { return };
+        let Some(source) = transfer.sources.get_mut(&peer) else { return };
+        if source.reads > 0 {
+            return;
+        }
+        if source.state == State::Reading && source.wanted.is_empty() {
+            source.send_checks(peer, links);
+            links.push(peer, &Frame::Done { id, complete: true });
+            source.state = State::Done;
+        }
+        match source.state {
+            State::Done if source.checking.is_empty() => {
+                transfer.sources.remove(&peer);
+                self.partners -= 1;
+                self.notify(id, Notice::Progress);
+            }
+            State::Reading | State::Done => {}
+            State::Recalled => {
+                self.attempts += 1;
+                let attempt = Attempt { id, number: self.attempts };
+                (source.attempt, source.state) = (attempt, State::Reading);
+                for range in source.wanted.iter().cloned() {
+                    links.push(peer, &Frame::Pull { attempt, range, staged: false });
+                }
+            }
+            State::Stopped => {
+                let missing = self.remove_stopped_source(id, peer, links).expect("it has no reads");
+                self.fetch_missing(id, &missing, peer, links);
+            }
+        }
+    }
+
+    /// Lets go of a stopped source unless it has reads in flight, and returns what we lack of it.
+    pub(super) fn remove_stopped_source(
         &mut self,
         id: TransferId,
         peer: Rank,
         links: &mut Links,
     ) -> Option<RangeSet<usize>> {
-        let source = self.sources.get_mut(&peer).filter(|source| !source.is_stopped)?;
-        source.is_stopped = true;
-        let missing = std::mem::take(&mut source.wanted);
-        self.release_source(id, peer, links);
-        Some(missing)
-    }
-
-    /// Tells `peer` that we are done with its memory, if we are.
-    fn release_source(&mut self, id: TransferId, peer: Rank, links: &mut Links) -> bool {
-        let Source { wanted, reads, is_stopped } = &self.sources[&peer];
-        let is_done = *reads == 0 && wanted.is_empty();
-        if is_done {
-            links.push(peer, &Frame::Done { id, complete: !is_stopped });
-            self.sources.remove(&peer);
+        let sources = &mut self.table.get_mut(&id)?.sources;
+        if sources.get(&peer)?.reads > 0 {
+            return None;
         }
-        is_done
+        links.push(peer, &Frame::Done { id, complete: false });
+        self.partners -= 1;
+        sources.remove(&peer).map(|source| source.wanted)
     }
 }

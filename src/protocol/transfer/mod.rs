@@ -4,12 +4,13 @@
 //! reader *pulls* a range, the holder *grants* its parts as it comes to have them, and the reader
 //! reads those in chunks over every path, until it is *done*. A destination that cannot be read
 //! into is copied to from a bounce buffer, and a source that cannot be read is staged through the
-//! link.
+//! link. What was read counts only once the holder *confirms* it: see [`lending`].
 //!
 //! Keyed tensors and broadcasts differ only in who holds and who pulls. They learn of progress
 //! through [`Notice`]s.
 
 mod fetch;
+mod lending;
 mod reads;
 mod recovery;
 mod serve;
@@ -27,22 +28,16 @@ use slotmap::{DefaultKey, SlotMap};
 
 use super::{
     Map, Wire,
-    frame::{Frame, Stripe, TransferId, Violation},
+    frame::{Attempt, Frame, Stripe, TransferId, Violation},
     links::Links,
 };
-use crate::{
-    Rank,
-    memory::{Pool, Span},
-    tensor::Payload,
-};
+use crate::{Rank, memory::Pool, tensor::Payload};
 use fetch::Source;
+use lending::Mappings;
 use reads::{Grant, Read};
 pub(super) use serve::Pull;
 use serve::Reader;
 pub(super) use serve::expose;
-
-/// A peer closes its rails within a second of saying goodbye.
-const PARTING: Duration = Duration::from_secs(10);
 
 pub(super) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
@@ -57,6 +52,7 @@ pub(super) enum Notice {
 
 struct Transfer {
     payload: Payload,
+    /// The bytes that are in place. Their sources may have yet to confirm some.
     have: RangeSet<usize>,
     /// How long a read should be. A relay can pass on nothing shorter than it reads.
     chunk: usize,
@@ -80,6 +76,10 @@ pub(super) struct Transfers {
     pool: Arc<Pool>,
     pub notices: VecDeque<(TransferId, Notice)>,
     table: Map<TransferId, Transfer>,
+    /// How many sources and readers all transfers have together.
+    partners: usize,
+    /// Numbers our attempts.
+    attempts: u64,
     /// Pulls of transfers that we are yet to have, and when they came.
     early: Map<TransferId, Vec<(Rank, Pull, Duration)>>,
     now: Duration,
@@ -93,11 +93,7 @@ pub(super) struct Transfers {
     untimed: Vec<(super::Route, usize)>,
     /// Whether a rail has refused a read, so that no completion need come to prompt the next.
     pub is_refused: bool,
-    /// Memory that lost peers were allowed to read. One that wakes must not find other data there.
-    quarantine: Vec<Span>,
-    /// The same for peers that have left. They deliver nothing more, so this is kept only until
-    /// the given time, by when their reads have long ended.
-    parting: VecDeque<(Duration, Vec<Span>)>,
+    mappings: Mappings,
 }
 
 impl Transfers {
@@ -106,6 +102,8 @@ impl Transfers {
             pool,
             notices: VecDeque::new(),
             table: Map::default(),
+            partners: 0,
+            attempts: 0,
             early: Map::default(),
             now: Duration::ZERO,
             lanes: Map::default(),
@@ -114,8 +112,7 @@ impl Transfers {
             draining: Vec::new(),
             untimed: Vec::new(),
             is_refused: false,
-            quarantine: Vec::new(),
-            parting: VecDeque::new(),
+            mappings: Mappings::default(),
         }
     }
 
@@ -150,15 +147,25 @@ impl Transfers {
         self.table.is_empty()
     }
 
-    /// Whether there is no transfer, and nothing left over from one.
+    /// Whether any transfer has a source or a reader. A version that is only held has neither.
+    #[inline]
+    pub fn are_moving(&self) -> bool {
+        self.partners > 0
+    }
+
+    /// Whether there is nothing to pass on, to answer or to read.
     #[inline]
     pub fn are_quiet(&self) -> bool {
         let is_work_done = self.untimed.is_empty() && self.busy.is_empty() && !self.is_refused;
-        self.table.is_empty() && self.notices.is_empty() && is_work_done
+        self.notices.is_empty() && is_work_done
     }
 
     pub fn contains(&self, id: TransferId) -> bool {
         self.table.contains_key(&id)
+    }
+
+    pub fn payload(&self, id: TransferId) -> Option<&Payload> {
+        Some(&self.table.get(&id)?.payload)
     }
 
     /// The peers that we fetch the transfer from, or wait for to finish reading it.
@@ -167,21 +174,11 @@ impl Transfers {
         transfer.flat_map(|t| t.sources.keys().chain(t.readers.keys())).copied().collect()
     }
 
-    pub fn quarantined_bytes(&self) -> usize {
-        let buffers = self.quarantine.iter().map(|span| (span.as_ptr(), span.buffer_len()));
-        BTreeSet::from_iter(buffers).iter().map(|(_, len)| len).sum()
-    }
-
-    /// Whether we have every byte.
-    pub fn is_whole(&self, id: TransferId) -> bool {
-        self.table.get(&id).is_some_and(|t| t.have.gaps(&(0..t.payload.len())).next().is_none())
-    }
-
-    /// The payload, once we have every byte and no read of ours is in flight.
+    /// The payload, once we have every byte, confirmed, and no read of ours is in flight.
     pub fn filled(&mut self, id: TransferId) -> Option<&mut Payload> {
-        let is_whole = self.is_whole(id);
-        let transfer = self.table.get_mut(&id).filter(|t| is_whole && t.sources.is_empty())?;
-        Some(&mut transfer.payload)
+        let transfer = self.table.get_mut(&id)?;
+        let has_gaps = transfer.have.gaps(&(0..transfer.payload.len())).next().is_some();
+        (transfer.sources.is_empty() && !has_gaps).then_some(&mut transfer.payload)
     }
 
     /// Removes the transfer, if no peer is involved in it any more.
@@ -191,16 +188,19 @@ impl Transfers {
         is_quiet.then(|| self.table.remove(&id).expect("just found").payload)
     }
 
-    /// Stops fetching and serving. The transfer removes itself when the reads in flight, ours and
-    /// our readers', have ended; until then its memory is not handed back.
+    /// Stops fetching and serving, and returns the memory unless reads of ours are in flight. In
+    /// that case the transfer removes itself when they have ended.
     pub fn discard(&mut self, id: TransferId, links: &mut Links) -> Option<Payload> {
         let transfer = self.table.get_mut(&id)?;
         transfer.is_stopped = true;
-        for &reader in transfer.readers.keys() {
-            links.push(reader, &Frame::Refuse { id });
+        let readers = Vec::from_iter(transfer.readers.keys().copied());
+        let sources = Vec::from_iter(transfer.sources.keys().copied());
+        for peer in readers {
+            self.refuse_reader(id, peer, links);
         }
-        for peer in Vec::from_iter(transfer.sources.keys().copied()) {
-            self.table.get_mut(&id)?.stop_source(id, peer, links);
+        for peer in sources {
+            self.stop_source(id, peer, links);
+            self.remove_stopped_source(id, peer, links);
         }
         self.take_if_quiet(id)
     }
@@ -214,30 +214,65 @@ impl Transfers {
         }
     }
 
-    pub fn lose_peer(&mut self, peer: Rank, has_left: bool, links: &mut Links) {
-        let mut pins = Vec::new();
+    /// Takes one of the frames that concern a transfer, other than a pull.
+    pub fn handle(
+        &mut self,
+        peer: Rank,
+        frame: Frame,
+        tail: &[u8],
+        links: &mut Links,
+    ) -> Result<(), Violation> {
+        match frame {
+            Frame::Grant { attempt, range, descriptor } => {
+                self.handle_grant(peer, attempt, range, descriptor)?;
+            }
+            Frame::Bytes { attempt, offset, is_confirmed } => {
+                let range = offset..offset.wrapping_add(tail.len());
+                if let Some(transfer) = self.awaiting(peer, attempt, &range)? {
+                    transfer.payload.write(offset, tail);
+                    self.arrived(attempt.id, peer, range, is_confirmed, links);
+                }
+            }
+            Frame::Check { attempt, range } => self.handle_check(peer, attempt, range, links)?,
+            Frame::Confirm { attempt, range } => {
+                self.handle_confirm(peer, attempt, range, links)?
+            }
+            Frame::Recall { attempt } => self.handle_recall(peer, attempt, links),
+            Frame::Refuse { attempt } => self.handle_refuse(peer, attempt, links),
+            Frame::Done { id, complete } => self.handle_done(peer, id, complete, links),
+            _ => unreachable!("the engine passes on only the frames of transfers"),
+        }
+        Ok(())
+    }
+
+    fn handle_refuse(&mut self, peer: Rank, attempt: Attempt, links: &mut Links) {
+        if self.live_source(peer, attempt).is_some() {
+            self.bypass(attempt.id, peer, links);
+        }
+    }
+
+    pub fn lose_peer(&mut self, peer: Rank, links: &mut Links) {
         self.lanes.remove(&peer);
         self.busy.retain(|&busy| busy != peer);
-        self.reads.retain(|_, read| read.route.peer != peer);
         self.untimed.retain(|(route, _)| route.peer != peer);
         self.early.values_mut().for_each(|early| early.retain(|(reader, ..)| *reader != peer));
+        self.orphan_reads(peer, links);
         for id in Vec::from_iter(self.table.keys().copied()) {
-            let transfer = self.table.get_mut(&id).expect("only its own notice removes one");
-            let (reader, source) = (transfer.readers.remove(&peer), transfer.sources.remove(&peer));
-            transfer.stalled.retain(|(reader, _)| *reader != peer);
-            if let Some(reader) = reader {
-                pins.extend(transfer.payload.pin().filter(|_| reader.granted > 0));
+            if self.refuse_reader(id, peer, links) {
                 self.notify(id, Notice::ReaderDone { peer, complete: false });
             }
-            if let Some(source) = source {
-                self.replace_source(id, peer, &source.wanted, links);
-            }
+            self.bypass(id, peer, links);
         }
-        if has_left {
-            self.parting.push_back((self.now + PARTING, pins));
-        } else {
-            self.quarantine.append(&mut pins);
-        }
+        self.mappings.lose_reader(peer, self.now);
+    }
+
+    /// Lets `elapsed` pass, up to `now`.
+    pub fn tick(&mut self, now: Duration, elapsed: Duration, links: &mut Links) {
+        self.now = now;
+        self.mappings.expire(now);
+        self.refuse_late_pulls(links);
+        self.leave_stalled_peers(elapsed, links);
+        self.forsake_reads(elapsed, links);
     }
 
     fn lane(&mut self, peer: Rank) -> &mut Lane {

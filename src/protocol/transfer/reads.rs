@@ -4,13 +4,13 @@ use std::{ops::Range, time::Duration};
 
 use slotmap::{DefaultKey, Key, KeyData};
 
-use super::Transfers;
+use super::{Transfers, fetch::State};
 use crate::{
     DType, Rank, Tensor, TensorInfo,
     memory::Span,
     protocol::{
         Refusal, Remote, Route, Wire,
-        frame::{Descriptor, Frame, TransferId},
+        frame::{Attempt, Descriptor, Frame, TransferId},
         link::Link,
         links::Links,
         load::CHUNKS_IN_FLIGHT,
@@ -26,7 +26,7 @@ const BOUNCE: usize = 256 << 10;
 
 /// Bytes that we may read, from `next` on. The descriptor points at `range.start`.
 pub(super) struct Grant {
-    id: TransferId,
+    attempt: Attempt,
     range: Range<usize>,
     next: usize,
     descriptor: Descriptor,
@@ -42,6 +42,8 @@ pub(super) struct Read {
     pub bounce: Option<Tensor>,
     /// How long ago its path failed, if it has, counted in ticks.
     pub condemned: Option<Duration>,
+    /// Whether its peer is lost. The link's books on it are closed, and may be another process's.
+    pub is_orphan: bool,
 }
 
 enum Choice {
@@ -62,16 +64,21 @@ impl Transfers {
         wire: &mut impl Wire,
     ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
-        while let Some(grant) = lane.grants.front_mut().filter(|g| !self.draining.contains(&g.id)) {
-            let (id, rest) = (grant.id, grant.next..grant.range.end);
+        while let Some(grant) = lane.grants.front_mut() {
+            let (attempt, id, rest) =
+                (grant.attempt, grant.attempt.id, grant.next..grant.range.end);
             let fetching = self.table.get_mut(&id).and_then(|transfer| {
-                let source = transfer.sources.get_mut(&peer).filter(|source| !source.is_stopped)?;
-                Some((source, &transfer.payload, transfer.chunk))
+                let source = transfer.sources.get_mut(&peer)?;
+                let is_current = source.attempt == attempt && source.state == State::Reading;
+                is_current.then_some((source, &transfer.payload, transfer.chunk))
             });
             let Some((source, payload, chunk)) = fetching.filter(|_| !rest.is_empty()) else {
                 lane.grants.pop_front();
                 continue;
             };
+            if self.draining.contains(&id) {
+                return;
+            }
             let link = links.open(peer);
             let chunk = link.paths.chunk(chunk);
             let longest = if grant.must_bounce { chunk.min(BOUNCE) } else { chunk };
@@ -79,7 +86,7 @@ impl Transfers {
                 Choice::Read(route, remote, len) => (route, remote, wire.fit_read(route, len)),
                 Choice::Wait => return,
                 Choice::Stage => {
-                    link.push(&Frame::Pull { id, range: rest, staged: true }, |_| ());
+                    link.push(&Frame::Pull { attempt, range: rest, staged: true }, |_| ());
                     lane.grants.pop_front();
                     continue;
                 }
@@ -91,7 +98,14 @@ impl Transfers {
                 Some(bounce) => bounce.clone().and_then(whole_span),
                 None => payload.span(range.clone()),
             };
-            let read = Read { id, route, range, bounce: bounce.flatten(), condemned: None };
+            let read = Read {
+                id,
+                route,
+                range,
+                bounce: bounce.flatten(),
+                condemned: None,
+                is_orphan: false,
+            };
             let read = self.reads.insert(read);
             let started = span.ok_or(Refusal::Unsuitable);
             let Err(refusal) =
@@ -116,13 +130,16 @@ impl Transfers {
     }
 
     pub fn handle_read(&mut self, token: u64, links: &mut Links) {
-        let Some(Read { id, route, range, bounce, .. }) = self.end_read(token) else { return };
-        links.open(route.peer).note_read(route, range.len());
-        self.untimed.push((route, range.len()));
+        let Some(read) = self.end_read(token) else { return };
+        let Read { id, route, range, bounce, is_orphan, .. } = read;
+        if !is_orphan {
+            links.open(route.peer).note_read(route, range.len());
+            self.untimed.push((route, range.len()));
+        }
         if let (Some(bounce), Some(transfer)) = (bounce, self.table.get_mut(&id)) {
             transfer.payload.write(range.start, bounce.as_bytes().expect("it is contiguous"));
         }
-        self.arrived(route.peer, id, range, links);
+        self.arrived(id, route.peer, range, false, links);
     }
 
     /// Takes a read off the books, unless it has been forgotten already.
@@ -144,8 +161,8 @@ fn whole_span(tensor: Tensor) -> Option<Span> {
 }
 
 impl Grant {
-    pub fn new(id: TransferId, range: Range<usize>, descriptor: Descriptor) -> Self {
-        Self { id, next: range.start, range, descriptor, must_bounce: false }
+    pub fn new(attempt: Attempt, range: Range<usize>, descriptor: Descriptor) -> Self {
+        Self { attempt, next: range.start, range, descriptor, must_bounce: false }
     }
 
     /// Where `path` can read our next byte.

@@ -1,17 +1,18 @@
-//! Reads on a path that has failed.
+//! Reads on a path that has failed, or from a peer that has.
 //!
 //! Most rails then stop them, and their bytes are simply asked for again. A read that is not
-//! known to have stopped may land at any time, and with anything once its source has been
-//! released. So the transfer first moves to new memory, and leaves the old to the rail.
+//! known to have stopped may land at any time, and with anything. So the transfer first moves to
+//! new memory, and leaves the old to the rail.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use super::{
-    Transfers,
+    Notice, Transfers,
+    fetch::State,
     reads::{Read, token},
 };
 use crate::{
-    Loss,
+    Loss, Rank,
     protocol::{
         Route,
         frame::{Frame, TransferId},
@@ -22,15 +23,31 @@ use crate::{
 impl Transfers {
     /// The bytes are staged this time, so that a read which always fails does not go on for ever.
     pub fn handle_read_stopped(&mut self, token: u64, links: &mut Links) {
-        let Some(Read { id, route, range, .. }) = self.end_read(token) else { return };
-        let link = links.open(route.peer);
-        let path = link.paths.get(route);
-        path.load.cancel(range.len());
-        path.counts.retried_reads += 1;
-        if !self.table[&id].sources[&route.peer].is_stopped {
-            link.push(&Frame::Pull { id, range, staged: true }, |_| ());
+        let Some(Read { id, route, range, is_orphan, .. }) = self.end_read(token) else { return };
+        if !is_orphan {
+            let path = links.open(route.peer).paths.get(route);
+            path.load.cancel(range.len());
+            path.counts.retried_reads += 1;
         }
-        self.release_source(route.peer, id, links);
+        let source = &self.table[&id].sources[&route.peer];
+        if source.state == State::Reading {
+            links.push(route.peer, &Frame::Pull { attempt: source.attempt, range, staged: true });
+        }
+        self.settle_source(id, route.peer, links);
+    }
+
+    /// The next tick forsakes a lost peer's reads. By then most rails have let go of their memory.
+    pub(super) fn orphan_reads(&mut self, peer: Rank, links: &Links) {
+        for read in self.reads.values_mut().filter(|read| read.route.peer == peer) {
+            (read.is_orphan, read.condemned) = (true, Some(links.timing.verdict));
+        }
+    }
+
+    /// Waits no longer for the transfer's reads from `peer`.
+    pub(super) fn give_up_reads(&mut self, id: TransferId, peer: Rank, links: &Links) {
+        for read in self.reads.values_mut().filter(|it| it.id == id && it.route.peer == peer) {
+            read.condemned = read.condemned.max(Some(links.timing.verdict));
+        }
     }
 
     pub fn condemn_reads(&mut self, route: Route) {
@@ -44,7 +61,7 @@ impl Transfers {
         let (timing, mut stuck) = (links.timing, BTreeSet::new());
         for read in self.reads.values_mut() {
             read.condemned = read.condemned.map(|ago| ago + elapsed);
-            if read.condemned >= Some(timing.verdict + timing.peer_timeout) {
+            if read.condemned >= Some(timing.verdict + timing.peer_timeout) && !read.is_orphan {
                 let rail = links.roster.far_end(read.route);
                 let why = format!("{rail}: a read into memory that cannot move did not end");
                 links.lose(read.route.peer, Loss::Disconnected(why));
@@ -60,16 +77,16 @@ impl Transfers {
 
     /// Forsakes the transfer's stuck reads, unless it must first wait for its others.
     fn move_away(&mut self, id: TransferId, links: &mut Links) {
+        let verdict = Some(links.timing.verdict);
+        let is_stuck = |read: &Read| read.id == id && read.condemned >= verdict;
+        let in_place = || self.reads.values().filter(|read| read.id == id && read.bounce.is_none());
+        let orphan = in_place().find(|read| read.is_orphan).map(|read| read.route.peer);
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
-        let is_stuck = |read: &Read| read.condemned >= Some(links.timing.verdict);
-        let reads = || self.reads.iter().filter(|(_, read)| read.id == id);
-        let in_place = || reads().map(|(_, read)| read).filter(|read| read.bounce.is_none());
-        if in_place().any(is_stuck) {
-            // Bytes that have since come from elsewhere may be being read where they lie.
-            let is_passed_on = |read: &Read| transfer.have.overlaps(&read.range);
-            if !transfer.payload.can_move()
-                || (!transfer.readers.is_empty() && in_place().any(is_passed_on))
-            {
+        // A stopped transfer has no more use for its memory, which the rail keeps if it must. But
+        // the owner of a window waits for it, so that is given up only with the peer.
+        let is_abandoned = transfer.is_stopped && (transfer.payload.can_move() || orphan.is_some());
+        if in_place().any(is_stuck) && !is_abandoned {
+            if !transfer.payload.can_move() {
                 return;
             }
             if !in_place().all(is_stuck) {
@@ -79,11 +96,19 @@ impl Transfers {
                 }
                 return self.draining.push(id);
             }
-            if transfer.payload.move_from_quarantine(&self.pool).is_err() {
-                return;
+            if transfer.payload.is_quarantined() {
+                self.recall_grants(id, links);
+                let payload = &mut self.table.get_mut(&id).expect("just found").payload;
+                if payload.move_from_quarantine(&self.pool).is_err() {
+                    if let Some(peer) = orphan {
+                        self.notify(id, Notice::Stranded { peer });
+                    }
+                    return;
+                }
             }
         }
-        for read in Vec::from_iter(reads().filter(|(_, r)| is_stuck(r)).map(|(read, _)| read)) {
+        let stuck = self.reads.iter().filter(|(_, read)| is_stuck(read));
+        for read in Vec::from_iter(stuck.map(|(read, _)| read)) {
             self.handle_read_stopped(token(read), links);
         }
     }

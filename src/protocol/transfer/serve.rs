@@ -2,13 +2,15 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{Notice, Transfers};
+use rangemap::RangeSet;
+
+use super::{Notice, Transfer, Transfers};
 use crate::{
     Loss, Rank,
     memory::Span,
     protocol::{
         Flush, Wire,
-        frame::{Descriptor, Frame, TransferId},
+        frame::{Attempt, Descriptor, Frame, TransferId},
         link::Link,
         links::Links,
     },
@@ -24,15 +26,39 @@ const MIN_READ: usize = 16 << 10;
 /// waiting is better than loading the origin with a second copy.
 const LATENESS: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
 pub(super) struct Reader {
+    pub attempt: Attempt,
     /// Bytes that it has been allowed to read in place.
     pub granted: usize,
+    /// What we passed on before it was confirmed to us.
+    pub speculation: RangeSet<usize>,
+    /// What it has asked us to confirm, and we have not.
+    pub checks: RangeSet<usize>,
+    /// Whether it gets nothing more in this attempt.
+    pub is_recalled: bool,
+    /// Whether it has read all that it wants.
+    pub is_done: bool,
+    /// How long it has been a reader, counted in ticks.
+    pub age: Duration,
+}
+
+impl Reader {
+    fn new(attempt: Attempt) -> Self {
+        Self {
+            attempt,
+            granted: 0,
+            speculation: RangeSet::new(),
+            checks: RangeSet::new(),
+            is_recalled: false,
+            is_done: false,
+            age: Duration::ZERO,
+        }
+    }
 }
 
 /// What remains to be answered of a reader's request.
 pub(in crate::protocol) struct Pull {
-    pub id: TransferId,
+    pub attempt: Attempt,
     pub range: Range<usize>,
     pub staged: bool,
 }
@@ -52,27 +78,32 @@ impl Transfers {
     /// Keeps the transfer for a reader that was offered it, and may read without a pull.
     pub fn add_reader(&mut self, id: TransferId, peer: Rank, granted: usize) {
         let transfer = self.table.get_mut(&id).expect("offers are of held transfers");
-        transfer.readers.insert(peer, Reader { granted });
+        transfer.readers.insert(peer, Reader { granted, ..Reader::new(Attempt::offered(id)) });
+        self.partners += 1;
     }
 
     /// If we lack the transfer but it `may_come`, the pull waits a little for it.
     pub fn handle_pull(&mut self, peer: Rank, pull: Pull, may_come: bool, links: &mut Links) {
-        let id = pull.id;
+        let attempt @ Attempt { id, .. } = pull.attempt;
         let Some(transfer) = self.table.get_mut(&id) else {
             if may_come {
                 return self.early.entry(id).or_default().push((peer, pull, self.now));
             }
-            return links.push(peer, &Frame::Refuse { id });
+            return links.push(peer, &Frame::Refuse { attempt });
         };
         if let Err(violation) = transfer.check_range(&pull.range) {
-            links.lose(peer, Loss::Protocol(violation));
-        } else if transfer.is_stopped || !(id.is_relayed() || transfer.readers.contains_key(&peer))
-        {
-            links.push(peer, &Frame::Refuse { id });
-        } else {
-            transfer.readers.entry(peer).or_default();
-            self.lane(peer).pulls.push_back(pull);
+            return links.lose(peer, Loss::Protocol(violation));
         }
+        match transfer.readers.get_mut(&peer) {
+            Some(reader) if reader.attempt == attempt => reader.is_done = false,
+            Some(reader) => *reader = Reader::new(attempt),
+            None if id.is_relayed() && !transfer.is_stopped => {
+                transfer.readers.insert(peer, Reader::new(attempt));
+                self.partners += 1;
+            }
+            None => return links.push(peer, &Frame::Refuse { attempt }),
+        }
+        self.lane(peer).pulls.push_back(pull);
     }
 
     /// The transfer has come, or never will.
@@ -83,27 +114,36 @@ impl Transfers {
     }
 
     /// Sends the pulls that have waited too long for us to their next source.
-    pub fn tick(&mut self, now: Duration, links: &mut Links) {
-        self.now = now;
-        while self.parting.front().is_some_and(|(until, _)| *until <= now) {
-            self.parting.pop_front();
-        }
-        self.early.retain(|&id, early| {
-            for (peer, ..) in early.extract_if(.., |(.., since)| now >= *since + LATENESS) {
-                links.push(peer, &Frame::Refuse { id });
+    pub(super) fn refuse_late_pulls(&mut self, links: &mut Links) {
+        self.early.retain(|_, early| {
+            for (peer, pull, _) in early.extract_if(.., |(.., since)| self.now >= *since + LATENESS)
+            {
+                links.push(peer, &Frame::Refuse { attempt: pull.attempt });
             }
             !early.is_empty()
         });
     }
 
-    pub fn handle_done(&mut self, peer: Rank, id: TransferId, complete: bool, links: &mut Links) {
+    pub(super) fn handle_done(
+        &mut self,
+        peer: Rank,
+        id: TransferId,
+        complete: bool,
+        links: &mut Links,
+    ) {
+        self.mappings.release(peer, id);
         if let Some(early) = self.early.get_mut(&id) {
             early.retain(|(reader, ..)| *reader != peer);
         }
         let Some(transfer) = self.table.get_mut(&id) else { return };
         transfer.stalled.retain(|(reader, _)| *reader != peer);
-        if let Some(reader) = transfer.readers.remove(&peer) {
-            links.open(peer).bytes_served += if complete { reader.granted as u64 } else { 0 };
+        let Some(reader) = transfer.readers.get_mut(&peer) else { return };
+        if complete {
+            reader.is_done = true;
+            self.answer_checks(id, peer, links);
+        } else {
+            transfer.readers.remove(&peer);
+            self.partners -= 1;
             self.notify(id, Notice::ReaderDone { peer, complete });
         }
     }
@@ -124,9 +164,12 @@ impl Transfers {
     ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
         while let Some(mut pull) = lane.pulls.pop_front() {
-            let Some(transfer) = self.table.get_mut(&pull.id) else { continue };
-            let reader = transfer.readers.get_mut(&peer).filter(|_| !transfer.is_stopped);
-            let Some(reader) = reader else { continue };
+            let Some(transfer) = self.table.get_mut(&pull.attempt.id) else { continue };
+            let is_current =
+                |reader: &Reader| reader.attempt == pull.attempt && !reader.is_recalled;
+            if !transfer.readers.get(&peer).is_some_and(is_current) {
+                continue;
+            }
             let Some(held) = transfer.have.get(&pull.range.start) else {
                 transfer.stalled.push((peer, pull));
                 continue;
@@ -138,12 +181,7 @@ impl Transfers {
                 }
             }
             let ready = pull.range.start..pull.range.end.min(held.end);
-            let link = links.open(peer);
-            let granted =
-                (!pull.staged).then(|| grant(pull.id, &transfer.payload, &ready, link, wire));
-            reader.granted += granted.flatten().map_or(0, |end| end - ready.start);
-            pull.range.start =
-                granted.flatten().unwrap_or_else(|| stage(pull.id, &transfer.payload, ready, link));
+            pull.range.start = transfer.serve(peer, &pull, ready, links.open(peer), wire);
             if !pull.range.is_empty() {
                 lane.pulls.push_front(pull);
             }
@@ -151,9 +189,36 @@ impl Transfers {
     }
 }
 
+impl Transfer {
+    /// Grants or stages the start of `ready`, and returns where that ends.
+    fn serve(
+        &mut self,
+        peer: Rank,
+        pull: &Pull,
+        ready: Range<usize>,
+        link: &mut Link,
+        wire: &mut impl Wire,
+    ) -> usize {
+        let (start, confirmed_end) = (ready.start, self.confirmed_end(&ready));
+        let reader = self.readers.get_mut(&peer).expect("pulls are served to readers");
+        let end = if !pull.staged
+            && let Some(end) = grant(pull.attempt, &self.payload, &ready, link, wire)
+        {
+            reader.granted += end - start;
+            end
+        } else {
+            stage(pull.attempt, &self.payload, ready, confirmed_end, link)
+        };
+        if confirmed_end < end {
+            reader.speculation.insert(confirmed_end..end);
+        }
+        end
+    }
+}
+
 /// Grants the first tensor's part of `ready` if that is worth a read, and returns where it ends.
 fn grant(
-    id: TransferId,
+    attempt: Attempt,
     payload: &Payload,
     ready: &Range<usize>,
     link: &mut Link,
@@ -162,17 +227,24 @@ fn grant(
     let range = payload.pieces(ready.clone()).next().filter(is_large)?;
     let descriptor = expose(link, &payload.span(range.clone())?, wire);
     (!descriptor.is_empty()).then(|| {
-        link.push(&Frame::Grant { id, range: range.clone(), descriptor }, |_| ());
+        link.push(&Frame::Grant { attempt, range: range.clone(), descriptor }, |_| ());
         range.end
     })
 }
 
 /// Sends the start of `ready` in a frame, and returns where that ends. Small tensors share one.
-fn stage(id: TransferId, payload: &Payload, ready: Range<usize>, link: &mut Link) -> usize {
+fn stage(
+    attempt: Attempt,
+    payload: &Payload,
+    ready: Range<usize>,
+    confirmed_end: usize,
+    link: &mut Link,
+) -> usize {
     let most = ready.start..ready.end.min(ready.start + STAGED_FRAME);
     let mut later = payload.pieces(ready).skip(1).take_while(|piece| piece.start < most.end);
     let end = later.find(is_large).map_or(most.end, |piece| piece.start);
-    link.push(&Frame::Bytes { id, offset: most.start }, |tail| payload.read(most.start..end, tail));
+    let frame = Frame::Bytes { attempt, offset: most.start, is_confirmed: end <= confirmed_end };
+    link.push(&frame, |tail| payload.read(most.start..end, tail));
     end
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
+use super::Lease;
 use crate::{Rank, protocol::Roster};
 
 /// One name's versions.
@@ -11,6 +12,8 @@ use crate::{Rank, protocol::Roster};
 pub(super) struct Catalogue {
     /// The serial of each version that can be fetched.
     pub versions: BTreeMap<u64, u64>,
+    /// The leases that callers have left to us, by version.
+    pub detached: BTreeMap<u64, Lease>,
     /// The highest that has ever been published.
     pub highest: Option<u64>,
     /// Fetches of a version that is still to come, as (fetcher, number, version).

@@ -4,7 +4,7 @@ use std::sync::Weak;
 
 use smol_str::SmolStr;
 
-use super::{Contents, Held, Versions};
+use super::{Contents, Held, Versions, publishers};
 use crate::{
     Error, OperationKind, Rank, Waiting,
     protocol::{
@@ -25,12 +25,22 @@ pub(super) struct Asking {
     version: Option<u64>,
     /// Whom it has asked, once anybody has announced the name.
     pub publisher: Option<Rank>,
+    /// Whether a publisher may yet join, even when every peer has gone.
+    expects_arrivals: bool,
 }
 
 impl Versions {
-    pub fn fetch(&mut self, op: OpId, name: SmolStr, version: Option<u64>, cx: &mut Common) {
+    pub fn fetch(
+        &mut self,
+        op: OpId,
+        name: SmolStr,
+        version: Option<u64>,
+        expects_arrivals: bool,
+        cx: &mut Common,
+    ) {
         self.count += 1;
-        self.asking.insert(self.count, Asking { op, name, version, publisher: None });
+        self.asking
+            .insert(self.count, Asking { op, name, version, publisher: None, expects_arrivals });
         self.ask(self.count, cx);
     }
 
@@ -53,22 +63,23 @@ impl Versions {
 
     fn ask(&mut self, number: u64, cx: &mut Common) {
         let asking = self.asking.get_mut(&number).expect("it has yet to ask");
-        let Some(&publisher) = self.publishers.get(&asking.name) else { return };
         let (op, name, version) = (asking.op, asking.name.clone(), asking.version);
-        asking.publisher = Some(publisher);
-        if publisher == cx.me {
-            self.handle_fetch(publisher, number, name, version, cx);
-        } else if let Err(error) = cx.links.check_staying(publisher) {
-            self.asking.remove(&number);
-            cx.ops.finish(op, error);
-        } else {
-            cx.links.push(publisher, &Frame::Fetch { number, name, version });
+        let publisher = match self.publishers.get(&name) {
+            Some(publisher) => publisher.check(cx),
+            None => match publishers::listen(cx) {
+                Err(error) if !asking.expects_arrivals => Err(error),
+                _ => return,
+            },
+        };
+        asking.publisher = publisher.as_ref().ok().copied();
+        match publisher {
+            Ok(rank) if rank == cx.me => self.handle_fetch(rank, number, name, version, cx),
+            Ok(rank) => cx.links.push(rank, &Frame::Fetch { number, name, version }),
+            Err(error) => {
+                self.asking.remove(&number);
+                cx.ops.finish(op, error);
+            }
         }
-    }
-
-    pub fn handle_publishes(&mut self, peer: Rank, name: SmolStr, cx: &mut Common) {
-        self.publishers.insert(name.clone(), peer);
-        self.ask_all(|asking| asking.name == name, cx);
     }
 
     /// Sends the `chosen` among the fetches that have asked nobody.
@@ -151,8 +162,7 @@ impl Versions {
     pub(super) fn deliver(&mut self, id: VersionId, cx: &mut Common) {
         let Some(held) = self.held.get_mut(&id) else { return };
         let Contents::Arriving { names, fetchers } = &mut held.contents else { return };
-        let tensors = match cx.transfers.filled(TransferId::Version(id)).map(|p| p.freeze(&cx.pool))
-        {
+        let tensors = match cx.transfers.filled(TransferId::Version(id)).map(Payload::freeze) {
             None => return,
             Some(Err(error)) => return self.drop_version(id, error, cx),
             Some(Ok(tensors)) => names.drain(..).zip(tensors.iter().cloned()).collect(),

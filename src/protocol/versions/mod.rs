@@ -6,6 +6,7 @@
 
 mod catalogue;
 mod fetch;
+mod publishers;
 
 use std::sync::{Arc, Weak};
 
@@ -20,6 +21,7 @@ use super::{
 use crate::{Error, Rank, Result, TensorSet, limits, tensor::Payload};
 use catalogue::{Catalogue, Holders, Lookup};
 use fetch::Asking;
+use publishers::Publisher;
 
 /// A caller's hold on a whole version.
 pub(crate) struct Lease {
@@ -50,6 +52,8 @@ struct Publication {
     name: SmolStr,
     manifest: Vec<u8>,
     holders: Holders,
+    /// Whether later versions have taken its place. It stays for the fetches that have started.
+    is_superseded: bool,
 }
 
 #[derive(Default)]
@@ -57,13 +61,17 @@ pub(super) struct Versions {
     held: Map<VersionId, Held>,
     catalogues: Map<SmolStr, Catalogue>,
     /// Who last announced each name.
-    publishers: Map<SmolStr, Rank>,
+    publishers: Map<SmolStr, Publisher>,
     asking: Map<u64, Asking>,
     /// Numbers fetches and publications.
     count: u64,
 }
 
 impl Lease {
+    pub fn publisher(&self) -> Rank {
+        self.id.publisher
+    }
+
     /// Gives up the hold. Only the engine may: were there a moment between this and a withdrawal,
     /// the version would be taken for dropped, and its readers failed.
     pub(super) fn end(self) -> (VersionId, TensorSet) {
@@ -117,14 +125,18 @@ impl Versions {
         let id = VersionId { publisher: cx.me, serial };
         let payload = Payload::source(tensors.iter().map(|(_, tensor)| tensor.clone()).collect());
         cx.transfers.hold(TransferId::Version(id), payload);
-        let publication =
-            Some(Publication { name: name.clone(), manifest, holders: Holders::default() });
+        let publication = Some(Publication {
+            name: name.clone(),
+            manifest,
+            holders: Holders::default(),
+            is_superseded: false,
+        });
         let (contents, leases, withdrawers) =
             (Contents::Whole(tensors.clone()), Weak::new(), Vec::new());
         let held = Held { version, digest, contents, leases, withdrawers, publication };
         let lease = self.held.entry(id).or_insert(held).lease(id).expect("it is whole");
 
-        if self.publishers.get(&name) != Some(&cx.me) {
+        if self.publishers.get(&name).is_none_or(|publisher| publisher.rank != cx.me) {
             let roster = cx.links.roster.clone();
             for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
                 cx.links.push(peer, &Frame::Publishes { name: name.clone() });
@@ -216,6 +228,7 @@ impl Versions {
         for (_, asking) in self.asking.extract_if(|_, asking| asking.publisher == Some(peer)) {
             cx.ops.finish(asking.op, error.clone());
         }
+        self.lose_publisher(peer, cx);
         self.catalogues
             .values_mut()
             .for_each(|c| c.waiting.retain(|(fetcher, ..)| *fetcher != peer));
@@ -224,9 +237,28 @@ impl Versions {
         }
     }
 
-    /// Forgets what a process published, now that another has its rank.
-    pub fn forget(&mut self, peer: Rank) {
-        self.publishers.retain(|_, publisher| *publisher != peer);
+    /// Holds a lease in its caller's place, until enough later ones of its name have come here too.
+    pub fn detach(&mut self, lease: Lease, cx: &mut Common) {
+        let publication = self.held.get(&lease.id).and_then(|held| held.publication.as_ref());
+        let Some(Publication { name, .. }) = publication else {
+            let (id, _) = lease.end();
+            return self.settle(id, cx);
+        };
+        let detached = &mut self.catalogues.get_mut(name).expect("names stay").detached;
+        detached.insert(lease.version, lease);
+        if detached.len() > limits::DETACHED_VERSIONS
+            && let Some((_, oldest)) = detached.pop_first()
+        {
+            let (id, _) = oldest.end();
+            if let Some(Held { publication: Some(publication), leases, .. }) =
+                self.held.get_mut(&id)
+                && leases.strong_count() == 0
+            {
+                publication.is_superseded = true;
+                self.unlist(id, cx);
+                self.settle(id, cx);
+            }
+        }
     }
 
     /// A lease has been given up. If it was the last, `op` finishes once the version's readers have.
@@ -260,7 +292,8 @@ impl Versions {
         };
         let Some(held) = self.held.get(&id).filter(is_unleased) else { return };
         let is_wanted = held.publication.as_ref().is_some_and(|p| p.holders.are_fetching());
-        let is_patient = held.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
+        let is_patient = held.publication.as_ref().is_some_and(|p| p.is_superseded)
+            || held.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
         if !is_patient
             || (!is_wanted && cx.transfers.take_if_quiet(TransferId::Version(id)).is_some())
         {
@@ -299,6 +332,7 @@ impl Versions {
     }
 
     pub fn close(&mut self, cx: &mut Common) {
+        self.catalogues.values_mut().for_each(|catalogue| catalogue.detached.clear());
         self.asking.drain().for_each(|(_, asking)| cx.ops.finish(asking.op, Error::Closed));
         for id in Vec::from_iter(self.held.keys().copied()) {
             self.drop_version(id, Error::Closed, cx);

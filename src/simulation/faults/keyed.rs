@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Rank, Result, Tensor, limits,
-    protocol::{Goods, Outcome, OwnedKey},
+    protocol::{Goods, Outcome, OwnedKey, Step},
 };
 
 pub const STEPS: u64 = 2;
@@ -79,7 +79,7 @@ impl Process {
 impl World {
     fn any_origin(&mut self, process: &Process) -> Origin {
         let peer = (process.rank + self.die.u32(1..self.size())) % self.size();
-        let step = (self.die.u8(..3) == 0).then(|| self.die.u64(..STEPS));
+        let step = (self.die.u8(..3) == 0).then(|| Step::callers(self.die.u64(..STEPS)));
         (peer, OwnedKey { step, name: self.die.choice(["a", "b"]).unwrap().into() })
     }
 
@@ -104,9 +104,10 @@ impl World {
         let pattern = self.memory.new_pattern(len);
         let tensor = pattern.tensor(&process.pool);
         match process.engine.send(peer, &key, &tensor, &mut process.rails) {
-            Ok(handle) => process.wait_for(handle, Task::Send(pattern, tensor), Some(peer)),
+            Ok(handle) => process.wait_for(handle, Task::Send(pattern), Some(peer)),
             Err(error) => return self.check_keyed_error(process, &error),
         }
+        process.lend(Some(tensor));
         let channel = self.keyed.channels.entry((process.knows(peer), (process.rank, key)));
         channel.or_default().undelivered.push((pattern, process.pid));
     }
@@ -143,7 +144,7 @@ impl World {
     }
 
     pub fn end_a_step(&mut self, process: &mut Process) {
-        process.engine.end_step(self.die.u64(..STEPS), "test");
+        process.engine.end_step(Step::callers(self.die.u64(..STEPS)), "test");
     }
 
     pub fn check_send(&mut self, process: &Process, pattern: Pattern, result: Result<()>) {

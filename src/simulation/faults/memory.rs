@@ -1,6 +1,6 @@
 //! Tensors whose bytes can be recognised, and a watch on those that callers have got back.
 //!
-//! A caller overwrites whatever it is allowed to. So a peer that reads memory too late delivers
+//! A caller overwrites its memory the moment that any call returns or fails. So a peer that reads memory too late delivers
 //! wrong bytes, and a write that lands too late shows among the caller's own.
 
 use std::{
@@ -78,9 +78,12 @@ impl Memory {
         self.watch_only(WATCHED);
     }
 
-    /// Takes a tensor that may stay shared for now, or for good.
+    /// Takes a tensor that may stay shared for now.
     pub fn take_back_when_free(&mut self, tensor: Tensor) {
-        self.lent.push(tensor);
+        // Two references here would keep each other from ever being free.
+        if !self.lent.iter().any(|lent| std::ptr::eq(lent.buffer(), tensor.buffer())) {
+            self.lent.push(tensor);
+        }
     }
 
     /// Takes back the lent tensors that have come free.

@@ -12,62 +12,93 @@ use crate::{
     protocol::{Access, Goods, Outcome},
 };
 
-/// Every region holds this, and every write puts the same elements back.
-const REGION: Pattern = Pattern { first: 0, len: 12_000 };
+/// Every region starts with this, for peers to read. The rest is blank, for them to write.
+const READABLE: Pattern = Pattern { first: 0, len: 10_000 };
+const LEN: usize = 2 * READABLE.len;
 
 /// A region, stale or not.
-#[derive(Clone, Copy)]
 pub struct Region {
     /// With its incarnation.
     owner: (Rank, u64),
     number: u64,
+    /// Each write has elements of its own, since one that fails may leave anything there.
+    unwritten: usize,
+    written: Vec<Range<usize>>,
 }
 
 impl Process {
-    pub fn revoke(&mut self) {
-        if let Some(region) = self.region.take() {
-            let handle = self.engine.revoke(region);
-            self.wait_for(handle, Task::Revoke, None);
-        }
-    }
-
     pub fn are_pages_drained(&self) -> bool {
-        !self.tasks().any(|task| matches!(task, Task::ReadPage(_) | Task::WritePage | Task::Revoke))
+        let is_of_pages =
+            |task: &Task| matches!(task, Task::ReadPage(_) | Task::WritePage(..) | Task::Revoke(_));
+        !self.tasks().any(is_of_pages)
     }
 }
 
 impl World {
+    pub fn revoke(&mut self, process: &mut Process) {
+        if let Some(index) = process.region.take() {
+            let handle = process.engine.revoke(self.regions[index].number);
+            process.wait_for(handle, Task::Revoke(index), None);
+        }
+    }
+
     pub fn expose_or_revoke(&mut self, process: &mut Process) {
         if process.region.is_some() {
-            return process.revoke();
+            return self.revoke(process);
         }
         let owner = (process.rank, process.engine.roster().member(process.rank).incarnation);
-        process.region = process.engine.expose(&mut Some(REGION.tensor(&process.pool)), true).ok();
-        self.regions.extend(process.region.map(|number| Region { owner, number }));
+        let mut tensor = Pattern { len: LEN, ..READABLE }.tensor(&process.pool);
+        tensor.as_mut_slice::<u64>().unwrap()[READABLE.len..].fill(0);
+        if let Ok(number) = process.engine.expose(&mut Some(tensor), true) {
+            process.region = Some(self.regions.len());
+            self.regions.push(Region {
+                owner,
+                number,
+                unwritten: READABLE.len,
+                written: Vec::new(),
+            });
+        }
     }
 
     pub fn access_a_page(&mut self, process: &mut Process) {
-        let others = self.regions.iter().rev().filter(|region| region.owner.0 != process.rank);
-        let Some(&Region { owner, number }) = self.die.choice(Vec::from_iter(others.take(3)))
-        else {
-            return;
-        };
-        let (start, is_write) = (self.die.usize(..REGION.len), self.die.bool());
-        let page = start..self.die.usize(start..REGION.len) + 1;
-        let ranges = Vec::from_iter(std::iter::once(page.start * 8..page.end * 8));
-        let (tensor, task) = if is_write {
-            (REGION.tensor(&process.pool), Task::WritePage)
+        let others =
+            (0..self.regions.len()).rev().filter(|&at| self.regions[at].owner.0 != process.rank);
+        let Some(index) = self.die.choice(Vec::from_iter(others.take(3))) else { return };
+        let Region { owner, number, ref mut unwritten, .. } = self.regions[index];
+        let is_write = self.die.bool() && *unwritten < LEN;
+        let (page, tensor, task) = if is_write {
+            let page = *unwritten..LEN.min(*unwritten + self.die.usize(1..5000));
+            *unwritten = page.end;
+            let tensor = Pattern { len: page.end, ..READABLE }.tensor(&process.pool);
+            (page.clone(), tensor, Task::WritePage(index, page))
         } else {
-            (blank(&process.pool, REGION.len), Task::ReadPage(page))
+            let start = self.die.usize(..READABLE.len);
+            let page = start..self.die.usize(start..READABLE.len) + 1;
+            (page.clone(), blank(&process.pool, READABLE.len), Task::ReadPage(page))
         };
+        let source = is_write.then(|| tensor.clone());
+        let ranges = Vec::from_iter(std::iter::once(page.start * 8..page.end * 8));
         let (ours, theirs) = (process.pid, process.knows(owner.0));
         let (reader, holder) = if is_write { (theirs, ours) } else { (ours, theirs) };
         self.contact.note_pages(reader, holder);
         let access = Access { region: number, is_write, ranges: ranges.clone() };
         match process.engine.access(owner, access, (&mut Some(tensor), &ranges), None) {
             Ok(handle) => process.wait_for(handle, task, Some(owner.0)),
-            Err(error) => self.check_access(process, &Err(error)),
+            Err(error) => return self.check_access(process, &Err(error)),
         }
+        process.lend(source);
+    }
+
+    pub fn check_write(
+        &mut self,
+        process: &Process,
+        region: usize,
+        page: Range<usize>,
+        outcome: Outcome,
+    ) {
+        let result = outcome.unpack().0;
+        self.check_access(process, &result);
+        self.regions[region].written.extend(result.is_ok().then_some(page));
     }
 
     pub fn check_access(&self, process: &Process, result: &crate::Result<()>) {
@@ -84,15 +115,17 @@ impl World {
             return assert!(result.is_err(), "a read has succeeded with no tensor");
         };
         if result.is_ok() {
-            assert_eq!(Pattern::of_part(&tensor, page.clone()).first, REGION.first + page.start);
+            assert_eq!(Pattern::of_part(&tensor, page.clone()).first, READABLE.first + page.start);
         }
         self.memory.take_back(tensor);
     }
 
-    pub fn check_revocation(&mut self, process: &Process, outcome: Outcome) {
+    pub fn check_revocation(&mut self, process: &Process, region: usize, outcome: Outcome) {
         match outcome.unpack() {
             (Ok(()), Goods::Tensor(tensor)) => {
-                assert_eq!(Pattern::of(&tensor), REGION);
+                for page in self.regions[region].written.iter().chain([&(0..READABLE.len)]) {
+                    assert_eq!(Pattern::of_part(&tensor, page.clone()).first, page.start);
+                }
                 self.memory.take_back(tensor);
             }
             (Err(Error::Shared), _) if self.may_have_quarantine(process) => {}

@@ -1,6 +1,6 @@
 //! One simulated process: the production engine on its rails, and what its caller holds.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{keyed::Receive, memory::Pattern};
 use crate::{
@@ -32,8 +32,11 @@ pub struct Process {
     pub pending: Vec<Pending>,
     pub receives: Vec<Receive>,
     pub broadcasts: usize,
+    /// The broadcasts that it has given up, and has yet to resume or skip.
+    pub given_up: BTreeSet<usize>,
     pub leases: Vec<Lease>,
-    pub region: Option<u64>,
+    /// By its place in the world's list.
+    pub region: Option<usize>,
 }
 
 /// An operation that its caller waits for.
@@ -42,11 +45,13 @@ pub struct Pending {
     pub task: Task,
     /// The one peer without which it cannot go on.
     pub needs: Option<Rank>,
+    /// The memory that it sends from, until the caller takes that back.
+    pub source: Option<Tensor>,
 }
 
 #[derive(Debug)]
 pub enum Task {
-    Send(Pattern, Tensor),
+    Send(Pattern),
     /// By its place in `receives`.
     Receive(usize),
     Broadcast(usize),
@@ -54,8 +59,9 @@ pub enum Task {
     Withdraw,
     /// With the elements that it reads.
     ReadPage(std::ops::Range<usize>),
-    WritePage,
-    Revoke,
+    /// With its region's place in the world's list, and the elements that it writes.
+    WritePage(usize, std::ops::Range<usize>),
+    Revoke(usize),
     Close,
 }
 
@@ -63,7 +69,7 @@ impl Process {
     pub fn start(roster: Roster, rails: Vec<Box<dyn Rail>>, pool: Arc<Pool>) -> Self {
         let (rank, roster, ids) = (roster.me, Arc::new(roster), Arc::<Ids>::default());
         let pid = pid_of(&roster, rank);
-        let everyone = Members::new(&roster, roster.iter().map(|(rank, _)| rank)).unwrap();
+        let everyone = Members::new(&roster, None, roster.iter().map(|(rank, _)| rank)).unwrap();
         let engine = Engine::new(roster.clone(), pool.clone(), ids.clone());
         Self {
             pid,
@@ -78,6 +84,7 @@ impl Process {
             pending: Vec::new(),
             receives: Vec::new(),
             broadcasts: 0,
+            given_up: BTreeSet::new(),
             leases: Vec::new(),
             region: None,
         }
@@ -89,7 +96,12 @@ impl Process {
     }
 
     pub fn wait_for(&mut self, handle: Handle, task: Task, needs: Option<Rank>) {
-        self.pending.push(Pending { handle, task, needs });
+        self.pending.push(Pending { handle, task, needs, source: None });
+    }
+
+    /// Notes what the operation that was last waited for sends from.
+    pub fn lend(&mut self, source: Option<Tensor>) {
+        self.pending.last_mut().expect("one is waited for").source = source;
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = &Task> {

@@ -30,7 +30,7 @@ impl World {
 
     pub fn fetch(&mut self, process: &mut Process) {
         let Some(latest) = (self.versions.len() as u64).checked_sub(1) else { return };
-        match process.engine.fetch(NAME, Some(latest)) {
+        match process.engine.fetch(NAME, Some(latest), false) {
             Ok(handle) => process.wait_for(handle, Task::Fetch(latest), None),
             Err(error) => self.check_error(process, &error),
         }
@@ -43,6 +43,9 @@ impl World {
             return;
         };
         let lease = process.leases.remove(index);
+        if process.leases.iter().all(|other| other.version != lease.version) {
+            self.memory.take_back_when_free(lease.tensors["w"].clone());
+        }
         if self.die.bool() {
             process.engine.release_version(lease);
         } else {
@@ -75,14 +78,7 @@ impl World {
     }
 
     pub fn check_withdrawal(&mut self, outcome: Outcome) {
-        let (Ok(()), Goods::Set(set)) = outcome.unpack() else {
-            panic!("a withdrawal has not returned its tensors");
-        };
-        for (_, mut tensor) in *set {
-            // Another lease may share it.
-            if tensor.check_writable().is_ok() {
-                self.memory.take_back(tensor);
-            }
-        }
+        let is_returned = matches!(outcome.unpack(), (Ok(()), Goods::Set(set)) if set.len() == 1);
+        assert!(is_returned, "a withdrawal has not returned its tensors");
     }
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Error, Rank,
     memory::Pool,
-    protocol::{Flush, Goods, Member, Outcome, Roster},
+    protocol::{Flush, Goods, Member, Outcome, Roster, Step},
     rail::{Rail, simulated::Network},
     simulation::{PEER_TIMEOUT, cards},
 };
@@ -31,13 +31,14 @@ const LONG: Duration = Duration::from_millis(100);
 type Call = fn(&mut World, &mut Process);
 
 /// What a caller may do in its turn, with the chance of each in 1,000.
-const CALLS: [(u32, Call); 13] = [
+const CALLS: [(u32, Call); 14] = [
     (130, World::send),
     (1, World::send_past_the_credit),
     (150, World::receive),
     (40, World::repeat_a_receive),
     (10, World::cancel_a_receive),
     (50, World::give_up),
+    (50, World::time_out_a_send),
     (2, World::end_a_step),
     (25, World::broadcast),
     (25, World::publish),
@@ -266,7 +267,10 @@ impl World {
         let is_slow = !process.engine.is_closed() && self.die.bool() && elapsed == SHORT;
         for pending in std::mem::take(&mut process.pending) {
             match (!is_slow).then(|| process.engine.collect(pending.handle)).flatten() {
-                Some(outcome) => self.check(process, pending.task, outcome),
+                Some(outcome) => {
+                    self.check(process, pending.task, outcome);
+                    pending.source.into_iter().for_each(|source| self.memory.take_back(source));
+                }
                 None => process.pending.push(pending),
             }
         }
@@ -275,39 +279,62 @@ impl World {
 
     fn check(&mut self, process: &mut Process, task: Task, outcome: Outcome) {
         match task {
-            Task::Send(pattern, tensor) => {
-                self.memory.take_back_when_free(tensor);
-                self.check_send(process, pattern, outcome.unpack().0);
-            }
+            Task::Send(pattern) => self.check_send(process, pattern, outcome.unpack().0),
             Task::Receive(index) => self.check_receive(process, index, outcome),
             Task::Broadcast(number) => self.check_broadcast(process, number, outcome),
             Task::Fetch(number) => self.check_fetch(process, number, outcome),
             Task::Withdraw => self.check_withdrawal(outcome),
             Task::ReadPage(page) => self.check_read(process, page, outcome),
-            Task::WritePage => self.check_access(process, &outcome.unpack().0),
-            Task::Revoke => self.check_revocation(process, outcome),
+            Task::WritePage(region, page) => self.check_write(process, region, page, outcome),
+            Task::Revoke(region) => self.check_revocation(process, region, outcome),
             Task::Close => self.check_close(process, outcome.unpack().0),
         }
     }
 
+    /// As Python does when a wait times out: the array is the caller's again, and the send goes on.
+    fn time_out_a_send(&mut self, process: &mut Process) {
+        let lending = (0..process.pending.len()).filter(|&at| process.pending[at].source.is_some());
+        if let Some(index) = self.die.choice(Vec::from_iter(lending)) {
+            self.end_loan(process, index);
+        }
+    }
+
+    fn end_loan(&mut self, process: &mut Process, index: usize) {
+        let Pending { handle, source, .. } = &mut process.pending[index];
+        let copy = process.engine.lent(handle.op).map(|lent| lent.snapshot(&process.pool));
+        if let Some(copy) = copy {
+            process.engine.end_loan(handle.op, copy);
+            source.take().into_iter().for_each(|source| self.memory.take_back(source));
+        }
+    }
+
     fn give_up(&mut self, process: &mut Process) {
+        let has_waited = self.die.u8(..4) > 0;
+        self.give_up_one(process, has_waited);
+    }
+
+    fn give_up_one(&mut self, process: &mut Process, has_waited: bool) {
         let Some(index) = self.die.choice(0..process.pending.len()) else { return };
-        let Pending { handle, task, .. } = process.pending.remove(index);
-        if let Goods::Tensor(unused) = process.engine.give_up(handle) {
+        if self.die.bool() {
+            self.end_loan(process, index);
+        }
+        let Pending { handle, task, source, .. } = process.pending.remove(index);
+        if let Goods::Tensor(unused) = process.engine.give_up(handle, has_waited) {
             self.memory.take_back(unused);
         }
+        source.into_iter().for_each(|source| self.memory.take_back_when_free(source));
         match task {
-            Task::Send(_, tensor) => self.memory.take_back_when_free(tensor),
             Task::Receive(index) => process.note_giving_up(index),
+            Task::Broadcast(number) if has_waited => _ = process.given_up.insert(number),
             _ => {}
         }
     }
 
     /// Drops all that the caller holds.
     fn let_go(&mut self, process: &mut Process) {
-        process.revoke();
+        self.revoke(process);
         while !process.pending.is_empty() {
-            self.give_up(process);
+            self.give_up_one(process, false);
         }
         for lease in std::mem::take(&mut process.leases) {
             process.engine.release_version(lease);
@@ -317,12 +344,13 @@ impl World {
     /// Lets go, and says whether the engine holds nothing either. One that is closing must finish
     /// while its peers stay.
     fn wind_down(&mut self, process: &mut Process) -> bool {
-        (0..STEPS).for_each(|step| process.engine.end_step(step, "the run is over"));
+        (0..STEPS).for_each(|step| process.engine.end_step(Step::callers(step), "the run is over"));
         self.let_go(process);
         self.memory.watch_only(0);
         !self.contact.is_departed(process.pid)
             && !process.engine.has_transfers()
             && process.engine.stats().waiting.is_empty()
+            && process.engine.stats().quarantined_bytes == 0
             && (process.buffers() == 0 || self.may_have_quarantine(process))
     }
 

@@ -12,7 +12,7 @@ use crate::{
     DType, Rank, Tensor, TensorSet,
     driver::Rails,
     memory::{Pool, PoolOptions},
-    protocol::{Engine, Flush, Handle, Member, Members, Roster},
+    protocol::{BroadcastRequest, Engine, Flush, Handle, Matching, Member, Members, Roster},
     rail::Rail,
 };
 use network::{BYTES_PER_SECOND, Network};
@@ -84,13 +84,15 @@ impl Job {
 
     /// Broadcasts from rank 0 with no link open yet, and returns the share of the link rate reached.
     fn broadcast(&mut self, len: usize) -> f64 {
-        let everyone = Members::new(self.ranks[0].engine.roster(), 0..self.ranks.len() as Rank);
+        let everyone =
+            Members::new(self.ranks[0].engine.roster(), None, 0..self.ranks.len() as Rank);
         for (host, process) in self.ranks.iter_mut().enumerate() {
             // Pages that are never touched take no memory.
             let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon().unwrap();
             let tensor = Tensor::from_owner_mut(pages, DType::U8, &[len]).unwrap();
             let mut set = Some(TensorSet::from([("weights", tensor)]));
-            let started = process.engine.broadcast(everyone.as_ref().unwrap(), 0, &mut set);
+            let request = BroadcastRequest::new(everyone.as_ref().unwrap(), Matching::Next, 0);
+            let started = process.engine.broadcast(request, &mut set);
             process.broadcast = Some(started.unwrap());
             self.network.set_alarm(host, self.now);
         }

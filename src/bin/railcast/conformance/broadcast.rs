@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use railcast::{DType, Error, Failed, Rank, Tensor, TensorSet};
 
-use super::{Job, LARGE, SMALL, patterned};
+use super::{BRIEFLY, Job, LARGE, SMALL, patterned};
 
 /// Enough for a plan with relays.
 const PIPELINED: usize = 2 << 20;
@@ -140,6 +140,52 @@ pub async fn a_refused_call_still_counts(job: &Job) -> Result<()> {
         (_, outcome) => bail!("with a refused root: {outcome:?}"),
     }
     job.spread(0, one(patterned(8u8, SMALL))).await
+}
+
+pub async fn a_transposed_destination_is_a_mismatch(job: &Job) -> Result<()> {
+    let shape = if job.me == 1 { [3, 2] } else { [2, 3] };
+    let ours = one(Tensor::from(vec![job.me; 6]).reshape(&shape)?);
+    match (job.me, job.node.broadcast(0, ours).await.map_err(Error::from)) {
+        (0, Err(Error::Incomplete { .. })) | (1, Err(Error::Mismatch(_))) | (2.., Ok(_)) => Ok(()),
+        (_, outcome) => bail!("unexpected: {outcome:?}"),
+    }
+}
+
+pub async fn steps_match_in_any_order_and_can_be_repeated(job: &Job) -> Result<()> {
+    let group = job.node.named_group("steps", 0..job.size)?;
+    let data = |step: u64| one(patterned(step, PIPELINED));
+    // Other checks end the low steps.
+    let steps = [1 << 40, 2 << 40];
+    for step in steps.into_iter().filter(|_| job.me > 0) {
+        let early = group.broadcast_step(step, 0, None).timeout(BRIEFLY).await.map_err(Error::from);
+        ensure!(matches!(early, Err(Error::Timeout { goes_on: true, .. })), "{early:?}");
+    }
+    job.barrier().await?;
+    for step in steps.into_iter().filter(|_| job.me == 0) {
+        group.broadcast_step(step, 0, data(step)).await?;
+    }
+    for step in steps.into_iter().rev().filter(|_| job.me > 0) {
+        ensure!(group.broadcast_step(step, 0, one(job.zeros(PIPELINED)?)).await? == data(step));
+    }
+    Ok(())
+}
+
+pub async fn a_call_after_a_timeout_must_resume_or_skip(job: &Job) -> Result<()> {
+    let group = job.node.named_group("timeouts", 0..job.size)?;
+    let data = |turn: u8| one(patterned(turn, LARGE));
+    if job.me > 0 {
+        ensure!(group.broadcast(0, None).timeout(BRIEFLY).await.is_err());
+        let next = group.broadcast(0, None).await.map_err(Error::from);
+        ensure!(matches!(next, Err(Error::BroadcastGivenUp)), "{next:?}");
+    }
+    job.barrier().await?;
+    match job.me {
+        0 => ensure!(group.broadcast(0, data(1)).await? == data(1)),
+        1 => ensure!(group.resume_broadcast(0, None).await? == data(1)),
+        _ => ensure!(group.skip_broadcast()?),
+    }
+    ensure!(group.broadcast(0, (job.me == 0).then(|| data(2))).await? == data(2));
+    Ok(())
 }
 
 pub async fn tied_tensors_travel_once(job: &Job) -> Result<()> {

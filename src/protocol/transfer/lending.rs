@@ -1,0 +1,183 @@
+//! The one rule for lent memory: bytes count only if their holder confirms them.
+//!
+//! A reader sends a *check* for what it has read. That comes after the reads, so a holder that
+//! still lends the memory knows that they found the right bytes, and *confirms* them. A holder can
+//! therefore take its memory back at any moment, and wait for nobody. It either *refuses* its
+//! readers, who turn elsewhere or fail, or goes on from other memory and *recalls* its grants.
+//!
+//! A relay passes bytes on before they are confirmed to it, so the rule costs a pipeline one round
+//! trip at its end. It confirms them only afterwards, and recalls them if they never are.
+
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
+
+use super::{Notice, Transfer, Transfers, serve::Reader};
+use crate::{
+    Rank, Tensor,
+    memory::Block,
+    protocol::{
+        Map,
+        frame::{Attempt, Frame, TransferId, Violation},
+        links::Links,
+    },
+    tensor::Payload,
+};
+
+/// How long the rails get to end what they were doing for a reader that is lost.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Memory that has been taken back, while a reader may not know that yet. Its owner may write it.
+/// But it stays mapped and registered, or a late read could break a connection, or crash us.
+#[derive(Default)]
+pub(super) struct Mappings {
+    /// Until that reader is done with that transfer.
+    by_reader: Map<(Rank, TransferId), Mapping>,
+    /// Those of lost readers, until the given time.
+    expiring: VecDeque<(Duration, Mapping)>,
+}
+
+#[derive(Default)]
+struct Mapping {
+    blocks: Vec<Arc<Block>>,
+    len: usize,
+}
+
+impl Mappings {
+    fn keep(&mut self, reader: Rank, id: TransferId, payload: &Payload) {
+        let mapping = self.by_reader.entry((reader, id)).or_default();
+        mapping.blocks.extend(payload.blocks());
+        mapping.len += payload.len();
+    }
+
+    pub fn release(&mut self, reader: Rank, id: TransferId) {
+        if !self.by_reader.is_empty() {
+            self.by_reader.remove(&(reader, id));
+        }
+    }
+
+    pub fn lose_reader(&mut self, lost: Rank, now: Duration) {
+        for (_, mapping) in self.by_reader.extract_if(|(reader, _), _| *reader == lost) {
+            self.expiring.push_back((now + GRACE, mapping));
+        }
+    }
+
+    pub fn expire(&mut self, now: Duration) {
+        while self.expiring.front().is_some_and(|(until, _)| *until <= now) {
+            self.expiring.pop_front();
+        }
+    }
+}
+
+impl Transfers {
+    /// The bytes that are kept mapped for readers, counted once for each.
+    pub fn quarantined_bytes(&self) -> usize {
+        let Mappings { by_reader, expiring } = &self.mappings;
+        by_reader.values().chain(expiring.iter().map(|(_, it)| it)).map(|it| it.len).sum()
+    }
+
+    pub(super) fn handle_check(
+        &mut self,
+        peer: Rank,
+        attempt: Attempt,
+        range: Range<usize>,
+        links: &mut Links,
+    ) -> Result<(), Violation> {
+        match self.table.get_mut(&attempt.id) {
+            Some(transfer) if transfer.readers.contains_key(&peer) => {
+                transfer.check_range(&range)?;
+                transfer.readers.get_mut(&peer).expect("just found").checks.insert(range);
+                self.answer_checks(attempt.id, peer, links);
+            }
+            _ => links.push(peer, &Frame::Refuse { attempt }),
+        }
+        Ok(())
+    }
+
+    /// More of the transfer has been confirmed to us.
+    pub(super) fn answer_all_checks(&mut self, id: TransferId, links: &mut Links) {
+        for peer in Vec::from_iter(self.table[&id].readers.keys().copied()) {
+            self.answer_checks(id, peer, links);
+        }
+    }
+
+    /// Confirms what we can, and lets the reader go if that is all that it waits for.
+    pub(super) fn answer_checks(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its readers");
+        let mut reader = transfer.readers.remove(&peer).expect("it is a reader");
+        if !reader.is_recalled {
+            for asked in mem::take(&mut reader.checks) {
+                let end = transfer.confirmed_end(&asked);
+                if end > asked.start {
+                    let range = asked.start..end;
+                    links.push(peer, &Frame::Confirm { attempt: reader.attempt, range });
+                }
+                if end < asked.end {
+                    reader.checks.insert(end..asked.end);
+                }
+            }
+        }
+        if reader.is_done && reader.checks.is_empty() {
+            links.open(peer).bytes_served += reader.granted as u64;
+            self.partners -= 1;
+            self.notify(id, Notice::ReaderDone { peer, complete: true });
+        } else {
+            transfer.readers.insert(peer, reader);
+        }
+    }
+
+    /// Confirms nothing more to `peer`, and says whether it was a reader.
+    pub(super) fn refuse_reader(&mut self, id: TransferId, peer: Rank, links: &mut Links) -> bool {
+        let Some(transfer) = self.table.get_mut(&id) else { return false };
+        let Some(reader) = transfer.readers.remove(&peer) else { return false };
+        self.partners -= 1;
+        transfer.stalled.retain(|(stalled, _)| *stalled != peer);
+        links.push(peer, &Frame::Refuse { attempt: reader.attempt });
+        if reader.granted > 0 && !reader.is_done {
+            self.mappings.keep(peer, id, &transfer.payload);
+        }
+        true
+    }
+
+    /// Serves the transfer from `copy`, which has the bytes of its payload, and lets go of that.
+    pub fn move_source(&mut self, id: TransferId, copy: Tensor, links: &mut Links) {
+        if self.contains(id) {
+            self.recall_grants(id, links);
+            self.table.get_mut(&id).expect("just found").payload.move_to(copy);
+        }
+    }
+
+    /// The transfer is about to move to other memory.
+    pub(super) fn recall_grants(&mut self, id: TransferId, links: &mut Links) {
+        let transfer = self.table.get_mut(&id).expect("it is about to move");
+        for (&peer, reader) in transfer.readers.iter_mut().filter(|(_, it)| it.granted > 0) {
+            reader.recall(peer, links);
+            if !reader.is_done {
+                self.mappings.keep(peer, id, &transfer.payload);
+            }
+        }
+    }
+}
+
+impl Transfer {
+    /// How far from the start of `range` our own sources have confirmed it.
+    pub(super) fn confirmed_end(&self, range: &Range<usize>) -> usize {
+        let unconfirmed = self.sources.values().flat_map(|source| source.unconfirmed(range));
+        unconfirmed.map(|part| part.start.max(range.start)).min().unwrap_or(range.end)
+    }
+
+    /// Our source will never confirm `void`, so neither can we.
+    pub(super) fn recall_speculation(&mut self, void: &Range<usize>, links: &mut Links) {
+        for (&peer, reader) in &mut self.readers {
+            if reader.speculation.overlaps(void) {
+                reader.recall(peer, links);
+            }
+        }
+    }
+}
+
+impl Reader {
+    fn recall(&mut self, peer: Rank, links: &mut Links) {
+        if !mem::replace(&mut self.is_recalled, true) {
+            links.push(peer, &Frame::Recall { attempt: self.attempt });
+        }
+    }
+}
