@@ -22,9 +22,10 @@ from ._errors import (
     StepEndedError,
     UnsupportedError,
 )
+from ._group import Group
 from ._join import join, join_late, join_torch
 from ._native import RequestId, __version__
-from ._node import Group, Node
+from ._node import Node
 from ._operation import Operation
 from ._sharing import Region, Version
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ import numpy as np
 from . import _arrays, _dtypes, _native, _sets, _sharing
 from ._arrays import Array
 from ._errors import InvalidError
+from ._group import Group
 from ._native import RequestId
-from ._operation import Operation, Timeout, run
+from ._operation import Operation, Timeout, returning, run
 from ._sets import Arrays
 from ._sharing import Notification, Pages, Region, Version
 from .feed import Feed
@@ -37,7 +39,7 @@ class Node:
     def __init__(self, native: _native.Node) -> None:
         self._native = native
         self.rank, self.world_size = native.rank, native.world_size
-        # Regions, publications and workers, which must outlive the objects that stand for them.
+        # Regions and workers, which must outlive the objects that stand for them.
         self._kept: set[object] = set()
         # By feed, how many passes its datasets have made.
         self._passes: dict[str, Counter[object]] = {}
@@ -88,14 +90,14 @@ class Node:
         peer has 4 MiB yet to receive, and otherwise when the peer has received it. So two ranks
         that both send must `irecv` first.
 
-        A send that times out goes on, and still reads the array.
+        A send that times out goes on from a copy, so the array may be changed then too.
         """
         self._native.send(peer, key, step, _arrays.source(array)).wait(timeout)
 
     def isend(
         self, peer: int, key: str, array: Array, *, step: int | None = None
     ) -> Operation[None]:
-        """Starts a `send`. Leave the array unchanged until it is done."""
+        """Starts a `send`. Leave the array unchanged until it is done or given up."""
         return Operation(self._native.send(peer, key, step, _arrays.source(array)), _nothing)
 
     def recv(
@@ -116,14 +118,16 @@ class Node:
         With a `request_id` it keeps its place and its array for a repeat with the same id, which
         never takes the next array: once delivered, a repeat is a `RequestError`.
         """
-        # No variable holds the native operation, so any exception drops it and gives it up.
-        if out is None:
-            return _arrays.wrap(self._native.recv(peer, key, step, request_id, None).wait(timeout))
-        view, unstage = _arrays.sink(out)
-        self._native.recv(peer, key, step, request_id, view).wait(timeout)
-        if unstage:
-            unstage()
-        return out
+        view, finish = (None, None) if out is None else _arrays.sink(out)
+        receive = self._native.recv(peer, key, step, request_id, view)
+        try:
+            received = receive.wait(timeout)
+            if finish:
+                finish()
+            return _arrays.wrap(received) if out is None else out
+        except BaseException:
+            receive.undo()
+            raise
 
     def irecv(
         self,
@@ -139,7 +143,7 @@ class Node:
             return Operation(self._native.recv(peer, key, step, request_id, None), _arrays.wrap)
         view, unstage = _arrays.sink(out)
         receive = self._native.recv(peer, key, step, request_id, view)
-        return Operation(receive, _returning(out, [unstage] if unstage else []))
+        return Operation(receive, returning(out, [unstage] if unstage else []))
 
     def request_id(self) -> RequestId:
         """A new id for `recv`. It expires if 130,000 later receives start before its first use."""
@@ -152,7 +156,8 @@ class Node:
     def abort_step(self, step: int, reason: str) -> None:
         """Ends `step` between this rank and every other.
 
-        On both sides its operations raise `StepEndedError`, and its undelivered arrays are freed.
+        On both sides its sends, receives and broadcasts raise `StepEndedError`, and its undelivered
+        arrays are freed.
         """
         self._native.abort_step(step, reason)
 
@@ -160,49 +165,57 @@ class Node:
         """As `abort_step`, for a step of which the peers have received what they need."""
         self._native.close_step(step)
 
-    def broadcast(self, arrays: Arrays = None, root: int = 0, timeout: Timeout = None) -> Arrays:
+    def broadcast(
+        self,
+        arrays: Arrays = None,
+        root: int = 0,
+        timeout: Timeout = None,
+        *,
+        step: int | None = None,
+        resume: bool = False,
+    ) -> Arrays:
         """Gives every rank the array, or dict of arrays, of `root`, and returns it.
 
-        The other ranks pass `None` for new arrays, or their own to fill in place: the same names,
-        each with the same element type and count. So `broadcast(model.state_dict())` updates every
-        model. All ranks call it, and calls match by their order, whether or not they fail.
+        The other ranks pass `None` for new arrays, or their own to fill in place. Those need the
+        same names and element types, and the same shapes or ones with neighbouring axes merged. So
+        `broadcast(model.state_dict())` updates every model.
+
+        All ranks call it. Calls with a `step` match by that, and repeating one that timed out
+        resumes it. Others match by their order, whether or not they fail. After one of those has
+        timed out, the next is refused: pass `resume=True`, or call `skip_broadcast` first.
 
         A rank that is lost or mismatched holds up no other, and the root gets `IncompleteError`.
         """
-        return run(lambda: self.ibroadcast(arrays, root), timeout)
+        return self._world.broadcast(arrays, root, timeout, step=step, resume=resume)
 
-    def ibroadcast(self, arrays: Arrays = None, root: int = 0) -> Operation[Arrays]:
-        """Starts a `broadcast`."""
-        return self._broadcast(arrays, root, None)
-
-    def _broadcast(
-        self, arrays: Arrays, root: int, group: _native.Group | None
+    def ibroadcast(
+        self, arrays: Arrays = None, root: int = 0, *, step: int | None = None, resume: bool = False
     ) -> Operation[Arrays]:
-        if arrays is None:
-            return Operation(self._native.broadcast(root, None, group), _sets.wrap)
-        try:
-            if root == self.rank:
-                views, unstages = _sets.sources(arrays), list[Callable[[], None]]()
-            else:
-                views, unstages = _sets.sinks(arrays)
-        except BaseException:
-            # Take our turn with nothing, so that peers are told and later broadcasts still match.
-            self._native.broadcast(root, None if root == self.rank else [], group)
-            raise
-        return Operation(self._native.broadcast(root, views, group), _returning(arrays, unstages))
+        """Starts a `broadcast`."""
+        return self._world.ibroadcast(arrays, root, step=step, resume=resume)
 
-    def group(self, ranks: Iterable[int]) -> Group:
-        """The group of `ranks`, which must include this one. It takes no communication."""
-        return Group(self, self._native.group(list(ranks)))
+    def skip_broadcast(self) -> bool:
+        """Does without the earliest broadcast that was given up, and says whether there was one."""
+        return self._world.skip_broadcast()
+
+    @functools.cached_property
+    def _world(self) -> Group:
+        return Group(self._native.world(), self.rank)
+
+    def group(self, ranks: Iterable[int], name: str | None = None) -> Group:
+        """The group of `ranks`, which must include this one. It takes no communication.
+
+        Groups with different names are independent, even if they have the same ranks.
+        """
+        return Group(self._native.group(list(ranks), name), self.rank)
 
     def publish(self, name: str, version: int, arrays: Arrays) -> Version:
         """Offers an array or dict to every rank, present and future, until it is withdrawn.
 
-        Versions of a name must rise. Arrays in host memory are not copied, so leave them unchanged.
+        Versions of a name must rise. Of those whose `Version` has been dropped, the latest two stay.
+        Arrays in host memory are not copied: if they change, fetches fail their checksum.
         """
-        native = self._native.publish(name, version, _sets.sources(arrays))
-        self._kept.add(native)
-        return Version(native, version, arrays, self._kept)
+        return Version(self._native.publish(name, version, _sets.sources(arrays)), version, arrays)
 
     def fetch(self, name: str, version: int | None = None, timeout: Timeout = None) -> Version:
         """Gets that version of `name`, or the latest, whole and checked against its checksum.
@@ -214,9 +227,9 @@ class Node:
     def ifetch(self, name: str, version: int | None = None) -> Operation[Version]:
         """Starts a `fetch`."""
 
-        def conclude(native: _native.Version) -> Version:
-            number, tensors = native.contents()
-            return Version(native, number, _sets.wrap(tensors, writable=False), self._kept)
+        def conclude(fetched: tuple[int, list[tuple[str, _native.Received]], _native.Version]) -> Version:
+            number, tensors, native = fetched
+            return Version(native, number, _sets.wrap(tensors, writable=False))
 
         return Operation(self._native.fetch(name, version), conclude)
 
@@ -241,7 +254,7 @@ class Node:
         Each page is a local offset, a remote offset and a length, in bytes. `notify` is a key and
         an array, which the region's owner can `recv`, in `step`, after the last byte.
         """
-        self.iwrite_pages(handle, pages, array, notify=notify, step=step).wait(timeout)
+        run(lambda: self.iwrite_pages(handle, pages, array, notify=notify, step=step), timeout)
 
     def iwrite_pages(
         self,
@@ -282,7 +295,7 @@ class Node:
         """Starts a `read_pages`."""
         batch = _sharing.batch(handle, pages, notify, step)
         view = _arrays.in_place(out, writable=True)
-        return Operation(self._native.read_pages(batch, view), _returning(out, []))
+        return Operation(self._native.read_pages(batch, view), returning(out, []))
 
     def feed(self, name: str, workers: Iterable[int]) -> Feed:
         """The feed called `name` that `workers` serve. It takes no communication.
@@ -327,31 +340,5 @@ class Node:
         return closing
 
 
-class Group:
-    """Some of a job's ranks, which broadcast among themselves. `Node.group` makes one."""
-
-    ranks: list[int]
-
-    def __init__(self, node: Node, native: _native.Group) -> None:
-        self._node, self._native, self.ranks = node, native, native.ranks
-
-    def broadcast(self, arrays: Arrays, root: int, timeout: Timeout = None) -> Arrays:
-        """As `Node.broadcast`, among this group. `root` is a rank of the job."""
-        return run(lambda: self.ibroadcast(arrays, root), timeout)
-
-    def ibroadcast(self, arrays: Arrays, root: int) -> Operation[Arrays]:
-        """Starts a `broadcast`."""
-        return self._node._broadcast(arrays, root, self._native)
-
-
 def _nothing(_: object) -> None:
     return None
-
-
-def _returning(filled: Arrays, unstages: list[Callable[[], None]]) -> Callable[[object], Arrays]:
-    def conclude(_: object) -> Arrays:
-        for unstage in unstages:
-            unstage()
-        return filled
-
-    return conclude

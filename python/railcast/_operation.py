@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from . import _native
-from ._errors import DeadlineError, Error
+from ._errors import DeadlineError, Error, InvalidError
 
 T = TypeVar("T")
 Timeout = float | timedelta | None
@@ -21,10 +21,10 @@ Timeout = float | timedelta | None
 class Operation(Coroutine[Any, Any, T]):
     """An operation that has started, and makes progress by itself. Call `wait`, or `await` it.
 
-    A timeout, an interrupt, a cancelled task, `cancel` and garbage collection all give it up.
-    Nothing writes to the caller's arrays after that. A receive is undone and loses nothing, while
-    a broadcast or a batch of pages goes on, since peers count on it. One that only reads an array,
-    such as a send, is not given up: wait for it again to learn when the array may be changed.
+    A timeout, an interrupt, a cancelled task, `cancel` and garbage collection all give it up. From
+    then on the caller's arrays are its own again. A receive is undone and loses nothing. A send, a
+    broadcast or a batch of pages goes on in other memory, since peers count on it. One that only
+    reads arrays, such as a send, can be waited for again.
 
     One thread or task may wait at a time, while any calls `done` or `cancel`.
     """
@@ -32,7 +32,8 @@ class Operation(Coroutine[Any, Any, T]):
     __slots__ = ("_conclude", "_error", "_has_waiter", "_lock", "_native", "_result", "_task")
 
     def __init__(self, native: _native.Operation, conclude: Callable[[Any], T]) -> None:
-        self._native = native
+        # Let go of once the caller has the result. Until then an interrupt can undo the operation.
+        self._native: _native.Operation | None = native
         self._conclude: Callable[[Any], T] | None = conclude
         self._result: tuple[T] | None = None
         self._error: Error | None = None
@@ -45,9 +46,14 @@ class Operation(Coroutine[Any, Any, T]):
         try:
             with self._lock:
                 self._has_waiter = True
-            self._advance(lambda: (self._native.wait(timeout),))
+            self._advance(lambda native: (native.wait(timeout),))
+        except BaseException:
+            self._undo()
+            raise
         finally:
             self._has_waiter = False
+        # Python runs signal handlers only at calls and loops, so none may follow.
+        self._native = None
         if self._result is None:
             assert self._error is not None
             raise self._error
@@ -55,12 +61,27 @@ class Operation(Coroutine[Any, Any, T]):
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once. Unlike a timeout, this gives nothing up."""
-        with self._lock:
-            return self._advance(lambda: None if self._has_waiter else self._native.poll(None))
+        try:
+            with self._lock:
+                is_over = self._advance(lambda it: None if self._has_waiter else it.poll(None))
+        except BaseException:
+            self._undo()
+            raise
+        if is_over and not self._has_waiter:
+            self._native = None
+        return is_over
 
     def cancel(self) -> None:
         """Gives the operation up, unless `wait` or `done` has seen it finish."""
-        self._native.give_up()
+        if (native := self._native) is not None:
+            native.give_up()
+
+    def _undo(self) -> None:
+        if (native := self._native) is not None:
+            native.undo()
+            if not native.is_lasting:
+                self._result, self._conclude = None, None
+                self._error = self._error or InvalidError("the operation was given up")
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._finish().__await__()
@@ -85,47 +106,60 @@ class Operation(Coroutine[Any, Any, T]):
             self.throw(GeneratorExit())
 
     async def _finish(self) -> T:
+        try:
+            await self._listen()
+            return self.wait()
+        except BaseException:
+            self._undo()
+            raise
+
+    async def _listen(self) -> None:
         listener = _Listener.enter()
         ring = (listener.bell, next(_TOKENS))
         try:
             with self._lock:
                 self._has_waiter = True
-            while not self._advance(lambda: self._native.poll(ring)):
+            while not self._advance(lambda native: native.poll(ring)):
                 await listener.expect(ring[1])
-        except BaseException:
-            self.cancel()
-            raise
         finally:
             self._has_waiter = False
             listener.leave(ring[1])
-        return self.wait()
 
-    def _advance(self, step: Callable[[], tuple[Any] | None]) -> bool:
+    def _advance(self, step: Callable[[_native.Operation], tuple[Any] | None]) -> bool:
         """Takes `step` unless the operation is over, and says whether it is now."""
-        if (conclude := self._conclude) is not None:
+        native, conclude = self._native, self._conclude
+        if native is not None and conclude is not None:
             try:
-                if (value := step()) is None:
+                if (value := step(native)) is None:
                     return False
                 self._result = (conclude(value[0]),)
             except Error as error:
-                if isinstance(error, DeadlineError) and self._native.is_lasting:
+                if isinstance(error, DeadlineError) and native.is_lasting:
                     raise
                 self._error = error
-            except BaseException:
-                self.cancel()
-                raise
             self._conclude = None
         return True
 
 
 def run(start: Callable[[], Operation[T]], timeout: Timeout) -> T:
-    """Starts an operation that fills a caller's array, and waits for it."""
+    """Starts an operation that is lent a caller's array, and waits for it."""
     try:
         return start().wait(timeout)
     except BaseException as error:
         # An interrupt can come just before the wait. Its traceback would keep the operation going.
         traceback.clear_frames(error.__traceback__)
         raise
+
+
+def returning(filled: T, finishers: list[Callable[[], None]]) -> Callable[[object], T]:
+    """Concludes an operation whose result is what its caller gave it."""
+
+    def conclude(_: object) -> T:
+        for finish in finishers:
+            finish()
+        return filled
+
+    return conclude
 
 
 class _Listener:

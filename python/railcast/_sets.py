@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from . import _arrays, _native
 from ._arrays import Array, View
 from ._errors import InvalidError, UnsupportedError
@@ -22,11 +24,27 @@ def sources(arrays: Arrays) -> list[tuple[str, View]]:
     return list(_each(arrays, _arrays.source))
 
 
-def sinks(arrays: Arrays) -> tuple[list[tuple[str, View]], list[Callable[[], None]]]:
-    """Views to receive into, and what to call once they are full."""
-    described = list(_each(arrays, _arrays.sink))
-    views = [(name, view) for name, (view, _) in described]
-    return views, [unstage for _, (_, unstage) in described if unstage]
+def sinks(arrays: Arrays) -> tuple[list[tuple[str, View, View | None]], list[Callable[[], None]]]:
+    """Views to receive into, each with its array's place if that differs, and what to call then."""
+    views, finishers = [], []
+    for name, (array, (view, finish)) in _each(arrays, lambda it: (it, _arrays.sink(it))):
+        views.append((name, view, _place(array, view)))
+        if finish:
+            finishers.append(finish)
+    return views, finishers
+
+
+def _place(array: Array, view: View) -> View | None:
+    """Where a staged array lies, so that one which shares its memory is noticed. It is not read."""
+    _, received_at, dtype, shape, _, kind = view
+    if isinstance(array, np.ndarray):
+        if array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+            return None
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return array, array.ctypes.data, dtype, shape, strides, kind
+    if hasattr(array, "data_ptr") and array.data_ptr() != received_at:
+        return array, array.data_ptr(), dtype, shape, array.stride(), kind
+    return None
 
 
 def wrap(received: list[tuple[str, _native.Received]], *, writable: bool = True) -> Arrays:

@@ -23,21 +23,19 @@ Batch = tuple[bytes, list[list[int]], tuple[str, int | None, View] | None]
 class Version:
     """One whole version of some arrays, which this rank serves to others until it is withdrawn.
 
-    Leaving a `with` block withdraws it. So does garbage collection, if it was fetched.
+    Leaving a `with` block withdraws it. So does garbage collection, except that a publisher keeps
+    the latest two such versions of each name.
     """
 
     number: int
     arrays: Arrays
     """The array or dict. Do not change it while it is served."""
 
-    def __init__(
-        self, native: _native.Version, number: int, arrays: Arrays, keeper: set[object]
-    ) -> None:
-        self._native, self.number, self.arrays, self._keeper = native, number, arrays, keeper
+    def __init__(self, native: _native.Version, number: int, arrays: Arrays) -> None:
+        self._native, self.number, self.arrays = native, number, arrays
 
     def withdraw(self, timeout: Timeout = None) -> None:
         """Takes no new readers, and waits for those that have started. A timeout fails them."""
-        self._keeper.discard(self._native)
         if withdrawal := self._native.withdraw():
             withdrawal.wait(timeout)
 
@@ -60,7 +58,7 @@ class Region:
     def revoke(self, timeout: Timeout = None) -> None:
         """Makes the handle stale and waits for the batches under way.
 
-        However this ends, nothing writes to the array afterwards.
+        A timeout fails those. However this ends, no peer uses the array afterwards.
         """
         self._keeper.discard(self._native)
         if revocation := self._native.revoke():

@@ -41,13 +41,16 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         };
     }
     let (class, fields) = match error {
-        Error::Setting { .. } | Error::Invalid(_) | Error::Limit { .. } => {
-            ("InvalidError", fields!())
-        }
+        Error::Setting { .. }
+        | Error::Invalid(_)
+        | Error::Limit { .. }
+        | Error::BroadcastGivenUp => ("InvalidError", fields!()),
         Error::Unavailable(_) | Error::Join(_) => ("JoinError", fields!()),
         Error::JoinTimeout { missing, .. } => ("JoinTimeoutError", fields!(missing = missing)),
         Error::PeerLost { peer, .. } => ("PeerLostError", fields!(peer = peer)),
-        Error::Mismatch(_) | Error::WrongRoot { .. } => ("MismatchError", fields!()),
+        Error::Mismatch(_) | Error::Overlap { .. } | Error::WrongRoot { .. } => {
+            ("MismatchError", fields!())
+        }
         Error::DuplicateRequest | Error::ExpiredRequest => ("RequestError", fields!()),
         Error::StepEnded { step, by, reason, .. } => {
             ("StepEndedError", fields!(step = step, by = by, reason = &**reason))

@@ -8,9 +8,12 @@
 mod bell;
 mod error;
 mod feed;
+mod group;
 mod memory;
 mod node;
 mod operation;
+mod owner;
+mod receive;
 mod sharing;
 mod view;
 
@@ -23,8 +26,9 @@ mod _native {
     use crate::{
         bell::Bell,
         feed::{Feed, Order, Orders, Reader, Worker},
+        group::Group,
         memory::{Allocation, Received},
-        node::{Group, Node, RequestId, join},
+        node::{Node, RequestId, join},
         operation::Operation,
         sharing::{Region, Version},
     };

@@ -1,28 +1,30 @@
 //! Joining, and the node's calls.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     net::TcpListener,
     os::fd::{FromRawFd, RawFd},
     pin::pin,
+    sync::Arc,
 };
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
-use railcast::{Config, Failed, Key, Rank, TensorSet, foreign::Lendable};
+use railcast::{Config, Key, Rank, foreign::Lendable};
 
 use crate::{
     error::{OrRaise, invalid},
-    memory::{Allocation, Received},
-    operation::{Operation, SIGNAL_CHECK},
+    group::Group,
+    memory::Allocation,
+    operation::{Operation, SIGNAL_CHECK, Undo},
+    receive::Receive,
     sharing::{self, Batch, Region, Version},
-    view::{View, sinks, sources, with_sinks},
+    view::{View, sources},
 };
 
+/// With the arrivals that interrupted calls have put back.
 #[pyclass(frozen)]
-pub struct Node(pub railcast::Node);
-
-#[pyclass(frozen)]
-pub struct Group(railcast::Group);
+pub struct Node(pub railcast::Node, Arc<Mutex<VecDeque<Rank>>>);
 
 /// Names one receive, so that it can be retried. `Node.request_id` makes them.
 #[pyclass(frozen, eq, hash, from_py_object, module = "railcast")]
@@ -68,7 +70,7 @@ pub fn join(
             });
             loop {
                 match tokio::time::timeout(SIGNAL_CHECK, &mut joining).await {
-                    Ok(joined) => break joined.map(Node).or_raise(),
+                    Ok(joined) => break joined.map(|node| Node(node, Arc::default())).or_raise(),
                     Err(_) => Python::attach(|py| py.check_signals())?,
                 }
             }
@@ -77,16 +79,6 @@ pub fn join(
         runtime.shutdown_background();
         joined
     })
-}
-
-impl Node {
-    /// Whether a broadcast has a third rank, and one beyond this host's shared memory.
-    fn may_relay(&self, group: Option<&Group>) -> bool {
-        let ranks = group.map_or_else(|| (0..self.0.world_size()).collect(), Group::ranks);
-        let is_near =
-            |rank: &Rank| *rank == self.0.rank() || self.0.report().neighbours.contains(rank);
-        ranks.len() > 2 && !ranks.iter().all(is_near)
-    }
 }
 
 #[pymethods]
@@ -123,7 +115,7 @@ impl Node {
         array: View,
     ) -> PyResult<Operation> {
         let send = self.0.send(peer.0, key(name, step), &array.source(py).or_raise()?);
-        Ok(Operation::new(send).lasting())
+        Ok(Operation::sending(send))
     }
 
     fn recv(
@@ -134,26 +126,13 @@ impl Node {
         id: Option<RequestId>,
         into: Option<View>,
     ) -> PyResult<Operation> {
-        let (node, peer, key, goes_on) = (&self.0, peer.0, key(name, step), id.is_some());
-        let operation = if let Some(into) = into {
-            let (sink, tensor) = into.sink(None).or_raise()?;
-            let receive = match id {
-                Some(RequestId(id)) => node.recv_into_as(id, peer, key, tensor),
-                None => node.recv_into(peer, key, tensor),
-            };
-            let lent = with_sinks((receive, sink));
-            Operation::new(async {
-                let (filled, sink) = lent.await;
-                sink.settle(filled?)
-            })
-        } else {
-            let receive = match id {
-                Some(RequestId(id)) => node.recv_as(id, peer, key),
-                None => node.recv(peer, key),
-            };
-            Operation::new(async { receive.await.map(Received) })
+        let id = id.map(|RequestId(id)| id);
+        let receive = Receive { node: self.0.clone(), peer: peer.0, key: key(name, step), id };
+        let operation = match into {
+            Some(into) => receive.start_into(into).or_raise()?,
+            None => receive.start(),
         };
-        Ok(operation.going_on(goes_on))
+        Ok(operation.going_on(id.is_some()))
     }
 
     fn request_id(&self) -> RequestId {
@@ -172,42 +151,17 @@ impl Node {
         self.0.close_step(step);
     }
 
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        root: Peer,
-        arrays: Option<Vec<(String, View)>>,
-        group: Option<&Group>,
-    ) -> PyResult<Operation> {
-        let Peer(root) = root;
-        let start = |tensors: Option<TensorSet>| match group {
-            Some(Group(group)) => group.broadcast(root, tensors),
-            None => self.0.broadcast(root, tensors),
-        };
-        let Some(arrays) = arrays else {
-            let broadcast = start(None);
-            return Ok(Operation::new(async { Ok(Received::all(broadcast.await?)) }));
-        };
-        // A refused call takes its turn with nothing, so that later broadcasts still match.
-        if root == self.0.rank() {
-            let tensors = sources(py, arrays).inspect_err(|_| drop(start(None)));
-            let broadcast = start(Some(tensors.or_raise()?));
-            return Ok(Operation::new(async { Ok(broadcast.await.map(drop)?) }).lasting());
-        }
-        let sinks = sinks(&self.0, arrays, self.may_relay(group));
-        let (tensors, sinks) =
-            sinks.inspect_err(|_| drop(start(Some(TensorSet::new())))).or_raise()?;
-        let lent = with_sinks((start(Some(tensors)), sinks));
-        Ok(Operation::new(async {
-            let (filled, mut sinks): (Result<_, Failed<_>>, _) = lent.await;
-            filled?.into_iter().try_for_each(|(name, tensor)| {
-                sinks.remove(&name).map_or(Ok(()), |sink| sink.settle(tensor))
-            })
-        }))
+    fn world(&self) -> PyResult<Group> {
+        self.0.world().map(|group| Group::new(&self.0, group)).or_raise()
     }
 
-    fn group(&self, ranks: Vec<Peer>) -> PyResult<Group> {
-        self.0.group(ranks.into_iter().map(|Peer(rank)| rank)).map(Group).or_raise()
+    fn group(&self, ranks: Vec<Peer>, name: Option<&str>) -> PyResult<Group> {
+        let ranks = ranks.into_iter().map(|Peer(rank)| rank);
+        let group = match name {
+            Some(name) => self.0.named_group(name, ranks),
+            None => self.0.group(ranks),
+        };
+        group.map(|group| Group::new(&self.0, group)).or_raise()
     }
 
     fn publish(
@@ -222,8 +176,7 @@ impl Node {
     }
 
     fn fetch(&self, name: &str, version: Option<u64>) -> Operation {
-        let fetch = self.0.fetch(name, version);
-        Operation::new(async { fetch.await.map(Version::from) }).going_on(false)
+        sharing::fetch(&self.0, name, version)
     }
 
     fn expose(&self, py: Python<'_>, array: View, is_writable: bool) -> PyResult<Region> {
@@ -239,8 +192,22 @@ impl Node {
     }
 
     fn next_arrival(&self) -> Operation {
-        let node = self.0.clone();
-        Operation::new(async move { node.next_arrival().await }).going_on(false)
+        let (node, put_back) = (self.0.clone(), self.1.clone());
+        let arrival = async move {
+            let earlier = put_back.lock().pop_front();
+            let arrival = match earlier {
+                Some(rank) => Ok(rank),
+                None => node.next_arrival().await,
+            };
+            let undo = arrival.as_ref().ok().map(|&rank| -> Undo {
+                Box::new(move |_| {
+                    put_back.lock().push_front(rank);
+                    Ok(())
+                })
+            });
+            (arrival, undo)
+        };
+        Operation::undoable(arrival).going_on(false)
     }
 
     fn ranks(&self) -> PyResult<Vec<Rank>> {
@@ -257,13 +224,5 @@ impl Node {
 
     fn close(&self) -> Operation {
         Operation::new(self.0.close())
-    }
-}
-
-#[pymethods]
-impl Group {
-    #[getter]
-    fn ranks(&self) -> Vec<Rank> {
-        self.0.ranks().to_vec()
     }
 }

@@ -10,6 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::{IntoPyObjectExt, prelude::*};
+use railcast::foreign::Control;
 
 use crate::{
     bell::Bell,
@@ -23,14 +24,23 @@ pub const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 type Value = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Outcome = railcast::Result<Value>;
 
+/// Gives a result back to the node, for the next call that asks for it.
+pub type Undo = Box<dyn FnOnce(Python<'_>) -> railcast::Result<()> + Send>;
+
 /// A future of the library's. Giving it up drops it, which takes back the arrays that it was lent.
 #[pyclass(frozen)]
 pub struct Operation {
-    future: Mutex<Option<Pin<Box<dyn Future<Output = Outcome> + Send>>>>,
+    /// Takes back the arrays that it sends from. It is dropped first.
+    control: Option<Control>,
+    future: Mutex<Option<Pin<Box<dyn Future<Output = (Outcome, Option<Undo>)> + Send>>>>,
+    /// Once it has ended. An interrupt can still come before the caller has the result.
+    undo: Mutex<Option<Undo>>,
     goes_on: bool,
-    /// Whether giving it up does nothing.
+    /// Whether it can be waited for again after it has been given up.
     #[pyo3(get)]
     is_lasting: bool,
+    /// Whether its caller waits at once, so that only an interrupt can drop it before that.
+    is_blocking: bool,
 }
 
 #[derive(FromPyObject)]
@@ -64,21 +74,56 @@ impl Operation {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
+        Self::undoable(async { (future.await, None) })
+    }
+
+    /// As [`Self::new`], for a result that would be lost if it did not reach the caller.
+    pub fn undoable<T>(
+        future: impl Future<Output = (railcast::Result<T>, Option<Undo>)> + Send + 'static,
+    ) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
         let erased = async {
-            let value = future.await?;
-            Ok(Box::new(|py: Python<'_>| value.into_py_any(py)) as Value)
+            let (result, undo) = future.await;
+            (result.map(|value| Box::new(|py: Python<'_>| value.into_py_any(py)) as Value), undo)
         };
-        Self { future: Mutex::new(Some(Box::pin(erased))), goes_on: true, is_lasting: false }
+        Self {
+            control: None,
+            future: Mutex::new(Some(Box::pin(erased))),
+            undo: Mutex::default(),
+            goes_on: true,
+            is_lasting: false,
+            is_blocking: false,
+        }
+    }
+
+    /// An operation that only sends from a caller's arrays.
+    pub fn sending(send: railcast::Operation<railcast::Result<()>>) -> Self {
+        let control = Control::of(&send);
+        Self::new(send).controlled_by(control).lasting()
+    }
+
+    pub fn controlled_by(mut self, control: Option<Control>) -> Self {
+        self.control = control;
+        self
     }
 
     /// Says whether giving the operation up leaves it running, as most do.
-    pub fn going_on(self, goes_on: bool) -> Self {
-        Self { goes_on, ..self }
+    pub fn going_on(mut self, goes_on: bool) -> Self {
+        self.goes_on = goes_on;
+        self
     }
 
-    /// For an operation that only reads an array: its owner must be able to learn when that ends.
-    pub fn lasting(self) -> Self {
-        Self { is_lasting: true, ..self }
+    /// For an operation that only reads arrays: its caller can still learn how it ends.
+    pub fn lasting(mut self) -> Self {
+        self.is_lasting = true;
+        self
+    }
+
+    pub fn blocking(mut self, is_blocking: bool) -> Self {
+        self.is_blocking = is_blocking;
+        self
     }
 
     fn poll_once(&self, waker: &Waker) -> Option<Outcome> {
@@ -87,10 +132,12 @@ impl Operation {
             let why = "the operation was given up, or another thread has its result";
             return Some(Err(railcast::Error::Invalid(why.into())));
         };
-        let Poll::Ready(outcome) = running.as_mut().poll(&mut Context::from_waker(waker)) else {
+        let Poll::Ready((outcome, undo)) = running.as_mut().poll(&mut Context::from_waker(waker))
+        else {
             return None;
         };
         *future = None;
+        *self.undo.lock() = undo;
         Some(outcome)
     }
 
@@ -137,8 +184,30 @@ impl Operation {
     }
 
     fn give_up(&self, py: Python<'_>) {
-        if !self.is_lasting {
-            py.detach(|| *self.future.lock() = None);
+        py.detach(|| {
+            if let Some(control) = &self.control {
+                control.interrupt();
+            }
+            if !self.is_lasting {
+                *self.future.lock() = None;
+            }
+        });
+    }
+
+    /// For a waiter that was interrupted. Gives the operation up, even if it has just ended.
+    fn undo(&self, py: Python<'_>) {
+        self.give_up(py);
+        let undo = self.undo.lock().take();
+        if let Some(Err(error)) = undo.map(|undo| undo(py)) {
+            tracing::warn!("what an interrupted call had received is dropped: {error}");
+        }
+    }
+}
+
+impl Drop for Operation {
+    fn drop(&mut self) {
+        if let Some(control) = self.control.as_ref().filter(|_| self.is_blocking) {
+            control.interrupt();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Published versions and one-sided pages.
 
 use pyo3::prelude::*;
-use railcast::{Access, Error, Node, Pages, RegionHandle, Result};
+use railcast::{Access, Error, Node, Pages, RegionHandle, Result, TensorSet, foreign};
 
 use crate::{
     memory::Received,
@@ -10,6 +10,7 @@ use crate::{
     view::{Sink, View, with_sinks},
 };
 
+/// A version that this rank serves. Dropping it leaves a published one to the node.
 #[pyclass]
 pub struct Version(Option<railcast::Version>);
 
@@ -31,13 +32,35 @@ impl From<railcast::Version> for Version {
     }
 }
 
+impl Drop for Version {
+    fn drop(&mut self) {
+        if let Some(version) = self.0.take() {
+            version.detach();
+        }
+    }
+}
+
+/// A version's number and tensors, and the version itself.
+type Fetched = (u64, Vec<(String, Received)>, Version);
+
+pub fn fetch(node: &Node, name: &str, version: Option<u64>) -> Operation {
+    let (fetch, node) = (node.fetch(name, version), node.clone());
+    Operation::new(async move { fetched(&node, fetch.await?) }).going_on(false)
+}
+
+fn fetched(node: &Node, version: railcast::Version) -> Result<Fetched> {
+    let (number, tensors) = (version.number(), version.tensors().clone());
+    if version.publisher() != node.rank() {
+        return Ok((number, Received::all(tensors), version.into()));
+    }
+    // These are the publisher's own arrays, which it may change once it has withdrawn them.
+    let copy = |(name, tensor)| Ok((name, foreign::copy(node, &tensor)?));
+    let copies: TensorSet = tensors.into_iter().map(copy).collect::<Result<_>>()?;
+    Ok((number, Received::all(copies), Version(None)))
+}
+
 #[pymethods]
 impl Version {
-    /// Its number and tensors, until it is withdrawn.
-    fn contents(&self) -> Option<(u64, Vec<(String, Received)>)> {
-        self.0.as_ref().map(|version| (version.number(), Received::all(version.tensors().clone())))
-    }
-
     fn withdraw(&mut self) -> Option<Operation> {
         let withdrawal = self.0.take()?.withdraw();
         Some(Operation::new(async { withdrawal.await.map(drop) }).going_on(false))
@@ -70,30 +93,31 @@ impl Region {
 }
 
 impl Batch {
-    fn parse(&self, py: Python<'_>) -> Result<(RegionHandle, Pages)> {
+    fn parse(&self, py: Python<'_>, node: &Node) -> Result<(RegionHandle, Pages)> {
         let (Self(handle, triples, notification), mut pages) = (self, Pages::new());
         for &[local, remote, len] in triples {
             pages.add(local, remote, len);
         }
         if let Some((name, step, array)) = notification {
-            pages.notify(key(name, *step), &array.source(py)?);
+            // It is sent only at the end, by when the caller may have given up and changed it.
+            pages.notify(key(name, *step), &foreign::copy(node, &array.source(py)?)?);
         }
         Ok((RegionHandle::from_bytes(handle)?, pages))
     }
 }
 
 pub fn write_pages(py: Python<'_>, node: &Node, batch: &Batch, array: &View) -> Result<Operation> {
-    let (region, pages) = batch.parse(py)?;
-    Ok(Operation::new(node.write_pages(&region, &pages, &array.source(py)?)).lasting())
+    let (region, pages) = batch.parse(py, node)?;
+    Ok(Operation::sending(node.write_pages(&region, &pages, &array.source(py)?)))
 }
 
 pub fn read_pages(py: Python<'_>, node: &Node, batch: &Batch, into: View) -> Result<Operation> {
-    let (region, pages) = batch.parse(py)?;
+    let (region, pages) = batch.parse(py, node)?;
     let parts = batch.1.iter().map(|&[local, _, len]| local..local.saturating_add(len));
     let (sink, tensor) = into.sink(Some(&Vec::from_iter(parts)))?;
     let lent = with_sinks((node.read_pages(&region, &pages, tensor), sink));
     Ok(Operation::new(async {
         let (filled, sink) = lent.await;
-        sink.settle(filled?)
+        sink.settle(filled?).map(drop)
     }))
 }

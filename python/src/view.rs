@@ -1,10 +1,6 @@
 //! Callers' arrays as tensors: to send from, or on loan to be filled.
 
-use std::{
-    collections::{HashMap, HashSet},
-    ops::Range,
-    ptr, slice,
-};
+use std::{hash::Hash, ops::Range, ptr, slice};
 
 use pyo3::prelude::*;
 use railcast::{
@@ -12,7 +8,7 @@ use railcast::{
     foreign::{self, Loan},
 };
 
-use crate::memory::Allocation;
+use crate::{memory::Allocation, owner::Owner};
 
 /// An array as `_arrays.py` describes it, which vouches that its elements are there for as long as
 /// the owner lives, and writable if it is to be filled.
@@ -39,11 +35,11 @@ pub struct Sink {
     view: View,
 }
 
-/// An array's bytes, kept alive. Dropping an owner without the GIL only queues its release.
+/// An array's bytes, kept alive.
 struct Kept {
     start: usize,
     len: usize,
-    _owner: Py<PyAny>,
+    _owner: Owner,
 }
 
 impl AsRef<[u8]> for Kept {
@@ -101,8 +97,9 @@ impl View {
     }
 
     /// As [`Self::source`], but sure to follow the array even if its pages leave the pool.
-    fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
-        let (bytes, _owner) = (self.extent().0, self.0.clone_ref(py));
+    pub fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
+        let bytes = self.extent().0;
+        let _owner = Owner::new(self.0.clone_ref(py), bytes.len());
         let kept = Kept { start: bytes.expose_provenance(), len: bytes.len(), _owner };
         self.lay_out(Tensor::from_owner(kept, DType::U8, &[bytes.len()])?)
     }
@@ -113,6 +110,25 @@ impl View {
             Some(lent) => self.on_loan(lent),
             None => self.sink_by_copy(parts),
         }
+    }
+
+    /// As [`Self::sink`], but in memory that peers can read, so that this rank can pass it on.
+    pub fn relay_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
+        match self.lend_in_place(None) {
+            Some(lent) => self.on_loan(lent),
+            None => self.displaced_sink(node),
+        }
+    }
+
+    /// Pool memory to be filled in the array's place, and copied to it at the end.
+    pub fn displaced_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
+        let tensor = foreign::scratch(node, self.dtype(), &self.3)?;
+        Ok((Sink { loan: None, view: self }, tensor))
+    }
+
+    /// Equal for views of the same elements.
+    pub fn identity(&self) -> impl Hash + Eq + use<> {
+        (self.1, self.2, self.3.clone(), self.4.clone())
     }
 
     /// The array for peers to read, for as long as they like.
@@ -148,49 +164,26 @@ impl View {
 
 impl Sink {
     /// Takes the array back with the elements of `filled`, which the operation has returned.
-    pub fn settle(self, filled: Tensor) -> Result<()> {
+    pub fn settle(self, filled: Tensor) -> Result<View> {
         if self.loan.as_ref().is_some_and(|loan| loan.holds(&filled)) {
             drop(filled);
-            return Ok(());
+            return Ok(self.view);
         }
         drop(self.loan);
-        let (_sink, mut ours) = self.view.sink_by_copy(None)?;
-        ours.copy_from(&filled)
+        let (sink, mut ours) = self.view.sink_by_copy(None)?;
+        ours.copy_from(&filled)?;
+        drop(ours);
+        Ok(sink.into_view())
+    }
+
+    /// Takes the array back as it is.
+    pub fn into_view(self) -> View {
+        self.view
     }
 }
 
 pub fn sources(py: Python<'_>, views: Vec<(String, View)>) -> Result<TensorSet> {
     views.into_iter().map(|(name, view)| Ok((name, view.source(py)?))).collect()
-}
-
-/// Tensors for a broadcast to fill, and by name the arrays to settle with them.
-///
-/// Peers cannot read an ordinary array that is on loan, so a rank that `may_relay` receives into
-/// the pool. Of tied weights the last name fills the array, as in `load_state_dict`. The others
-/// need memory of their own, as the root's may differ.
-pub fn sinks(
-    node: &Node,
-    views: Vec<(String, View)>,
-    may_relay: bool,
-) -> Result<(TensorSet, HashMap<String, Sink>)> {
-    let (mut tensors, mut sinks, mut seen) = (TensorSet::new(), HashMap::new(), HashSet::new());
-    for (name, view) in views.into_iter().rev() {
-        let scratch = |view: &View| foreign::scratch(node, view.dtype(), &view.3);
-        if !seen.insert((view.1, view.2, view.3.clone(), view.4.clone())) {
-            tensors.insert(name, scratch(&view)?);
-            continue;
-        }
-        let (sink, tensor) = match view.lend_in_place(None) {
-            Some(lent) => view.on_loan(lent)?,
-            None if may_relay => {
-                scratch(&view).map(|tensor| (Sink { loan: None, view }, tensor))?
-            }
-            None => view.sink_by_copy(None)?,
-        };
-        tensors.insert(&name, tensor);
-        sinks.insert(name, sink);
-    }
-    Ok((tensors, sinks))
 }
 
 /// Awaits `operation`, and then has the `sinks` that it was lent. If it is dropped, the operation

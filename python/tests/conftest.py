@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,6 +33,22 @@ def found(world_size, **settings):
     }
     ours = {name: str(value) for name, value in {**settings, "rank": 0}.items()}
     return settings, lambda: railcast.Node(_native.join(ours, False, listener.detach()))
+
+
+@contextlib.contextmanager
+def interrupted_just_before(act):
+    """Expects Ctrl-C in the block, which another thread sends a moment before it calls `act`."""
+
+    def interrupt():
+        time.sleep(0.055)
+        signal.raise_signal(signal.SIGINT)
+        return act()
+
+    with ThreadPoolExecutor(1) as thread:
+        acting = thread.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            yield
+        acting.result()
 
 
 @pytest.fixture(autouse=True)

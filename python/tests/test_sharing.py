@@ -1,5 +1,8 @@
 """Broadcasts, groups, versions and pages."""
 
+import time
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -33,10 +36,50 @@ def test_a_state_dict_updates_every_model(job):
     assert models[0][2].weight is models[0][0].weight
 
 
-def test_of_weights_tied_only_at_the_receiver_the_last_wins(pair):
-    root, tied = model(tied=False), model(tied=True)
-    everywhere(pair, [root.state_dict(), tied.state_dict()])
-    assert torch.equal(tied[0].weight, root[2].weight)
+def test_weights_that_are_tied_only_at_the_receiver_must_be_equal(job):
+    nodes, root, tied = job(3), model(tied=False), model(tied=True)
+    states = [root.state_dict(), tied.state_dict(), None]
+    sending, refusing, receiving = (n.ibroadcast(s) for n, s in zip(nodes, states, strict=True))
+    with pytest.raises(railcast.MismatchError, match=r"0\.weight.*2\.weight"):
+        refusing.wait(PATIENCE)
+    with pytest.raises(railcast.IncompleteError, match=r"0\.weight.*2\.weight"):
+        sending.wait(PATIENCE)
+    assert torch.equal(receiving.wait(PATIENCE)["2.weight"], root[2].weight)
+
+    root[2].weight.data.copy_(root[0].weight)
+    everywhere(nodes, states)
+    torch.testing.assert_close(tied.state_dict(), root.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["plain", "pooled", "staged"])
+@pytest.mark.parametrize("rows", [4, 3000])
+def test_destinations_that_overlap_in_any_way_must_agree(pair, kind, rows):
+    def views(matrix):
+        return {"left": matrix[:, :300], "right": matrix[:, 300:], "end": matrix[-2:, 500:].T}
+
+    truth = np.arange(rows * 600.0).reshape(rows, 600)
+    make = pair[1].alloc if kind == "pooled" else np.zeros
+    ours = make(truth.shape, ">f8" if kind == "staged" else "f8")
+    sent = {name: view.copy() for name, view in views(truth).items()}
+    everywhere(pair, [sent, views(ours)])
+    assert (ours == truth).all()
+
+    sent["end"][-1, -1] += 1
+    sending = pair[0].ibroadcast(sent)
+    with pytest.raises(railcast.MismatchError, match=r"right.*end"):
+        pair[1].broadcast(views(ours), timeout=PATIENCE)
+    with pytest.raises(railcast.IncompleteError):
+        sending.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 2), (3, 2, 4), (4, 6)])
+def test_a_permuted_destination_is_a_mismatch(pair, shape):
+    sending, ours = pair[0].ibroadcast(np.ones((2, 3, 4))), np.zeros(shape)
+    with pytest.raises(railcast.MismatchError, match=r"\[2, 3, 4\]"):
+        pair[1].broadcast(ours, timeout=PATIENCE)
+    with pytest.raises(railcast.IncompleteError):
+        sending.wait(PATIENCE)
+    assert not ours.any()
 
 
 def test_a_lone_array_and_a_mixed_dict_come_as_they_were_sent(pair):
@@ -69,7 +112,7 @@ def test_a_refused_call_keeps_its_place_in_the_order(pair, refused):
     other = pair[1 - refused].ibroadcast({"w": np.zeros(2)})
     with pytest.raises(railcast.UnsupportedError, match="'extra': a dict"):
         pair[refused].broadcast({"w": np.zeros(2), "extra": {}})
-    with pytest.raises(railcast.Error, match=f"rank {refused}") as failure:
+    with pytest.raises(railcast.Error, match=f"rank {refused}.*extra.*a dict") as failure:
         other.wait(PATIENCE)
     assert not isinstance(failure.value, TimeoutError)
     assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
@@ -95,6 +138,16 @@ def test_a_call_that_fails_in_any_other_way_keeps_its_place_too(pair, refused):
     assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("root", [-1, 2, 1 << 40, "0"])
+def test_a_call_with_no_such_root_keeps_its_place(pair, root):
+    sending = pair[0].ibroadcast(np.zeros(2))
+    with pytest.raises(railcast.InvalidError, match="rank"):
+        pair[1].broadcast(None, root)
+    with pytest.raises(railcast.IncompleteError):
+        sending.wait(PATIENCE)
+    assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
+
+
 def test_a_group_broadcasts_without_the_others(job):
     _, first, second = job(3)
     group = first.group({2, 1})
@@ -116,6 +169,52 @@ def test_versions_are_served_until_withdrawn(pair):
     assert (latest.number, latest.arrays.tolist()) == (2, [2] * 9)
     with pytest.raises(railcast.GoneError):
         fetcher.fetch("policy", 1, PATIENCE)
+
+
+def test_of_versions_that_nobody_holds_the_latest_two_are_kept(pair):
+    publisher, fetcher = pair
+    held, arrays = publisher.publish("w", 0, np.zeros(PAGE)), []
+    for number in range(1, 9):
+        array = np.full(PAGE, number)
+        arrays.append(weakref.ref(array))
+        publisher.publish("w", number, array)
+    del array
+    assert [array() is not None for array in arrays] == [False] * 6 + [True] * 2
+    assert [fetcher.fetch("w", n, PATIENCE).arrays[0] for n in (0, 7, 8)] == [0, 7, 8]
+    with pytest.raises(railcast.GoneError):
+        fetcher.fetch("w", 6, PATIENCE)
+    held.withdraw(PATIENCE)
+
+
+def test_a_publisher_that_fetches_gets_arrays_of_its_own(pair):
+    weights = np.ones(PAGE)
+    with pair[0].publish("w", 1, weights):
+        fetched = pair[0].fetch("w", timeout=PATIENCE)
+    weights[:] = 2
+    assert (fetched.arrays == 1).all()
+    with pytest.raises(railcast.GoneError):
+        pair[1].fetch("w", 1, PATIENCE)
+
+
+def test_a_fetch_fails_when_nobody_is_left_to_publish(job):
+    nodes = job(3)
+    fetching = nodes[2].ifetch("never")
+    nodes[0].close(PATIENCE)
+    time.sleep(0.05)
+    assert not fetching.done()
+    nodes[1].close(PATIENCE)
+    with pytest.raises(railcast.PeerLostError):
+        fetching.wait(PATIENCE)
+
+
+def test_pages_that_would_put_different_bytes_in_one_place_are_refused(pair):
+    handle, ours = pair[0].expose(np.arange(100, dtype="u1"), writable=True).handle, np.zeros(100, "u1")
+    with pytest.raises(railcast.InvalidError, match="bytes 0 and 50 .* byte 9"):
+        pair[1].read_pages(handle, [(9, 50, 10), (0, 0, 10)], ours)
+    with pytest.raises(railcast.InvalidError, match="both be put"):
+        pair[1].write_pages(handle, [(0, 5, 10), (20, 5, 10)], ours)
+    pair[1].read_pages(handle, [(0, 10, 9), (4, 14, 9), (0, 10, 9), (13, 10, 1)], ours, PATIENCE)
+    assert ours[:15].tolist() == [*range(10, 23), 10, 0]
 
 
 @pytest.mark.parametrize("pooled", [False, True])

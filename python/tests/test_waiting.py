@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
-from conftest import PATIENCE
+import torch
+from conftest import PATIENCE, interrupted_just_before
 
 import railcast
 
@@ -114,6 +116,71 @@ def test_an_interrupt_at_any_moment_gives_the_receive_up(pair):
         signal.signal(signal.SIGALRM, previous)
     pair[0].send(1, "x", np.ones(1))
     assert (pair[1].recv(0, "x", timeout=PATIENCE), out, len(interrupts)) == (1, 0, 20)
+
+
+@pytest.mark.parametrize("size", [3, 50000])
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("into", [False, True])
+def test_a_tensor_that_comes_with_an_interrupt_goes_to_the_next_receive(pair, size, named, into):
+    options = {"request_id": pair[1].request_id()} if named else {}
+    out = np.zeros(size, np.float32) if into else None
+    for receive in [
+        lambda: pair[1].recv(0, "x", out, PATIENCE, **options),
+        lambda: pair[1].irecv(0, "x", out, **options).wait(PATIENCE),
+    ]:
+        options.update({"request_id": pair[1].request_id()} if named else {})
+        with interrupted_just_before(lambda: pair[0].isend(1, "x", torch.ones(size))):
+            receive()
+        if into:
+            out[:] = 7
+        sending = pair[0].isend(1, "x", torch.zeros(size))
+        first = pair[1].recv(0, "x", timeout=PATIENCE, **options)
+        assert isinstance(first, torch.Tensor) and (first == 1).all()
+        assert not pair[1].recv(0, "x", timeout=PATIENCE).any()
+        sending.wait(PATIENCE)
+
+
+def test_interrupts_at_any_moment_lose_nothing_of_a_stream(pair):
+    count, got, interrupts = 3000, [], 0
+    for n in range(count):
+        pair[0].send(1, "x", np.array(n))
+
+    def interrupt(_, frame):
+        # The test's own lines could lose a result, as any Python code can.
+        if frame.f_globals["__name__"].startswith("railcast"):
+            raise KeyboardInterrupt
+
+    gc.collect()
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        while len(got) < count:
+            signal.setitimer(signal.ITIMER_REAL, random.Random(interrupts + len(got)).uniform(1e-6, 4e-5))
+            try:
+                if len(got) % 2:
+                    array = pair[1].recv(0, "x", timeout=PATIENCE)
+                else:
+                    array = pair[1].recv(0, "x", np.array(-1), PATIENCE)
+            except KeyboardInterrupt:
+                interrupts += 1
+                continue
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            got.append(int(array))
+            assert got[-1] == len(got) - 1
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert interrupts > 0
+
+
+@pytest.mark.parametrize("size", [3, 50000])
+def test_a_receive_that_is_given_up_leaves_the_kind_of_array_alone(pair, size):
+    for sent, out in (torch.ones(size), np.zeros(size, "f4")), (np.ones(size), torch.zeros(size).double()):
+        receiving = pair[1].irecv(0, "x", out)
+        pair[0].send(1, "x", sent, PATIENCE)
+        pair[0].send(1, "after", b"")
+        pair[1].recv(0, "after", timeout=PATIENCE)
+        receiving.cancel()
+        assert type(pair[1].recv(0, "x", timeout=PATIENCE)) is type(sent)
 
 
 def test_waiting_releases_the_gil(pair):

@@ -1,0 +1,200 @@
+//! Broadcasts.
+
+use std::collections::{HashMap, HashSet};
+
+use pyo3::prelude::*;
+use railcast::{
+    Error, Node, Rank, Result, TensorSet,
+    foreign::{self, BroadcastReceipt, Control, Matching, Overlaps},
+};
+
+use crate::{
+    error::OrRaise,
+    memory::Received,
+    operation::{Operation, Undo},
+    view::{Sink, View, sources, with_sinks},
+};
+
+#[pyclass(frozen)]
+pub struct Group {
+    node: Node,
+    group: railcast::Group,
+    /// Whether it has a third rank, and one beyond this host's shared memory.
+    may_relay: bool,
+}
+
+/// A call as `_group.py` has checked it.
+#[derive(FromPyObject)]
+pub struct Call {
+    root: Rank,
+    step: Option<u64>,
+    resume: bool,
+    is_blocking: bool,
+}
+
+/// An array to be filled: its name, where to receive it, and where it lies if that is elsewhere.
+#[derive(FromPyObject)]
+pub struct Destination(String, View, Option<View>);
+
+/// A receiver's arrays, by name.
+#[derive(Default)]
+struct Sinks {
+    sinks: HashMap<String, Sink>,
+    /// Those that are the same elements as another, and so need no filling of their own.
+    tied: HashSet<String>,
+}
+
+impl Call {
+    fn matching(&self) -> Matching {
+        match self.step {
+            Some(step) => Matching::Step(step),
+            None if self.resume => Matching::Resume,
+            None => Matching::Next,
+        }
+    }
+}
+
+impl Group {
+    pub fn new(node: &Node, group: railcast::Group) -> Self {
+        let neighbours = &node.report().neighbours;
+        let is_near = |rank: &Rank| *rank == node.rank() || neighbours.contains(rank);
+        let may_relay = group.ranks().len() > 2 && !group.ranks().iter().all(is_near);
+        Self { node: node.clone(), group, may_relay }
+    }
+
+    /// Starts the broadcast. `conclude` makes its result, and a way to get its tensors again.
+    fn start<T, F, S>(
+        &self,
+        call: &Call,
+        (tensors, overlaps): (Option<TensorSet>, Overlaps),
+        sinks: S,
+        conclude: impl FnOnce(TensorSet, S) -> Result<(T, F)> + Send + 'static,
+    ) -> Operation
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+        F: FnOnce(Python<'_>) -> Result<TensorSet> + Send + 'static,
+        S: Send + 'static,
+    {
+        let broadcast =
+            foreign::broadcast(&self.group, call.matching(), call.root, tensors, overlaps);
+        let (control, receipt) = (Control::of(&broadcast), BroadcastReceipt::of(&broadcast));
+        let lent = with_sinks((broadcast, sinks));
+        let operation = Operation::undoable(async {
+            let (result, sinks) = lent.await;
+            let (value, again) =
+                match result.map_err(Error::from).and_then(|set| conclude(set, sinks)) {
+                    Ok((value, again)) => (Ok(value), Ok(again)),
+                    Err(error) => (Err(error.clone()), Err(error)),
+                };
+            let undo = receipt.map(|receipt| -> Undo {
+                Box::new(|py| {
+                    let result = again.and_then(|again| again(py));
+                    py.detach(|| receipt.put_back(result))
+                })
+            });
+            (value, undo)
+        });
+        operation.controlled_by(control).blocking(call.is_blocking)
+    }
+
+    /// Tensors for a broadcast to fill, and the arrays to settle with them.
+    ///
+    /// Of arrays that share memory, all but one get memory of their own, to be compared.
+    fn lend(
+        &self,
+        py: Python<'_>,
+        arrays: Vec<Destination>,
+    ) -> Result<(TensorSet, Overlaps, Sinks)> {
+        let mut places = TensorSet::new();
+        for Destination(name, view, place) in &arrays {
+            places.insert(name, place.as_ref().unwrap_or(view).source_by_address(py)?);
+        }
+        let overlaps = Overlaps::find(&places);
+        let displaced = HashSet::<&str>::from_iter(overlaps.displaced());
+        let (mut tensors, mut sinks, mut seen) =
+            (TensorSet::new(), Sinks::default(), HashSet::new());
+        for Destination(name, view, _) in arrays {
+            let is_repeat = !displaced.is_empty() && !seen.insert(view.identity());
+            let (sink, tensor) = if displaced.contains(&*name) {
+                view.displaced_sink(&self.node)?
+            } else if self.may_relay {
+                view.relay_sink(&self.node)?
+            } else {
+                view.sink(None)?
+            };
+            if is_repeat {
+                sinks.tied.insert(name.clone());
+            }
+            tensors.insert(&name, tensor);
+            sinks.sinks.insert(name, sink);
+        }
+        drop(displaced);
+        Ok((tensors, overlaps, sinks))
+    }
+
+    fn refuse_for(&self, call: &Call, error: &Error) {
+        // That fails only in a forked child, which has no turn to take.
+        _ = foreign::refuse_broadcast(&self.group, call.matching(), call.root, &error.to_string());
+    }
+}
+
+impl Sinks {
+    /// Takes the arrays back, with the elements of the tensors that the broadcast has returned.
+    fn settle(mut self, filled: TensorSet) -> Result<Vec<(String, View)>> {
+        let mut arrays = Vec::new();
+        for (name, tensor) in filled {
+            let sink = self.sinks.remove(&name).expect("a broadcast returns what it was given");
+            let array =
+                if self.tied.contains(&name) { sink.into_view() } else { sink.settle(tensor)? };
+            arrays.push((name, array));
+        }
+        Ok(arrays)
+    }
+}
+
+#[pymethods]
+impl Group {
+    #[getter]
+    fn ranks(&self) -> Vec<Rank> {
+        self.group.ranks().to_vec()
+    }
+
+    /// As the root.
+    fn send(&self, py: Python<'_>, call: Call, arrays: Vec<(String, View)>) -> PyResult<Operation> {
+        let tensors = sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
+        let tensors = (Some(tensors.or_raise()?), Overlaps::default());
+        let conclude = |_, ()| Ok(((), |_: Python<'_>| Ok(TensorSet::new())));
+        Ok(self.start(&call, tensors, (), conclude).lasting())
+    }
+
+    /// As a receiver of new arrays.
+    fn recv(&self, call: Call) -> Operation {
+        let conclude =
+            |set: TensorSet, ()| Ok((Received::all(set.clone()), |_: Python<'_>| Ok(set)));
+        self.start(&call, (None, Overlaps::default()), (), conclude)
+    }
+
+    fn recv_into(
+        &self,
+        py: Python<'_>,
+        call: Call,
+        arrays: Vec<Destination>,
+    ) -> PyResult<Operation> {
+        let lent = self.lend(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
+        let (tensors, overlaps, sinks) = lent.or_raise()?;
+        let conclude = |set, sinks: Sinks| {
+            let arrays = sinks.settle(set)?;
+            Ok(((), |py: Python<'_>| sources(py, arrays)))
+        };
+        Ok(self.start(&call, (Some(tensors), overlaps), sinks, conclude))
+    }
+
+    /// Takes this rank's turn with nothing, so that peers are told and later broadcasts match.
+    fn refuse(&self, call: Call, reason: String) {
+        self.refuse_for(&call, &Error::Invalid(reason));
+    }
+
+    fn skip(&self) -> PyResult<bool> {
+        self.group.skip_broadcast().or_raise()
+    }
+}

@@ -1,0 +1,60 @@
+//! Receives, which can be undone until their caller has the result.
+
+use pyo3::prelude::*;
+use railcast::{Key, Node, Rank, RequestId, Result, Tensor, foreign};
+
+use crate::{
+    memory::Received,
+    operation::{Operation, Undo},
+    view::View,
+};
+
+pub struct Receive {
+    pub node: Node,
+    pub peer: Rank,
+    pub key: Key,
+    pub id: Option<RequestId>,
+}
+
+impl Receive {
+    pub fn start(self) -> Operation {
+        let receive = match self.id {
+            Some(id) => self.node.recv_as(id, self.peer, &self.key),
+            None => self.node.recv(self.peer, &self.key),
+        };
+        Operation::undoable(async {
+            match receive.await {
+                Ok(tensor) => (Ok(Received(tensor.clone())), Some(self.undo(|_| Ok(tensor)))),
+                Err(error) => (Err(error), None),
+            }
+        })
+    }
+
+    pub fn start_into(self, array: View) -> Result<Operation> {
+        let (sink, tensor) = array.sink(None)?;
+        let receive = match self.id {
+            Some(id) => self.node.recv_into_as(id, self.peer, &self.key, tensor),
+            None => self.node.recv_into(self.peer, &self.key, tensor),
+        };
+        // If these are dropped the operation goes first: memory that this frees need not be copied.
+        let lent = (receive, sink);
+        Ok(Operation::undoable(async {
+            let mut lent = lent;
+            let filled = (&mut lent.0).await.map_err(Into::into);
+            let tag = foreign::sent_tag(&lent.0);
+            match filled.and_then(|filled| lent.1.settle(filled)) {
+                Ok(array) => {
+                    (Ok(()), Some(self.undo(move |py| Ok(array.source(py)?.with_tag(tag)))))
+                }
+                Err(error) => (Err(error), None),
+            }
+        }))
+    }
+
+    fn undo(self, received: impl FnOnce(Python<'_>) -> Result<Tensor> + Send + 'static) -> Undo {
+        Box::new(move |py| {
+            let tensor = received(py)?;
+            py.detach(|| foreign::put_back(&self.node, self.peer, &self.key, self.id, &tensor))
+        })
+    }
+}
