@@ -6,14 +6,17 @@ use std::{
     time::Duration,
 };
 
+use rustix::{io::Errno, net::RecvFlags};
 use tokio::{
     net::{TcpSocket, TcpStream, lookup_host},
     time::timeout,
 };
 
 use super::{
+    blocking,
     channel::{self, HANDSHAKE, Pass, Rejection, Side},
     signpost::{self, Directions},
+    user::{self, Outsider},
 };
 use crate::{
     Error, Result,
@@ -88,6 +91,33 @@ pub(super) fn pass(venue: &Venue, settings: &Settings, posted: Option<Directions
     Pass { token, job: venue.job() }
 }
 
+/// With no token the handshake proves nothing, so each end asks the system who the other is.
+pub(super) fn is_for_one_user(pass: &Pass, settings: &Settings) -> bool {
+    pass.token.is_none() && !settings.no_auth
+}
+
+/// Another user may have taken the port first. Beyond loopback there is nobody to ask, and only a
+/// hub that lets anyone join listens there without a token.
+async fn check_hub_user(stream: &TcpStream) -> Result<(), Rejection> {
+    let (ours, hub) = (stream.local_addr()?, stream.peer_addr()?);
+    if !hub.ip().to_canonical().is_loopback() {
+        return Ok(());
+    }
+    match blocking(move || user::check_tcp(ours, hub)).await {
+        Err(Outsider::Unknown) if has_ended(stream) => {
+            Err(io::Error::from(io::ErrorKind::ConnectionReset).into())
+        }
+        checked => checked.map_err(Rejection::User),
+    }
+}
+
+fn has_ended(stream: &TcpStream) -> bool {
+    match rustix::net::recv(stream, &mut [0], RecvFlags::PEEK) {
+        Ok((len, _)) => len == 0,
+        Err(errno) => errno != Errno::AGAIN,
+    }
+}
+
 /// A connection to the job's hub on which both ends have proven themselves, and with what.
 pub(super) async fn reach(
     venue: &Venue,
@@ -103,6 +133,9 @@ pub(super) async fn reach(
             let mut stream = connect(venue.host(), port).await?;
             let proven = channel::authenticate(&mut stream, Side::Rank, &pass, port);
             timeout(HANDSHAKE, proven).await.map_err(io::Error::from)??;
+            if is_for_one_user(&pass, settings) {
+                check_hub_user(&stream).await?;
+            }
             Ok(stream)
         };
         let failure = match attempt.await {

@@ -10,6 +10,7 @@ use std::{io, time::Duration};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::user::Outsider;
 use crate::{
     Provider, Rank,
     config::{Settings, Token},
@@ -107,6 +108,11 @@ pub(super) enum Rejection {
     OtherJob,
     #[error("it does not have the same RAILCAST_TOKEN")]
     Token,
+    #[error(
+        "{0}, and with no token a job on loopback is for one user; give both ends the same \
+         RAILCAST_TOKEN, or both RAILCAST_NO_AUTH=1 to let anyone join"
+    )]
+    User(Outsider),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

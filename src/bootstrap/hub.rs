@@ -2,11 +2,13 @@
 //!
 //! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice.
 
-use std::{collections::VecDeque, io, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{
+    collections::VecDeque, io, net::SocketAddr, sync::Arc, thread::JoinHandle, time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, copy, sink},
     net::{TcpListener, TcpStream},
     sync::{mpsc, oneshot},
     task::{AbortHandle, JoinSet},
@@ -15,9 +17,10 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
+    channel::{self, Answer, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
     meeting::Meeting,
     signpost::Signpost,
+    user,
 };
 use crate::config::{Settings, Venue};
 
@@ -37,6 +40,13 @@ pub(super) struct Hub {
     signpost: Option<AbortHandle>,
 }
 
+/// What all connections share.
+struct Shared {
+    pass: Pass,
+    is_for_one_user: bool,
+    meeting: Mutex<Meeting>,
+}
+
 impl Hub {
     pub fn start(
         listener: std::net::TcpListener,
@@ -48,7 +58,11 @@ impl Hub {
             _ => None,
         };
         let pass = address::pass(venue, settings, signpost.as_ref().map(|post| post.directions));
-        let meeting = Arc::new(Mutex::new(Meeting::new(Terms::of(settings))));
+        let shared = Arc::new(Shared {
+            is_for_one_user: address::is_for_one_user(&pass, settings),
+            pass,
+            meeting: Mutex::new(Meeting::new(Terms::of(settings))),
+        });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let _context = runtime.enter();
@@ -60,8 +74,8 @@ impl Hub {
         let thread = std::thread::Builder::new().name("railcast-hub".into()).spawn(move || {
             runtime.block_on(async {
                 tokio::select! {
-                    () = accept(&listener, room, pass, &meeting) => {}
-                    () = async { _ = stopped.await; linger(&meeting).await } => {}
+                    () = accept(&listener, room, &shared) => {}
+                    () = async { _ = stopped.await; linger(&shared.meeting).await } => {}
                 }
             });
             // Closing would not free the port while a forked child has a copy.
@@ -83,7 +97,7 @@ impl Drop for Hub {
     }
 }
 
-async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<Mutex<Meeting>>) {
+async fn accept(listener: &TcpListener, room: usize, shared: &Arc<Shared>) {
     let mut connections = JoinSet::new();
     // Dropping one of these ends its connection, unless that has been proven since.
     let mut unproven = VecDeque::<oneshot::Sender<()>>::new();
@@ -98,28 +112,43 @@ async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<M
             unproven.retain(|place| !place.is_closed());
             unproven.drain(..(unproven.len() + 1).saturating_sub(room));
         }
-        let ((place, pushed_out), pass, meeting) =
-            (oneshot::channel(), pass.clone(), meeting.clone());
+        let (place, pushed_out) = oneshot::channel();
+        let shared = shared.clone();
         unproven.push_back(place);
         connections.spawn(async move {
             _ = tune(&stream);
-            let port = stream.local_addr().map_or(0, |address| address.port());
-            let proven =
-                timeout(HANDSHAKE, channel::authenticate(&mut stream, Side::Hub, &pass, port));
+            let proven = timeout(HANDSHAKE, authenticate(&mut stream, from, &shared));
             let proven = tokio::select! {
                 biased;
                 proven = proven => proven.unwrap_or_else(|late| Err(io::Error::from(late).into())),
                 _ = pushed_out => Err(io::Error::other("too many connections are idle").into()),
             };
             match proven {
-                Ok(()) => serve(stream, &meeting).await,
-                Err(why @ (Rejection::Version(_) | Rejection::Token)) => {
+                Ok(()) => serve(stream, &shared.meeting).await,
+                Err(why @ (Rejection::Version(_) | Rejection::Token | Rejection::User(_))) => {
                     tracing::warn!("turned away {from}: {why}");
                 }
                 Err(why) => tracing::debug!("dropped {from}: {why}"),
             }
         });
     }
+}
+
+async fn authenticate(
+    stream: &mut TcpStream,
+    from: SocketAddr,
+    shared: &Shared,
+) -> Result<(), Rejection> {
+    let ours = stream.local_addr()?;
+    // This comes first, as a caller that refuses us hangs up, and then has no user.
+    let user = if shared.is_for_one_user { user::check_tcp(ours, from) } else { Ok(()) };
+    channel::authenticate(stream, Side::Hub, &shared.pass, ours.port()).await?;
+    let Err(why) = user.map_err(Rejection::User) else { return Ok(()) };
+    let refusal = Answer::Failed(format!("rank 0 has turned this process away: {why}"));
+    _ = channel::write(stream, &channel::encode(&refusal)).await;
+    // Closing before the caller does could reset its answer.
+    _ = timeout(LINGER, copy(stream, &mut sink())).await;
+    Err(why)
 }
 
 /// Waits until every rank has been given the hub's last word.

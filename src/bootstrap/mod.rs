@@ -23,6 +23,7 @@ mod meeting;
 mod membership;
 mod rounds;
 mod signpost;
+mod user;
 
 use crate::{Error, Node, Result, config::Settings, node::Origin, protocol::Members};
 #[cfg(test)]

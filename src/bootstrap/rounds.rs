@@ -209,7 +209,7 @@ impl Rounds {
     /// Whether ranks on other hosts may come later.
     pub fn is_open_to_other_hosts(&self, settings: &Settings) -> bool {
         let hub = self.stream.as_ref().and_then(|stream| stream.peer_addr().ok());
-        settings.is_elastic && hub.is_some_and(|hub| !hub.ip().is_loopback())
+        settings.is_elastic && hub.is_some_and(|hub| !hub.ip().to_canonical().is_loopback())
     }
 
     /// If `result` is an error, ends the join for every rank with it.

@@ -12,7 +12,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{channel, hub::PAUSE};
+use super::{channel, hub::PAUSE, user};
 use crate::config::Token;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -65,9 +65,9 @@ fn name(job: u64) -> String {
 }
 
 fn check_user(stream: &UnixStream) -> io::Result<()> {
-    if stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw() {
-        return Ok(());
-    }
-    let why = "another user's process answers for this job; set RAILCAST_ADDR and RAILCAST_TOKEN";
-    Err(io::Error::new(io::ErrorKind::PermissionDenied, why))
+    user::check(stream.peer_cred()?.uid()).map_err(|who| {
+        let cure = "set RAILCAST_ADDR and RAILCAST_TOKEN";
+        let why = format!("a process answers for this job, but {who}; {cure}");
+        io::Error::new(io::ErrorKind::PermissionDenied, why)
+    })
 }

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
+pub mod handshake;
 pub mod tree;
 
 use std::{
@@ -84,6 +85,15 @@ impl Process {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
         Self { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits until standard error has `words`.
+    pub fn wait_until_it_says(&self, words: &str) {
+        wait_until(&format!("the command says {words:?}"), || text(&self.stderr).contains(words));
     }
 
     pub fn signal(&self, signal: Signal) {
