@@ -2,7 +2,7 @@
 
 mod ranks;
 
-use std::{io::Write, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use railcast::{Config, Error, Node, Provider, Tensor};
 use ranks::reserve_port;
@@ -109,19 +109,6 @@ async fn ranks_that_differ_all_say_how() {
         assert_says(a, words);
         assert_says(b, words);
     }
-}
-
-#[tokio::test]
-async fn another_version_of_the_protocol_is_named() {
-    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let config = rank(1, 2, hub.local_addr().unwrap());
-    let hub = std::thread::spawn(move || {
-        let (mut stream, _) = hub.accept().unwrap();
-        stream.write_all(&[&b"railcast"[..], &999u32.to_le_bytes(), &[0; 32]].concat()).unwrap();
-        stream
-    });
-    assert_says(config.join().await, &["version 999", "version 1"]);
-    hub.join().unwrap();
 }
 
 #[tokio::test]

@@ -122,6 +122,7 @@ fn has_ended(stream: &TcpStream) -> bool {
 pub(super) async fn reach(
     venue: &Venue,
     settings: &Settings,
+    version: u32,
 ) -> Result<(TcpStream, Pass), Rejection> {
     let posted = match *venue {
         Venue::Here { job } => Some(signpost::ask(job).await?),
@@ -131,7 +132,8 @@ pub(super) async fn reach(
     for port in posted.map_or(venue.ports(), |posted| posted.port..=posted.port) {
         let attempt = async {
             let mut stream = connect(venue.host(), port).await?;
-            let proven = channel::authenticate(&mut stream, Side::Rank, &pass, port);
+            let proven =
+                channel::authenticate(&mut stream, Side::Rank, &pass, port, version..=version);
             timeout(HANDSHAKE, proven).await.map_err(io::Error::from)??;
             if is_for_one_user(&pass, settings) {
                 check_hub_user(&stream).await?;

@@ -4,8 +4,12 @@
 //! with a keyed hash of both nonces and the hub's job.
 //! The caller proves first, so that a stranger who connects
 //! learns nothing to test guesses against.
+//!
+//! A founder of another version must end the join at once, and a stranger who claims one must not.
+//! So the newer end goes through the handshake in the older one's version, only to refuse it. That
+//! needs the handshake, `Call::Hello`, `Call::Fail` and `Answer::Failed` to stay as they are.
 
-use std::{io, time::Duration};
+use std::{io, ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -24,6 +28,7 @@ pub(super) const MAX_ANSWER: u64 = 1 << 30;
 pub(super) const MAX_CALL: u64 = 1 << 20;
 /// How long the other end has to prove itself.
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(10);
+const SAME_RELEASE: &str = "run the same release of railcast everywhere";
 
 /// What the two ends of a connection must have in common.
 #[derive(Clone)]
@@ -102,7 +107,9 @@ pub(super) enum Rejection {
     Io(#[from] io::Error),
     #[error("it does not speak railcast's protocol")]
     Stranger,
-    #[error("it speaks version {0} of the protocol, and this process version {VERSION}")]
+    #[error(
+        "it speaks version {0} of the protocol, and this process version {VERSION}; {SAME_RELEASE}"
+    )]
     Version(u32),
     #[error("it belongs to another job")]
     OtherJob,
@@ -113,6 +120,13 @@ pub(super) enum Rejection {
          RAILCAST_TOKEN, or both RAILCAST_NO_AUTH=1 to let anyone join"
     )]
     User(Outsider),
+}
+
+/// Why `who` cannot join a hub of another version.
+pub(super) fn version_difference(who: &str, theirs: u32, hub: u32) -> String {
+    format!(
+        "{who} speaks version {theirs} of the protocol, but rank 0 version {hub}; {SAME_RELEASE}"
+    )
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,22 +149,32 @@ pub(super) fn derive_key(token: Option<&Token>, purpose: &str, salt: &[u8]) -> b
 
 /// `port` is the hub's, as this end sees it. A launcher's job has several, so it is told from the
 /// same job at another: or whoever held the first could pass a rank's proof on to the second.
+///
+/// Returns the one of `versions` that the other end speaks. Only the hub may allow several.
 pub(super) async fn authenticate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     side: Side,
     Pass { token, job }: &Pass,
     port: u16,
-) -> Result<(), Rejection> {
+    versions: RangeInclusive<u32>,
+) -> Result<u32, Rejection> {
     let our_job = job.map_or(0, |job| job ^ u64::from(port)).to_le_bytes();
     let (ours, token) = (random::<32>()?, token.as_ref());
-    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &our_job, &ours].concat()).await?;
+    let greeting = |version: u32| [&MAGIC[..], &version.to_le_bytes(), &our_job, &ours].concat();
+    let (oldest, newest) = (*versions.start(), *versions.end());
+    if oldest == newest {
+        stream.write_all(&greeting(newest)).await?;
+    }
     if read_array(stream).await? != MAGIC {
         return Err(Rejection::Stranger);
     }
     let (version, their_job) = (stream.read_u32_le().await?, read_array(stream).await?);
+    if oldest != newest {
+        stream.write_all(&greeting(version.clamp(oldest, newest))).await?;
+    }
     if side == Side::Rank && job.is_some() && their_job != our_job {
         return Err(Rejection::OtherJob);
-    } else if version != VERSION {
+    } else if !versions.contains(&version) {
         return Err(Rejection::Version(version));
     }
     let transcript = match (read_array::<32>(stream).await?, &side) {
@@ -169,7 +193,7 @@ pub(super) async fn authenticate(
         stream.write_all(if is_proven { hub_proof.as_bytes() } else { &[0; 32] }).await?;
         is_proven
     };
-    is_proven.then_some(()).ok_or(Rejection::Token)
+    is_proven.then_some(version).ok_or(Rejection::Token)
 }
 
 async fn read_array<const LEN: usize>(
@@ -209,11 +233,15 @@ mod tests {
     use super::*;
 
     /// What a rank that dialled `port` makes of a hub that listens at 7000.
-    async fn dial(port: u16) -> Result<(), Rejection> {
+    async fn dial(port: u16) -> Result<u32, Rejection> {
         let pass = Pass { token: Some(Token("secret".into())), job: Some(42) };
         let (mut near, mut far) = tokio::io::duplex(256);
-        let rank = async { (authenticate(&mut near, Side::Rank, &pass, port).await, drop(near)).0 };
-        tokio::join!(rank, authenticate(&mut far, Side::Hub, &pass, 7000)).0
+        let rank = async {
+            let proven = authenticate(&mut near, Side::Rank, &pass, port, 1..=1).await;
+            drop(near);
+            proven
+        };
+        tokio::join!(rank, authenticate(&mut far, Side::Hub, &pass, 7000, 1..=1)).0
     }
 
     #[tokio::test]

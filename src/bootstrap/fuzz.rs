@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Provider, Rank,
     config::Token,
-    protocol::{Member, Roster},
+    protocol::{Member, Roster, VERSION},
 };
 
 const RANKS: u32 = 3;
@@ -25,7 +25,10 @@ pub fn join(input: &[u8]) {
     let pass = Pass { token: Some(Token("unguessed".into())), job: None };
     for side in [Side::Hub, Side::Rank] {
         let mut stream = tokio::io::join(input, tokio::io::sink());
-        assert!(at_once(channel::authenticate(&mut stream, side, &pass, 0)).is_err());
+        let oldest = if side == Side::Hub { 0 } else { VERSION };
+        assert!(
+            at_once(channel::authenticate(&mut stream, side, &pass, 0, oldest..=VERSION)).is_err()
+        );
     }
     _ = at_once(channel::read::<Call>(&mut { input }, MAX_CALL));
     _ = at_once(channel::read::<Answer>(&mut { input }, MAX_ANSWER));

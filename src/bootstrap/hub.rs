@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, copy, sink},
+    io::{copy, sink},
     net::{TcpListener, TcpStream},
     sync::{mpsc, oneshot},
     task::{AbortHandle, JoinSet},
@@ -22,7 +22,10 @@ use super::{
     signpost::Signpost,
     user,
 };
-use crate::config::{Settings, Venue};
+use crate::{
+    config::{Settings, Venue},
+    protocol::VERSION,
+};
 
 /// Connections that have yet to prove themselves, beyond one for each founder. Past that the
 /// oldest is dropped, so that idle ones cannot use up the process's descriptors. A rank tries again.
@@ -124,7 +127,7 @@ async fn accept(listener: &TcpListener, room: usize, shared: &Arc<Shared>) {
                 _ = pushed_out => Err(io::Error::other("too many connections are idle").into()),
             };
             match proven {
-                Ok(()) => serve(stream, &shared.meeting).await,
+                Ok(version) => serve(stream, version, &shared).await,
                 Err(why @ (Rejection::Version(_) | Rejection::Token | Rejection::User(_))) => {
                     tracing::warn!("turned away {from}: {why}");
                 }
@@ -138,12 +141,16 @@ async fn authenticate(
     stream: &mut TcpStream,
     from: SocketAddr,
     shared: &Shared,
-) -> Result<(), Rejection> {
+) -> Result<u32, Rejection> {
     let ours = stream.local_addr()?;
     // This comes first, as a caller that refuses us hangs up, and then has no user.
     let user = if shared.is_for_one_user { user::check_tcp(ours, from) } else { Ok(()) };
-    channel::authenticate(stream, Side::Hub, &shared.pass, ours.port()).await?;
-    let Err(why) = user.map_err(Rejection::User) else { return Ok(()) };
+    // A job that is running waits for nobody, so an older caller has nothing to prove.
+    let oldest = if shared.meeting.lock().is_running() { VERSION } else { 0 };
+    let version =
+        channel::authenticate(stream, Side::Hub, &shared.pass, ours.port(), oldest..=VERSION)
+            .await?;
+    let Err(why) = user.map_err(Rejection::User) else { return Ok(version) };
     let refusal = Answer::Failed(format!("rank 0 has turned this process away: {why}"));
     _ = channel::write(stream, &channel::encode(&refusal)).await;
     // Closing before the caller does could reset its answer.
@@ -162,12 +169,21 @@ async fn linger(meeting: &Mutex<Meeting>) {
 }
 
 /// Serves a connection that has been proven, until it ends.
-pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite, meeting: &Mutex<Meeting>) {
-    let (mut reader, mut writer) = tokio::io::split(stream);
+async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
+    let meeting = &shared.meeting;
+    let (mut reader, mut writer) = stream.into_split();
     let hello = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await;
     let Ok(Ok(Call::Hello { rank, terms })) = hello else { return };
     let (outbox, mut answers) = mpsc::unbounded_channel();
-    let admitted = meeting.lock().admit(rank, terms, &outbox);
+    let admitted = if version == VERSION {
+        meeting.lock().admit(rank, terms, &outbox)
+    } else {
+        tracing::warn!("turned away a caller: {}", Rejection::Version(version));
+        let who = rank.map_or("this process".into(), |rank| format!("rank {rank}"));
+        let why = channel::version_difference(&who, version, VERSION);
+        meeting.lock().refuse(rank, why, &outbox);
+        None
+    };
     // Even a rank that was turned away is read to the end: closing early could reset its answer.
     let listen = async {
         while let Ok(call) = channel::read(&mut reader, MAX_CALL).await {

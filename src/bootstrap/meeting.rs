@@ -79,6 +79,21 @@ impl Meeting {
         rank
     }
 
+    /// Turns away a caller that can never join. If the job is waiting for it, that fails too.
+    pub fn refuse(&mut self, claimed: Option<Rank>, why: String, outbox: &Outbox) {
+        let failure = Answer::Failed(why);
+        _ = outbox.send(self.encode(&failure));
+        let Some(rank) = claimed.filter(|&rank| rank < self.terms.world_size) else { return };
+        self.seen.insert(rank);
+        if matches!(self.phase, Phase::Gathering) && !self.present.contains_key(&rank) {
+            self.fail(failure);
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
+    }
+
     /// Ranks are not used again until they must be, so that few are ever seen to be replaced.
     fn assign(&mut self) -> Option<Rank> {
         let (next, end) = (self.last_assigned + 1, limits::RANKS as Rank);

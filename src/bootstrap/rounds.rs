@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, MAX_ANSWER, Rejection, Terms},
+    channel::{self, Answer, Call, HANDSHAKE, MAX_ANSWER, Rejection, Terms},
     hub::Hub,
     membership::{Membership, News},
 };
@@ -22,7 +22,7 @@ use crate::{
     Error, Rank, Result,
     config::{Settings, Token, Venue},
     inert::inert,
-    protocol::Member,
+    protocol::{Member, VERSION},
 };
 
 /// The pause between attempts to reach rank 0 is a tenth of the wait so far, within these bounds.
@@ -142,11 +142,18 @@ impl Rounds {
             self.hub = Some(hub.map_err(|error| Error::os("start the job's hub", error))?);
         }
         self.stream = None;
-        let reached = timeout_at(self.deadline, address::reach(venue, settings)).await;
+        let reached = timeout_at(self.deadline, address::reach(venue, settings, VERSION)).await;
         let (stream, pass) = match reached.map_err(io::Error::from)? {
             Ok(reached) => reached,
             Err(Rejection::Io(error)) => return Err(error.into()),
-            Err(why) => return Err(Error::Join(format!("rank 0 at {venue}: {why}")).into()),
+            Err(why) => {
+                if let Rejection::Version(older @ ..VERSION) = why
+                    && rank.is_some()
+                {
+                    _ = timeout(HANDSHAKE, self.fail_older_job(venue, settings, older)).await;
+                }
+                return Err(Error::Join(format!("rank 0 at {venue}: {why}")).into());
+            }
         };
         self.token = pass.token;
         let stream = self.stream.insert(stream);
@@ -170,6 +177,23 @@ impl Rounds {
             }
             answer => Ok(Entry::Founding(self.words(answer)?)),
         }
+    }
+
+    /// Tells a hub of an older `version`, in that version, so that its ranks need not wait for us.
+    async fn fail_older_job(
+        &mut self,
+        venue: &Venue,
+        settings: &Settings,
+        version: u32,
+    ) -> Result<(), Rejection> {
+        let (stream, _) = address::reach(venue, settings, version).await?;
+        self.stream = Some(stream);
+        self.call(&Call::Hello { rank: Some(settings.rank), terms: Terms::of(settings) }).await?;
+        let why = channel::version_difference("it", VERSION, version);
+        self.call(&Call::Fail(why)).await?;
+        // Leaving before the hub has heard would look like a crash.
+        self.answer().await?;
+        Ok(())
     }
 
     /// Says `word`, and returns what every rank has said, in order of rank.

@@ -135,7 +135,10 @@ impl Node {
         let garbled = |_| invalid("that is not a node's address".into());
         let (version, rest): (u32, _) = postcard::take_from_bytes(address).map_err(garbled)?;
         if version != VERSION {
-            return Err(invalid(format!("the address is of version {version}, not {VERSION}")));
+            return Err(invalid(format!(
+                "that node speaks version {version} of the protocol, and this one version \
+                 {VERSION}; run the same release of railcast everywhere"
+            )));
         }
         let (rank, theirs): (Rank, Member) = postcard::from_bytes(rest).map_err(garbled)?;
         let fabrics =
