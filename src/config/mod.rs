@@ -1,6 +1,7 @@
 //! Settings: from the program, then from `RAILCAST_*` variables, then from the launcher.
 
 mod launcher;
+mod path;
 mod provider;
 #[cfg(test)]
 mod tests;
@@ -250,6 +251,7 @@ impl Config {
         if provider == Provider::Shm && !nics.is_empty() {
             return Err(bad(NICS, "the shm provider uses no NIC"));
         }
+        let libfabric = self.libfabric.map(|library| path::expand(&library, None)).transpose();
         let settings = Settings {
             rank,
             world_size,
@@ -267,7 +269,7 @@ impl Config {
             gpu: self.gpu,
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
-            libfabric: self.libfabric,
+            libfabric: libfabric.map_err(|error| bad(LIBFABRIC, error.to_string()))?,
         };
         // Every rank can see this coming, so none need wait for a rank 0 that has given up.
         if matches!(settings.venue, Some(Venue::On { .. })) && !settings.may_expose() {
