@@ -8,6 +8,8 @@ mod doctor;
 mod inert;
 mod launch;
 mod output;
+#[path = "../../config/path.rs"]
+mod path;
 mod settings;
 mod signals;
 mod topo;

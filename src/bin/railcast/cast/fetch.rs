@@ -11,6 +11,7 @@ use super::{
     replica::Target,
 };
 use crate::{
+    path,
     settings::Settings,
     signals::{self, Interrupts},
 };
@@ -24,6 +25,8 @@ pub struct Args {
 }
 
 pub async fn run(Args { target, settings }: Args, json: bool) -> Result<()> {
+    // A mistake in DEST should not wait for the server to show. Any rank will do for that.
+    path::expand(&target.dest, Some(ROOT))?;
     // Caught, a limit on file size is an error like a full disk. Otherwise it kills.
     let _caught = signals::catch(Signal::XFSZ)?;
     let mut interrupts = Interrupts::catch()?;

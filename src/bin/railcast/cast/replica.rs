@@ -18,8 +18,9 @@ use super::{
 /// Where and how the user wants the copy.
 #[derive(Clone, clap::Args)]
 pub struct Target {
-    /// Where the copy goes. `{rank}` is replaced, and a final `/` means inside that directory
-    dest: PathBuf,
+    /// Where the copy goes. `{rank}`, `~` and `$NAME` are expanded, and a final `/` means inside
+    /// that directory
+    pub dest: PathBuf,
     /// Flush the copy to disk before reporting success
     #[arg(long)]
     sync: bool,

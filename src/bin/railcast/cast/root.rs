@@ -1,6 +1,10 @@
 //! Rank 0's part: it sends the files, may keep a copy, and learns who else has one.
 
-use std::{path::Path, pin::pin, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    pin::pin,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, bail};
 use futures_util::{FutureExt, Stream, StreamExt, future::join_all, stream};
@@ -16,7 +20,7 @@ use super::{
     report::{self, Missing, Summary, Tally},
     skip,
 };
-use crate::{output, signals::Interrupts};
+use crate::{output, path, signals::Interrupts};
 
 pub async fn run(
     cast: &Cast,
@@ -44,9 +48,9 @@ pub async fn run(
 
 /// Sends the files for as long as any rank takes them. Fails if the source does.
 pub async fn send(cast: &Cast, source: &Path) -> Result<Tally> {
-    let manifest = announce(cast, source).await?;
-    let skipped = skip::decide(cast, source, &manifest, None).await?;
-    let mut sent = pin!(broadcast_windows(cast, source, &manifest, &skipped));
+    let (source, manifest) = announce(cast, source).await?;
+    let skipped = skip::decide(cast, &source, &manifest, None).await?;
+    let mut sent = pin!(broadcast_windows(cast, &source, &manifest, &skipped));
     while sent.next().await.transpose()?.is_some_and(|(receivers, _)| receivers > 0) {}
     Ok(Tally::new(&manifest, &skipped))
 }
@@ -57,10 +61,10 @@ async fn send_and_keep(
     source: &Path,
     target: &Target,
 ) -> Result<(Tally, Result<Staged>)> {
-    let manifest = announce(cast, source).await?;
+    let (source, manifest) = announce(cast, source).await?;
     let mut replica = Replica::survey(target, ROOT, &manifest).await;
-    let skipped = skip::decide(cast, source, &manifest, replica.as_mut().ok()).await?;
-    let mut sent = pin!(broadcast_windows(cast, source, &manifest, &skipped));
+    let skipped = skip::decide(cast, &source, &manifest, replica.as_mut().ok()).await?;
+    let mut sent = pin!(broadcast_windows(cast, &source, &manifest, &skipped));
 
     let (to_disk, windows) = pipeline::queue();
     let staged = replica.map(|replica| replica.write(windows, &skipped));
@@ -77,15 +81,16 @@ async fn send_and_keep(
 }
 
 /// Lists the source before any rank writes, in case a destination lies within it.
-async fn announce(cast: &Cast, source: &Path) -> Result<Arc<Manifest>> {
-    let manifest = scan(source).await;
-    cast.broadcast(message::encode_header(manifest.as_ref())).await?;
-    manifest.map(Arc::new)
+async fn announce(cast: &Cast, source: &Path) -> Result<(PathBuf, Arc<Manifest>)> {
+    let scanned = scan(source).await;
+    cast.broadcast(message::encode_header(scanned.as_ref().map(|(_, manifest)| manifest))).await?;
+    scanned.map(|(source, manifest)| (source, Arc::new(manifest)))
 }
 
-pub async fn scan(source: &Path) -> Result<Manifest> {
-    let source = source.to_owned();
-    pipeline::run(move || files::scan(&source)).await
+/// Expands the user's SRC, and lists what is there.
+pub async fn scan(source: &Path) -> Result<(PathBuf, Manifest)> {
+    let source = path::expand(source, None)?;
+    pipeline::run(move || files::scan(&source).map(|manifest| (source, manifest))).await
 }
 
 /// Yields each window once it has gone out, with the number of ranks that it reached.

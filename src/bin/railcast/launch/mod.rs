@@ -21,7 +21,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::settings::Settings;
+use crate::{path, settings::Settings};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
 impl Args {
     fn spawn(&self, addr: SocketAddr, group: &Group) -> Result<Vec<Child>> {
         let (program, arguments) = self.command.split_first().expect("clap requires it");
-        let mut command = Command::new(program);
+        let mut command = Command::new(path::expand(program.as_ref(), None)?);
         command
             .args(arguments)
             .env("RAILCAST_WORLD_SIZE", self.world_size.to_string())

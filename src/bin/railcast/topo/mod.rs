@@ -9,7 +9,10 @@ use railcast::Rank;
 use topology::{CpuList, Nic, Peer, Topology};
 
 use self::report::Report;
-use crate::output::{self, misuse};
+use crate::{
+    output::{self, misuse},
+    path,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +33,7 @@ pub struct Args {
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let topology = match &args.xml {
-        Some(path) => Topology::from_xml(path)?,
+        Some(xml) => Topology::from_xml(&path::expand(xml, None)?)?,
         None => Topology::discover()?,
     };
     let peers = peers(&topology, &args)?;

@@ -1,19 +1,14 @@
 //! Where a rank's copy goes, and how it gets there without harm to what is there already.
 
 use std::{
-    ffi::OsString,
     fs::{self, File, Metadata},
     io::{self, ErrorKind},
-    os::unix::{
-        ffi::{OsStrExt, OsStringExt},
-        fs::MetadataExt,
-    },
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{self, Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use bstr::ByteSlice;
 use railcast::Rank;
 use rustix::{
     fs::{Access, Mode},
@@ -39,9 +34,8 @@ pub struct Destination {
 impl Destination {
     /// Interprets the user's DEST.
     pub fn new(dest: &Path, rank: Rank, manifest: Arc<Manifest>, sync: bool) -> Result<Self> {
-        let dest = dest.as_os_str().as_bytes().replace("{rank}", rank.to_string());
-        let is_inside = dest.ends_with(b"/");
-        let dest = PathBuf::from(OsString::from_vec(dest));
+        let dest = crate::path::expand(dest, Some(rank))?;
+        let is_inside = dest.as_os_str().as_bytes().ends_with(b"/");
         let cannot_use = || format!("cannot use {dest:?}");
         let mut path: PathBuf =
             path::absolute(&dest).with_context(cannot_use)?.components().collect();
