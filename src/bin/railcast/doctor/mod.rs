@@ -33,8 +33,10 @@ pub async fn run(args: Args, json: bool) -> Result<()> {
         Err(error) if is_wrong_usage(&error) => return Err(error),
         Err(error) => Some(format!("{error:#}")),
     };
-    let mut host =
-        Host::examine(args.settings.shared.value("libfabric").as_deref().map(AsRef::as_ref))?;
+    let library = args.settings.shared.value("libfabric").map(std::path::PathBuf::from);
+    // A path that does not expand has failed the join, which is reported below.
+    let library = library.map(|library| crate::path::expand(&library, None).unwrap_or(library));
+    let mut host = Host::examine(library.as_deref())?;
     if let Some(failure) = failure.filter(|failure| !host.explains(failure)) {
         host.findings.push(Finding::problem(failure));
     }
