@@ -7,13 +7,16 @@ mod command;
 use std::{
     fs::{self, File},
     net::Ipv4Addr,
+    os::unix::fs::chown,
+    path::Path,
     thread,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use command::{Process, railcast, run, tree::Tree, wait_until};
+use memmap2::MmapMut;
 use railcast::{Config, Node};
-use rustix::process::Signal;
+use rustix::process::{Signal, geteuid};
 use tokio::{net::TcpSocket, runtime::Runtime};
 
 /// More than the root reads ahead of its slowest receiver.
@@ -33,6 +36,11 @@ struct Hold {
 
 impl HeldCast {
     fn start(dir: &Tree, dest: &str) -> Self {
+        Self::with_rounds(dir, dest, 1)
+    }
+
+    /// Agreeing on the files to skip takes two `rounds` if any might be.
+    fn with_rounds(dir: &Tree, dest: &str, rounds: usize) -> Self {
         let port = TcpSocket::new_v4().unwrap();
         port.set_reuseaddr(true).unwrap();
         port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
@@ -59,8 +67,10 @@ impl HeldCast {
             let node = config.unwrap().join().await.unwrap();
             node.broadcast(0, None).await.unwrap();
             // An answer that is not understood leaves the choice of files to the others.
-            node.send(0, "cast/holdings", &vec![0u8].into()).await.unwrap();
-            node.broadcast(0, None).await.unwrap();
+            for _ in 0..rounds {
+                node.send(0, "cast/holdings", &vec![0u8].into()).await.unwrap();
+                node.broadcast(0, None).await.unwrap();
+            }
             node
         });
         let made = || dir.staging().iter().filter(|path| !stale.contains(path)).count();
@@ -176,5 +186,124 @@ fn a_source_that_changes_size_fails_every_rank() {
             rank.wait().exited(1, &["\"src/large\": it changed during the cast"]);
         }
         assert!(!dir.join("out").exists() && dir.staging().is_empty());
+    }
+}
+
+/// Maps a file, closes it, and dirties its first and last pages without changing them. Later
+/// writes to those cause no fault, so they do not move its modification time.
+fn map_dirty(path: &Path) -> MmapMut {
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    // SAFETY: only this test writes the file.
+    let mut mapping = unsafe { MmapMut::map_mut(&file) }.unwrap();
+    for _ in 0..2 {
+        // A read comes first, as on tmpfs only a first access that is a write moves the time.
+        flip_ends(std::hint::black_box(&mut mapping));
+    }
+    mapping
+}
+
+fn flip_ends(bytes: &mut [u8]) {
+    for index in [0, bytes.len() - 1] {
+        bytes[index] = !std::hint::black_box(bytes[index]);
+    }
+}
+
+/// The kinds of file that a cast has different ways to watch.
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Own,
+    Foreign,
+    ForeignAndOld,
+}
+
+impl Kind {
+    /// Only root can give a file away.
+    fn all() -> impl Iterator<Item = Self> {
+        let all = [Self::Own, Self::Foreign, Self::ForeignAndOld];
+        all.into_iter().take(if geteuid().is_root() { all.len() } else { 1 })
+    }
+
+    fn apply(self, path: &Path) {
+        if let Self::Foreign | Self::ForeignAndOld = self {
+            chown(path, Some(54_321), None).unwrap();
+        }
+        if let Self::ForeignAndOld = self {
+            let long_ago = SystemTime::now() - Duration::from_secs(3600);
+            File::open(path).unwrap().set_modified(long_ago).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_source_that_is_written_through_a_mapping_fails_every_rank() {
+    let cases = Kind::all().flat_map(|kind| [(kind, true), (kind, false)]);
+    for (kind, is_mapped_first) in cases {
+        for dir in Tree::everywhere() {
+            eprintln!("{kind:?} in {:?}, mapped first: {is_mapped_first}", &*dir);
+            dir.sparse("src/large", LEN);
+            let path = dir.join("src/large");
+            let mapping = is_mapped_first.then(|| map_dirty(&path));
+            kind.apply(&path);
+            let HeldCast { ranks, hold } = HeldCast::start(&dir, "out/{rank}");
+            ranks[0].wait_until_reading(&path);
+            // The writer is gone before the root reaches the end of the file.
+            flip_ends(&mut mapping.unwrap_or_else(|| map_dirty(&path)));
+            hold.release();
+            for rank in ranks {
+                rank.wait().exited(1, &["\"src/large\": it changed during the cast"]);
+            }
+            assert!(!dir.join("out").exists() && dir.staging().is_empty());
+        }
+    }
+}
+
+#[test]
+fn a_skipped_file_that_is_written_through_a_mapping_fails_its_rank() {
+    for dir in Tree::everywhere() {
+        dir.file("src/held", 100_000);
+        (0..3).for_each(|rank| {
+            _ = run(&mut railcast(&dir, &format!("cast src out/{rank}"))).succeeded()
+        });
+        dir.sparse("src/large", LEN);
+        let [mut written, _idle] =
+            ["out/1/held", "out/2/held"].map(|path| map_dirty(&dir.join(path)));
+        let HeldCast { ranks: [root, first, second], hold } =
+            HeldCast::with_rounds(&dir, "out/{rank}", 2);
+        flip_ends(&mut written);
+        hold.release();
+        first.wait().exited(1, &["out/1/held\": it changed during the cast"]);
+        assert!(second.wait().succeeded().stdout.contains("skipped 100.00 kB"));
+        root.wait().exited(1, &["did not reach ranks 1, 3\n"]);
+    }
+}
+
+/// Casts `src` alone, and returns how many times over the process read `LEN` bytes.
+fn readings(dir: &Tree) -> u64 {
+    // A shell's count includes the children that it has waited for.
+    let script = "$RAILCAST cast src out --provider auto >&2 && cat /proc/$$/io";
+    let counts = run(command::program("sh", dir).args(["-c", script])).succeeded().stdout;
+    assert_eq!(dir.snapshot("out"), dir.snapshot("src"));
+    let read = counts.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap();
+    read.parse::<u64>().unwrap() / LEN
+}
+
+#[test]
+fn a_file_that_is_left_alone_is_cast_and_with_no_writer_is_read_once() {
+    const OVERLAYFS: u32 = 0x794c_7630;
+    for dir in Tree::everywhere() {
+        dir.sparse("src", LEN);
+        let path = dir.join("src");
+        if rustix::fs::statfs(&path).unwrap().f_type as u32 != OVERLAYFS {
+            // SAFETY: nothing writes the file while this lives.
+            let _reader = unsafe { memmap2::Mmap::map(&File::open(&path).unwrap()) }.unwrap();
+            assert_eq!(readings(&dir), 1);
+            assert_eq!(readings(&dir), 2, "the source once, and the copy that is there");
+        }
+        let _idle = (map_dirty(&path), File::options().write(true).open(&path).unwrap());
+        for kind in Kind::all() {
+            kind.apply(&path);
+            _ = fs::remove_file(dir.join("out"));
+            assert!(readings(&dir) <= 2);
+        }
     }
 }

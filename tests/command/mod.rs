@@ -7,7 +7,7 @@ pub mod tree;
 
 use std::{
     env,
-    fs::File,
+    fs::{self, File},
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{fs::FileExt, process::CommandExt},
@@ -40,6 +40,7 @@ pub fn program(name: &str, dir: &Path) -> Command {
     command.env("RAILCAST", RAILCAST).env("RAILCAST_PROVIDER", provider());
     let give_up_override = || {
         _ = remove_capability_from_bounding_set(CapabilitySet::DAC_OVERRIDE);
+        _ = remove_capability_from_bounding_set(CapabilitySet::LEASE);
         Ok(())
     };
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
@@ -94,6 +95,18 @@ impl Process {
     /// Waits until standard error has `words`.
     pub fn wait_until_it_says(&self, words: &str) {
         wait_until(&format!("the command says {words:?}"), || text(&self.stderr).contains(words));
+    }
+
+    /// Waits until the process has the file open, and is past its start.
+    pub fn wait_until_reading(&self, path: &Path) {
+        let path = path.canonicalize().unwrap();
+        let is_under_way = |found: fs::DirEntry| {
+            let info = format!("/proc/{}/fdinfo/{}", self.id(), found.file_name().display());
+            fs::read_link(found.path()).is_ok_and(|open| open == path)
+                && fs::read_to_string(info).is_ok_and(|info| !info.starts_with("pos:\t0\n"))
+        };
+        let descriptors = || fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().flatten();
+        wait_until("the command reads the file", || descriptors().any(&is_under_way));
     }
 
     pub fn signal(&self, signal: Signal) {

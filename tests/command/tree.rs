@@ -20,6 +20,11 @@ impl Tree {
         Self(tempfile::tempdir().unwrap())
     }
 
+    /// One in each kind of file system that is at hand: the usual one, and one in memory.
+    pub fn everywhere() -> impl Iterator<Item = Self> {
+        [Self::new()].into_iter().chain(tempfile::tempdir_in("/dev/shm").map(Self))
+    }
+
     /// Adds a file of `len` random bytes.
     pub fn file(&self, path: impl AsRef<Path>, len: usize) {
         let mut bytes = vec![0; len];

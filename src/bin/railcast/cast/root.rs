@@ -102,7 +102,10 @@ fn broadcast_windows(
 ) -> impl Stream<Item = Result<(usize, Window)>> {
     let mut checksums = Checksums::new(manifest.clone());
     let windows = read(&cast.node, source, manifest, skipped);
-    let mut hashed = pipeline::map(windows, move |window| checksums.add_to(window));
+    let (source, manifest) = (source.to_owned(), manifest.clone());
+    let mut hashed = pipeline::map(windows, move |window| {
+        files::settle_doubts(&source, &manifest, checksums.add_to(window)?)
+    });
     let broadcasts = stream::poll_fn(move |cx| hashed.poll_recv(cx)).map(|window| {
         let sent = cast.broadcast(message::encode_window(&window));
         async { Ok((sent.await?, window?)) }

@@ -38,8 +38,7 @@ pub async fn decide(
     }
 
     let (source, manifest, wanted) = (source.to_owned(), manifest.clone(), candidates.clone());
-    let originals =
-        pipeline::run(move || message::digests(&files::fingerprint(&manifest, &source, &wanted)));
+    let originals = pipeline::run(move || files::source_checksums(&manifest, &source, &wanted));
     let own = OptionFuture::from(own.map(|own| own.digests(&candidates)));
     let (mut matching, own) = join(originals, own).await;
     let mut narrow = |theirs: Option<Digests>| {

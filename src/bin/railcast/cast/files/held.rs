@@ -5,7 +5,6 @@ use std::{
     fs::{self, File, Metadata},
     os::unix::fs::MetadataExt,
     path::Path,
-    time::SystemTime,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -14,8 +13,8 @@ use rustix::process::geteuid;
 use super::{
     Manifest,
     manifest::Entry,
-    read::{self, CHANGED},
     set_mode,
+    stamp::{self, CHANGED, Stamp, Stamper, Verdict},
 };
 
 /// Indices into a manifest.
@@ -25,7 +24,7 @@ pub type Fingerprints = BTreeMap<usize, Fingerprint>;
 /// A file's checksum, and enough to tell later that it still has it.
 pub struct Fingerprint {
     pub checksum: blake3::Hash,
-    stamp: (u64, SystemTime),
+    stamp: Stamp,
 }
 
 /// The files at `top` that may match the source's, as far as can be seen without reading them.
@@ -43,9 +42,27 @@ pub fn candidates(manifest: &Manifest, top: &Path) -> Result<FileSet> {
 
 /// Reads those `files` at `top`. One that cannot be read is left out, and so is sent.
 pub fn fingerprint(manifest: &Manifest, top: &Path, files: &FileSet) -> Fingerprints {
+    let mut stamper = Stamper::default();
     let take = |&index: &usize| {
         let entry = manifest.entries.get(index)?;
-        Some((index, Fingerprint::take(&entry.under(top), entry).ok()?))
+        Some((index, Fingerprint::take(&entry.under(top), entry, &mut stamper).ok()?))
+    };
+    files.iter().filter_map(take).collect()
+}
+
+/// Reads those `files` of the source. One that cannot be read, or changes meanwhile, is left out.
+pub fn source_checksums(
+    manifest: &Manifest,
+    source: &Path,
+    files: &FileSet,
+) -> BTreeMap<usize, blake3::Hash> {
+    let mut stamper = Stamper::default();
+    let take = |&index: &usize| {
+        let entry = manifest.entries.get(index)?;
+        let path = entry.under(source);
+        let fingerprint = Fingerprint::take(&path, entry, &mut stamper).ok()?;
+        fingerprint.confirm_contents(&path).ok()?;
+        Some((index, fingerprint.checksum))
     };
     files.iter().filter_map(take).collect()
 }
@@ -58,21 +75,26 @@ fn can_stand_for(found: &Metadata, entry: &Entry) -> bool {
 }
 
 impl Fingerprint {
-    fn take(path: &Path, entry: &Entry) -> Result<Self> {
-        let (file, modified) = read::open(path)?;
-        let checksum = blake3::Hasher::new().update_reader(&file)?.finalize();
-        let after = file.metadata()?;
-        ensure!(after.len() == entry.len() && after.modified()? == modified, CHANGED);
-        Ok(Self { checksum, stamp: (after.ino(), modified) })
+    /// The checksum counts only once it has been confirmed.
+    fn take(path: &Path, entry: &Entry, stamper: &mut Stamper) -> Result<Self> {
+        let (file, stamp) = stamper.open(path)?;
+        ensure!(stamp.len() == entry.len(), CHANGED);
+        Ok(Self { checksum: stamp::hash(&file, entry.len())?, stamp })
     }
 
-    /// Fails unless the file is still what it was. Another cast may have put its like there.
+    /// Fails unless the file can still stand for the source's.
     pub(super) fn confirm(&self, path: &Path, entry: &Entry) -> Result<()> {
         let found = fs::symlink_metadata(path).context(CHANGED)?;
         ensure!(can_stand_for(&found, entry), CHANGED);
-        let is_untouched = (found.ino(), found.modified()?) == self.stamp;
-        ensure!(is_untouched || Self::take(path, entry)?.checksum == self.checksum, CHANGED);
-        Ok(())
+        self.confirm_contents(path)
+    }
+
+    /// A file that has changed may pass, since another cast may have put its like there.
+    fn confirm_contents(&self, path: &Path) -> Result<()> {
+        if self.stamp.check(&stamp::open(path)?)? == Verdict::Untouched {
+            return Ok(());
+        }
+        stamp::reread(path, self.stamp.len(), &self.checksum)
     }
 }
 

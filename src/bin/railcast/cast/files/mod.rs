@@ -7,9 +7,12 @@ mod manifest;
 mod read;
 mod scan;
 mod staging;
+mod stamp;
 #[cfg(test)]
 mod tests;
 mod window;
+#[cfg(target_os = "linux")]
+mod witness;
 mod write;
 
 use std::{
@@ -21,9 +24,9 @@ use std::{
 
 pub use checksum::Checksums;
 pub use destination::Destination;
-pub use held::{FileSet, Fingerprints, candidates, fingerprint};
+pub use held::{FileSet, Fingerprints, candidates, fingerprint, source_checksums};
 pub use manifest::Manifest;
-pub use read::Reader;
+pub use read::{Reader, settle_doubts};
 pub use scan::scan;
 pub use window::{Piece, Window, plan};
 pub use write::Writer;

@@ -3,64 +3,70 @@
 use std::{
     fs::File,
     io::{self, Read},
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use railcast::Tensor;
 
-use super::{Manifest, Piece, Window};
-
-pub(super) const CHANGED: &str = "it changed during the cast";
+use super::{
+    Manifest, Piece, Window,
+    stamp::{self, CHANGED, Stamp, Stamper, Verdict},
+};
 
 /// Must be given the pieces of every window, in order.
 pub struct Reader {
     source: PathBuf,
     manifest: Arc<Manifest>,
-    /// The file that the last window ended in, and its modification time when it was opened.
-    open: Option<(File, SystemTime)>,
+    stamper: Stamper,
+    /// The file that the last window ended in.
+    open: Option<(File, Stamp)>,
 }
 
 impl Reader {
     pub fn new(source: PathBuf, manifest: Arc<Manifest>) -> Self {
-        Self { source, manifest, open: None }
+        Self { source, manifest, stamper: Stamper::default(), open: None }
     }
 
-    pub fn read(&mut self, pieces: Vec<Piece>, mut data: Tensor) -> Result<Window> {
+    pub fn read(&mut self, mut pieces: Vec<Piece>, mut data: Tensor) -> Result<Window> {
         let bytes = data.as_bytes_mut()?;
-        for piece in &pieces {
+        for piece in &mut pieces {
             let entry = piece.entry(&self.manifest);
             if !entry.is_dir() {
                 let path = entry.under(&self.source);
-                self.read_piece(&path, &mut bytes[piece.bytes.clone()], piece.is_last)
+                self.read_piece(&path, &mut bytes[piece.bytes.clone()], piece)
                     .with_context(|| format!("cannot read {path:?}"))?;
             }
         }
         Ok(Window { pieces, data, checksums: Vec::new() })
     }
 
-    fn read_piece(&mut self, path: &Path, bytes: &mut [u8], is_last: bool) -> Result<()> {
-        let (mut file, modified) = self.open.take().map_or_else(|| open(path), Ok)?;
+    fn read_piece(&mut self, path: &Path, bytes: &mut [u8], piece: &mut Piece) -> Result<()> {
+        let (mut file, stamp) = self.open.take().map_or_else(|| self.stamper.open(path), Ok)?;
         match file.read_exact(bytes) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => bail!(CHANGED),
             read => read?,
         }
-        if is_last {
-            ensure!(file.read(&mut [0])? == 0 && file.metadata()?.modified()? == modified, CHANGED);
+        if piece.is_last {
+            let verdict = stamp.check(&file)?;
+            ensure!(file.read(&mut [0])? == 0 && verdict != Verdict::Changed, CHANGED);
+            piece.is_in_doubt = verdict == Verdict::InDoubt;
         } else {
-            self.open = Some((file, modified));
+            self.open = Some((file, stamp));
         }
         Ok(())
     }
 }
 
-pub(super) fn open(path: &Path) -> Result<(File, SystemTime)> {
-    // Opening would otherwise wait for ever on a pipe that has taken the file's place.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(metadata.is_file(), CHANGED);
-    Ok((file, metadata.modified()?))
+/// Reads again each file that ends in `window` and is in doubt. The window must have its checksums.
+pub fn settle_doubts(source: &Path, manifest: &Manifest, window: Window) -> Result<Window> {
+    let ended = window.pieces.iter().filter(|piece| piece.is_last).zip(&window.checksums);
+    for (piece, checksum) in ended.filter(|(piece, _)| piece.is_in_doubt) {
+        let entry = piece.entry(manifest);
+        let path = entry.under(source);
+        stamp::reread(&path, entry.len(), checksum)
+            .with_context(|| format!("cannot read {path:?}"))?;
+    }
+    Ok(window)
 }

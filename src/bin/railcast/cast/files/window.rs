@@ -26,6 +26,8 @@ pub struct Piece {
     /// Where the piece lies in the window.
     pub bytes: Range<usize>,
     pub is_last: bool,
+    /// Set by the root on the last piece of a file that may have been written while it was read.
+    pub(super) is_in_doubt: bool,
 }
 
 impl Piece {
@@ -53,7 +55,7 @@ pub fn plan(manifest: &Manifest, skipped: &FileSet) -> impl Iterator<Item = Vec<
             let len = left.min((MAX_BYTES - filled) as u64);
             let (bytes, is_last) = (filled..filled + len as usize, len == left);
             filled = bytes.end;
-            pieces.push(Piece { entry, bytes, is_last });
+            pieces.push(Piece { entry, bytes, is_last, is_in_doubt: false });
             (entry, offset) = if is_last { (entry + 1, 0) } else { (entry, offset + len) };
         }
         (!pieces.is_empty()).then_some(pieces)

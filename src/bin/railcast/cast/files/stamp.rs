@@ -1,0 +1,95 @@
+//! Tells whether a file has been written since it was opened, without reading it again.
+//!
+//! The modification time is not enough. A write through a mapping moves it only when a clean page
+//! becomes dirty, and on tmpfs not even then. So a stamp also needs a [`Witness`]. Where it has
+//! none, or that has seen a writer, only a second reading can tell.
+
+use std::{
+    fs::File,
+    io::Read,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::Path,
+    time::SystemTime,
+};
+
+use anyhow::{Result, ensure};
+
+#[cfg(target_os = "linux")]
+use super::witness::{Watches, Witness};
+
+pub(super) const CHANGED: &str = "it changed during the cast";
+
+/// Opens files, and stamps them.
+#[derive(Default)]
+pub(super) struct Stamper {
+    #[cfg(target_os = "linux")]
+    watches: Watches,
+}
+
+pub(super) struct Stamp {
+    inode: u64,
+    len: u64,
+    modified: SystemTime,
+    #[cfg(target_os = "linux")]
+    witness: Option<Witness>,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Verdict {
+    Untouched,
+    /// Another process may have written it, or may only have had it open.
+    InDoubt,
+    Changed,
+}
+
+impl Stamper {
+    pub fn open(&mut self, path: &Path) -> Result<(File, Stamp)> {
+        let file = open(path)?;
+        let metadata = file.metadata()?;
+        ensure!(metadata.is_file(), CHANGED);
+        let modified = metadata.modified()?;
+        let stamp = Stamp {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            modified,
+            #[cfg(target_os = "linux")]
+            witness: Witness::find(&file, modified, &mut self.watches),
+        };
+        Ok((file, stamp))
+    }
+}
+
+impl Stamp {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// A stamp may answer only once, and be in doubt after that.
+    pub fn check(&self, file: &File) -> Result<Verdict> {
+        #[cfg(target_os = "linux")]
+        let is_sure = self.witness.as_ref().is_some_and(|witness| witness.vouches_for(file));
+        #[cfg(not(target_os = "linux"))]
+        let is_sure = false;
+        let now = file.metadata()?;
+        if (now.ino(), now.len(), now.modified()?) != (self.inode, self.len, self.modified) {
+            return Ok(Verdict::Changed);
+        }
+        Ok(if is_sure { Verdict::Untouched } else { Verdict::InDoubt })
+    }
+}
+
+pub(super) fn open(path: &Path) -> Result<File> {
+    // Opening would otherwise wait for ever on a pipe that has taken the file's place.
+    Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
+}
+
+/// Reads the file again. If both readings agree, they are what it held in between.
+pub(super) fn reread(path: &Path, len: u64, checksum: &blake3::Hash) -> Result<()> {
+    ensure!(hash(&open(path)?, len)? == *checksum, CHANGED);
+    Ok(())
+}
+
+/// The checksum of a file that should have `len` bytes. One that keeps growing is not followed.
+pub(super) fn hash(file: &File, len: u64) -> Result<blake3::Hash> {
+    Ok(blake3::Hasher::new().update_reader(file.take(len + 1))?.finalize())
+}
