@@ -4,9 +4,10 @@
 
 mod command;
 
-use std::net::Ipv4Addr;
+use std::{fs, net::Ipv4Addr, time::Duration};
 
-use command::{Process, railcast, run, tree::Tree};
+use command::{Process, railcast, run, tree::Tree, wait_until};
+use railcast::{Config, Provider};
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::net::TcpSocket;
@@ -151,4 +152,71 @@ fn mistakes_show_at_once() {
     for command in ["serve src", "fetch out"] {
         run(&mut railcast(&site.dir, command)).exited(2, &["RAILCAST_ADDR"]);
     }
+}
+
+#[test]
+fn a_source_that_is_written_through_a_mapping_fails_only_its_batch() {
+    let site = Site::new();
+    site.dir.sparse("src/large", LARGE);
+    let file = fs::File::options().read(true).write(true).open(site.dir.join("src/large")).unwrap();
+    // SAFETY: only this test writes the file, and nothing else truncates it while it is in use.
+    let mut mapping = unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
+    mapping[0] = 1;
+    site.dir.dir("held");
+    let fetcher = site.start("fetch held/out --peer-timeout 1000");
+    let _watch = fetcher.signal_on_creation(&site.dir.join("held"), Signal::STOP);
+    let server = site.start("serve src --peer-timeout 1000");
+    fetcher.wait_until_frozen();
+    server.wait_until_reading(&site.dir.join("src/large"));
+    mapping[0] = 2;
+    fetcher.signal(Signal::CONT);
+    fetcher.wait().exited(1, &["\"src/large\": it changed during the cast"]);
+    site.fetch("out");
+}
+
+/// How many threads or descriptors a process has.
+fn count(process: &Process, what: &str) -> usize {
+    fs::read_dir(format!("/proc/{}/{what}", process.id())).unwrap().count()
+}
+
+#[test]
+fn killed_fetchers_leave_no_thread_or_descriptor() {
+    let site = Site::new();
+    let [first, server] = site.freeze_a_fetch("--peer-timeout 3");
+    first.signal(Signal::KILL);
+    server.lines(1);
+    let before = ["task", "fd"].map(|what| count(&server, what));
+    for round in 0..3 {
+        let dir = format!("held{round}");
+        site.dir.dir(&dir);
+        let fetcher = site.start(&format!("fetch {dir}/out"));
+        let _watch = fetcher.signal_on_creation(&site.dir.join(dir), Signal::KILL);
+        server.lines(round + 2);
+    }
+    assert_eq!(failures(&server, 4), 4);
+    wait_until("the server is as it was", || {
+        count(&server, "task") <= before[0] && count(&server, "fd") <= before[1]
+    });
+}
+
+/// The connections that are open at the hub's port.
+fn hub_connections(site: &Site) -> usize {
+    let local = format!(":{:04X}", site.port.local_addr().unwrap().port());
+    let is_open = |line: &&str| matches!(Vec::from_iter(line.split_whitespace())[..], [_, at, _, "01", ..] if at.ends_with(&local));
+    fs::read_to_string("/proc/net/tcp").unwrap().lines().filter(is_open).count()
+}
+
+#[test]
+fn the_hub_drops_a_frozen_latecomer_and_keeps_an_idle_one() {
+    let (site, runtime) = (Site::new(), tokio::runtime::Runtime::new().unwrap());
+    let [_frozen, _server] = site.freeze_a_fetch("--peer-timeout 3");
+    let config = Config::new().addr(site.port.local_addr().unwrap().to_string()).token("test");
+    let join = || runtime.block_on(config.clone().provider(Provider::Auto).join_late()).unwrap();
+    let idle = join();
+    wait_until("only rank 0 and the idle node are left", || hub_connections(&site) == 2);
+    // Long enough for it to have been dropped too.
+    std::thread::sleep(Duration::from_secs(5));
+    let last = join();
+    assert_eq!(last.ranks().unwrap(), [0, idle.rank(), last.rank()]);
+    assert_eq!(runtime.block_on(idle.next_arrival()).unwrap(), last.rank());
 }

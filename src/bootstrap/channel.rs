@@ -78,6 +78,8 @@ pub(super) enum Call {
     Fail(String),
     /// This rank's time is up. It asks whom it was waiting for.
     GiveUp,
+    /// The reply to [`Answer::Ping`].
+    Pong,
 }
 
 /// From the hub to a rank.
@@ -99,6 +101,8 @@ pub(super) enum Answer {
     },
     /// The last word of a member that has just joined.
     Arrived(Rank, Vec<u8>),
+    /// Asks a latecomer to show that it is not frozen.
+    Ping,
 }
 
 #[derive(Debug, thiserror::Error)]

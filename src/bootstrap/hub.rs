@@ -3,7 +3,16 @@
 //! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice.
 
 use std::{
-    collections::VecDeque, io, net::SocketAddr, sync::Arc, thread::JoinHandle, time::Duration,
+    collections::VecDeque,
+    future::pending,
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::JoinHandle,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -18,11 +27,12 @@ use tokio::{
 use super::{
     address,
     channel::{self, Answer, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
-    meeting::Meeting,
+    meeting::{Meeting, Outbox},
     signpost::Signpost,
     user,
 };
 use crate::{
+    Rank,
     config::{Settings, Venue},
     protocol::VERSION,
 };
@@ -34,6 +44,10 @@ const STRANGERS: usize = 128;
 const LINGER: Duration = Duration::from_secs(3);
 /// The kernel gives up after about ten of these.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// A latecomer answers pings only once its node has started, which takes a moment.
+const MIN_PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// Pings in one timeout.
+const PINGS: u32 = 4;
 pub(super) const PAUSE: Duration = Duration::from_millis(10);
 
 /// Dropping it stops the hub.
@@ -47,6 +61,10 @@ pub(super) struct Hub {
 struct Shared {
     pass: Pass,
     is_for_one_user: bool,
+    /// How long a latecomer may be silent while it opens its rails.
+    enrol_timeout: Duration,
+    /// How long it may be silent after that.
+    ping_timeout: Duration,
     meeting: Mutex<Meeting>,
 }
 
@@ -64,6 +82,8 @@ impl Hub {
         let shared = Arc::new(Shared {
             is_for_one_user: address::is_for_one_user(&pass, settings),
             pass,
+            enrol_timeout: settings.join_timeout.max(HANDSHAKE),
+            ping_timeout: settings.peer_timeout.max(MIN_PING_TIMEOUT),
             meeting: Mutex::new(Meeting::new(Terms::of(settings))),
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -184,9 +204,11 @@ async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
         meeting.lock().refuse(rank, why, &outbox);
         None
     };
+    let has_spoken = AtomicBool::new(false);
     // Even a rank that was turned away is read to the end: closing early could reset its answer.
     let listen = async {
         while let Ok(call) = channel::read(&mut reader, MAX_CALL).await {
+            has_spoken.store(true, Ordering::Relaxed);
             if let Some(rank) = admitted {
                 meeting.lock().hear(rank, call);
             }
@@ -197,9 +219,38 @@ async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
             && channel::write(&mut writer, &answer).await.is_ok()
         {}
     };
-    tokio::select! { () = listen => {} () = speak => {} }
+    let expire = async {
+        match admitted {
+            None => sleep(HANDSHAKE).await,
+            // Founders are few, and keep their ranks for as long as they live.
+            Some(_) if rank.is_some() => pending().await,
+            Some(late) => wait_for_silence(late, &has_spoken, &outbox, shared).await,
+        }
+    };
+    tokio::select! { () = listen => {} () = speak => {} () = expire => {} }
     if let Some(rank) = admitted {
         meeting.lock().leave(rank);
+    }
+}
+
+/// Pings a latecomer until it is found frozen. Its kernel would keep the connection for ever, and
+/// any number of latecomers may come.
+async fn wait_for_silence(rank: Rank, has_spoken: &AtomicBool, outbox: &Outbox, shared: &Shared) {
+    let (interval, mut silence) = (shared.ping_timeout / PINGS, Duration::ZERO);
+    loop {
+        sleep(interval).await;
+        // Intervals are counted, so that time during which we did not run counts against nobody.
+        silence += interval;
+        if has_spoken.swap(false, Ordering::Relaxed) {
+            silence = Duration::ZERO;
+        }
+        let is_enrolled = shared.meeting.lock().is_enrolled(rank);
+        if silence >= if is_enrolled { shared.ping_timeout } else { shared.enrol_timeout } {
+            return tracing::info!("dropped rank {rank}, which was silent for {silence:?}");
+        }
+        if is_enrolled {
+            _ = outbox.send(channel::encode(&Answer::Ping).into());
+        }
     }
 }
 

@@ -90,6 +90,11 @@ impl Meeting {
         }
     }
 
+    /// Whether a rank of a running job has finished joining it.
+    pub fn is_enrolled(&self, rank: Rank) -> bool {
+        self.said.contains_key(&rank)
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running)
     }
@@ -113,7 +118,7 @@ impl Meeting {
                 self.tell_all(&Answer::Arrived(rank, word.clone()));
                 self.said.insert(rank, word);
             }
-            (Phase::Running | Phase::Failed(_), _) => {}
+            (Phase::Running | Phase::Failed(_), _) | (_, Call::Pong) => {}
             (_, Call::Say { word, is_last }) => {
                 self.said.insert(rank, word);
                 self.settle(is_last);

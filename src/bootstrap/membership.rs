@@ -1,12 +1,12 @@
 //! A member's connection to the hub, after the join.
 
 use std::{
-    io::Read,
+    io::{Read, Write},
     net::{Shutdown, TcpStream},
 };
 
 use super::{
-    channel::{Answer, MAX_ANSWER},
+    channel::{self, Answer, Call, MAX_ANSWER},
     hub::Hub,
 };
 use crate::{Error, Rank, Result, protocol::Member};
@@ -39,11 +39,27 @@ impl News {
         thread.map(drop).map_err(|error| Error::os("start a thread for arrivals", error))
     }
 
+    /// Answers pings while it waits.
     fn next(&mut self) -> Option<(Rank, Member)> {
+        loop {
+            match self.read()? {
+                Answer::Arrived(rank, member) => {
+                    return Some((rank, postcard::from_bytes(&member).ok()?));
+                }
+                Answer::Ping => {
+                    let pong = channel::encode(&Call::Pong);
+                    let len = (pong.len() as u64).to_le_bytes();
+                    self.0.write_all(&[&len[..], &pong].concat()).ok()?;
+                }
+                _ => return None,
+            }
+        }
+    }
+
+    fn read(&mut self) -> Option<Answer> {
         let (mut len, mut bytes) = ([0; 8], Vec::new());
         self.0.read_exact(&mut len).ok()?;
         (&self.0).take(u64::from_le_bytes(len).min(MAX_ANSWER)).read_to_end(&mut bytes).ok()?;
-        let Answer::Arrived(rank, member) = postcard::from_bytes(&bytes).ok()? else { return None };
-        Some((rank, postcard::from_bytes(&member).ok()?))
+        postcard::from_bytes(&bytes).ok()
     }
 }
