@@ -2,11 +2,22 @@
 //!
 //! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice.
 
-use std::{collections::VecDeque, io, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{
+    collections::VecDeque,
+    future::pending,
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{copy, sink},
     net::{TcpListener, TcpStream},
     sync::{mpsc, oneshot},
     task::{AbortHandle, JoinSet},
@@ -15,11 +26,16 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
-    meeting::Meeting,
+    channel::{self, Answer, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
+    meeting::{Meeting, Outbox},
     signpost::Signpost,
+    user,
 };
-use crate::config::{Settings, Venue};
+use crate::{
+    Rank,
+    config::{Settings, Venue},
+    protocol::VERSION,
+};
 
 /// Connections that have yet to prove themselves, beyond one for each founder. Past that the
 /// oldest is dropped, so that idle ones cannot use up the process's descriptors. A rank tries again.
@@ -28,6 +44,10 @@ const STRANGERS: usize = 128;
 const LINGER: Duration = Duration::from_secs(3);
 /// The kernel gives up after about ten of these.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// A latecomer answers pings only once its node has started, which takes a moment.
+const MIN_PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// Pings in one timeout.
+const PINGS: u32 = 4;
 pub(super) const PAUSE: Duration = Duration::from_millis(10);
 
 /// Dropping it stops the hub.
@@ -35,6 +55,17 @@ pub(super) struct Hub {
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
     signpost: Option<AbortHandle>,
+}
+
+/// What all connections share.
+struct Shared {
+    pass: Pass,
+    is_for_one_user: bool,
+    /// How long a latecomer may be silent while it opens its rails.
+    enrol_timeout: Duration,
+    /// How long it may be silent after that.
+    ping_timeout: Duration,
+    meeting: Mutex<Meeting>,
 }
 
 impl Hub {
@@ -48,7 +79,13 @@ impl Hub {
             _ => None,
         };
         let pass = address::pass(venue, settings, signpost.as_ref().map(|post| post.directions));
-        let meeting = Arc::new(Mutex::new(Meeting::new(Terms::of(settings))));
+        let shared = Arc::new(Shared {
+            is_for_one_user: address::is_for_one_user(&pass, settings),
+            pass,
+            enrol_timeout: settings.join_timeout.max(HANDSHAKE),
+            ping_timeout: settings.peer_timeout.max(MIN_PING_TIMEOUT),
+            meeting: Mutex::new(Meeting::new(Terms::of(settings))),
+        });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let _context = runtime.enter();
@@ -60,8 +97,8 @@ impl Hub {
         let thread = std::thread::Builder::new().name("railcast-hub".into()).spawn(move || {
             runtime.block_on(async {
                 tokio::select! {
-                    () = accept(&listener, room, pass, &meeting) => {}
-                    () = async { _ = stopped.await; linger(&meeting).await } => {}
+                    () = accept(&listener, room, &shared) => {}
+                    () = async { _ = stopped.await; linger(&shared.meeting).await } => {}
                 }
             });
             // Closing would not free the port while a forked child has a copy.
@@ -83,7 +120,7 @@ impl Drop for Hub {
     }
 }
 
-async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<Mutex<Meeting>>) {
+async fn accept(listener: &TcpListener, room: usize, shared: &Arc<Shared>) {
     let mut connections = JoinSet::new();
     // Dropping one of these ends its connection, unless that has been proven since.
     let mut unproven = VecDeque::<oneshot::Sender<()>>::new();
@@ -98,28 +135,47 @@ async fn accept(listener: &TcpListener, room: usize, pass: Pass, meeting: &Arc<M
             unproven.retain(|place| !place.is_closed());
             unproven.drain(..(unproven.len() + 1).saturating_sub(room));
         }
-        let ((place, pushed_out), pass, meeting) =
-            (oneshot::channel(), pass.clone(), meeting.clone());
+        let (place, pushed_out) = oneshot::channel();
+        let shared = shared.clone();
         unproven.push_back(place);
         connections.spawn(async move {
             _ = tune(&stream);
-            let port = stream.local_addr().map_or(0, |address| address.port());
-            let proven =
-                timeout(HANDSHAKE, channel::authenticate(&mut stream, Side::Hub, &pass, port));
+            let proven = timeout(HANDSHAKE, authenticate(&mut stream, from, &shared));
             let proven = tokio::select! {
                 biased;
                 proven = proven => proven.unwrap_or_else(|late| Err(io::Error::from(late).into())),
                 _ = pushed_out => Err(io::Error::other("too many connections are idle").into()),
             };
             match proven {
-                Ok(()) => serve(stream, &meeting).await,
-                Err(why @ (Rejection::Version(_) | Rejection::Token)) => {
+                Ok(version) => serve(stream, version, &shared).await,
+                Err(why @ (Rejection::Version(_) | Rejection::Token | Rejection::User(_))) => {
                     tracing::warn!("turned away {from}: {why}");
                 }
                 Err(why) => tracing::debug!("dropped {from}: {why}"),
             }
         });
     }
+}
+
+async fn authenticate(
+    stream: &mut TcpStream,
+    from: SocketAddr,
+    shared: &Shared,
+) -> Result<u32, Rejection> {
+    let ours = stream.local_addr()?;
+    // This comes first, as a caller that refuses us hangs up, and then has no user.
+    let user = if shared.is_for_one_user { user::check_tcp(ours, from) } else { Ok(()) };
+    // A job that is running waits for nobody, so an older caller has nothing to prove.
+    let oldest = if shared.meeting.lock().is_running() { VERSION } else { 0 };
+    let version =
+        channel::authenticate(stream, Side::Hub, &shared.pass, ours.port(), oldest..=VERSION)
+            .await?;
+    let Err(why) = user.map_err(Rejection::User) else { return Ok(version) };
+    let refusal = Answer::Failed(format!("rank 0 has turned this process away: {why}"));
+    _ = channel::write(stream, &channel::encode(&refusal)).await;
+    // Closing before the caller does could reset its answer.
+    _ = timeout(LINGER, copy(stream, &mut sink())).await;
+    Err(why)
 }
 
 /// Waits until every rank has been given the hub's last word.
@@ -133,15 +189,26 @@ async fn linger(meeting: &Mutex<Meeting>) {
 }
 
 /// Serves a connection that has been proven, until it ends.
-pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite, meeting: &Mutex<Meeting>) {
-    let (mut reader, mut writer) = tokio::io::split(stream);
+async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
+    let meeting = &shared.meeting;
+    let (mut reader, mut writer) = stream.into_split();
     let hello = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await;
     let Ok(Ok(Call::Hello { rank, terms })) = hello else { return };
     let (outbox, mut answers) = mpsc::unbounded_channel();
-    let admitted = meeting.lock().admit(rank, terms, &outbox);
+    let admitted = if version == VERSION {
+        meeting.lock().admit(rank, terms, &outbox)
+    } else {
+        tracing::warn!("turned away a caller: {}", Rejection::Version(version));
+        let who = rank.map_or("this process".into(), |rank| format!("rank {rank}"));
+        let why = channel::version_difference(&who, version, VERSION);
+        meeting.lock().refuse(rank, why, &outbox);
+        None
+    };
+    let has_spoken = AtomicBool::new(false);
     // Even a rank that was turned away is read to the end: closing early could reset its answer.
     let listen = async {
         while let Ok(call) = channel::read(&mut reader, MAX_CALL).await {
+            has_spoken.store(true, Ordering::Relaxed);
             if let Some(rank) = admitted {
                 meeting.lock().hear(rank, call);
             }
@@ -152,9 +219,38 @@ pub(super) async fn serve(stream: impl AsyncRead + AsyncWrite, meeting: &Mutex<M
             && channel::write(&mut writer, &answer).await.is_ok()
         {}
     };
-    tokio::select! { () = listen => {} () = speak => {} }
+    let expire = async {
+        match admitted {
+            None => sleep(HANDSHAKE).await,
+            // Founders are few, and keep their ranks for as long as they live.
+            Some(_) if rank.is_some() => pending().await,
+            Some(late) => wait_for_silence(late, &has_spoken, &outbox, shared).await,
+        }
+    };
+    tokio::select! { () = listen => {} () = speak => {} () = expire => {} }
     if let Some(rank) = admitted {
         meeting.lock().leave(rank);
+    }
+}
+
+/// Pings a latecomer until it is found frozen. Its kernel would keep the connection for ever, and
+/// any number of latecomers may come.
+async fn wait_for_silence(rank: Rank, has_spoken: &AtomicBool, outbox: &Outbox, shared: &Shared) {
+    let (interval, mut silence) = (shared.ping_timeout / PINGS, Duration::ZERO);
+    loop {
+        sleep(interval).await;
+        // Intervals are counted, so that time during which we did not run counts against nobody.
+        silence += interval;
+        if has_spoken.swap(false, Ordering::Relaxed) {
+            silence = Duration::ZERO;
+        }
+        let is_enrolled = shared.meeting.lock().is_enrolled(rank);
+        if silence >= if is_enrolled { shared.ping_timeout } else { shared.enrol_timeout } {
+            return tracing::info!("dropped rank {rank}, which was silent for {silence:?}");
+        }
+        if is_enrolled {
+            _ = outbox.send(channel::encode(&Answer::Ping).into());
+        }
     }
 }
 

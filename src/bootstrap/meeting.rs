@@ -79,6 +79,26 @@ impl Meeting {
         rank
     }
 
+    /// Turns away a caller that can never join. If the job is waiting for it, that fails too.
+    pub fn refuse(&mut self, claimed: Option<Rank>, why: String, outbox: &Outbox) {
+        let failure = Answer::Failed(why);
+        _ = outbox.send(self.encode(&failure));
+        let Some(rank) = claimed.filter(|&rank| rank < self.terms.world_size) else { return };
+        self.seen.insert(rank);
+        if matches!(self.phase, Phase::Gathering) && !self.present.contains_key(&rank) {
+            self.fail(failure);
+        }
+    }
+
+    /// Whether a rank of a running job has finished joining it.
+    pub fn is_enrolled(&self, rank: Rank) -> bool {
+        self.said.contains_key(&rank)
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
+    }
+
     /// Ranks are not used again until they must be, so that few are ever seen to be replaced.
     fn assign(&mut self) -> Option<Rank> {
         let (next, end) = (self.last_assigned + 1, limits::RANKS as Rank);
@@ -98,7 +118,7 @@ impl Meeting {
                 self.tell_all(&Answer::Arrived(rank, word.clone()));
                 self.said.insert(rank, word);
             }
-            (Phase::Running | Phase::Failed(_), _) => {}
+            (Phase::Running | Phase::Failed(_), _) | (_, Call::Pong) => {}
             (_, Call::Say { word, is_last }) => {
                 self.said.insert(rank, word);
                 self.settle(is_last);
