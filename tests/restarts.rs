@@ -75,7 +75,7 @@ fn a_latecomer_cannot_fetch_from_a_dead_publisher_either() {
         node.send(1, "heard", &Tensor::scalar(0u8)).await?;
         ensure!(node.recv(1, "never").await.is_err());
         let latecomer = railcast::Config::new().join_late().await?;
-        for node in [node, latecomer] {
+        for node in [&node, &latecomer] {
             let fetched = node.fetch("w", None).timeout(PATIENCE).await;
             ensure!(matches!(fetched, Err(Error::PeerLost { peer: 1, .. })), "{fetched:?}");
         }

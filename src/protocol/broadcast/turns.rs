@@ -76,10 +76,10 @@ impl Turns {
             Turn::Nth(number) => self.numbers.insert(number..=number),
             Turn::Step(step) => self.steps.insert(step..=step),
         }
-        if self.steps.len() > limits::ENDED_STEPS {
-            // Counting the lowest gap as taken errs toward an error, and not toward a wait.
-            let lowest = Vec::from_iter(self.steps.iter().take(2).map(|run| *run.start()));
-            self.steps.insert(lowest[0]..=lowest[1]);
+        if self.steps.len() > limits::ENDED_STEPS
+            && let Some(lowest) = self.steps.first()
+        {
+            self.steps.remove(lowest.clone());
         }
     }
 
