@@ -31,6 +31,10 @@ pub(crate) enum Refusal {
     Unsuitable,
     /// Not until a connection that has failed is made again.
     Broken(String),
+    /// Not until a connection that has ended is made again. That need be no fault.
+    Closed,
+    /// The peer's host keeps refusing connections to that rail.
+    NotListening(String),
     /// Not to this peer, ever.
     Dead(String),
 }
