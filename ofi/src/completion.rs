@@ -34,10 +34,22 @@ pub(crate) struct Completions {
     pub queue: CompletionQueue,
     /// Scratch space that the provider may use while an operation is pending.
     contexts: Box<[UnsafeCell<[usize; CONTEXT_WORDS]>]>,
-    /// For each context in use, the call that took it and the caller's token.
-    pending: Box<[Option<(&'static str, u64)>]>,
+    /// The operation of each context that is in use.
+    pending: Box<[Option<Pending>]>,
     free: Vec<usize>,
+    /// Whether operations may be pending on an endpoint that has been closed.
+    has_orphans: bool,
 }
+
+#[derive(Clone, Copy)]
+struct Pending {
+    call: &'static str,
+    token: u64,
+    /// The address of the provider's endpoint that has it, or [`CLOSED`].
+    endpoint: usize,
+}
+
+const CLOSED: usize = 0;
 
 const CONTEXT_WORDS: usize = size_of::<sys::fi_context2>() / size_of::<usize>();
 
@@ -64,6 +76,7 @@ impl Completions {
             contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
             pending: vec![None; depth].into(),
             free: (0..depth).rev().collect(),
+            has_orphans: false,
         })
     }
 
@@ -71,22 +84,50 @@ impl Completions {
         self.free.len()
     }
 
-    /// Whether an operation that `call` started has yet to complete.
-    pub fn has_pending(&self, call: &str) -> bool {
-        self.pending.iter().flatten().any(|(started_by, _)| *started_by == call)
+    /// The address of each open endpoint on which a read has yet to complete.
+    pub fn readers(&self) -> impl Iterator<Item = usize> {
+        let reads = self.pending.iter().flatten().filter(|it| it.call == "fi_readmsg");
+        reads.map(|read| read.endpoint).filter(|&endpoint| endpoint != CLOSED)
+    }
+
+    /// Notes that `endpoint` has been closed. tcp drops a read in silence if its request had not
+    /// left, so whatever is still pending there once the queue is empty is failed by us.
+    pub fn orphan(&mut self, endpoint: *mut sys::fid_ep) {
+        for operation in self.pending.iter_mut().flatten() {
+            if operation.endpoint == endpoint.addr() {
+                operation.endpoint = CLOSED;
+                self.has_orphans = true;
+            }
+        }
+    }
+
+    pub fn has_orphans(&self) -> bool {
+        self.has_orphans
+    }
+
+    #[cold]
+    fn fail_orphans(&mut self, out: &mut Vec<Completion>) {
+        self.has_orphans = false;
+        for (index, entry) in self.pending.iter_mut().enumerate() {
+            if let Some(Pending { call, token, .. }) = entry.take_if(|it| it.endpoint == CLOSED) {
+                self.free.push(index);
+                out.push(Completion { token, result: Err(CallError::new(call, libc::ECANCELED)) });
+            }
+        }
     }
 
     /// Lends `post` a context, which stays taken if it succeeds.
     pub fn track(
         &mut self,
         call: &'static str,
+        endpoint: *mut sys::fid_ep,
         token: u64,
         post: impl FnOnce(*mut c_void) -> Result<usize, CallError>,
     ) -> Result<(), CallError> {
         let &index = self.free.last().ok_or(CallError::new(call, libc::EAGAIN))?;
         post(self.contexts[index].get().cast())?;
         self.free.pop();
-        self.pending[index] = Some((call, token));
+        self.pending[index] = Some(Pending { call, token, endpoint: endpoint.addr() });
         Ok(())
     }
 
@@ -100,13 +141,18 @@ impl Completions {
                 for entry in &entries[..count] {
                     // SAFETY: the provider wrote `count` entries.
                     let entry = unsafe { entry.assume_init_ref() };
-                    if let Some((_, token)) = self.release(entry.op_context) {
+                    if let Some(Pending { token, .. }) = self.release(entry.op_context) {
                         out.push(Completion { token, result: Ok(entry.len) });
                     }
                 }
                 Ok(())
             }
-            Err(error) if error.is_busy() => Ok(()),
+            Err(error) if error.is_busy() => {
+                if self.has_orphans {
+                    self.fail_orphans(out);
+                }
+                Ok(())
+            }
             Err(error) if error.code == sys::FI_EAVAIL => {
                 self.take_failure().map(|it| out.push(it))
             }
@@ -124,14 +170,14 @@ impl Completions {
             entry.known
         };
         match self.release(entry.op_context) {
-            Some((call, token)) => {
+            Some(Pending { call, token, .. }) => {
                 Ok(Completion { token, result: Err(CallError::new(call, entry.err)) })
             }
             None => Err(CallError::new("fi_cq_read", entry.err)),
         }
     }
 
-    fn release(&mut self, context: *mut c_void) -> Option<(&'static str, u64)> {
+    fn release(&mut self, context: *mut c_void) -> Option<Pending> {
         let offset = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
         let index = offset / size_of::<sys::fi_context2>();
         let operation = self.pending.get_mut(index)?.take()?;

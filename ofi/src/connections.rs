@@ -10,14 +10,14 @@
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::address::Address;
-use crate::completion::CompletionQueue;
+use crate::completion::{CompletionQueue, Completions};
 use crate::events::{Event, Events};
 use crate::fid::{Fid, call};
 use crate::info::Info;
-use crate::{CallError, Error, Peer, Result, Wait};
+use crate::{CallError, Error, Notice, Peer, Result, Wait};
 
 const SECRET: usize = 16;
 /// Looking for callers costs a system call, so a busy endpoint does it only this often.
@@ -30,6 +30,8 @@ const EAGER_POLLS: u16 = 256;
 const EVENTS: usize = 64;
 /// A call is then made again. If its answer was lost in an outage, no timer of TCP's is running.
 const UNANSWERED: Duration = Duration::from_secs(5);
+/// What a member is rejected with, so that it does not take us for gone.
+const TRY_AGAIN: &[u8] = b"again";
 
 /// Fields drop in order: the endpoints, then what is bound to them.
 #[doc(alias = "FI_EP_MSG")]
@@ -44,6 +46,7 @@ pub(crate) struct Connections {
     events: Events,
     completions: CompletionQueue,
     pub address: Address,
+    pub notices: IndexSet<(Peer, Notice)>,
     /// How many connections are up.
     pub up: usize,
     /// Whether a connection has begun or changed since the last poll.
@@ -101,6 +104,7 @@ impl Connections {
                 events,
                 completions,
                 address: Address::new(&address).expect("a socket's address is short"),
+                notices: IndexSet::new(),
                 up: 0,
                 is_poll_owed: false,
                 eager_polls: 0,
@@ -163,17 +167,17 @@ impl Connections {
 
     /// Call it after each poll, to make and end connections.
     #[inline]
-    pub fn tend(&mut self, is_urgent: bool) {
+    pub fn tend(&mut self, is_urgent: bool, completions: &mut Completions) {
         (self.polls, self.is_poll_owed) = ((self.polls + 1) % POLLS, false);
         let is_due = || self.polls == 0 && self.last_look.elapsed() >= LOOK;
         if is_urgent || self.eager_polls > 0 || is_due() {
             self.eager_polls = self.eager_polls.saturating_sub(1);
-            self.look();
+            self.look(completions);
         }
     }
 
     /// Handles events.
-    fn look(&mut self) {
+    fn look(&mut self, completions: &mut Completions) {
         self.last_look = Instant::now();
         for _ in 0..EVENTS {
             let Some(event) = self.events.next() else { break };
@@ -184,9 +188,9 @@ impl Connections {
                 }
                 // SAFETY: an event names an open object.
                 Event::Connected(object) => unsafe { self.bring_up(object) },
-                Event::Ended(object) => {
+                Event::Ended(object) | Event::Refused(object) => {
                     // SAFETY: as above.
-                    drop(unsafe { self.take(object) });
+                    unsafe { self.close(object, matches!(event, Event::Refused(_)), completions) };
                     // 1.17 must poll before it is given the same descriptor for a new connection.
                     break;
                 }
@@ -214,10 +218,11 @@ impl Connections {
             }
             None => {}
         }
-        // SAFETY: the handle stays ours unless the request is accepted.
+        let reason = if caller.is_some() { TRY_AGAIN } else { &[] };
+        // SAFETY: the handle stays ours unless the request is accepted. The reason is copied.
         unsafe {
-            let handle = (*request.as_ptr()).handle;
-            _ = call!("fi_reject", self.listener.as_ptr(), cm.reject(handle, null_mut(), 0));
+            let (handle, start) = ((*request.as_ptr()).handle, reason.as_ptr().cast());
+            _ = call!("fi_reject", self.listener.as_ptr(), cm.reject(handle, start, reason.len()));
         }
     }
 
@@ -228,6 +233,22 @@ impl Connections {
             self.peers[peer].push(Connection { state: State::Up, ..connection });
             self.up += 1;
         }
+    }
+
+    /// Closes a connection that has ended. `object` must be open.
+    unsafe fn close(&mut self, object: *mut sys::fid, is_refused: bool, pending: &mut Completions) {
+        // SAFETY: the caller's promise.
+        let Some((index, connection)) = (unsafe { self.take(object) }) else { return };
+        pending.orphan(connection.endpoint.as_ptr());
+        if self.peers[index].iter().any(|it| it.state == State::Up) {
+            return;
+        }
+        let notice = match connection.state {
+            State::Up => Notice::Closed,
+            State::Calling { .. } if is_refused => Notice::Refused,
+            _ => return,
+        };
+        self.notices.insert((Peer(index as u64), notice));
     }
 
     /// Takes a connection off its peer's list. `object` must be open.
@@ -241,11 +262,15 @@ impl Connections {
         Some((peer, connection))
     }
 
-    pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
+    pub fn prepare_to_wait(
+        &mut self,
+        watch: &mut Vec<libc::pollfd>,
+        completions: &mut Completions,
+    ) -> Wait {
         if !self.is_poll_owed {
-            self.look();
+            self.look(completions);
         }
-        if self.is_poll_owed {
+        if self.is_poll_owed || completions.has_orphans() {
             return Wait::Ready;
         }
         match self.completions.prepare_to_wait(watch) {

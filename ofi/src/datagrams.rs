@@ -79,6 +79,6 @@ impl Datagrams {
     pub fn tend(&mut self) -> Result<(), CallError> {
         self.polls = self.polls.wrapping_add(1);
         let failure = (self.polls == 0).then(|| self.events.next_failure()).flatten();
-        failure.map_or(Ok(()), |(_, error)| Err(error))
+        failure.map_or(Ok(()), |failure| Err(failure.error))
     }
 }

@@ -25,6 +25,15 @@ pub(crate) const MAX_PIECES: usize = 4;
 #[doc(alias = "fi_addr_t")]
 pub struct Peer(pub(crate) sys::fi_addr_t);
 
+/// What has become of the connection to a peer. Only tcp says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Notice {
+    /// Its last connection has ended. The next post makes another.
+    Closed,
+    /// A call was refused: nothing listens at its address, or something else does.
+    Refused,
+}
+
 /// Sends messages to any number of peers, and reads and writes their memory, in no promised order.
 ///
 /// Nothing moves unless the endpoint is polled, not even peers' reads. Any post may be
@@ -156,7 +165,7 @@ impl Endpoint {
     pub unsafe fn send(&mut self, to: Peer, from: Local<'_>, token: u64) -> Result<(), CallError> {
         let (endpoint, Local { start, len, descriptor, .. }) = (self.to(to)?, from);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_send", token, |context| unsafe {
+        self.0.completions.track("fi_send", endpoint, token, |context| unsafe {
             call!("fi_send", endpoint, msg.send(start, len, descriptor, to.0, context))
         })
     }
@@ -173,7 +182,7 @@ impl Endpoint {
         };
         let (Local { start, len, descriptor, .. }, anyone) = (into, sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_recv", token, |context| unsafe {
+        self.0.completions.track("fi_recv", endpoint, token, |context| unsafe {
             call!("fi_recv", endpoint, msg.recv(start, len, descriptor, anyone, context))
         })
     }
@@ -201,7 +210,7 @@ impl Endpoint {
             descriptors[count] = descriptor;
             count += 1;
         }
-        self.0.completions.track("fi_readmsg", token, |context| {
+        self.0.completions.track("fi_readmsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: targets.as_ptr(),
                 desc: descriptors.as_mut_ptr(),
@@ -234,7 +243,7 @@ impl Endpoint {
         let endpoint = self.to(to)?;
         let source = libc::iovec { iov_base: from.start, iov_len: from.len };
         let target = sys::fi_rma_iov { addr: target.address, len: from.len, key: target.key };
-        self.0.completions.track("fi_writemsg", token, |context| {
+        self.0.completions.track("fi_writemsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: &source,
                 desc: &mut from.descriptor,
@@ -260,9 +269,19 @@ impl Endpoint {
         match reach {
             Reach::Datagrams(datagrams) => polled.and_then(|()| datagrams.tend()),
             Reach::Connections(connections) => {
-                connections.tend(out.get(old).is_some_and(|done| done.result.is_err()));
+                let is_urgent = out.get(old).is_some_and(|done| done.result.is_err());
+                connections.tend(is_urgent, completions);
                 polled
             }
+        }
+    }
+
+    /// Takes something that polls have found out about a peer.
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<(Peer, Notice)> {
+        match &mut self.0.reach {
+            Reach::Datagrams(_) => None,
+            Reach::Connections(connections) => connections.notices.pop(),
         }
     }
 
@@ -275,13 +294,13 @@ impl Endpoint {
         let Objects { reach, completions, .. } = &mut *self.0;
         match reach {
             Reach::Datagrams(_) => completions.queue.prepare_to_wait(watch),
-            Reach::Connections(connections) => connections.prepare_to_wait(watch),
+            Reach::Connections(connections) => connections.prepare_to_wait(watch, completions),
         }
     }
 
     /// On closing, 1.17's tcp provider frees a half-received read twice, and crashes.
     fn must_stay_open(&self) -> bool {
-        self.0.domain.is_old_tcp() && self.0.completions.has_pending("fi_readmsg")
+        self.0.domain.is_old_tcp() && self.0.completions.readers().next().is_some()
     }
 }
 

@@ -26,6 +26,15 @@ pub(crate) enum Event {
     Connected(*mut sys::fid),
     /// The connection is over, or could not be made.
     Ended(*mut sys::fid),
+    /// The host refused the call, or the listener rejected it and gave no reason.
+    Refused(*mut sys::fid),
+}
+
+pub(crate) struct Failure {
+    object: *mut sys::fid,
+    pub error: CallError,
+    /// Whether a listener that rejected the call sent anything with that.
+    has_reason: bool,
 }
 
 pub(crate) struct Events {
@@ -65,9 +74,13 @@ impl Events {
                 (Ok(_), sys::FI_CONNECTED) => Some(Event::Connected(entry.object)),
                 (Ok(_), sys::FI_SHUTDOWN) => Some(Event::Ended(entry.object)),
                 (Err(error), _) if error.code == sys::FI_EAVAIL => {
-                    let (object, error) = self.next_failure()?;
+                    let Failure { object, error, has_reason } = self.next_failure()?;
                     tracing::trace!(%error, "a connection has failed");
-                    Some(Event::Ended(object))
+                    if error.code == libc::ECONNREFUSED && !has_reason {
+                        Some(Event::Refused(object))
+                    } else {
+                        Some(Event::Ended(object))
+                    }
                 }
                 _ => None,
             }
@@ -75,13 +88,17 @@ impl Events {
     }
 
     #[doc(alias = "fi_eq_readerr")]
-    pub fn next_failure(&mut self) -> Option<(*mut sys::fid, CallError)> {
+    pub fn next_failure(&mut self) -> Option<Failure> {
         let queue = self.queue.object.as_ptr();
         // SAFETY: zeros ask for no details to be copied out, and the entry has room to have grown.
         unsafe {
             let mut entry = Padded::<sys::fi_eq_err_entry>::new(mem::zeroed());
             let read = call!("fi_eq_readerr", queue, ops.readerr(entry.as_mut_ptr(), 0));
-            let failure = (entry.known.fid, CallError::new("fi_eq_read", entry.known.err));
+            let failure = Failure {
+                object: entry.known.fid,
+                error: CallError::new("fi_eq_read", entry.known.err),
+                has_reason: entry.known.err_data_size > 0,
+            };
             matches!(read, Ok(1..)).then_some(failure)
         }
     }

@@ -42,7 +42,7 @@ mod sockets;
 pub use completion::Completion;
 pub use device::Device;
 pub use domain::Domain;
-pub use endpoint::{Endpoint, Peer};
+pub use endpoint::{Endpoint, Notice, Peer};
 pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, locked_memory_limit};
 pub use error::{CallError, Error, Result};
 pub use libfabric::Libfabric;

@@ -61,6 +61,8 @@ impl Rails {
                     Event::Read(token) => return engine.handle_read(token),
                     Event::ReadStopped(token) => return engine.handle_read_stopped(token),
                     Event::Broken(port, why) => (port, Refusal::Broken(why)),
+                    Event::Closed(port) => (port, Refusal::Closed),
+                    Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
                     Event::Dead(port, why) => (port, Refusal::Dead(why)),
                 };
                 if let Some(&route) = self.routes.get(&(index, port)) {
@@ -84,7 +86,7 @@ impl Rails {
 
 /// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
 fn at_far_end(roster: &Roster, route: Route, mut refusal: Refusal) -> Refusal {
-    if let Refusal::Broken(why) | Refusal::Dead(why) = &mut refusal {
+    if let Refusal::Broken(why) | Refusal::NotListening(why) | Refusal::Dead(why) = &mut refusal {
         *why = format!("{}: {why}", roster.far_end(route));
     }
     refusal

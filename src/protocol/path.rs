@@ -14,6 +14,8 @@ pub(super) struct Path {
     health: Health,
     /// What its rail last reported, unless it has worked since.
     pub trouble: Option<String>,
+    /// Whether the peer's host has kept refusing to connect, unless it has worked since.
+    pub is_refused: bool,
     /// Whether it has failed since the transfers were last told.
     pub is_newly_failed: bool,
     /// The messages of only a header that have yet to go this way, a bit for each kind.
@@ -45,6 +47,7 @@ impl Path {
             max_chunk,
             health: Health::Unheard,
             trouble: None,
+            is_refused: false,
             is_newly_failed: false,
             owed: 0,
             backoff: Backoff::default(),
@@ -93,6 +96,7 @@ impl Path {
                 _ => {}
             }
             self.trouble = None;
+            self.is_refused = false;
             self.turn(Health::Up);
         }
     }
@@ -123,6 +127,18 @@ impl Path {
         match refusal {
             Refusal::Busy | Refusal::Unsuitable => {}
             Refusal::Broken(why) => self.fail(Some(why)),
+            // The probe connects again, which shows at once whether the peer is still there.
+            Refusal::Closed => {
+                if self.is_up() {
+                    self.turn(Health::Doubted);
+                }
+                self.owe(Kind::Probe);
+            }
+            Refusal::NotListening(why) => {
+                self.fail(Some(why.clone()));
+                self.trouble = Some(why);
+                self.is_refused = true;
+            }
             Refusal::Dead(why) => {
                 tracing::debug!(peer = self.route.peer, "a path is dead: {why}");
                 (self.trouble, self.owed, self.is_newly_failed) = (Some(why), 0, true);

@@ -120,7 +120,7 @@ impl Paths {
         for path in &mut self.tried {
             match path.health() {
                 Health::Up | Health::Dead => {}
-                Health::Unheard if path.steady > HOPELESS && partnered.lacks(path.route) < 2 => {
+                Health::Unheard if is_hopeless(path) && partnered.lacks(path.route) < 2 => {
                     path.settle(Kind::Probe);
                 }
                 Health::Unheard | Health::Doubted | Health::Failed => {
@@ -172,17 +172,38 @@ impl Paths {
         self.carrier.is_some()
     }
 
-    /// Whether the peer is certain never to be reached again.
+    /// Whether the peer will never be reached again.
     pub fn are_dead(&self) -> bool {
-        self.untried.is_empty()
+        let all_are_dead = self.untried.is_empty()
             && !self.tried.is_empty()
-            && self.tried.iter().all(|path| path.health() == Health::Dead)
+            && self.tried.iter().all(|path| path.health() == Health::Dead);
+        all_are_dead || self.are_refused()
+    }
+
+    /// Whether the peer's host refuses connections to every rail that might reach it. A rail that
+    /// is only silent may be slow or cut off for now, so it leaves the verdict to the peer timeout.
+    fn are_refused(&self) -> bool {
+        if self.up().next().is_some() || !self.tried.iter().any(|path| path.is_refused) {
+            return false;
+        }
+        self.tried.iter().all(|path| {
+            let to_its_rail = || self.tried.iter().filter(|p| p.route.theirs == path.route.theirs);
+            let is_out_of_reach = self.have_reached_peer()
+                && to_its_rail().all(|path| path.health() == Health::Unheard)
+                && to_its_rail().any(is_hopeless);
+            is_out_of_reach || to_its_rail().any(|path| path.is_refused)
+        })
     }
 
     /// What a rail has reported of a path that has not worked since.
     pub fn trouble(&self) -> Option<&String> {
         self.tried.iter().find_map(|path| path.trouble.as_ref())
     }
+}
+
+/// A pair that is refused does reach the peer's host, so it may yet work.
+fn is_hopeless(path: &Path) -> bool {
+    path.steady > HOPELESS && !path.is_refused
 }
 
 /// How likely two rails are to share a network: the bytes that their addresses start with, short
@@ -199,7 +220,7 @@ fn affinity(a: &RailCard, b: &RailCard) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Member;
+    use crate::protocol::{Member, Refusal};
 
     fn paths(ours: &[&str], theirs: &[&str]) -> Paths {
         paths_over(Provider::Tcp, ours, theirs)
@@ -250,6 +271,31 @@ mod tests {
         assert_eq!(after(Provider::Tcp, 16, 160), as_planned, "a slow link");
         assert_eq!(after(Provider::Tcp, 1, 1), as_planned, "a burst");
         assert_eq!(after(Provider::Verbs, 16, 16), as_planned);
+    }
+
+    #[test]
+    fn a_peer_is_dead_once_every_rail_that_might_reach_it_refuses() {
+        let route = |rail| Route { peer: 1, ours: rail, theirs: rail };
+        let refuse = |paths: &mut Paths, rail| {
+            paths.get(route(rail)).refused(Refusal::NotListening("refused".into()));
+            paths.are_dead()
+        };
+        let mut unheard = paths(&[""; 2], &[""; 2]);
+        unheard.get(route(1)).steady = 2 * HOPELESS;
+        assert!(!refuse(&mut unheard, 0), "the other rail may be slow to accept");
+        assert!(refuse(&mut unheard, 1));
+
+        let mut healed = paths(&[""; 2], &[""; 2]);
+        assert!(!refuse(&mut healed, 0));
+        healed.get(route(0)).confirm();
+        healed.get(route(0)).refused(Refusal::Closed);
+        assert!(!refuse(&mut healed, 1), "the first rail has answered since");
+
+        let mut one_works = paths(&[""; 2], &[""; 2]);
+        one_works.get(route(0)).confirm();
+        one_works.choose_carrier();
+        one_works.get(route(1)).steady = 2 * HOPELESS;
+        assert!(refuse(&mut one_works, 0), "the other rail has never led anywhere");
     }
 
     #[test]

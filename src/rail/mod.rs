@@ -49,6 +49,10 @@ pub(crate) enum Event<'a> {
     ReadStopped(u64),
     /// A message or read to this port failed. Later ones may succeed.
     Broken(Port, String),
+    /// The connection to this port has ended, perhaps with its peer. The next message makes another.
+    Closed(Port),
+    /// This port's host has refused every connection for a while. The rail goes on trying.
+    NotListening(Port, String),
     /// The rail will never reach this port again. Its reads get no events.
     Dead(Port, String),
 }

@@ -53,6 +53,7 @@ pub(super) struct End<R> {
     pub reads: Vec<u64>,
     pub stopped: Vec<u64>,
     pub broken: Vec<Port>,
+    pub closed: Vec<Port>,
 }
 
 impl<R: Rail> End<R> {
@@ -65,6 +66,7 @@ impl<R: Rail> End<R> {
             reads: Vec::new(),
             stopped: Vec::new(),
             broken: Vec::new(),
+            closed: Vec::new(),
         }
     }
 
@@ -73,7 +75,10 @@ impl<R: Rail> End<R> {
             Event::Message(message) => self.messages.push(message.to_vec()),
             Event::Read(token) => self.reads.push(token),
             Event::ReadStopped(token) => self.stopped.push(token),
-            Event::Broken(port, _) | Event::Dead(port, _) => self.broken.push(port),
+            Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
+                self.broken.push(port);
+            }
+            Event::Closed(port) => self.closed.push(port),
         });
     }
 
@@ -364,8 +369,11 @@ pub(super) fn a_dead_address_leaves_the_rail_working<R: Rail>(open: &impl Fn(usi
     let dead = rail.connect(&open(1).address()).unwrap();
     for_a_while(|| {
         let _ = rail.send(dead, b"anyone there?");
-        rail.poll(&mut |event| {
-            assert!(matches!(event, Event::Broken(port, _) | Event::Dead(port, _) if port == dead))
+        rail.poll(&mut |event| match event {
+            Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
+                assert_eq!(port, dead);
+            }
+            _ => panic!("{event:?}"),
         });
     });
     rail.abandon(dead);

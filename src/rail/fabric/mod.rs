@@ -20,7 +20,7 @@ use std::{
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
-use ofi::{Completion, Domain, Endpoint, Provider, Wait};
+use ofi::{Completion, Domain, Endpoint, Notice, Peer, Provider, Wait};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
@@ -212,7 +212,25 @@ impl FabricRail {
         if let Err(error) = done.result {
             let route = &mut self.routes[port.0 as usize];
             route.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
-            on_event(Event::Broken(port, route.fail(error)));
+            let why = route.fail(error);
+            if !route.is_abandoned() {
+                on_event(Event::Broken(port, why));
+            }
+        }
+    }
+
+    #[cold]
+    fn report(&mut self, peer: Peer, notice: Notice, on_event: &mut dyn FnMut(Event<'_>)) {
+        let is_its = |route: &Route| route.peer == peer && !route.is_abandoned();
+        let Some(index) = self.routes.iter().position(is_its) else { return };
+        let port = Port(index as u32);
+        match notice {
+            Notice::Closed => on_event(Event::Closed(port)),
+            Notice::Refused if self.route(port).note_refusal() => {
+                let why = "connection refused: it has exited, or a firewall is in the way";
+                on_event(Event::NotListening(port, why.into()));
+            }
+            Notice::Refused => {}
         }
     }
 }
@@ -303,6 +321,9 @@ impl Rail for FabricRail {
         // meanwhile, so going on while they run out comes to the others' turn.
         let rounds = ROUNDS * (1 + self.spare_receives / RECEIVES);
         _ = (0..rounds).any(|_| self.poll_once(on_event) < self.receives);
+        while let Some((peer, notice)) = self.endpoint.next_notice() {
+            self.report(peer, notice, on_event);
+        }
         self.registry.close_retired();
     }
 

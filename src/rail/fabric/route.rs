@@ -30,6 +30,9 @@ const RESPITE: Duration = Duration::from_secs(1);
 /// A connection on which nothing completes for this long is replaced. A device acknowledges even for
 /// a process that is busy, and a mistake costs only a retry.
 const STUCK: Duration = Duration::from_secs(2);
+/// Calls must be refused for this long before we believe that nobody listens. Whatever resets a
+/// connection on its way, such as a firewall that is being reloaded, may refuse the next few too.
+const REFUSED: Duration = Duration::from_millis(500);
 
 /// When the last respite began. It is for all rails, since one's attempt would outlast another's.
 static RESPITE_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
@@ -67,6 +70,7 @@ pub(super) struct Route {
 struct Stall {
     since: Instant,
     retry_at: Instant,
+    first_refused: Option<Instant>,
 }
 
 impl Route {
@@ -97,6 +101,10 @@ impl Route {
             None => provider.has_silent_timers() && self.pending != [0; 2],
             Some(stall) => stall.since.elapsed() < CONNECTING,
         }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned
     }
 
     pub fn abandon(&mut self) {
@@ -146,7 +154,7 @@ impl Route {
         };
         if let Some(took) =
             self.attempt.map(|began| began.elapsed()).filter(|t| BLOCKED.contains(t))
-            && let Some(Stall { since, retry_at }) = &mut self.stall
+            && let Some(Stall { since, retry_at, .. }) = &mut self.stall
         {
             *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
             self.is_suspect = true;
@@ -167,7 +175,14 @@ impl Route {
         let now = Instant::now();
         let since = self.stall.map_or(now, |stall| stall.since);
         let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
-        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at }));
+        let first_refused = self.stall.and_then(|stall| stall.first_refused);
+        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at, first_refused }));
+    }
+
+    /// Notes that a call was refused, and says whether that has gone on for long enough to report.
+    pub fn note_refusal(&mut self) -> bool {
+        let Some(stall) = &mut self.stall else { return false };
+        stall.first_refused.get_or_insert_with(Instant::now).elapsed() >= REFUSED
     }
 
     pub fn completed(&mut self, traffic: Traffic, is_success: bool) {
