@@ -34,6 +34,19 @@ impl Address {
         Ok(Self { bytes, len })
     }
 
+    /// The far end of a connection.
+    ///
+    /// # Safety
+    /// `endpoint` must be open.
+    #[doc(alias = "fi_getpeer")]
+    pub unsafe fn of_peer(endpoint: *mut sys::fid_ep) -> Result<Self, CallError> {
+        let mut bytes = [0; _];
+        let (start, mut len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: the caller's promise, and the buffer has the length given.
+        unsafe { call!("fi_getpeer", endpoint, cm.getpeer(start, &mut len)) }?;
+        Ok(Self { bytes, len })
+    }
+
     pub fn as_raw(&self) -> *const c_void {
         self.bytes.as_ptr().cast()
     }

@@ -17,7 +17,7 @@ use crate::completion::{CompletionQueue, Completions};
 use crate::events::{Event, Events};
 use crate::fid::{Fid, call};
 use crate::info::Info;
-use crate::{CallError, Error, Notice, Peer, Result, Wait};
+use crate::{CallError, Error, Notice, Peer, Result, Wait, sockets};
 
 const SECRET: usize = 16;
 /// Looking for callers costs a system call, so a busy endpoint does it only this often.
@@ -36,10 +36,8 @@ const TRY_AGAIN: &[u8] = b"again";
 /// Fields drop in order: the endpoints, then what is bound to them.
 #[doc(alias = "FI_EP_MSG")]
 pub(crate) struct Connections {
-    /// A [`Peer`] is an index here, and so is the context of each of its connections. Posts go to
-    /// the last that is up. An earlier one stays until the provider reports its end, as it may have
-    /// operations pending.
-    peers: IndexMap<Address, Vec<Connection>>,
+    /// A [`Peer`] is an index here, and so is the context of each of its connections.
+    peers: IndexMap<Address, Entry>,
     listener: Fid<sys::fid_pep>,
     /// Holds the receives of all connections.
     pub receiver: Fid<sys::fid_ep>,
@@ -56,6 +54,16 @@ pub(crate) struct Connections {
     polls: u8,
 }
 
+/// Its place goes to another address once it has no connection and has not been added.
+#[derive(Default)]
+struct Entry {
+    /// Posts go to the last that is up. An earlier one stays until the provider reports its end, as
+    /// it may have operations pending.
+    connections: Vec<Connection>,
+    /// Whether the endpoint's owner has its number. One that has only called us is not added.
+    is_added: bool,
+}
+
 struct Connection {
     endpoint: Fid<sys::fid_ep>,
     state: State,
@@ -63,15 +71,38 @@ struct Connection {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Calling { since: Instant },
+    Calling {
+        since: Instant,
+    },
     Answering,
     Up,
+    /// We have shut it down, and the provider has yet to report its end.
+    Ending,
 }
 
 impl Connection {
     /// How long this call of ours has waited for its answer.
     fn waited(&self) -> Option<Duration> {
         if let State::Calling { since } = self.state { Some(since.elapsed()) } else { None }
+    }
+
+    /// Unlike closing, this reaches the peer even while a forked child has a copy of the socket.
+    #[doc(alias = "fi_shutdown")]
+    fn shut_down(&mut self, completions: &Completions) {
+        self.state = State::Ending;
+        let endpoint = self.endpoint.as_ptr();
+        let is_reading = completions.readers().any(|reader| reader == endpoint.addr());
+        if !(is_reading && completions.queue.domain.is_old_tcp()) {
+            // SAFETY: the endpoint is open, and has no read that the provider would free twice.
+            _ = unsafe { call!("fi_shutdown", endpoint, cm.shutdown(0)) };
+            return;
+        }
+        // SAFETY: the endpoint is open. One that has no peer any more is ending by itself.
+        if let (Ok(local), Ok(remote)) =
+            unsafe { (Address::of(endpoint), Address::of_peer(endpoint)) }
+        {
+            sockets::break_between(&local, &remote);
+        }
     }
 }
 
@@ -115,9 +146,20 @@ impl Connections {
     }
 
     pub fn add_peer(&mut self, address: Address) -> Result<Peer> {
+        let peer = self.find_or_insert(address)?;
+        self.peers[peer.0 as usize].is_added = true;
+        Ok(peer)
+    }
+
+    fn find_or_insert(&mut self, address: Address) -> Result<Peer> {
         const FAMILY: usize = 2;
         if address.len() != self.address.len() || address[..FAMILY] != self.address[..FAMILY] {
             return Err(Error::ForeignAddress);
+        }
+        let is_vacant = |entry: &Entry| !entry.is_added && entry.connections.is_empty();
+        if let Some(index) = self.peers.values().position(is_vacant) {
+            // This changes nothing if the address has a place already.
+            _ = self.peers.replace_index(index, address);
         }
         let entry = self.peers.entry(address);
         let peer = Peer(entry.index() as u64);
@@ -125,15 +167,28 @@ impl Connections {
         Ok(peer)
     }
 
+    /// Ends the peer's connections. A poll must follow.
+    pub fn remove_peer(&mut self, peer: Peer, completions: &Completions) {
+        let entry = &mut self.peers[peer.0 as usize];
+        entry.is_added = false;
+        entry.connections.retain(|it| matches!(it.state, State::Up | State::Ending));
+        for connection in entry.connections.iter_mut().filter(|it| it.state == State::Up) {
+            connection.shut_down(completions);
+            self.up -= 1;
+        }
+        self.notices.retain(|(about, _)| *about != peer);
+        (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
+    }
+
     /// The endpoint that posts to `peer`. If there is none it calls the peer, and is busy.
     #[inline]
     pub fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {
-        let connections = &mut self.peers[peer.0 as usize];
+        let connections = &mut self.peers[peer.0 as usize].connections;
         if let Some(connection) = connections.iter().rfind(|it| it.state == State::Up) {
             return Ok(connection.endpoint.as_ptr());
         }
         connections.retain(|it| it.waited() < Some(UNANSWERED));
-        if connections.is_empty() {
+        if connections.iter().all(|it| it.state == State::Ending) {
             self.connect(peer, None)?;
         }
         Err(CallError::new("fi_connect", libc::EAGAIN))
@@ -144,7 +199,7 @@ impl Connections {
     #[doc(alias("fi_connect", "fi_accept"))]
     fn connect(&mut self, peer: Peer, request: Option<Info<'_>>) -> Result<(), CallError> {
         let (index, domain) = (peer.0 as usize, &self.completions.domain);
-        let (address, connections) = self.peers.get_index_mut(index).expect("one of our peers");
+        let (address, entry) = self.peers.get_index_mut(index).expect("one of our peers");
         let others = [self.events.queue.object.base(), self.receiver.base()];
         // SAFETY: connections drop before all that is bound here. The provider copies the greeting.
         let connection = unsafe {
@@ -160,7 +215,7 @@ impl Connections {
                 Connection { endpoint, state: State::Calling { since: Instant::now() } }
             }
         };
-        connections.push(connection);
+        entry.connections.push(connection);
         (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
         Ok(())
     }
@@ -202,10 +257,11 @@ impl Connections {
     #[doc(alias = "fi_reject")]
     fn answer(&mut self, request: Info<'_>, greeting: &[u8]) {
         let caller = greeting.strip_prefix(&self.address[..]).and_then(Address::new);
-        let peer = caller.and_then(|caller| self.add_peer(caller).ok()).filter(|peer| {
+        let peer = caller.and_then(|caller| self.find_or_insert(caller).ok()).filter(|peer| {
             // When both ends call at once, the call from the lower address stands while it is fresh.
             let is_calling = |it: &Connection| it.waited().is_some_and(|time| time < UNANSWERED);
-            caller <= Some(self.address) || !self.peers[peer.0 as usize].iter().any(is_calling)
+            let connections = &self.peers[peer.0 as usize].connections;
+            caller <= Some(self.address) || !connections.iter().any(is_calling)
         });
         match peer.map(|peer| self.connect(peer, Some(request))) {
             Some(Ok(())) => return,
@@ -230,7 +286,7 @@ impl Connections {
     unsafe fn bring_up(&mut self, object: *mut sys::fid) {
         // SAFETY: the caller's promise.
         if let Some((peer, connection)) = unsafe { self.take(object) } {
-            self.peers[peer].push(Connection { state: State::Up, ..connection });
+            self.peers[peer].connections.push(Connection { state: State::Up, ..connection });
             self.up += 1;
         }
     }
@@ -240,7 +296,8 @@ impl Connections {
         // SAFETY: the caller's promise.
         let Some((index, connection)) = (unsafe { self.take(object) }) else { return };
         pending.orphan(connection.endpoint.as_ptr());
-        if self.peers[index].iter().any(|it| it.state == State::Up) {
+        let Entry { connections, is_added } = &self.peers[index];
+        if !is_added || connections.iter().any(|it| it.state == State::Up) {
             return;
         }
         let notice = match connection.state {
@@ -255,7 +312,7 @@ impl Connections {
     unsafe fn take(&mut self, object: *mut sys::fid) -> Option<(usize, Connection)> {
         // SAFETY: the caller's promise.
         let peer = unsafe { object.as_ref() }?.context.addr();
-        let (_, connections) = self.peers.get_index_mut(peer)?;
+        let (_, Entry { connections, .. }) = self.peers.get_index_mut(peer)?;
         let position = connections.iter().position(|it| it.endpoint.base() == object)?;
         let connection = connections.remove(position);
         self.up -= usize::from(connection.state == State::Up);
@@ -279,10 +336,10 @@ impl Connections {
         }
     }
 
-    #[cfg(target_os = "linux")]
     pub fn break_dead(&self) {
         let socket = ..self.address.len() - SECRET;
-        let peers = self.peers.keys().map(|address| &address[socket]).collect();
-        crate::sockets::break_dead(&self.address[socket], &peers);
+        let connected = self.peers.iter().filter(|(_, entry)| !entry.connections.is_empty());
+        let peers = connected.map(|(address, _)| &address[socket]).collect();
+        sockets::break_dead(&self.address[socket], &peers);
     }
 }

@@ -63,16 +63,16 @@ impl Datagrams {
         Ok(Peer(peer))
     }
 
-    /// Forgets a peer, and adds it again.
+    /// Forgets a peer, and returns its address.
     ///
     /// # Safety
     /// As for [`Endpoint::reconnect`](crate::Endpoint::reconnect).
     #[doc(alias = "fi_av_remove")]
-    pub unsafe fn renew(&mut self, mut peer: Peer) -> Result<Peer> {
-        let address = self.peers[&peer];
+    pub unsafe fn remove_peer(&mut self, mut peer: Peer) -> Result<Address> {
+        let address = self.peers.remove(&peer).expect("one of our peers");
         // SAFETY: the caller's promise.
         unsafe { call!("fi_av_remove", self.table.as_ptr(), ops.remove(&mut peer.0, 1, 0)) }?;
-        self.add_peer(address)
+        Ok(address)
     }
 
     /// Call it with each poll. Only errors ever come to this kind of endpoint's event queue.

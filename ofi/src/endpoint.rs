@@ -113,16 +113,36 @@ impl Endpoint {
     pub unsafe fn reconnect(&mut self, peer: Peer) -> Result<Peer> {
         let is_verbs = self.0.domain.offer().provider == Provider::Verbs;
         match &mut self.0.reach {
-            // SAFETY: the caller's promise.
-            Reach::Datagrams(datagrams) if is_verbs => unsafe { datagrams.renew(peer) },
+            Reach::Datagrams(datagrams) if is_verbs => {
+                // SAFETY: the caller's promise.
+                let address = unsafe { datagrams.remove_peer(peer) }?;
+                datagrams.add_peer(address)
+            }
             _ => Ok(peer),
+        }
+    }
+
+    /// Forgets a peer and ends the connections to it, so that it reads our memory no further. What
+    /// is pending fails in the next polls. It can be added again.
+    ///
+    /// # Safety
+    /// `peer` must be from this endpoint, and not be used again. Except over tcp, nothing may be
+    /// pending, and the last post to the peer must have been accepted.
+    pub unsafe fn remove_peer(&mut self, peer: Peer) -> Result<()> {
+        let Objects { reach, completions, .. } = &mut *self.0;
+        match reach {
+            // SAFETY: the caller's promise.
+            Reach::Datagrams(datagrams) => unsafe { datagrams.remove_peer(peer) }.map(drop),
+            Reach::Connections(connections) => {
+                connections.remove_peer(peer, completions);
+                Ok(())
+            }
         }
     }
 
     /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
     /// operations fail, and the next post connects again.
     pub fn break_dead_connections(&mut self) {
-        #[cfg(target_os = "linux")]
         if let Reach::Connections(connections) = &self.0.reach {
             connections.break_dead();
         }

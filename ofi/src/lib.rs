@@ -36,7 +36,6 @@ mod offer;
 mod provider;
 mod queue;
 mod region;
-#[cfg(target_os = "linux")]
 mod sockets;
 
 pub use completion::Completion;

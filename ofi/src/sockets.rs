@@ -1,37 +1,69 @@
-//! The tcp provider's own sockets.
+//! The tcp provider's own sockets, which it does not show. They are found by their addresses.
 //!
-//! When a network goes down, the kernel retries a connection for a quarter of an hour, at ever
-//! longer intervals. Until then its operations neither fail nor let go of their memory, and it
-//! sleeps through the network's return. libfabric 1.17 crashes if it closes one in the middle of a
-//! read, so we find its socket and shut that down, which is like any other disconnection.
+//! Shutting one down is like any other disconnection, and so is safe at any moment. Closing its
+//! endpoint is not: libfabric 1.17 crashes on that in the middle of a read.
 
 use std::collections::HashSet;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::{fs, mem};
 
+use crate::address::Address;
+
 /// The kernel's number for a connection that has yet to be answered.
 const SYN_SENT: u8 = 2;
 
 /// Shuts down this process's connections that were accepted at `ours` or made to one of `peers`,
 /// and whose packets go unacknowledged. A frozen peer's are left alone, as its kernel answers.
+///
+/// When a network goes down, the kernel retries a connection for a quarter of an hour, at ever
+/// longer intervals. Until then its operations neither fail nor let go of their memory, and it
+/// sleeps through the network's return.
 pub(crate) fn break_dead(ours: &[u8], peers: &HashSet<&[u8]>) {
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    // Only sockets are copied, since closing a copy of a file would drop its locks.
-    for socket in numbers.filter(|&fd| is_dead(fd)).filter_map(copy) {
-        let (fd, len) = (socket.as_raw_fd(), ours.len());
-        let is_ours = local_address(fd, len) == ours || peers.contains(&*peer_address(fd, len));
-        if is_ours && is_dead(fd) {
-            tracing::debug!("shutting down a connection whose packets go unacknowledged");
-            // SAFETY: the call touches no memory.
-            unsafe { libc::shutdown(fd, libc::SHUT_RDWR) };
+    let is_ours = |fd| is_bound_to(fd, ours) || peers.contains(&*peer_address(fd, ours.len()));
+    for fd in descriptors() {
+        if shut_down_if(fd, |fd| is_dead(fd) && is_ours(fd)) {
+            tracing::debug!("shut down a connection whose packets go unacknowledged");
         }
     }
 }
 
-/// Another thread may close a number and reuse it at any time, but not our copy.
-fn copy(fd: RawFd) -> Option<OwnedFd> {
+/// Shuts down the connection between two addresses.
+pub(crate) fn break_between(local: &[u8], remote: &[u8]) {
+    for fd in descriptors() {
+        shut_down_if(fd, |fd| is_bound_to(fd, local) && *peer_address(fd, remote.len()) == *remote);
+    }
+}
+
+/// The numbers of this process's descriptors.
+pub(crate) fn descriptors() -> Vec<RawFd> {
+    match fs::read_dir("/proc/self/fd") {
+        Ok(entries) => {
+            entries.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect()
+        }
+        // Listing them takes one more. If there is none, every number below the limit is in use.
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            // SAFETY: the call touches no memory.
+            (0..unsafe { libc::getdtablesize() }).collect()
+        }
+        Err(_) => Vec::new(),
+    }
+}
+
+/// Says whether it did. Another thread may close a number and reuse it at any time, so the socket
+/// is checked again through a copy, if there is a descriptor for one.
+pub(crate) fn shut_down_if(fd: RawFd, is_meant: impl Fn(RawFd) -> bool) -> bool {
+    // Only sockets are copied, since closing a copy of a file would drop its locks.
+    if !is_meant(fd) {
+        return false;
+    }
+    let copy = copy(fd);
+    let fd = copy.as_ref().map_or(fd, AsRawFd::as_raw_fd);
+    // SAFETY: the call touches no memory.
+    is_meant(fd) && unsafe { libc::shutdown(fd, libc::SHUT_RDWR) } == 0
+}
+
+pub(crate) fn copy(fd: RawFd) -> Option<OwnedFd> {
     // SAFETY: the call touches no memory, and a descriptor that it returns is ours alone.
     unsafe {
         let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0);
@@ -41,24 +73,31 @@ fn copy(fd: RawFd) -> Option<OwnedFd> {
 
 /// Two timeouts in a row take 0.6 s or more. While connecting, one takes a second.
 fn is_dead(fd: RawFd) -> bool {
-    let mut start_of_tcp_info = [0; 4];
-    option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut start_of_tcp_info);
-    let [state, _, retransmits, probes] = start_of_tcp_info;
+    let [state, _, retransmits, probes] = start_of_tcp_info(fd);
     retransmits.max(probes) >= if state == SYN_SENT { 1 } else { 2 }
 }
 
-fn local_address(fd: RawFd, len: usize) -> Vec<u8> {
-    let mut address = vec![0; len];
+/// The first bytes of Linux's `struct tcp_info`. Elsewhere they are zeros.
+fn start_of_tcp_info<const LEN: usize>(fd: RawFd) -> [u8; LEN] {
+    let mut info = [0; LEN];
+    #[cfg(target_os = "linux")]
+    option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info);
+    info
+}
+
+pub(crate) fn is_bound_to(fd: RawFd, address: &[u8]) -> bool {
+    let mut local = vec![0; address.len()];
     // SAFETY: the buffer has the length given.
-    unsafe { libc::getsockname(fd, address.as_mut_ptr().cast(), &mut (len as _)) };
-    address
+    unsafe { libc::getsockname(fd, local.as_mut_ptr().cast(), &mut (address.len() as _)) };
+    local == address
 }
 
 /// Unlike `getpeername`, this works on a socket that is still connecting.
-fn peer_address(fd: RawFd, len: usize) -> Vec<u8> {
+pub(crate) fn peer_address(fd: RawFd, len: usize) -> Address {
     let mut address = vec![0; len];
+    #[cfg(target_os = "linux")]
     option(fd, libc::SOL_SOCKET, libc::SO_PEERNAME, &mut address);
-    address
+    Address::new(&address).expect("a socket's address is short")
 }
 
 /// Leaves `value` as it is if the descriptor has no such option.

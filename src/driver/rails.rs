@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use foldhash::HashSet;
+
 use crate::{
     Rank,
     memory::Span,
@@ -15,13 +17,16 @@ pub(crate) struct Rails {
     /// Peers are made known to a rail at first use, so these grow with the peers in use.
     ports: StickyMap<Route, Port>,
     routes: Map<(u8, Port), Route>,
+    /// A peer that wakes is told that it was given up, through a new port that must go in its turn.
+    abandoned: HashSet<Rank>,
     /// How many messages the rails have accepted.
     pub sent: u64,
 }
 
 impl Rails {
     pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
-        Self { roster, rails, ports: StickyMap::default(), routes: Map::default(), sent: 0 }
+        let (ports, routes, abandoned) = Default::default();
+        Self { roster, rails, ports, routes, abandoned, sent: 0 }
     }
 
     pub fn close(&mut self) {
@@ -36,6 +41,9 @@ impl Rails {
         }
         let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
         let port = rail.connect(&card.address).map_err(Refusal::Dead)?;
+        if self.abandoned.contains(&route.peer) {
+            rail.abandon(port);
+        }
         self.ports.insert(route, port);
         self.routes.insert((route.ours, port), route);
         Ok((rail, port))
@@ -64,6 +72,12 @@ impl Rails {
                     Event::Closed(port) => (port, Refusal::Closed),
                     Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
                     Event::Dead(port, why) => (port, Refusal::Dead(why)),
+                    Event::Forgotten(port) => {
+                        if let Some(route) = self.routes.remove(&(index, port)) {
+                            self.ports.swap_remove(&route);
+                        }
+                        return;
+                    }
                 };
                 if let Some(&route) = self.routes.get(&(index, port)) {
                     engine.handle_trouble(route, at_far_end(&self.roster, route, trouble));
@@ -118,6 +132,7 @@ impl Wire for Rails {
 
     fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
         self.roster = roster;
+        self.abandoned.remove(&peer);
         self.ports.retain(|route, _| route.peer != peer);
         self.routes.retain(|_, route| route.peer != peer);
     }
@@ -133,6 +148,7 @@ impl Wire for Rails {
     }
 
     fn abandon(&mut self, route: Route) {
+        self.abandoned.insert(route.peer);
         if let Some(&port) = self.ports.get(&route) {
             self.rails[usize::from(route.ours)].abandon(port);
         }

@@ -24,6 +24,9 @@ pub(crate) use shm::ShmRail;
 pub use shm::fuzz::{handshake as fuzz_handshake, ring as fuzz_ring};
 pub(crate) use watch::Watch;
 
+/// How long a rail keeps the connection to a peer that has been abandoned, for the last messages.
+const LAST_MESSAGES: Duration = Duration::from_secs(1);
+
 /// A rail's own number for the endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Port(pub u32);
@@ -55,13 +58,15 @@ pub(crate) enum Event<'a> {
     NotListening(Port, String),
     /// The rail will never reach this port again. Its reads get no events.
     Dead(Port, String),
+    /// The rail has let go of this abandoned port, and may give its number to another peer.
+    Forgotten(Port),
 }
 
 /// How the driver may wait for a rail.
 pub(crate) enum Rest {
     /// There is work to do: poll again.
     NotYet,
-    /// Nothing needs a poll until the watch ends.
+    /// Nothing needs a poll until the watch ends. Cleaning up waits for the protocol's next tick.
     OnWatch,
     /// The rail cannot say when it has work: poll again after this long.
     For(Duration),
@@ -74,7 +79,8 @@ pub(crate) trait Rail: Send {
     /// What a peer's rail of the same kind needs in order to reach this one.
     fn address(&self) -> Vec<u8>;
 
-    /// Makes a peer's address known, once. Messages can come from peers that are not yet known.
+    /// Makes a peer's address known, unless it has a port already. Messages can come from peers
+    /// that are not yet known.
     fn connect(&mut self, address: &[u8]) -> Result<Port, String>;
 
     /// Says that the peer does not answer. If a connection to it has died in silence, the rail
@@ -86,8 +92,9 @@ pub(crate) trait Rail: Send {
         Duration::ZERO
     }
 
-    /// Says that the peer has been given up on, so that the rail can free what it safely can.
-    /// A few more messages may still be sent to the port.
+    /// Says that the peer has been given up on. The rail stops our reads from it as soon as it
+    /// safely can, and after [`LAST_MESSAGES`] at the latest cuts it off and frees the rest. The port
+    /// takes messages until it is [forgotten](Event::Forgotten).
     fn abandon(&mut self, _port: Port) {}
 
     /// Copies `message` and sends it. A peer that has stopped taking messages must not use up
@@ -105,7 +112,7 @@ pub(crate) trait Rail: Send {
 
     /// Starts to fill `into` from exposed memory. The span is writable, and nobody holds a Rust
     /// reference to its bytes. The rail keeps a clone of it for as long as anything might still
-    /// write there: after a failure, or with a frozen peer, until the rail itself is dropped.
+    /// write there, which at worst is until the rail itself is dropped.
     ///
     /// [`Refusal::Unsuitable`] means that this read cannot be done in place.
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal>;

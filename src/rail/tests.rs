@@ -54,6 +54,7 @@ pub(super) struct End<R> {
     pub stopped: Vec<u64>,
     pub broken: Vec<Port>,
     pub closed: Vec<Port>,
+    pub forgotten: Vec<Port>,
 }
 
 impl<R: Rail> End<R> {
@@ -67,6 +68,7 @@ impl<R: Rail> End<R> {
             stopped: Vec::new(),
             broken: Vec::new(),
             closed: Vec::new(),
+            forgotten: Vec::new(),
         }
     }
 
@@ -79,6 +81,7 @@ impl<R: Rail> End<R> {
                 self.broken.push(port);
             }
             Event::Closed(port) => self.closed.push(port),
+            Event::Forgotten(port) => self.forgotten.push(port),
         });
     }
 

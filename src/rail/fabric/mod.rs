@@ -3,6 +3,7 @@
 //! This is where posting becomes safe: each operation's memory waits in a table until the fabric
 //! has finished with it, and the endpoint is closed before that table is dropped.
 
+mod abandon;
 mod discovery;
 mod locked;
 mod reads;
@@ -80,6 +81,8 @@ pub(crate) struct FabricRail {
     completions: Vec<Completion>,
     /// The ports to look at when a poll next finds nothing.
     doubted: IndexSet<Port>,
+    /// The ports that are to be forgotten, and when.
+    abandoned: Vec<(Port, Instant)>,
     /// How long attempts to connect have held us up, since the protocol last asked.
     blocked: Duration,
     last_revived: Instant,
@@ -116,6 +119,7 @@ impl FabricRail {
             gathered: HashMap::default(),
             completions: Vec::new(),
             doubted: IndexSet::new(),
+            abandoned: Vec::new(),
             blocked: Duration::ZERO,
             last_revived: Instant::now(),
             provider: nic.provider(),
@@ -134,7 +138,14 @@ impl FabricRail {
     }
 
     fn post_receives(&mut self) -> Result<(), ofi::CallError> {
-        while self.spare_receives < self.endpoint.receives_at_risk().min(SPARE_RECEIVES)
+        let at_risk = self.endpoint.receives_at_risk().min(SPARE_RECEIVES);
+        while self.spare_receives > at_risk
+            && let Some(slot) = self.unposted.pop()
+        {
+            self.slots.give_back(slot);
+            self.spare_receives -= 1;
+        }
+        while self.spare_receives < at_risk
             && let Some(slot) = self.slots.take()
         {
             self.unposted.push(slot);
@@ -257,6 +268,10 @@ impl Rail for FabricRail {
             ));
         }
         let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
+        if let Some(index) = self.routes.iter().position(Route::is_vacant) {
+            self.routes[index] = Route::new(peer);
+            return Ok(Port(index as u32));
+        }
         self.routes.push(Route::new(peer));
         Ok(Port(self.routes.len() as u32 - 1))
     }
@@ -275,10 +290,8 @@ impl Rail for FabricRail {
         mem::take(&mut self.blocked)
     }
 
-    /// The endpoint keeps the address: only over verbs is it known to be safe to remove one.
     fn abandon(&mut self, port: Port) {
-        self.gathered.remove(&port);
-        self.route(port).abandon();
+        self.start_abandoning(port);
     }
 
     /// A short message is injected, which spares a completion, and over tcp two system calls. That
@@ -316,6 +329,10 @@ impl Rail for FabricRail {
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        // Before any registration is closed, as those keep the memory that such a peer was reading.
+        if !self.abandoned.is_empty() {
+            self.forget_abandoned(on_event);
+        }
         self.post_gathered(on_event);
         // The provider may give every receive to its first connections. Nothing is acknowledged
         // meanwhile, so going on while they run out comes to the others' turn.

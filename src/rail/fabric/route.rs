@@ -62,6 +62,7 @@ pub(super) struct Route {
     /// Since when the peer has not answered, and nothing that is pending has completed.
     stuck_since: Option<Instant>,
     abandoned: bool,
+    is_forgotten: bool,
 }
 
 /// The provider is busy though nothing is pending, so no completion will say when to retry. It is
@@ -87,6 +88,7 @@ impl Route {
             stall: None,
             stuck_since: None,
             abandoned: false,
+            is_forgotten: false,
         }
     }
 
@@ -109,6 +111,29 @@ impl Route {
 
     pub fn abandon(&mut self) {
         self.abandoned = true;
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.pending == [0; 2]
+    }
+
+    /// Removes the peer from the endpoint if that is safe, and says whether the route is out of use.
+    pub fn forget(&mut self, endpoint: &mut Endpoint, provider: Provider) -> bool {
+        let is_safe = provider == Provider::Tcp || (self.was_accepted && self.is_drained());
+        if is_safe && self.lost.is_none() {
+            // SAFETY: as just checked. With `lost` set, `admit` refuses every post.
+            if let Err(error) = unsafe { endpoint.remove_peer(self.peer) } {
+                tracing::debug!(%error, "cannot remove a lost peer's address");
+            }
+            self.lost = Some("it has been given up on".into());
+        }
+        self.is_forgotten = self.lost.is_some();
+        self.is_forgotten
+    }
+
+    /// Whether another peer can have this route's port.
+    pub fn is_vacant(&self) -> bool {
+        self.is_forgotten && self.is_drained()
     }
 
     /// Says whether to try a post, given the room left in the endpoint.

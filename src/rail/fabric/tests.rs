@@ -1,7 +1,7 @@
 //! The rail on a real provider: tcp on 127.0.0.1, unless `RAILCAST_PROVIDER` names another. Then
 //! rails take turns over its devices, or over those in `RAILCAST_NICS`.
 
-use std::{env, net::Ipv4Addr, path::PathBuf};
+use std::{env, net::Ipv4Addr, path::PathBuf, sync::Arc};
 
 use ofi::Provider;
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use crate::{
     memory::{Pool, PoolOptions},
     rail::{
         Rail, Refusal, Remote,
-        tests::{End, buffer, conformance, drive, greet, pair, whole},
+        tests::{End, buffer, conformance, drive, greet, pair, until, whole},
     },
 };
 
@@ -61,6 +61,78 @@ fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     });
     drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 1));
     drive(&mut a, &mut b, |a, _| a.reads == [1]);
+}
+
+/// More than the sockets hold, so that reads of it stop halfway when one end is not polled.
+const LONG: usize = 64 << 20;
+
+#[test]
+fn the_poll_after_abandoning_a_frozen_holder_lets_go_of_our_memory() {
+    let open = opener();
+    let (mut reader, mut holder) = pair(&open);
+    if reader.rail.provider != Provider::Tcp {
+        return;
+    }
+    greet(&mut reader, &mut holder);
+    let (source, target) = (whole(&buffer(vec![1; LONG])), buffer(vec![0; LONG]));
+    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    assert!((0..3).all(|token| reader.try_read(remote, &whole(&target), token)));
+    for _ in 0..3 {
+        holder.poll();
+        reader.poll();
+    }
+    assert!(reader.reads.is_empty() && Arc::strong_count(&target) == 4);
+
+    reader.rail.abandon(reader.peer);
+    reader.poll();
+    assert_eq!(Arc::strong_count(&target), 1);
+    assert_eq!(reader.forgotten, [reader.peer]);
+    assert!(reader.broken.is_empty() && reader.closed.is_empty());
+
+    // The holder wakes and calls again, and the old port serves the next peer.
+    drive(&mut reader, &mut holder, |_, holder| !holder.closed.is_empty());
+    greet(&mut holder, &mut reader);
+    assert_eq!(reader.rail.connect(&open(2).address()), Ok(reader.peer));
+}
+
+#[test]
+fn an_abandoned_reader_is_served_no_further() {
+    let open = opener();
+    let (mut reader, mut holder) = pair(&open);
+    if reader.rail.provider != Provider::Tcp {
+        return;
+    }
+    greet(&mut reader, &mut holder);
+    let (source, target) = (whole(&buffer(vec![1; LONG])), buffer(vec![0; LONG]));
+    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    assert!(reader.try_read(remote, &whole(&target), 0));
+    holder.poll();
+    holder.rail.abandon(holder.peer);
+    until(|| {
+        holder.poll();
+        !holder.forgotten.is_empty()
+    });
+    assert_eq!(holder.rail.endpoint.receives_at_risk(), 0);
+    drive(&mut reader, &mut holder, |reader, _| reader.stopped == [0]);
+    assert!(reader.reads.is_empty());
+}
+
+/// The provider reports no failure for a read whose request it could not send.
+#[test]
+fn a_read_on_a_connection_that_has_just_ended_is_stopped() {
+    let open = opener();
+    let (mut reader, mut holder) = pair(&open);
+    if reader.rail.provider != Provider::Tcp {
+        return;
+    }
+    greet(&mut reader, &mut holder);
+    let (source, target) = (whole(&buffer(vec![1; 1 << 20])), buffer(vec![0; 1 << 20]));
+    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    drop(holder);
+    // The first request draws a reset, on which the others fail.
+    assert!((0..4).all(|token| reader.try_read(remote, &whole(&target), token)));
+    reader.sleep_until(|reader| reader.stopped.len() == 4);
+    assert_eq!(Arc::strong_count(&target), 1);
 }
 
 #[test]

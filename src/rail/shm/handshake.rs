@@ -1,8 +1,8 @@
 //! How two rails find that both belong to the job, and come to share a segment.
 //!
 //! Either end dials and says hello, and the other welcomes it with a new segment. Each packet
-//! carries a hash of both names under the job's key. A name is never used again and a pair is
-//! linked only once, so an overheard proof opens nothing.
+//! carries a hash of both names under the job's key. A name is never used again, so a proof is of
+//! no use to any rail but the one that it was sent to, which refuses it a second link.
 
 use std::{collections::VecDeque, io, os::fd::AsFd};
 

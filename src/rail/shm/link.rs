@@ -315,7 +315,7 @@ impl Link {
     }
 
     /// Whether every withdrawn read's span can be let go.
-    fn is_quiet(&mut self) -> bool {
+    pub fn is_quiet(&mut self) -> bool {
         self.reads.withdraw(&self.segment.ours().board);
         self.reads.is_empty() || self.has_stopped()
     }

@@ -20,7 +20,13 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, io, mem, os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    io, mem,
+    os::fd::OwnedFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use indexmap::IndexMap;
 use rustix::io::Errno;
@@ -36,7 +42,7 @@ use self::{
     segment::Segment,
     socket::{Name, Packet},
 };
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
+use super::{Event, LAST_MESSAGES, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
 use crate::{
     fork::Generation,
     memory::{Retired, Span},
@@ -52,11 +58,13 @@ pub(crate) struct ShmRail {
     listener: Option<OwnedFd>,
     door: Option<Door>,
     poller: Poller,
-    /// A port is an index here.
+    /// A port is an index here. The place of a peer that is gone and not known goes to the next.
     peers: IndexMap<Name, Peer>,
     /// The peers that are not gone, in the order of their next turns.
     live: VecDeque<Port>,
     unreported: Vec<(Port, String)>,
+    /// The ports that are to be forgotten, and since when.
+    abandoned: IndexMap<Port, Instant>,
     retired: Arc<Retired>,
     inbox: Box<[u8; MAX_MESSAGE]>,
     mark_page: MarkPage,
@@ -65,7 +73,7 @@ pub(crate) struct ShmRail {
 
 struct Peer {
     state: State,
-    /// Whether `connect` has returned its port. Until then, no event may name that.
+    /// Whether the caller has its port. Otherwise no event may name that.
     known: bool,
 }
 
@@ -88,6 +96,7 @@ impl ShmRail {
             peers: IndexMap::new(),
             live: VecDeque::new(),
             unreported: Vec::new(),
+            abandoned: IndexMap::new(),
             retired: Arc::default(),
             inbox: Box::new([0; MAX_MESSAGE]),
             mark_page: MarkPage::new()?,
@@ -121,13 +130,17 @@ impl ShmRail {
 
     /// Finds a peer, or adds it as one that is yet to be dialled.
     fn port_of(&mut self, name: Name) -> Port {
-        let entry = self.peers.entry(name);
-        let port = Port(entry.index() as u32);
-        entry.or_insert_with(|| {
-            self.live.push_back(port);
-            let (dial, lent) = (Dial::default(), Lent::new(&self.retired));
-            Peer { state: State::Dialling { dial, lent, abandoned: false }, known: false }
-        });
+        if let Some(index) = self.peers.get_index_of(&name) {
+            return Port(index as u32);
+        }
+        let is_vacant = |peer: &Peer| !peer.known && matches!(peer.state, State::Gone(_));
+        if let Some(index) = self.peers.values().position(is_vacant) {
+            self.peers.replace_index(index, name).expect("the name is new");
+        }
+        let (dial, lent) = (Dial::default(), Lent::new(&self.retired));
+        let peer = Peer { state: State::Dialling { dial, lent, abandoned: false }, known: false };
+        let port = Port(self.peers.insert_full(name, peer).0 as u32);
+        self.live.push_back(port);
         port
     }
 
@@ -224,6 +237,27 @@ impl ShmRail {
         }
     }
 
+    /// Closes the links to abandoned peers whose time has come. One that froze in the middle of a
+    /// piece may yet write to our memory, so its link stays until it has finished or died.
+    fn forget_abandoned(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        for index in (0..self.abandoned.len()).rev() {
+            let port = self.abandoned.keys()[index];
+            let is_due = self.abandoned[index].elapsed() >= LAST_MESSAGES;
+            let can_go = match self.state(port) {
+                State::Dialling { .. } => is_due,
+                State::Linked(link) => is_due && link.is_quiet(),
+                State::Gone(_) => true,
+            };
+            if can_go {
+                self.abandoned.swap_remove_index(index);
+                self.peers[port.0 as usize].known = false;
+                self.unreported.retain(|&(other, _)| other != port);
+                self.lose(port, "it has been given up on".into());
+                on_event(Event::Forgotten(port));
+            }
+        }
+    }
+
     fn forget_retired_blocks(&mut self) {
         while let Some(block) = self.retired.pop() {
             for port in &self.live {
@@ -281,6 +315,7 @@ impl Rail for ShmRail {
     }
 
     fn abandon(&mut self, port: Port) {
+        self.abandoned.entry(port).or_insert_with(Instant::now);
         match self.state(port) {
             State::Dialling { abandoned, .. } => *abandoned = true,
             State::Linked(link) => link.abandon(),
@@ -309,6 +344,7 @@ impl Rail for ShmRail {
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
         if self.poller.is_time_to_look() {
+            self.forget_abandoned(on_event);
             self.forget_retired_blocks();
             self.look_at_sockets();
         }

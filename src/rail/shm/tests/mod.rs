@@ -137,6 +137,24 @@ fn consuming_what_was_never_written_breaks_the_port() {
 }
 
 #[test]
+fn a_frozen_peer_that_is_abandoned_is_forgotten_and_finds_that_out_on_waking() {
+    let (mut a, mut frozen) = linked();
+    a.rail.abandon(a.peer);
+    assert!(a.try_send(b"last"));
+    until(|| {
+        a.poll();
+        !a.forgotten.is_empty()
+    });
+    assert!(a.forgotten == [a.peer] && a.broken.is_empty() && a.rail.live.is_empty());
+    assert!(wait_until_broken(&mut frozen).contains("closed"));
+    assert_eq!(frozen.messages, [b"last"]);
+
+    let mut next = End::new(open(2), &a.rail.address());
+    assert_eq!(a.rail.connect(&next.rail.address()), Ok(a.peer));
+    greet(&mut a, &mut next);
+}
+
+#[test]
 fn messages_pass_both_ways_after_a_peer_is_abandoned() {
     let (mut a, mut b) = pair(&open);
     a.rail.abandon(a.peer);
