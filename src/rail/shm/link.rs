@@ -187,12 +187,12 @@ impl Link {
             self.fault = Some(format!("cannot read its memory: {error}"));
             0
         });
-        while let Some(token) = self.reads.pop_over(board) {
+        while let Some(event) = self.reads.pop_over(board) {
             if self.segment.theirs().has_revoked() {
                 self.fault.get_or_insert_with(|| REVOKED.into());
             }
             if self.fault.is_none() && !self.abandoned {
-                on_event(Event::Read(token));
+                on_event(event);
             }
         }
         copied

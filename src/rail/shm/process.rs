@@ -59,23 +59,33 @@ impl Process {
         pidfd_open(self.0?, PidfdFlags::empty()).ok()
     }
 
-    /// Copies `len` bytes from `address` in the process.
+    /// Copies `len` bytes from `address` in the process, and returns how many it could. They are
+    /// fewer if the process has unmapped some. An error means that it cannot be read at all.
     ///
     /// # Safety
     ///
     /// `to` must be valid for writes of `len` bytes.
-    pub unsafe fn read(self, mark: Mark, address: u64, to: *mut u8, len: usize) -> io::Result<()> {
+    pub unsafe fn read(
+        self,
+        mark: Mark,
+        address: u64,
+        to: *mut u8,
+        len: usize,
+    ) -> io::Result<usize> {
         let pid = self.0.ok_or(io::ErrorKind::NotFound)?.as_raw_pid();
         let mut found = 0u64;
         let part = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
         let remote = |address: u64, len| part(ptr::without_provenance_mut(address as usize), len);
-        let local = [part(to, len), part((&raw mut found).cast(), size_of::<u64>())];
-        let remote = [remote(address, len), remote(mark.address, size_of::<u64>())];
+        // The mark comes first, since the kernel stops at the first byte that it cannot read.
+        let local = [part((&raw mut found).cast(), size_of::<u64>()), part(to, len)];
+        let remote = [remote(mark.address, size_of::<u64>()), remote(address, len)];
         // SAFETY: both local parts are writable, and the kernel checks the remote ones.
-        match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
-            -1 => Err(io::Error::last_os_error()),
-            copied if copied as usize == len + size_of::<u64>() && found == mark.value => Ok(()),
-            _ => Err(io::Error::other("the memory is gone")),
+        let copied =
+            unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        let copied = usize::try_from(copied).map_err(|_| io::Error::last_os_error())?;
+        match copied.checked_sub(size_of::<u64>()) {
+            Some(bytes) if found == mark.value => Ok(bytes),
+            _ => Err(io::Error::other("it is not the process that we linked with")),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     memory::{SharedMap, Span},
-    rail::Remote,
+    rail::{Event, Remote},
 };
 
 /// Where a read's bytes are.
@@ -34,6 +34,8 @@ pub(super) struct Read {
     claimed_by_holder: Pieces,
     /// How many later reads have ended before it.
     overtaken: usize,
+    /// Whether the holder has unmapped some of the source.
+    has_failed: bool,
 }
 
 impl Read {
@@ -51,10 +53,11 @@ impl Read {
             shared: 0,
             claimed_by_holder: 0,
             overtaken: 0,
+            has_failed: false,
         };
         if matches!(read.origin, Origin::Private { .. }) {
             read.copy_piece(0)?;
-            read.untried &= !1;
+            read.untried = if read.has_failed { 0 } else { untried & !1 };
         }
         Ok(read)
     }
@@ -73,7 +76,7 @@ impl Read {
         ours
     }
 
-    fn copy_piece(&self, piece: u32) -> io::Result<usize> {
+    fn copy_piece(&mut self, piece: u32) -> io::Result<usize> {
         let (range, _hold) = (piece_range(piece, self.into.len()), self.into.hold());
         let (to, len) = (self.into.as_ptr().wrapping_add(range.start), range.len());
         match &self.origin {
@@ -89,7 +92,8 @@ impl Read {
             },
             // SAFETY: the range is within the span, which is ours to write.
             Origin::Private { process, mark, address } => unsafe {
-                process.read(*mark, address.wrapping_add(range.start as u64), to, len)?;
+                let from = address.wrapping_add(range.start as u64);
+                self.has_failed |= process.read(*mark, from, to, len)? < len;
             },
         }
         Ok(len)
@@ -154,16 +158,20 @@ impl Reads {
                 if read.take(board, 1 << piece) != 0 {
                     copied += read.copy_piece(piece)?;
                 }
+                if read.has_failed {
+                    read.take(board, read.untried);
+                }
             }
         }
         Ok(copied)
     }
 
-    /// Drops a read that is over, and returns its token.
-    pub fn pop_over(&mut self, board: &Board) -> Option<u64> {
+    /// Drops a read that is over, and returns how it ended.
+    pub fn pop_over(&mut self, board: &Board) -> Option<Event<'static>> {
         let index = self.active.iter().position(|read| read.is_over(board))?;
         self.active[..index].iter_mut().for_each(|read| read.overtaken += 1);
-        Some(self.active.remove(index).token)
+        let Read { token, has_failed, .. } = self.active.remove(index);
+        Some(if has_failed { Event::ReadStopped(token) } else { Event::Read(token) })
     }
 
     /// Stops every read. Those that remain have a piece which the holder may still write.

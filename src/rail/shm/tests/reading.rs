@@ -2,9 +2,12 @@
 
 use std::{fs, sync::Arc};
 
+use memmap2::MmapMut;
+use rustix::mm::{MprotectFlags, mprotect};
+
 use super::{claim_a_piece, fall_asleep, link, linked, open, pooled, wait_until_broken};
 use crate::{
-    memory::{Buffer, Span},
+    memory::{Buffer, Memory, Span},
     rail::{
         Rail, Refusal, Remote,
         shm::{
@@ -198,6 +201,30 @@ fn private_memory_of_a_process_without_the_mark_is_not_read() {
     let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
     let remote = holder.rail.expose(holder.peer, &source).unwrap();
     assert_eq!(reader.rail.read(reader.peer, remote, &target, 0), Err(Refusal::Unsuitable));
+}
+
+#[test]
+fn a_source_that_its_holder_has_unmapped_stops_only_that_read() {
+    const PAGE: usize = 64 << 10;
+    let (mut reader, mut holder) = linked();
+    let kinds = [pooled, |bytes: &[u8]| buffer(bytes.to_vec())];
+    for hole in [0, PAGE, 3 * PIECE + PAGE, MAX_READ - PAGE] {
+        let memory = Memory::mapped(MmapMut::map_anon(MAX_READ).unwrap().into());
+        // SAFETY: the page is of a new mapping, which nothing in this process reads.
+        unsafe { mprotect(memory.as_ptr().add(hole).cast(), PAGE, MprotectFlags::empty()) }
+            .unwrap();
+        let source = whole(&Arc::new(Buffer::whole(memory)));
+        let remote = holder.rail.expose(holder.peer, &source).unwrap();
+        for target in kinds.map(|kind| kind(&vec![0; MAX_READ])) {
+            assert!(reader.try_read(remote, &whole(&target), 7));
+            reader.sleep_until(|reader| reader.stopped.pop() == Some(7));
+            assert!(reader.reads.is_empty() && reader.broken.is_empty() && !is_held(&target));
+        }
+    }
+    let source = buffer(pattern(1, MAX_READ));
+    let target = start_read(&mut reader, &mut holder, &source);
+    reader.sleep_until(|reader| reader.reads == [0]);
+    assert!(contents(target) == pattern(1, MAX_READ));
 }
 
 /// Makes `process_vm_readv` fail on this thread, as a container's profile does.
