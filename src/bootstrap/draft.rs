@@ -115,6 +115,7 @@ impl Draft {
             peers,
             ip,
             named: self.settings.nics.clone(),
+            ports: self.settings.ports.clone(),
             has_neighbours: self.neighbourhood.is_some(),
         });
         let mut refusals = Vec::new();
@@ -190,7 +191,7 @@ pub(crate) fn card(rail: &dyn Rail, report: &RailReport) -> RailCard {
         provider: report.provider,
         address: rail.address(),
         ip: report.ip,
-        label: report.to_string(),
+        label: rail.label().unwrap_or_else(|| report.to_string()),
         max_message: rail.sizes().message,
         max_chunk: rail.sizes().chunk,
     }
