@@ -7,6 +7,7 @@
 //! An address is a listener's, followed by a secret. A caller greets with the callee's address and
 //! then its own, so a stranger gets no connection, and one connection serves both ways.
 
+use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -108,7 +109,10 @@ impl Connection {
 
 impl Connections {
     #[doc(alias("fi_passive_ep", "fi_listen", "fi_srx_context"))]
-    pub fn open(completions: CompletionQueue) -> Result<Self, CallError> {
+    pub fn open(
+        completions: CompletionQueue,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> Result<Self, CallError> {
         let domain = &completions.domain;
         let events = Events::open(domain, sys::FI_WAIT_FD)?;
         let (fabric, parent, info) = (domain.fabric(), domain.as_ptr(), domain.info().as_ptr());
@@ -122,11 +126,14 @@ impl Connections {
             let receiver = Fid::open(|out| {
                 call!("fi_srx_context", parent, ops.srx_ctx((*info).rx_attr, out, null_mut()))
             })?;
-            let listener = Fid::open(|out| {
-                call!("fi_passive_ep", fabric, ops.passive_ep(info, out, null_mut()))
+            let listener = domain.listen_at(ports, |info| {
+                let listener = Fid::<sys::fid_pep>::open(|out| {
+                    call!("fi_passive_ep", fabric, ops.passive_ep(info.as_ptr(), out, null_mut()))
+                })?;
+                call!("fi_pep_bind", listener.base(), ops.bind(events.queue.object.base(), 0))?;
+                call!("fi_listen", listener.as_ptr(), cm.listen())?;
+                Ok(listener)
             })?;
-            call!("fi_pep_bind", listener.base(), ops.bind(events.queue.object.base(), 0))?;
-            call!("fi_listen", listener.as_ptr(), cm.listen())?;
             let address = [&Address::of(listener.as_ptr().cast())?[..], &secret].concat();
             Ok(Self {
                 peers: IndexMap::new(),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem;
+use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 
 use sys::Padded;
@@ -27,7 +28,10 @@ pub(crate) struct Datagrams {
 }
 
 impl Datagrams {
-    pub fn open(completions: CompletionQueue) -> Result<Self, CallError> {
+    pub fn open(
+        completions: CompletionQueue,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> Result<Self, CallError> {
         let domain = &completions.domain;
         let events = Events::open(domain, sys::FI_WAIT_NONE)?;
         // SAFETY: zeros are the default attributes. The endpoint is opened last, so it is dropped
@@ -39,7 +43,8 @@ impl Datagrams {
             let table =
                 Fid::open(|out| call!("fi_av_open", parent, ops.av_open(attr, out, null_mut())))?;
             let others = [events.queue.object.base(), table.base()];
-            let endpoint = domain.open_endpoint(domain.info(), 0, others, &completions)?;
+            let endpoint = domain
+                .listen_at(ports, |info| domain.open_endpoint(info, 0, others, &completions))?;
             let address = Address::of(endpoint.as_ptr())?;
             let (peers, polls) = Default::default();
             Ok(Self { endpoint, table, events, _completions: completions, address, peers, polls })

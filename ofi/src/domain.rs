@@ -1,5 +1,6 @@
 //! A NIC, opened.
 
+use std::ops::RangeInclusive;
 use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
@@ -89,6 +90,29 @@ impl Domain {
             call!("fi_enable", endpoint.base(), ops.control(sys::FI_ENABLE, null_mut()))?;
             Ok(endpoint)
         }
+    }
+
+    /// Calls `listen` with an info for each of `ports`, until one is free. With no ports given, or
+    /// no IP address, the provider chooses.
+    pub(crate) fn listen_at<T>(
+        &self,
+        ports: Option<RangeInclusive<u16>>,
+        listen: impl Fn(Info<'_>) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
+        let Some(ports) = ports.filter(|_| self.offer().ip.is_some()) else {
+            return listen(self.info());
+        };
+        // Twice over, since two processes that try a port at the same moment can both fail.
+        for port in ports.clone().chain(ports) {
+            // SAFETY: the offer has an IP address.
+            let infos = unsafe { self.infos().with_port(self.info(), port) }?;
+            match listen(infos.iter().next().expect("the copy")) {
+                // rxm asks verbs for the address again, which has no answer for a port in use.
+                Err(CallError { code: libc::EADDRINUSE | libc::ENODATA, .. }) => {}
+                result => return result,
+            }
+        }
+        Err(CallError::new("fi_listen", libc::EADDRINUSE))
     }
 
     /// Whether this is the tcp provider that libfabric 1.18 replaced.

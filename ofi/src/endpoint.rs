@@ -1,6 +1,8 @@
 //! Reliable datagram endpoints.
 
 use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,7 +14,7 @@ use crate::completion::Completions;
 use crate::connections::Connections;
 use crate::datagrams::Datagrams;
 use crate::fid::call;
-use crate::{CallError, Completion, Domain, Error, Local, Provider, Remote, Result, Wait};
+use crate::{CallError, Completion, Domain, Error, Local, Offer, Provider, Remote, Result, Wait};
 
 /// How long a drop waits for reads that it dare not cut short. Only a frozen peer takes as long.
 const LAST_READS: Duration = Duration::from_millis(100);
@@ -67,10 +69,21 @@ enum Reach {
 impl Endpoint {
     /// Opens an endpoint that can have `depth` operations pending, receives included.
     pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
+        Self::open_at(domain, depth, None)
+    }
+
+    /// As [`Self::open`], at the first free one of `ports`, or else fails with `EADDRINUSE`. efa has
+    /// no ports, and ignores them.
+    pub fn open_at(
+        domain: &Domain,
+        depth: usize,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> Result<Self, CallError> {
         let completions = Completions::open(domain, depth)?;
+        let queue = completions.queue.clone();
         let reach = match domain.offer().provider {
-            Provider::Tcp => Reach::Connections(Connections::open(completions.queue.clone())?),
-            _ => Reach::Datagrams(Datagrams::open(completions.queue.clone())?),
+            Provider::Tcp => Reach::Connections(Connections::open(queue, ports)?),
+            _ => Reach::Datagrams(Datagrams::open(queue, ports)?),
         };
         Ok(Self(ManuallyDrop::new(Objects { reach, completions, domain: domain.clone() })))
     }
@@ -82,6 +95,18 @@ impl Endpoint {
             Reach::Datagrams(datagrams) => &datagrams.address,
             Reach::Connections(connections) => &connections.address,
         }
+    }
+
+    /// The offer that its domain was opened for.
+    pub fn offer(&self) -> &Offer {
+        self.0.domain.offer()
+    }
+
+    /// Where it listens, if its provider uses IP addresses.
+    pub fn socket_address(&self) -> Option<SocketAddr> {
+        // Both IP families have the port after the family.
+        let &[_, _, high, low, ..] = self.address() else { return None };
+        Some(SocketAddr::new(self.offer().ip?, u16::from_be_bytes([high, low])))
     }
 
     /// Learns a peer's address, without contacting it. Before RMA, each side adds the other.

@@ -88,6 +88,20 @@ impl Infos {
         Self { library: self.library, head }
     }
 
+    /// A copy of `info` whose source address has that port.
+    ///
+    /// # Safety
+    /// The address must be an IP one.
+    pub unsafe fn with_port(&self, info: Info<'_>, port: u16) -> Result<Self, CallError> {
+        // SAFETY: the copy is ours alone. Both IP families have their port in the same place.
+        unsafe {
+            let copy = self.adopt((self.library.fi_dupinfo)(info.as_ptr()));
+            let head = copy.head.as_ref().ok_or(CallError::new("fi_dupinfo", libc::ENOMEM))?;
+            (*head.src_addr.cast::<libc::sockaddr_in>()).sin_port = port.to_be();
+            Ok(copy)
+        }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Info<'_>> {
         // SAFETY: each entry lives as long as the list.
         let next = |entry: &NonNull<fi_info>| NonNull::new(unsafe { entry.as_ref() }.next);

@@ -30,6 +30,7 @@ class Settings(TypedDict, total=False):
     elastic: bool | None
     provider: str | None
     nics: str | Iterable[str] | None
+    ports: str | int | range | tuple[int, int] | None
     gpu: int | str | None
     peer_timeout: float | timedelta | None
     join_timeout: float | timedelta | None
@@ -40,8 +41,10 @@ def join(**settings: Unpack[Settings]) -> Node:
     """Waits for all ranks to start, and joins them.
 
     Under a launcher no keyword is needed. Each overrides the `RAILCAST_` variable of its name:
-    `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `gpu`,
+    `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `ports`, `gpu`,
     `peer_timeout`, `join_timeout` and `libfabric`.
+
+    `ports` is one port, a `range`, or the first and last as `(7000, 7100)` or `"7000-7100"`.
     """
     return Node(_native.join(_as_text(settings), False, None))
 
@@ -111,4 +114,14 @@ def _as_text(settings: Settings) -> dict[str, str]:
             return ",".join(map(text, value))
         return str(value)
 
-    return {name: text(value) for name, value in settings.items() if value is not None}
+    given = {**settings, "ports": _ports_as_text(settings.get("ports"))}
+    return {name: text(value) for name, value in given.items() if value is not None}
+
+
+def _ports_as_text(ports: object) -> object:
+    """A range or a pair as `FIRST-LAST`. Anything else is left for the library to judge."""
+    if isinstance(ports, range):
+        return f"{ports.start}-{ports.stop - 1}" if ports.step == 1 else repr(ports)
+    if isinstance(ports, tuple | list) and len(ports) == 2:
+        return f"{ports[0]}-{ports[1]}"
+    return ports

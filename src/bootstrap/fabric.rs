@@ -1,6 +1,6 @@
 //! Chooses this rank's NICs on one fabric, and opens a rail on each.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use topology::{CpuList, Nic, PciAddress, Peer, Topology};
 
@@ -20,6 +20,8 @@ pub(super) struct Site {
     pub ip: IpAddr,
     /// `RAILCAST_NICS`.
     pub named: Vec<String>,
+    /// `RAILCAST_PORTS`.
+    pub ports: Option<RangeInclusive<u16>>,
     pub has_neighbours: bool,
 }
 
@@ -57,7 +59,7 @@ impl Site {
             let mut rails = Vec::new();
             for nic in chosen.iter().take(limits::RAILS - 1) {
                 let report = RailReport { provider, nic: Some(nic.name().into()), ip: nic.ip() };
-                match FabricRail::open(nic, &pool) {
+                match FabricRail::open(nic, self.ports.clone(), &pool) {
                     Ok(rail) => rails.push((rail, report)),
                     Err(why) if is_placed => {
                         tracing::warn!("{why}");

@@ -1,12 +1,13 @@
 //! Settings: from the program, then from `RAILCAST_*` variables, then from the launcher.
 
 mod launcher;
+mod ports;
 mod provider;
 #[cfg(test)]
 mod tests;
 mod venue;
 
-use std::{fmt, net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, net::TcpListener, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
 use launcher::Launch;
 pub use provider::Provider;
@@ -22,6 +23,7 @@ const NO_AUTH: &str = "RAILCAST_NO_AUTH";
 const ELASTIC: &str = "RAILCAST_ELASTIC";
 const PROVIDER: &str = "RAILCAST_PROVIDER";
 const NICS: &str = "RAILCAST_NICS";
+const PORTS: &str = "RAILCAST_PORTS";
 pub(crate) const GPU: &str = "RAILCAST_GPU";
 const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
 const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
@@ -51,6 +53,7 @@ pub struct Config {
     is_late: bool,
     provider: Option<Provider>,
     nics: Option<Vec<String>>,
+    ports: Option<RangeInclusive<u16>>,
     gpu: Option<String>,
     peer_timeout: Option<Duration>,
     join_timeout: Option<Duration>,
@@ -72,6 +75,7 @@ pub(crate) struct Settings {
     pub is_late: bool,
     pub provider: Provider,
     pub nics: Vec<String>,
+    pub ports: Option<RangeInclusive<u16>>,
     pub gpu: Option<String>,
     pub peer_timeout: Duration,
     pub join_timeout: Duration,
@@ -151,6 +155,12 @@ impl Config {
         Self { nics: Some(nics.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// The ports at which tcp and verbs rails may listen. Each rank takes one for each of its NICs.
+    /// By default the kernel chooses.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
     /// The GPU whose nearest NICs are wanted: its index in PCI order, name or PCI address.
     pub fn gpu(self, gpu: impl Into<String>) -> Self {
         Self { gpu: Some(gpu.into()), ..self }
@@ -183,6 +193,7 @@ impl Config {
             "elastic" => self.elastic(switch(ELASTIC, text)?),
             "provider" => self.provider(text.parse()?),
             "nics" => self.nics(text.split(',')),
+            "ports" => self.ports(ports::parse(text)?),
             "gpu" => self.gpu(text),
             "peer_timeout" => self.peer_timeout(seconds(PEER_TIMEOUT, text)?),
             "join_timeout" => self.join_timeout(seconds(JOIN_TIMEOUT, text)?),
@@ -218,6 +229,7 @@ impl Config {
             (ELASTIC, self.elastic.is_none()),
             (PROVIDER, self.provider.is_none()),
             (NICS, self.nics.is_none()),
+            (PORTS, self.ports.is_none()),
             (GPU, self.gpu.is_none()),
             (PEER_TIMEOUT, self.peer_timeout.is_none()),
             (JOIN_TIMEOUT, self.join_timeout.is_none()),
@@ -264,6 +276,7 @@ impl Config {
             is_late: self.is_late,
             provider,
             nics,
+            ports: self.ports.map(ports::check).transpose()?,
             gpu: self.gpu,
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,

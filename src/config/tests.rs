@@ -133,6 +133,14 @@ fn a_bad_value_is_refused_by_its_name() {
         (ADDR, "host:0"),
         (PROVIDER, "udp"),
         (NO_AUTH, "maybe"),
+        (PORTS, "0"),
+        (PORTS, "7100-7000"),
+        (PORTS, "7000-70000"),
+        (PORTS, "7000-"),
+        (PORTS, "-7000"),
+        (PORTS, "7000,7100"),
+        (PORTS, "7000-7100-7200"),
+        (PORTS, "http"),
         (PEER_TIMEOUT, "0"),
         (PEER_TIMEOUT, "2,5"),
         (JOIN_TIMEOUT, "nan"),
@@ -145,6 +153,18 @@ fn a_bad_value_is_refused_by_its_name() {
             "{case:?}: {error}"
         );
     }
+}
+
+#[test]
+fn ports_are_taken_as_people_write_them() {
+    let ports = |config, text| resolve(config, &[(PORTS, text)]).map(|settings| settings.ports);
+    for text in ["7000-7100", "7000:7100", " 7000 - 7100\n", "7000\t7100", "7000–7100"] {
+        assert_eq!(ports(Config::new(), text).unwrap(), Some(7000..=7100), "{text}");
+    }
+    assert_eq!(ports(Config::new(), "65535").unwrap(), Some(65535..=65535));
+    assert_eq!(ports(Config::new(), "").unwrap(), None);
+    assert_eq!(ports(Config::new().ports(1..=2), "7000").unwrap(), Some(1..=2));
+    assert!(ports(Config::new().ports(0..=2), "").is_err());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The ordered, reliable stream of frames to one peer, and whether that peer is alive.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use super::{
     Roster, Route, Wire,
@@ -227,10 +227,7 @@ impl Link {
         match self.paths.trouble() {
             Some(why) => Loss::Disconnected(why.clone()),
             None if self.paths.have_reached_peer() => Loss::Silent(timing.peer_timeout),
-            None => {
-                let tried = self.paths.tried.iter().map(|path| roster.far_end(path.route));
-                Loss::Unreachable(Vec::from_iter(BTreeSet::from_iter(tried)).join(", "))
-            }
+            None => Loss::Unreachable(self.paths.far_ends(roster)),
         }
     }
 

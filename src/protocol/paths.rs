@@ -3,7 +3,7 @@
 //! Peers may have different numbers of NICs, and only some pairs may reach each other. So we try
 //! the likeliest matching first, and more pairs later for any rail that still has no partner.
 
-use std::{cmp::Reverse, net::IpAddr, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, net::IpAddr, time::Duration};
 
 use super::{RailCard, Roster, Route, Wire, header::Kind, path::Path};
 use crate::{Health, Provider, Rank};
@@ -193,6 +193,17 @@ impl Paths {
                 && to_its_rail().any(is_hopeless);
             is_out_of_reach || to_its_rail().any(|path| path.is_refused)
         })
+    }
+
+    /// Where the peer has been sought, for an error.
+    pub fn far_ends(&self, roster: &Roster) -> String {
+        let tried = BTreeSet::from_iter(self.tried.iter().map(|path| roster.far_end(path.route)));
+        let list = Vec::from_iter(tried).join(", ");
+        if self.is_tcp {
+            format!("{list}, which any firewall must pass (RAILCAST_PORTS sets the range)")
+        } else {
+            list
+        }
     }
 
     /// What a rail has reported of a path that has not worked since.

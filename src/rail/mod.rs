@@ -79,6 +79,11 @@ pub(crate) trait Rail: Send {
     /// What a peer's rail of the same kind needs in order to reach this one.
     fn address(&self) -> Vec<u8>;
 
+    /// How peers' errors are to name this rail, if it listens at a port.
+    fn label(&self) -> Option<String> {
+        None
+    }
+
     /// Makes a peer's address known, unless it has a port already. Messages can come from peers
     /// that are not yet known.
     fn connect(&mut self, address: &[u8]) -> Result<Port, String>;

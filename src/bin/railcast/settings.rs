@@ -57,6 +57,9 @@ pub struct Settings {
     /// Devices or interfaces to use, comma-separated [default: by placement]
     #[arg(long, value_name = "NAMES")]
     nics: Option<String>,
+    /// The ports at which rails may listen, such as 7000-7100 [default: any]
+    #[arg(long, value_name = "FIRST-LAST", allow_hyphen_values = true)]
+    ports: Option<String>,
     /// The GPU whose nearest NICs are to be used
     #[arg(long)]
     gpu: Option<String>,
@@ -92,6 +95,7 @@ impl Settings {
             ("elastic", self.elastic.then_some("true")),
             ("provider", self.provider.as_deref()),
             ("nics", self.nics.as_deref()),
+            ("ports", self.ports.as_deref()),
             ("gpu", self.gpu.as_deref()),
             ("peer_timeout", self.peer_timeout.as_deref()),
             ("join_timeout", self.join_timeout.as_deref()),

@@ -15,6 +15,7 @@ mod tests;
 
 use std::{
     mem,
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -94,13 +95,21 @@ pub(crate) struct FabricRail {
 }
 
 impl FabricRail {
-    /// Opens a rail on `nic`, with message buffers from `pool`.
-    pub fn open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, String> {
-        Self::try_open(nic, pool)
+    /// Opens a rail on `nic`, at one of `ports` if they are given, with message buffers from `pool`.
+    pub fn open(
+        nic: &FabricNic,
+        ports: Option<RangeInclusive<u16>>,
+        pool: &Arc<Pool>,
+    ) -> Result<Self, String> {
+        Self::try_open(nic, ports, pool)
             .map_err(|why| format!("cannot open {} with {}: {why}", nic.name(), nic.provider()))
     }
 
-    fn try_open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, Box<dyn std::error::Error>> {
+    fn try_open(
+        nic: &FabricNic,
+        ports: Option<RangeInclusive<u16>>,
+        pool: &Arc<Pool>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         let limits = nic.offer.limits;
         let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer) };
         let domain = Domain::open(nic.libfabric, &nic.offer)?;
@@ -108,7 +117,7 @@ impl FabricRail {
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
         let receives = (RECEIVE_BYTES / sizes.message).clamp(1, RECEIVES);
         let mut rail = Self {
-            endpoint: Endpoint::open(&domain, RECEIVES + TRANSMITS).map_err(Unregistered::from)?,
+            endpoint: open_endpoint(&domain, ports)?,
             operations: SlotMap::new(),
             unposted: (0..receives).map_while(|_| slots.take()).collect(),
             receives,
@@ -238,12 +247,29 @@ impl FabricRail {
         match notice {
             Notice::Closed => on_event(Event::Closed(port)),
             Notice::Refused if self.route(port).note_refusal() => {
-                let why = "connection refused: it has exited, or a firewall is in the way";
+                let why = "connection refused: it has exited, or a firewall blocks that port \
+                           (RAILCAST_PORTS sets the range)";
                 on_event(Event::NotListening(port, why.into()));
             }
             Notice::Refused => {}
         }
     }
+}
+
+fn open_endpoint(domain: &Domain, ports: Option<RangeInclusive<u16>>) -> Result<Endpoint, String> {
+    Endpoint::open_at(domain, RECEIVES + TRANSMITS, ports.clone()).map_err(|error| {
+        let Some((first, last)) = ports.map(RangeInclusive::into_inner) else {
+            return Unregistered::from(error).to_string();
+        };
+        match error.code {
+            libc::EADDRINUSE => format!(
+                "every port from {first} to {last} is in use; widen RAILCAST_PORTS, since each \
+                 rank of a host needs a port of its own"
+            ),
+            libc::EACCES => format!("this user may not listen at port {first} of RAILCAST_PORTS"),
+            _ => Unregistered::from(error).to_string(),
+        }
+    })
 }
 
 impl Rail for FabricRail {
@@ -254,6 +280,11 @@ impl Rail for FabricRail {
     /// The message size comes first: rxm would refuse a peer with another, and not say why.
     fn address(&self) -> Vec<u8> {
         [&(self.sizes.message as u32).to_le_bytes(), self.endpoint.address()].concat()
+    }
+
+    fn label(&self) -> Option<String> {
+        let (nic, address) = (self.endpoint.offer().nic(), self.endpoint.socket_address()?);
+        Some(format!("{} on {nic} ({address})", self.provider))
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {

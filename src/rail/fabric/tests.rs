@@ -37,7 +37,7 @@ fn opener() -> impl Fn(usize) -> FabricRail {
     let (nics, pool) = (nics(), Pool::new(PoolOptions::default()));
     move |number| {
         let _held = &turn;
-        FabricRail::open(&nics[number % nics.len()], &pool).unwrap()
+        FabricRail::open(&nics[number % nics.len()], None, &pool).unwrap()
     }
 }
 
@@ -231,7 +231,7 @@ fn memory_is_registered_up_to_the_limit_and_messages_still_flow() {
                 a.rail.read(a.peer, anywhere, refused.unwrap(), 0),
                 Err(Refusal::Unsuitable)
             );
-            let third = FabricRail::open(&nics()[0], &Pool::new(PoolOptions::default()));
+            let third = FabricRail::open(&nics()[0], None, &Pool::new(PoolOptions::default()));
             let why = third.err().unwrap();
             assert!(
                 why.contains(&format!("{} KiB", limit >> 10)) && why.contains("ulimit -l"),

@@ -125,8 +125,8 @@ impl Job {
                     return Finding::problem(why);
                 }
                 Finding::problem(why).cured_by(
-                    "name NICs that reach each other in RAILCAST_NICS, and let any firewall pass \
-                     all ports between the ranks",
+                    "name NICs that reach each other in RAILCAST_NICS, and set RAILCAST_PORTS to \
+                     ports that any firewall passes between the ranks",
                 )
             }));
             let fell_back = asked == Provider::Auto && member.path.provider == Provider::Tcp;
