@@ -13,13 +13,13 @@ use std::{
     path::Path,
     process::Command,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use command::{Exit, Process, launch, program, railcast, run, tree::Tree, wait_until};
 use railcast::{Config, Error, Loss, Provider, Tensor};
 use ranks::reserve_port;
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrAny, SocketAddrUnix, SocketType};
+use rustix::net::{self, SendFlags, SocketAddrAny, SocketAddrUnix, SocketType};
 
 const TOKEN: &str = "a-very-secret-token";
 /// What each side of a join says first: the magic, version, job and nonce.
@@ -146,6 +146,105 @@ fn say((address, kind): &(SocketAddrAny, SocketType), bytes: &[u8]) -> OwnedFd {
     socket
 }
 
+fn allow_many_descriptors() {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Nofile).maximum;
+    setrlimit(Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
+
+/// Serves a file with that many descriptors. Returns its process id, and its tcp rail's listener.
+fn serve(
+    dir: &Tree,
+    addr: SocketAddr,
+    limit: u32,
+) -> (Process, String, (SocketAddrAny, SocketType)) {
+    dir.file("src", 1_000_000);
+    let settings = format!("--addr {addr} --token {TOKEN} --provider tcp");
+    let script = format!("ulimit -n {limit}; echo $$; exec $RAILCAST serve src {settings}");
+    let server = Process::start(program("sh", dir).args(["-c", &script]));
+    let pid = server.lines(1).remove(0);
+    fetch(dir, addr, "first");
+    let rail = listeners(&pid).into_iter().find(|listener| listener.0 != addr.into());
+    (server, pid, rail.unwrap())
+}
+
+fn fetch(dir: &Tree, addr: SocketAddr, to: &str) {
+    run(&mut railcast(dir, &format!("fetch {to} --addr {addr} --token {TOKEN} --provider tcp")))
+        .succeeded();
+    assert_eq!(dir.snapshot(to), dir.snapshot("src"));
+}
+
+fn is_closed(socket: &OwnedFd) -> bool {
+    let peeked = net::recv(socket, &mut [0], net::RecvFlags::DONTWAIT | net::RecvFlags::PEEK);
+    !matches!(peeked, Err(rustix::io::Errno::AGAIN))
+}
+
+/// How many times the process's threads have gone to sleep, and for how long they have run.
+fn activity(pid: &str) -> (u64, Duration) {
+    let (mut sleeps, mut nanos) = (0, 0);
+    for task in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+        let read = |name| fs::read_to_string(task.path().join(name)).unwrap_or_default();
+        let number = |text: &str| text.split_whitespace().next().map_or(0, |n| n.parse().unwrap());
+        sleeps += number(read("status").split("\nvoluntary_ctxt_switches:").nth(1).unwrap_or(""));
+        nanos += number(&read("schedstat"));
+    }
+    (sleeps, Duration::from_nanos(nanos))
+}
+
+/// A spinning thread neither sleeps nor, on any but a crowded machine, runs this little.
+fn assert_sleeps(pid: &str) {
+    let (since, before) = (Instant::now(), activity(pid));
+    thread::sleep(Duration::from_secs(2));
+    let after = activity(pid);
+    let ran = after.1.saturating_sub(before.1);
+    assert!(after.0 >= before.0 + 5 && ran < since.elapsed() / 5, "{before:?}, then {after:?}");
+}
+
+#[test]
+fn idle_connections_to_a_tcp_rail_are_closed_oldest_first_and_in_time() {
+    allow_many_descriptors();
+    let (dir, (_port, addr)) = (Tree::new(), reserve_port());
+    let (_server, pid, rail) = serve(&dir, addr, 1000);
+    let descriptors = || fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    let before = descriptors();
+    let idle = Vec::from_iter((0..400).map(|_| say(&rail, b"")));
+    fetch(&dir, addr, "second");
+    assert!(descriptors() <= before + 70 && is_closed(&idle[0]), "{} are open", descriptors());
+    wait_until("all are closed", || idle.iter().all(is_closed) && descriptors() <= before);
+
+    let alone = say(&rail, b"");
+    assert_sleeps(&pid);
+    wait_until("a lone one is closed too", || is_closed(&alone));
+}
+
+#[test]
+fn a_caller_that_stops_halfway_through_its_greeting_holds_up_nothing() {
+    let (dir, (_port, addr)) = (Tree::new(), reserve_port());
+    let (_server, _, rail) = serve(&dir, addr, 1000);
+    // libfabric's header: version 3, a request to connect, and 64 bytes to follow.
+    let mut header = [0; 32];
+    header[..4].copy_from_slice(&[3, 0, 0, 64]);
+    let _halfway = say(&rail, &header);
+    fetch(&dir, addr, "second");
+}
+
+#[test]
+fn a_node_that_is_out_of_descriptors_sleeps_and_recovers() {
+    use rustix::process::{Pid, Resource::Nofile, Rlimit, prlimit};
+    let (dir, (_port, addr)) = (Tree::new(), reserve_port());
+    let (_server, pid, rail) = serve(&dir, addr, 1000);
+    let limit = |current| {
+        let limits = Rlimit { current: Some(current), maximum: Some(1000) };
+        prlimit(Pid::from_raw(pid.parse().unwrap()), Nofile, limits).unwrap();
+    };
+    let is_free = |fd: &u64| fs::read_link(format!("/proc/{pid}/fd/{fd}")).is_err();
+    limit((0..).find(is_free).unwrap());
+    let _idle = Vec::from_iter((0..20).map(|_| say(&rail, b"")));
+    assert_sleeps(&pid);
+    limit(1000);
+    fetch(&dir, addr, "second");
+}
+
 #[test]
 fn idle_connections_health_checks_and_garbage_stop_no_listener() {
     let (dir, (_port, addr)) = (Tree::new(), reserve_port());
@@ -160,12 +259,11 @@ fn idle_connections_health_checks_and_garbage_stop_no_listener() {
         all.len() == 3
     });
 
+    allow_many_descriptors();
     let (mut random, mut open) = (fastrand::Rng::with_seed(1), Vec::new());
     for listener in &all {
-        // Our own listeners are left more than the server has descriptors. The provider keeps all.
-        let is_ours =
-            listener.0 == addr.into() || listener.0.address_family() == AddressFamily::UNIX;
-        open.extend((0..if is_ours { 320 } else { 20 }).map(|_| say(listener, b"")));
+        // Each is left more than the server has descriptors.
+        open.extend((0..320).map(|_| say(listener, b"")));
         open.push(say(listener, b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"));
         open.push(say(listener, b"railcast"));
         for len in [1, 7, 64, 300, 5000] {

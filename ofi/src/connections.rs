@@ -7,6 +7,7 @@
 //! An address is a listener's, followed by a secret. A caller greets with the callee's address and
 //! then its own, so a stranger gets no connection, and one connection serves both ways.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ use crate::completion::{CompletionQueue, Completions};
 use crate::events::{Event, Events};
 use crate::fid::{Fid, call};
 use crate::info::Info;
+use crate::strangers::{self, Strangers};
 use crate::{CallError, Error, Notice, Peer, Result, Wait, sockets};
 
 const SECRET: usize = 16;
@@ -40,6 +42,7 @@ pub(crate) struct Connections {
     /// A [`Peer`] is an index here, and so is the context of each of its connections.
     peers: IndexMap<Address, Entry>,
     listener: Fid<sys::fid_pep>,
+    strangers: Strangers,
     /// Holds the receives of all connections.
     pub receiver: Fid<sys::fid_ep>,
     events: Events,
@@ -68,13 +71,12 @@ struct Entry {
 struct Connection {
     endpoint: Fid<sys::fid_ep>,
     state: State,
+    since: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Calling {
-        since: Instant,
-    },
+    Calling,
     Answering,
     Up,
     /// We have shut it down, and the provider has yet to report its end.
@@ -84,7 +86,7 @@ enum State {
 impl Connection {
     /// How long this call of ours has waited for its answer.
     fn waited(&self) -> Option<Duration> {
-        if let State::Calling { since } = self.state { Some(since.elapsed()) } else { None }
+        (self.state == State::Calling).then(|| self.since.elapsed())
     }
 
     /// Unlike closing, this reaches the peer even while a forked child has a copy of the socket.
@@ -134,10 +136,12 @@ impl Connections {
                 call!("fi_listen", listener.as_ptr(), cm.listen())?;
                 Ok(listener)
             })?;
-            let address = [&Address::of(listener.as_ptr().cast())?[..], &secret].concat();
+            let socket = Address::of(listener.as_ptr().cast())?;
+            let address = [&socket[..], &secret].concat();
             Ok(Self {
                 peers: IndexMap::new(),
                 listener,
+                strangers: Strangers::new(socket),
                 receiver,
                 events,
                 completions,
@@ -214,12 +218,12 @@ impl Connections {
             let endpoint = domain.open_endpoint(info, index, others, &self.completions)?;
             if request.is_some() {
                 call!("fi_accept", endpoint.as_ptr(), cm.accept(null_mut(), 0))?;
-                Connection { endpoint, state: State::Answering }
+                Connection { endpoint, state: State::Answering, since: Instant::now() }
             } else {
                 let greeting = [&address[..], &self.address[..]].concat();
                 let (to, start) = (address.as_raw(), greeting.as_ptr().cast());
                 call!("fi_connect", endpoint.as_ptr(), cm.connect(to, start, greeting.len()))?;
-                Connection { endpoint, state: State::Calling { since: Instant::now() } }
+                Connection { endpoint, state: State::Calling, since: Instant::now() }
             }
         };
         entry.connections.push(connection);
@@ -242,7 +246,14 @@ impl Connections {
     fn look(&mut self, completions: &mut Completions) {
         self.last_look = Instant::now();
         for _ in 0..EVENTS {
-            let Some(event) = self.events.next() else { break };
+            self.strangers.note_caller();
+            let Some(event) = self.events.next() else {
+                // Only now has every request that the provider has read become a connection.
+                if self.strangers.is_search_due(self.last_look) {
+                    self.close_strangers();
+                }
+                break;
+            };
             (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
             match event {
                 Event::Request(infos, greeting) => {
@@ -257,6 +268,25 @@ impl Connections {
                     break;
                 }
             }
+        }
+    }
+
+    /// A caller with the secret is a stranger too, if it has not been added after a while.
+    #[cold]
+    fn close_strangers(&mut self) {
+        let (mut peers, mut is_any_pending) = (HashSet::new(), false);
+        for entry in self.peers.values() {
+            for connection in &entry.connections {
+                if entry.is_added || connection.since.elapsed() < strangers::PATIENCE {
+                    is_any_pending |= !entry.is_added;
+                    // SAFETY: the endpoint is open.
+                    peers.extend(unsafe { Address::of_peer(connection.endpoint.as_ptr()) });
+                }
+            }
+        }
+        self.strangers.search(&peers);
+        if is_any_pending {
+            self.strangers.search_within(strangers::PATIENCE);
         }
     }
 
@@ -309,7 +339,7 @@ impl Connections {
         }
         let notice = match connection.state {
             State::Up => Notice::Closed,
-            State::Calling { .. } if is_refused => Notice::Refused,
+            State::Calling if is_refused => Notice::Refused,
             _ => return,
         };
         self.notices.insert((Peer(index as u64), notice));
@@ -338,6 +368,8 @@ impl Connections {
             return Wait::Ready;
         }
         match self.completions.prepare_to_wait(watch) {
+            // The event queue would wake us at once, for a caller that cannot be accepted.
+            Wait::OnDescriptors if self.strangers.is_jammed => Wait::OnDescriptors,
             Wait::OnDescriptors => self.events.queue.prepare_to_wait(watch),
             other => other,
         }

@@ -334,7 +334,8 @@ impl Endpoint {
     /// descriptors are armed only by this, and any other call may change them.
     ///
     /// A connection that finishes during a poll leaves no trace, so a caller with a busy post and
-    /// nothing pending must wake by itself to try again.
+    /// nothing pending must wake by itself to try again. Any caller should wake a few times a
+    /// second, which is when idle connections of strangers are closed.
     pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
         let Objects { reach, completions, .. } = &mut *self.0;
         match reach {

@@ -37,6 +37,7 @@ mod provider;
 mod queue;
 mod region;
 mod sockets;
+mod strangers;
 
 pub use completion::Completion;
 pub use device::Device;

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 use std::{fs, mem};
 
 use crate::address::Address;
@@ -75,6 +76,38 @@ pub(crate) fn copy(fd: RawFd) -> Option<OwnedFd> {
 fn is_dead(fd: RawFd) -> bool {
     let [state, _, retransmits, probes] = start_of_tcp_info(fd);
     retransmits.max(probes) >= if state == SYN_SENT { 1 } else { 2 }
+}
+
+/// How long since data was last sent on a connection, or else since it was made.
+pub(crate) fn time_since_sending(fd: RawFd) -> Duration {
+    const END_OF_LAST_DATA_SENT: usize = 48;
+    let [.., a, b, c, d] = start_of_tcp_info::<END_OF_LAST_DATA_SENT>(fd);
+    Duration::from_millis(u32::from_ne_bytes([a, b, c, d]).into())
+}
+
+pub(crate) fn is_listening(fd: RawFd) -> bool {
+    let mut flag = [0; size_of::<c_int>()];
+    option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN, &mut flag);
+    c_int::from_ne_bytes(flag) != 0
+}
+
+pub(crate) fn is_readable(fd: RawFd) -> bool {
+    let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    // SAFETY: there is one entry, as given.
+    unsafe { libc::poll(&mut entry, 1, 0) > 0 }
+}
+
+/// The provider reads a caller's greeting from a blocking socket, so one that stopped after the
+/// header would hold up the node for ever. Accepted sockets inherit the timeout that is set here.
+/// And a program that we start must not keep the port open after we have died.
+pub(crate) fn prepare_listener(fd: RawFd) {
+    let shortest = libc::timeval { tv_sec: 0, tv_usec: 1 };
+    let (value, len) = ((&raw const shortest).cast(), size_of_val(&shortest) as _);
+    // SAFETY: the value has the length given, and the second call touches no memory.
+    unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVTIMEO, value, len);
+        libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+    }
 }
 
 /// The first bytes of Linux's `struct tcp_info`. Elsewhere they are zeros.
