@@ -26,7 +26,7 @@ pub(crate) enum Event {
     Connected(*mut sys::fid),
     /// The connection is over, or could not be made.
     Ended(*mut sys::fid),
-    /// The host refused the call, or the listener rejected it and gave no reason.
+    /// The host refused or reset the call, or the listener rejected it and gave no reason.
     Refused(*mut sys::fid),
 }
 
@@ -76,7 +76,7 @@ impl Events {
                 (Err(error), _) if error.code == sys::FI_EAVAIL => {
                     let Failure { object, error, has_reason } = self.next_failure()?;
                     tracing::trace!(%error, "a connection has failed");
-                    if error.code == libc::ECONNREFUSED && !has_reason {
+                    if matches!(error.code, libc::ECONNREFUSED | libc::ECONNRESET) && !has_reason {
                         Some(Event::Refused(object))
                     } else {
                         Some(Event::Ended(object))
