@@ -191,6 +191,12 @@ impl Connections {
         (self.is_poll_owed, self.eager_polls) = (true, EAGER_POLLS);
     }
 
+    pub fn remove_all_peers(&mut self, completions: &Completions) {
+        for index in 0..self.peers.len() {
+            self.remove_peer(Peer(index as u64), completions);
+        }
+    }
+
     /// The endpoint that posts to `peer`. If there is none it calls the peer, and is busy.
     #[inline]
     pub fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {

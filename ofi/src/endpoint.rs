@@ -16,8 +16,8 @@ use crate::datagrams::Datagrams;
 use crate::fid::call;
 use crate::{CallError, Completion, Domain, Error, Local, Offer, Provider, Remote, Result, Wait};
 
-/// How long a drop waits for reads that it dare not cut short. Only a frozen peer takes as long.
-const LAST_READS: Duration = Duration::from_millis(100);
+/// How long a drop waits for reads to fail. They do so at once, where their sockets can be found.
+const LAST_READS: Duration = Duration::from_secs(2);
 
 /// No provider of ours reads more pieces at once.
 pub(crate) const MAX_PIECES: usize = 4;
@@ -352,6 +352,12 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        if self.must_stay_open()
+            && let Objects { reach: Reach::Connections(connections), completions, .. } =
+                &mut *self.0
+        {
+            connections.remove_all_peers(completions);
+        }
         let deadline = Instant::now() + LAST_READS;
         while self.must_stay_open() {
             if Instant::now() > deadline {

@@ -182,9 +182,9 @@ fn a_connection_is_let_go_with_its_peer() {
     pair.poll_until(|pair| (pair.near.endpoint.receives_at_risk() == 0).then_some(()));
 }
 
-/// Closing it would crash libfabric 1.17.
+/// Simply closing it would crash libfabric 1.17.
 #[test]
-fn an_endpoint_dropped_halfway_through_a_read_writes_no_more() {
+fn an_endpoint_dropped_halfway_through_a_read_disconnects_and_writes_no_more() {
     // Far more than sockets hold, so the read stops short when its source stops polling.
     const LONG: usize = 256 << 20;
     let mut pair = Pair::of(LONG, Access::REMOTE_READ);
@@ -202,6 +202,7 @@ fn an_endpoint_dropped_halfway_through_a_read_writes_no_more() {
         _ = pair.far.endpoint.poll(&mut pair.far.done);
     }
     assert!(before < LONG && arrived() == before);
+    assert_eq!(pair.far.endpoint.receives_at_risk(), 0);
 }
 
 #[test]
