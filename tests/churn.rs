@@ -11,10 +11,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use railcast::{Config, Error, Loss, Node, Tensor, TensorSet};
+use railcast::{Config, Error, Loss, Node, Rank, Tensor, TensorSet};
 use ranks::{Job, signal_self};
 use rustix::process::{Pid, Signal, kill_process};
 
+/// Not rank 0, whose hub has a connection to every member that has yet to exit.
+const PUBLISHER: Rank = 1;
 const FATE: &str = "RAILCAST_TEST_FATE";
 /// Only ever reached by a test that fails.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -35,16 +37,16 @@ async fn fetcher() {
     let Ok(fate) = env::var(FATE) else { return };
     // So that no timer of its own tells it of the loss.
     let node = Config::new().peer_timeout(10 * PATIENCE).join_late().await.unwrap();
-    node.send(0, "hello", &Tensor::scalar(0u8)).await.unwrap();
-    node.recv(0, "hello").await.unwrap();
+    node.send(PUBLISHER, "hello", &Tensor::scalar(0u8)).await.unwrap();
+    node.recv(PUBLISHER, "hello").await.unwrap();
     let _fetch = node.fetch("weights", None);
     tokio::time::sleep(Duration::from_millis(5)).await;
     signal_self(if fate == "killed" { Signal::KILL } else { Signal::STOP });
-    let lost = node.recv(0, "never").timeout(PATIENCE / 4).await;
+    let lost = node.recv(PUBLISHER, "never").await;
     let is_told = matches!(lost, Err(Error::PeerLost { cause: Loss::GaveUp, .. }));
     // Within a host, it may find first that the memory which it was reading has been withdrawn.
     let is_cut_off = matches!(lost, Err(Error::PeerLost { cause: Loss::Disconnected(_), .. }));
-    assert!(is_told || (is_cut_off && node.report().neighbours.contains(&0)), "{lost:?}");
+    assert!(is_told || (is_cut_off && node.report().neighbours.contains(&PUBLISHER)), "{lost:?}");
 }
 
 /// Starts fetchers, of which every other one will freeze, and returns once all are lost.
@@ -115,7 +117,15 @@ fn fifty_fetchers_that_are_killed_or_frozen_leave_nothing_behind() {
     if matches!(env::var("RAILCAST_PROVIDER").as_deref(), Ok("verbs" | "efa")) {
         return;
     }
-    Job::of(1).elastic().run(async |node| {
+    Job::of(2).elastic().run(async |node| {
+        if node.rank() != PUBLISHER {
+            node.send(PUBLISHER, "hello", &Tensor::scalar(0u8)).await?;
+            let left = node.recv(PUBLISHER, "never").await;
+            ensure!(matches!(left, Err(Error::PeerLost { cause: Loss::Left, .. })), "{left:?}");
+            return Ok(());
+        }
+        // The first tensor to be received gives the pool its first arena.
+        node.recv(0, "hello").await?;
         let weights = TensorSet::from([("w", Tensor::from(vec![1u8; 100 << 20]))]);
         let _version = node.publish("weights", 1, weights)?;
         let before = Usage::now();
@@ -124,7 +134,13 @@ fn fifty_fetchers_that_are_killed_or_frozen_leave_nothing_behind() {
 
         for Fetcher(frozen) in fetchers.iter_mut().step_by(2).take(3) {
             kill_process(Pid::from_child(frozen), Signal::CONT)?;
-            ensure!(frozen.wait()?.success(), "a fetcher that woke was not told");
+            let woken = Instant::now();
+            while frozen.try_wait()?.is_none() {
+                ensure!(woken.elapsed() < PATIENCE / 4, "a fetcher that woke was not told");
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            eprintln!("a fetcher was told {:?} after it woke", woken.elapsed());
+            ensure!(frozen.wait()?.success());
         }
         before.returns().await
     });
