@@ -101,9 +101,8 @@ impl Connection {
             return;
         }
         // SAFETY: the endpoint is open. One that has no peer any more is ending by itself.
-        if let (Ok(local), Ok(remote)) =
-            unsafe { (Address::of(endpoint), Address::of_peer(endpoint)) }
-        {
+        let ends = unsafe { (Address::of(endpoint), Address::of_peer(endpoint)) };
+        if let (Ok(local), Ok(remote)) = ends {
             sockets::break_between(&local, &remote);
         }
     }

@@ -61,6 +61,7 @@ struct Objects {
 }
 
 /// How posts get to peers.
+#[expect(clippy::large_enum_variant, reason = "a rail has one, and every post goes through it")]
 enum Reach {
     Datagrams(Datagrams),
     Connections(Connections),
