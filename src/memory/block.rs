@@ -7,7 +7,7 @@ use std::{
     ptr::NonNull,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 
 /// Bytes that stay mapped, at one address, for as long as this value lives.
 pub(crate) struct Memory {
+    /// Relaxed, as a node sets and reads it under its lock.
+    is_lent: AtomicBool,
     start: NonNull<u8>,
     len: usize,
     writable: bool,
@@ -33,7 +35,14 @@ unsafe impl Sync for Memory {}
 impl Memory {
     pub fn mapped(map: MmapRaw) -> Self {
         let start = NonNull::new(map.as_mut_ptr()).expect("mappings are not null");
-        Self { start, len: map.len(), writable: true, file: None, owner: Arc::new(map) }
+        Self {
+            is_lent: AtomicBool::new(false),
+            start,
+            len: map.len(),
+            writable: true,
+            file: None,
+            owner: Arc::new(map),
+        }
     }
 
     /// Zeroed memory that other processes can map.
@@ -43,21 +52,42 @@ impl Memory {
         let map = super::SharedMap::new(file.as_fd())?;
         let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
         super::inheritance::copy_on_fork(map.as_ptr(), file.as_fd(), 0..len);
-        Ok(Self { start, len, writable: true, file: Some(file), owner: Arc::new(map) })
+        Ok(Self {
+            is_lent: AtomicBool::new(false),
+            start,
+            len,
+            writable: true,
+            file: Some(file),
+            owner: Arc::new(map),
+        })
     }
 
     /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
     pub fn read_only<T: AsRef<[u8]> + Send + Sync + 'static>(owner: T) -> Self {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
-        Self { start: bytes.cast(), len: bytes.len(), writable: false, file: None, owner }
+        Self {
+            is_lent: AtomicBool::new(false),
+            start: bytes.cast(),
+            len: bytes.len(),
+            writable: false,
+            file: None,
+            owner,
+        }
     }
 
     /// As [`Self::read_only`], with `borrow` finding the owner's bytes.
     pub fn writable<T: Send + Sync + 'static>(owner: T, borrow: fn(&mut T) -> &mut [u8]) -> Self {
         let mut owner = Arc::new(owner);
         let bytes = NonNull::from(borrow(Arc::get_mut(&mut owner).expect("just made")));
-        Self { start: bytes.cast(), len: bytes.len(), writable: true, file: None, owner }
+        Self {
+            is_lent: AtomicBool::new(false),
+            start: bytes.cast(),
+            len: bytes.len(),
+            writable: true,
+            file: None,
+            owner,
+        }
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -70,6 +100,16 @@ impl Memory {
 
     pub fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    /// Whether a rail has exposed it since it was last taken back. If not, its owner may have
+    /// unmapped its pages, so only the kernel can safely try to read them.
+    pub fn is_lent(&self) -> bool {
+        self.is_lent.load(Ordering::Relaxed)
+    }
+
+    pub fn set_lent(&self, is_lent: bool) {
+        self.is_lent.store(is_lent, Ordering::Relaxed);
     }
 
     /// The file that another process can map to see these bytes, from its offset 0. Its size is
