@@ -75,6 +75,9 @@ impl Lent {
             self.unsent.extend(is_file(key).then_some(key));
             Arc::downgrade(block.memory())
         });
+        if !is_file(key) {
+            block.memory().set_lent(true);
+        }
         let address = if is_file(key) { span.offset() } else { span.as_ptr().addr() };
         Remote { key, address: address as u64 }
     }
@@ -86,9 +89,13 @@ impl Lent {
         }
     }
 
-    /// Finds `len` bytes that the peer asks for, if they lie within a block that it was told of.
+    /// Finds `len` bytes that the peer asks for, if they lie within a block that it is still lent.
     pub fn find(&self, place: Remote, len: usize) -> Option<Held<Memory>> {
         let memory = self.blocks.get(&place.key)?.upgrade()?;
+        // A file is the pool's, which nobody else can unmap.
+        if !is_file(place.key) && !memory.is_lent() {
+            return None;
+        }
         let base = if is_file(place.key) { 0 } else { memory.as_ptr().addr() as u64 };
         let memory_len = memory.len();
         Held::new(memory, memory_len, place.address.checked_sub(base)?, len)

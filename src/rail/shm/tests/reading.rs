@@ -227,6 +227,20 @@ fn a_source_that_its_holder_has_unmapped_stops_only_that_read() {
     assert!(contents(target) == pattern(1, MAX_READ));
 }
 
+#[test]
+fn a_holder_does_not_help_with_a_source_that_was_taken_back() {
+    let (mut reader, mut holder) = linked();
+    let source =
+        Arc::new(Buffer::whole(Memory::mapped(MmapMut::map_anon(MAX_READ).unwrap().into())));
+    let (span, target) = (whole(&source), start_read(&mut reader, &mut holder, &source));
+    span.block().memory().set_lent(false);
+    // SAFETY: the pages are of a mapping of this test's own, and a read of them is the failure.
+    unsafe { mprotect(span.as_ptr().cast(), MAX_READ, MprotectFlags::empty()) }.unwrap();
+    for_a_while(|| holder.poll());
+    reader.sleep_until(|reader| reader.stopped == [0]);
+    assert!(!is_held(&target));
+}
+
 /// Makes `process_vm_readv` fail on this thread, as a container's profile does.
 fn forbid_cross_process_copies() {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
