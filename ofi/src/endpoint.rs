@@ -1,6 +1,8 @@
 //! Reliable datagram endpoints.
 
 use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,10 +14,10 @@ use crate::completion::Completions;
 use crate::connections::Connections;
 use crate::datagrams::Datagrams;
 use crate::fid::call;
-use crate::{CallError, Completion, Domain, Error, Local, Provider, Remote, Result, Wait};
+use crate::{CallError, Completion, Domain, Error, Local, Offer, Provider, Remote, Result, Wait};
 
-/// How long a drop waits for reads that it dare not cut short. Only a frozen peer takes as long.
-const LAST_READS: Duration = Duration::from_millis(100);
+/// How long a drop waits for reads to fail. They do so at once, where their sockets can be found.
+const LAST_READS: Duration = Duration::from_secs(2);
 
 /// No provider of ours reads more pieces at once.
 pub(crate) const MAX_PIECES: usize = 4;
@@ -24,6 +26,15 @@ pub(crate) const MAX_PIECES: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[doc(alias = "fi_addr_t")]
 pub struct Peer(pub(crate) sys::fi_addr_t);
+
+/// What has become of the connection to a peer. Only tcp says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Notice {
+    /// Its last connection has ended. The next post makes another.
+    Closed,
+    /// A call was refused: nothing listens at its address, or something else does.
+    Refused,
+}
 
 /// Sends messages to any number of peers, and reads and writes their memory, in no promised order.
 ///
@@ -50,6 +61,7 @@ struct Objects {
 }
 
 /// How posts get to peers.
+#[expect(clippy::large_enum_variant, reason = "a rail has one, and every post goes through it")]
 enum Reach {
     Datagrams(Datagrams),
     Connections(Connections),
@@ -58,10 +70,21 @@ enum Reach {
 impl Endpoint {
     /// Opens an endpoint that can have `depth` operations pending, receives included.
     pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
+        Self::open_at(domain, depth, None)
+    }
+
+    /// As [`Self::open`], at the first free one of `ports`, or else fails with `EADDRINUSE`. efa has
+    /// no ports, and ignores them.
+    pub fn open_at(
+        domain: &Domain,
+        depth: usize,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> Result<Self, CallError> {
         let completions = Completions::open(domain, depth)?;
+        let queue = completions.queue.clone();
         let reach = match domain.offer().provider {
-            Provider::Tcp => Reach::Connections(Connections::open(completions.queue.clone())?),
-            _ => Reach::Datagrams(Datagrams::open(completions.queue.clone())?),
+            Provider::Tcp => Reach::Connections(Connections::open(queue, ports)?),
+            _ => Reach::Datagrams(Datagrams::open(queue, ports)?),
         };
         Ok(Self(ManuallyDrop::new(Objects { reach, completions, domain: domain.clone() })))
     }
@@ -73,6 +96,18 @@ impl Endpoint {
             Reach::Datagrams(datagrams) => &datagrams.address,
             Reach::Connections(connections) => &connections.address,
         }
+    }
+
+    /// The offer that its domain was opened for.
+    pub fn offer(&self) -> &Offer {
+        self.0.domain.offer()
+    }
+
+    /// Where it listens, if its provider uses IP addresses.
+    pub fn socket_address(&self) -> Option<SocketAddr> {
+        // Both IP families have the port after the family.
+        let &[_, _, high, low, ..] = self.address() else { return None };
+        Some(SocketAddr::new(self.offer().ip?, u16::from_be_bytes([high, low])))
     }
 
     /// Learns a peer's address, without contacting it. Before RMA, each side adds the other.
@@ -104,16 +139,36 @@ impl Endpoint {
     pub unsafe fn reconnect(&mut self, peer: Peer) -> Result<Peer> {
         let is_verbs = self.0.domain.offer().provider == Provider::Verbs;
         match &mut self.0.reach {
-            // SAFETY: the caller's promise.
-            Reach::Datagrams(datagrams) if is_verbs => unsafe { datagrams.renew(peer) },
+            Reach::Datagrams(datagrams) if is_verbs => {
+                // SAFETY: the caller's promise.
+                let address = unsafe { datagrams.remove_peer(peer) }?;
+                datagrams.add_peer(address)
+            }
             _ => Ok(peer),
+        }
+    }
+
+    /// Forgets a peer and ends the connections to it, so that it reads our memory no further. What
+    /// is pending fails in the next polls. It can be added again.
+    ///
+    /// # Safety
+    /// `peer` must be from this endpoint, and not be used again. Except over tcp, nothing may be
+    /// pending, and the last post to the peer must have been accepted.
+    pub unsafe fn remove_peer(&mut self, peer: Peer) -> Result<()> {
+        let Objects { reach, completions, .. } = &mut *self.0;
+        match reach {
+            // SAFETY: the caller's promise.
+            Reach::Datagrams(datagrams) => unsafe { datagrams.remove_peer(peer) }.map(drop),
+            Reach::Connections(connections) => {
+                connections.remove_peer(peer, completions);
+                Ok(())
+            }
         }
     }
 
     /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
     /// operations fail, and the next post connects again.
     pub fn break_dead_connections(&mut self) {
-        #[cfg(target_os = "linux")]
         if let Reach::Connections(connections) = &self.0.reach {
             connections.break_dead();
         }
@@ -156,7 +211,7 @@ impl Endpoint {
     pub unsafe fn send(&mut self, to: Peer, from: Local<'_>, token: u64) -> Result<(), CallError> {
         let (endpoint, Local { start, len, descriptor, .. }) = (self.to(to)?, from);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_send", token, |context| unsafe {
+        self.0.completions.track("fi_send", endpoint, token, |context| unsafe {
             call!("fi_send", endpoint, msg.send(start, len, descriptor, to.0, context))
         })
     }
@@ -173,7 +228,7 @@ impl Endpoint {
         };
         let (Local { start, len, descriptor, .. }, anyone) = (into, sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_recv", token, |context| unsafe {
+        self.0.completions.track("fi_recv", endpoint, token, |context| unsafe {
             call!("fi_recv", endpoint, msg.recv(start, len, descriptor, anyone, context))
         })
     }
@@ -201,7 +256,7 @@ impl Endpoint {
             descriptors[count] = descriptor;
             count += 1;
         }
-        self.0.completions.track("fi_readmsg", token, |context| {
+        self.0.completions.track("fi_readmsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: targets.as_ptr(),
                 desc: descriptors.as_mut_ptr(),
@@ -234,7 +289,7 @@ impl Endpoint {
         let endpoint = self.to(to)?;
         let source = libc::iovec { iov_base: from.start, iov_len: from.len };
         let target = sys::fi_rma_iov { addr: target.address, len: from.len, key: target.key };
-        self.0.completions.track("fi_writemsg", token, |context| {
+        self.0.completions.track("fi_writemsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: &source,
                 desc: &mut from.descriptor,
@@ -260,9 +315,19 @@ impl Endpoint {
         match reach {
             Reach::Datagrams(datagrams) => polled.and_then(|()| datagrams.tend()),
             Reach::Connections(connections) => {
-                connections.tend(out.get(old).is_some_and(|done| done.result.is_err()));
+                let is_urgent = out.get(old).is_some_and(|done| done.result.is_err());
+                connections.tend(is_urgent, completions);
                 polled
             }
+        }
+    }
+
+    /// Takes something that polls have found out about a peer.
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<(Peer, Notice)> {
+        match &mut self.0.reach {
+            Reach::Datagrams(_) => None,
+            Reach::Connections(connections) => connections.notices.pop(),
         }
     }
 
@@ -270,23 +335,30 @@ impl Endpoint {
     /// descriptors are armed only by this, and any other call may change them.
     ///
     /// A connection that finishes during a poll leaves no trace, so a caller with a busy post and
-    /// nothing pending must wake by itself to try again.
+    /// nothing pending must wake by itself to try again. Any caller should wake a few times a
+    /// second, which is when idle connections of strangers are closed.
     pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
         let Objects { reach, completions, .. } = &mut *self.0;
         match reach {
             Reach::Datagrams(_) => completions.queue.prepare_to_wait(watch),
-            Reach::Connections(connections) => connections.prepare_to_wait(watch),
+            Reach::Connections(connections) => connections.prepare_to_wait(watch, completions),
         }
     }
 
     /// On closing, 1.17's tcp provider frees a half-received read twice, and crashes.
     fn must_stay_open(&self) -> bool {
-        self.0.domain.is_old_tcp() && self.0.completions.has_pending("fi_readmsg")
+        self.0.domain.is_old_tcp() && self.0.completions.readers().next().is_some()
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        if self.must_stay_open()
+            && let Objects { reach: Reach::Connections(connections), completions, .. } =
+                &mut *self.0
+        {
+            connections.remove_all_peers(completions);
+        }
         let deadline = Instant::now() + LAST_READS;
         while self.must_stay_open() {
             if Instant::now() > deadline {

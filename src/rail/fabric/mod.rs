@@ -3,6 +3,7 @@
 //! This is where posting becomes safe: each operation's memory waits in a table until the fabric
 //! has finished with it, and the endpoint is closed before that table is dropped.
 
+mod abandon;
 mod discovery;
 mod locked;
 mod reads;
@@ -14,13 +15,14 @@ mod tests;
 
 use std::{
     mem,
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
-use ofi::{Completion, Domain, Endpoint, Provider, Wait};
+use ofi::{Completion, Domain, Endpoint, Notice, Peer, Provider, Wait};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use smallvec::SmallVec;
 
@@ -80,6 +82,8 @@ pub(crate) struct FabricRail {
     completions: Vec<Completion>,
     /// The ports to look at when a poll next finds nothing.
     doubted: IndexSet<Port>,
+    /// The ports that are to be forgotten, and when.
+    abandoned: Vec<(Port, Instant)>,
     /// How long attempts to connect have held us up, since the protocol last asked.
     blocked: Duration,
     last_revived: Instant,
@@ -91,13 +95,21 @@ pub(crate) struct FabricRail {
 }
 
 impl FabricRail {
-    /// Opens a rail on `nic`, with message buffers from `pool`.
-    pub fn open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, String> {
-        Self::try_open(nic, pool)
+    /// Opens a rail on `nic`, at one of `ports` if they are given, with message buffers from `pool`.
+    pub fn open(
+        nic: &FabricNic,
+        ports: Option<RangeInclusive<u16>>,
+        pool: &Arc<Pool>,
+    ) -> Result<Self, String> {
+        Self::try_open(nic, ports, pool)
             .map_err(|why| format!("cannot open {} with {}: {why}", nic.name(), nic.provider()))
     }
 
-    fn try_open(nic: &FabricNic, pool: &Arc<Pool>) -> Result<Self, Box<dyn std::error::Error>> {
+    fn try_open(
+        nic: &FabricNic,
+        ports: Option<RangeInclusive<u16>>,
+        pool: &Arc<Pool>,
+    ) -> Result<Self, Box<dyn std::error::Error>> {
         let limits = nic.offer.limits;
         let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer) };
         let domain = Domain::open(nic.libfabric, &nic.offer)?;
@@ -105,7 +117,7 @@ impl FabricRail {
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
         let receives = (RECEIVE_BYTES / sizes.message).clamp(1, RECEIVES);
         let mut rail = Self {
-            endpoint: Endpoint::open(&domain, RECEIVES + TRANSMITS).map_err(Unregistered::from)?,
+            endpoint: open_endpoint(&domain, ports)?,
             operations: SlotMap::new(),
             unposted: (0..receives).map_while(|_| slots.take()).collect(),
             receives,
@@ -116,6 +128,7 @@ impl FabricRail {
             gathered: HashMap::default(),
             completions: Vec::new(),
             doubted: IndexSet::new(),
+            abandoned: Vec::new(),
             blocked: Duration::ZERO,
             last_revived: Instant::now(),
             provider: nic.provider(),
@@ -134,7 +147,14 @@ impl FabricRail {
     }
 
     fn post_receives(&mut self) -> Result<(), ofi::CallError> {
-        while self.spare_receives < self.endpoint.receives_at_risk().min(SPARE_RECEIVES)
+        let at_risk = self.endpoint.receives_at_risk().min(SPARE_RECEIVES);
+        while self.spare_receives > at_risk
+            && let Some(slot) = self.unposted.pop()
+        {
+            self.slots.give_back(slot);
+            self.spare_receives -= 1;
+        }
+        while self.spare_receives < at_risk
             && let Some(slot) = self.slots.take()
         {
             self.unposted.push(slot);
@@ -212,9 +232,44 @@ impl FabricRail {
         if let Err(error) = done.result {
             let route = &mut self.routes[port.0 as usize];
             route.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
-            on_event(Event::Broken(port, route.fail(error)));
+            let why = route.fail(error);
+            if !route.is_abandoned() {
+                on_event(Event::Broken(port, why));
+            }
         }
     }
+
+    #[cold]
+    fn report(&mut self, peer: Peer, notice: Notice, on_event: &mut dyn FnMut(Event<'_>)) {
+        let is_its = |route: &Route| route.peer == peer && !route.is_abandoned();
+        let Some(index) = self.routes.iter().position(is_its) else { return };
+        let port = Port(index as u32);
+        match notice {
+            Notice::Closed => on_event(Event::Closed(port)),
+            Notice::Refused if self.route(port).note_refusal() => {
+                let why = "connection refused: it has exited, or a firewall blocks that port \
+                           (RAILCAST_PORTS sets the range)";
+                on_event(Event::NotListening(port, why.into()));
+            }
+            Notice::Refused => {}
+        }
+    }
+}
+
+fn open_endpoint(domain: &Domain, ports: Option<RangeInclusive<u16>>) -> Result<Endpoint, String> {
+    Endpoint::open_at(domain, RECEIVES + TRANSMITS, ports.clone()).map_err(|error| {
+        let Some((first, last)) = ports.map(RangeInclusive::into_inner) else {
+            return Unregistered::from(error).to_string();
+        };
+        match error.code {
+            libc::EADDRINUSE => format!(
+                "every port from {first} to {last} is in use; widen RAILCAST_PORTS, since each \
+                 rank of a host needs a port of its own"
+            ),
+            libc::EACCES => format!("this user may not listen at port {first} of RAILCAST_PORTS"),
+            _ => Unregistered::from(error).to_string(),
+        }
+    })
 }
 
 impl Rail for FabricRail {
@@ -225,6 +280,11 @@ impl Rail for FabricRail {
     /// The message size comes first: rxm would refuse a peer with another, and not say why.
     fn address(&self) -> Vec<u8> {
         [&(self.sizes.message as u32).to_le_bytes(), self.endpoint.address()].concat()
+    }
+
+    fn label(&self) -> Option<String> {
+        let (nic, address) = (self.endpoint.offer().nic(), self.endpoint.socket_address()?);
+        Some(format!("{} on {nic} ({address})", self.provider))
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
@@ -239,6 +299,10 @@ impl Rail for FabricRail {
             ));
         }
         let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
+        if let Some(index) = self.routes.iter().position(Route::is_vacant) {
+            self.routes[index] = Route::new(peer);
+            return Ok(Port(index as u32));
+        }
         self.routes.push(Route::new(peer));
         Ok(Port(self.routes.len() as u32 - 1))
     }
@@ -257,10 +321,8 @@ impl Rail for FabricRail {
         mem::take(&mut self.blocked)
     }
 
-    /// The endpoint keeps the address: only over verbs is it known to be safe to remove one.
     fn abandon(&mut self, port: Port) {
-        self.gathered.remove(&port);
-        self.route(port).abandon();
+        self.start_abandoning(port);
     }
 
     /// A short message is injected, which spares a completion, and over tcp two system calls. That
@@ -298,11 +360,18 @@ impl Rail for FabricRail {
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
+        // Before any registration is closed, as those keep the memory that such a peer was reading.
+        if !self.abandoned.is_empty() {
+            self.forget_abandoned(on_event);
+        }
         self.post_gathered(on_event);
         // The provider may give every receive to its first connections. Nothing is acknowledged
         // meanwhile, so going on while they run out comes to the others' turn.
         let rounds = ROUNDS * (1 + self.spare_receives / RECEIVES);
         _ = (0..rounds).any(|_| self.poll_once(on_event) < self.receives);
+        while let Some((peer, notice)) = self.endpoint.next_notice() {
+            self.report(peer, notice, on_event);
+        }
         self.registry.close_retired();
     }
 

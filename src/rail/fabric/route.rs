@@ -30,6 +30,9 @@ const RESPITE: Duration = Duration::from_secs(1);
 /// A connection on which nothing completes for this long is replaced. A device acknowledges even for
 /// a process that is busy, and a mistake costs only a retry.
 const STUCK: Duration = Duration::from_secs(2);
+/// Calls must be refused for this long before we believe that nobody listens. Whatever resets a
+/// connection on its way, such as a firewall that is being reloaded, may refuse the next few too.
+const REFUSED: Duration = Duration::from_millis(500);
 
 /// When the last respite began. It is for all rails, since one's attempt would outlast another's.
 static RESPITE_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
@@ -59,6 +62,7 @@ pub(super) struct Route {
     /// Since when the peer has not answered, and nothing that is pending has completed.
     stuck_since: Option<Instant>,
     abandoned: bool,
+    is_forgotten: bool,
 }
 
 /// The provider is busy though nothing is pending, so no completion will say when to retry. It is
@@ -67,6 +71,7 @@ pub(super) struct Route {
 struct Stall {
     since: Instant,
     retry_at: Instant,
+    first_refused: Option<Instant>,
 }
 
 impl Route {
@@ -83,6 +88,7 @@ impl Route {
             stall: None,
             stuck_since: None,
             abandoned: false,
+            is_forgotten: false,
         }
     }
 
@@ -99,8 +105,35 @@ impl Route {
         }
     }
 
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned
+    }
+
     pub fn abandon(&mut self) {
         self.abandoned = true;
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.pending == [0; 2]
+    }
+
+    /// Removes the peer from the endpoint if that is safe, and says whether the route is out of use.
+    pub fn forget(&mut self, endpoint: &mut Endpoint, provider: Provider) -> bool {
+        let is_safe = provider == Provider::Tcp || (self.was_accepted && self.is_drained());
+        if is_safe && self.lost.is_none() {
+            // SAFETY: as just checked. With `lost` set, `admit` refuses every post.
+            if let Err(error) = unsafe { endpoint.remove_peer(self.peer) } {
+                tracing::debug!(%error, "cannot remove a lost peer's address");
+            }
+            self.lost = Some("it has been given up on".into());
+        }
+        self.is_forgotten = self.lost.is_some();
+        self.is_forgotten
+    }
+
+    /// Whether another peer can have this route's port.
+    pub fn is_vacant(&self) -> bool {
+        self.is_forgotten && self.is_drained()
     }
 
     /// Says whether to try a post, given the room left in the endpoint.
@@ -146,7 +179,7 @@ impl Route {
         };
         if let Some(took) =
             self.attempt.map(|began| began.elapsed()).filter(|t| BLOCKED.contains(t))
-            && let Some(Stall { since, retry_at }) = &mut self.stall
+            && let Some(Stall { since, retry_at, .. }) = &mut self.stall
         {
             *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
             self.is_suspect = true;
@@ -167,7 +200,14 @@ impl Route {
         let now = Instant::now();
         let since = self.stall.map_or(now, |stall| stall.since);
         let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
-        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at }));
+        let first_refused = self.stall.and_then(|stall| stall.first_refused);
+        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at, first_refused }));
+    }
+
+    /// Notes that a call was refused, and says whether that has gone on for long enough to report.
+    pub fn note_refusal(&mut self) -> bool {
+        let Some(stall) = &mut self.stall else { return false };
+        stall.first_refused.get_or_insert_with(Instant::now).elapsed() >= REFUSED
     }
 
     pub fn completed(&mut self, traffic: Traffic, is_success: bool) {
