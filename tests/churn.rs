@@ -15,8 +15,8 @@ use railcast::{Config, Error, Loss, Node, Rank, Tensor, TensorSet};
 use ranks::{Job, signal_self};
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Not rank 0, whose hub has a connection to every member that has yet to exit.
-const PUBLISHER: Rank = 1;
+/// It has the hub as well, with a connection to every member.
+const PUBLISHER: Rank = 0;
 const FATE: &str = "RAILCAST_TEST_FATE";
 /// Only ever reached by a test that fails.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -125,7 +125,7 @@ fn fifty_fetchers_that_are_killed_or_frozen_leave_nothing_behind() {
             return Ok(());
         }
         // The first tensor to be received gives the pool its first arena.
-        node.recv(0, "hello").await?;
+        node.recv(1, "hello").await?;
         let weights = TensorSet::from([("w", Tensor::from(vec![1u8; 100 << 20]))]);
         let _version = node.publish("weights", 1, weights)?;
         let before = Usage::now();

@@ -126,12 +126,12 @@ impl Config {
         Self { listener: Some(Arc::new(listener)), ..self }
     }
 
-    /// The job's secret, which every rank must hold. It is needed beyond loopback.
+    /// The job's secret, which every rank must hold. It is needed beyond loopback, and between users.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(Token(token.into())), ..self }
     }
 
-    /// Whether rank 0 may listen beyond loopback with no token, for anyone to join.
+    /// Whether anyone may join with no token: from beyond loopback, or as another user.
     pub fn no_auth(self, no_auth: bool) -> Self {
         Self { no_auth: Some(no_auth), ..self }
     }

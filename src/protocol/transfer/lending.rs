@@ -22,7 +22,7 @@ use crate::{
     tensor::Payload,
 };
 
-/// How long the rails get to end what they were doing for a reader that is lost.
+/// How long the rails get to end what they were doing for a reader that is lost. tcp takes 1 s.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// Memory that has been taken back, while a reader may not know that yet. Its owner may write it.
@@ -44,7 +44,10 @@ struct Mapping {
 impl Mappings {
     fn keep(&mut self, reader: Rank, id: TransferId, payload: &Payload) {
         let mapping = self.by_reader.entry((reader, id)).or_default();
-        mapping.blocks.extend(payload.blocks());
+        for block in payload.blocks() {
+            block.memory().set_lent(false);
+            mapping.blocks.push(block);
+        }
         mapping.len += payload.len();
     }
 
