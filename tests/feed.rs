@@ -15,6 +15,8 @@ mod batches;
 #[path = "feed/membership.rs"]
 mod membership;
 mod ranks;
+#[path = "feed/trainers.rs"]
+mod trainers;
 
 use std::{
     collections::BTreeSet,

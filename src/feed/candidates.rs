@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::{
     Feed,
     connection::Connection,
-    keeper::roll_of,
+    desk::roll_of,
     ledger::{Occupant, Seat},
 };
 use crate::{
@@ -60,6 +60,10 @@ impl Candidates {
             !counts
         });
         Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty() && self.unheard.is_empty()
     }
 
     pub fn nearest(&self) -> Distance {

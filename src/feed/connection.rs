@@ -3,21 +3,24 @@
 //! Between ranks, a connection is a key in a step of its own. Ending the step closes it: whatever
 //! waits at either end fails, and what was on its way is freed.
 
-use std::{collections::VecDeque, sync::LazyLock};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::mpsc;
 
-use super::FeedError;
+use super::{
+    FeedError,
+    keys::{self, Lane},
+    message::Reply,
+};
 use crate::{Error, Key, Loss, Node, Operation, Rank, Result, Tensor, TensorSet, limits};
-
-/// Why a step of a feed was ended. With one reason for all, consecutive ones are remembered as one.
-pub(super) const CLOSED: &str = "a feed's connection was closed";
-
-/// By its name, a message that a lost peer never got is no failure of [`Node::close`].
-pub(super) fn key(step: u64) -> Key {
-    Key::from("railcast.feed").in_step(step)
-}
 
 /// A message comes before its tensors, with their names.
 fn header(message: &impl Serialize, names: &[String]) -> Tensor {
@@ -25,25 +28,38 @@ fn header(message: &impl Serialize, names: &[String]) -> Tensor {
 }
 
 /// Sends in progress. While they are kept, losing their peer is no failure of [`Node::close`].
-pub(super) type Receipt = Vec<Operation<Result<()>>>;
+type Receipt = Vec<Operation<Result<()>>>;
 
 pub(super) struct Connection {
     peer: Rank,
-    pipe: Pipe,
+    pub sender: Sender,
+    receiver: Receiver,
     /// How many messages arrive while nobody waits for them.
     pub prefetch: usize,
+    /// The batches that a worker keeps in case they come back unread. Within a process both ends
+    /// share this, so that a trainer can drop the copy of a batch before it writes to that.
+    pub retained: Arc<Mutex<VecDeque<TensorSet>>>,
+    /// For each message with tensors that the peer may have yet to take, oldest first.
+    pub receipts: VecDeque<Receipt>,
     /// The first failure is final.
     failure: Option<Error>,
 }
 
-enum Pipe {
-    Local(mpsc::UnboundedSender<Tensor>, mpsc::UnboundedReceiver<Tensor>),
+/// Sending never waits, so callers bound what they send. A failure shows in the next receive.
+#[derive(Clone)]
+pub(super) enum Sender {
+    Local(mpsc::UnboundedSender<Tensor>),
+    Remote { node: Node, peer: Rank, key: Key },
+}
+
+enum Receiver {
+    Local { messages: mpsc::UnboundedReceiver<Tensor>, control: Option<Box<Connection>> },
     Remote(Box<Remote>),
 }
 
 struct Remote {
-    node: Node,
-    step: u64,
+    step: Arc<Step>,
+    key: Key,
     /// Each is a request with an id of its own, which keeps its place until it is collected.
     receives: VecDeque<Operation<Result<Tensor>>>,
     /// Nothing is sent for this. It fails when the peer is lost, even if a new process has its
@@ -52,28 +68,70 @@ struct Remote {
     tensors_per_message: usize,
 }
 
+/// Ends when the last of a connection's lanes is dropped.
+struct Step {
+    node: Node,
+    number: u64,
+    watched: u64,
+    has_peer_closed: AtomicBool,
+}
+
 impl Connection {
     /// Both ends of a connection within the process of `rank`.
     pub fn pair(rank: Rank) -> [Self; 2] {
-        let ((to_b, from_a), (to_a, from_b)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        [Pipe::Local(to_b, from_b), Pipe::Local(to_a, from_a)].map(|pipe| Self::over(rank, pipe))
+        let controls = Self::local_lane(rank, [None, None]);
+        let [ours, mut theirs] = Self::local_lane(rank, controls.map(|end| Some(Box::new(end))));
+        theirs.retained = ours.retained.clone();
+        [ours, theirs]
+    }
+
+    fn local_lane(rank: Rank, [a, b]: [Option<Box<Self>>; 2]) -> [Self; 2] {
+        let (to_b, from_a) = mpsc::unbounded_channel();
+        let (to_a, from_b) = mpsc::unbounded_channel();
+        [
+            Self::new(rank, Sender::Local(to_b), Receiver::Local { messages: from_b, control: a }),
+            Self::new(rank, Sender::Local(to_a), Receiver::Local { messages: from_a, control: b }),
+        ]
     }
 
     /// A connection in `step`, which also fails if the step `watched` ends.
     pub fn remote(node: &Node, peer: Rank, step: u64, watched: u64) -> Self {
-        let alarm = node.recv(peer, Key::from("railcast.alarm").in_step(watched));
-        let (node, receives) = (node.clone(), VecDeque::new());
-        let remote = Remote { node, step, receives, alarm, tensors_per_message: 1 };
-        Self::over(peer, Pipe::Remote(remote.into()))
+        let step =
+            Step { node: node.clone(), number: step, watched, has_peer_closed: false.into() };
+        Self::remote_lane(peer, Arc::new(step), Lane::Main)
     }
 
-    fn over(peer: Rank, pipe: Pipe) -> Self {
-        Self { peer, pipe, prefetch: 1, failure: None }
+    fn remote_lane(peer: Rank, step: Arc<Step>, lane: Lane) -> Self {
+        let alarm = step.node.recv(peer, keys::key(Lane::Alarm, step.watched));
+        let key = keys::key(lane, step.number);
+        let sender = Sender::Remote { node: step.node.clone(), peer, key: key.clone() };
+        let remote = Remote { step, key, receives: VecDeque::new(), alarm, tensors_per_message: 1 };
+        Self::new(peer, sender, Receiver::Remote(remote.into()))
+    }
+
+    fn new(peer: Rank, sender: Sender, receiver: Receiver) -> Self {
+        let (retained, receipts) = Default::default();
+        Self { peer, sender, receiver, prefetch: 1, retained, receipts, failure: None }
+    }
+
+    /// A second lane, whose messages overtake this one's. It can be had once.
+    pub fn control(&mut self) -> Self {
+        let mut control = match &mut self.receiver {
+            Receiver::Local { control, .. } => *control.take().expect("it is asked for once"),
+            Receiver::Remote(remote) => {
+                Self::remote_lane(self.peer, remote.step.clone(), Lane::Control)
+            }
+        };
+        control.failure = self.failure.clone();
+        control
     }
 
     pub fn peer(&self) -> Rank {
         self.peer
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
     }
 
     /// Makes every receive fail, as if the peer had been lost.
@@ -81,28 +139,17 @@ impl Connection {
         self.failure.get_or_insert(Error::PeerLost { peer: self.peer, cause });
     }
 
-    /// Never waits, so callers bound what they send. A failure shows in the next receive.
     pub fn send(&self, message: &impl Serialize) {
-        self.send_with(message, TensorSet::new());
+        // After a loss, it could reach the rank's next process.
+        if !self.has_failed() {
+            self.sender.send(message);
+        }
     }
 
-    pub fn send_with(&self, message: &impl Serialize, tensors: TensorSet) -> Receipt {
+    pub fn send_with(&mut self, message: &impl Serialize, tensors: TensorSet) {
         let (names, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
-        self.post([header(message, &names)].into_iter().chain(tensors))
-    }
-
-    /// As sending `()`, which for each batch is worth encoding only once.
-    pub fn acknowledge(&self) {
-        static NOTHING: LazyLock<Tensor> = LazyLock::new(|| header(&(), &[]));
-        self.post([NOTHING.clone()]);
-    }
-
-    fn post(&self, tensors: impl IntoIterator<Item = Tensor>) -> Receipt {
-        let send = |tensor| match &self.pipe {
-            Pipe::Local(sender, _) => sender.send(tensor).ok().and(None),
-            Pipe::Remote(remote) => Some(remote.node.send(self.peer, key(remote.step), &tensor)),
-        };
-        tensors.into_iter().filter_map(send).collect()
+        let parts = [header(message, &names)].into_iter().chain(tensors);
+        self.receipts.push_back(parts.filter_map(|tensor| self.sender.post(tensor)).collect());
     }
 
     /// Dropping the future loses nothing.
@@ -120,7 +167,7 @@ impl Connection {
         let decoded = postcard::from_bytes::<(M, Vec<String>)>(header.as_bytes()?).ok();
         let (message, names) =
             decoded.filter(|(_, names)| names.len() <= limits::BATCH_TENSORS).ok_or(garbled)?;
-        if let Pipe::Remote(remote) = &mut self.pipe {
+        if let Receiver::Remote(remote) = &mut self.receiver {
             remote.tensors_per_message = remote.tensors_per_message.max(1 + names.len());
         }
         let mut tensors = TensorSet::new();
@@ -133,10 +180,13 @@ impl Connection {
     async fn next_tensor(&mut self) -> Result<Tensor> {
         self.failure.clone().map_or(Ok(()), Err)?;
         let stopped = Error::Feed(FeedError::WorkerStopped { worker: self.peer });
-        let received = match &mut self.pipe {
-            Pipe::Local(_, receiver) => receiver.recv().await.ok_or(stopped),
-            Pipe::Remote(remote) => match remote.next_tensor(self.peer, self.prefetch).await {
-                Err(Error::StepEnded { .. }) => Err(stopped),
+        let received = match &mut self.receiver {
+            Receiver::Local { messages, .. } => messages.recv().await.ok_or(stopped),
+            Receiver::Remote(remote) => match remote.next_tensor(self.peer, self.prefetch).await {
+                Err(Error::StepEnded { .. }) => {
+                    remote.step.has_peer_closed.store(true, Ordering::Relaxed);
+                    Err(stopped)
+                }
                 other => other,
             },
         };
@@ -144,11 +194,30 @@ impl Connection {
     }
 }
 
+impl Sender {
+    pub fn send(&self, message: &impl Serialize) {
+        self.post(header(message, &[]));
+    }
+
+    /// Sends [`Reply::Read`], which for each batch is worth encoding only once.
+    pub fn acknowledge(&self) -> Option<Operation<Result<()>>> {
+        static READ: LazyLock<Tensor> = LazyLock::new(|| header(&Reply::Read, &[]));
+        self.post(READ.clone())
+    }
+
+    fn post(&self, tensor: Tensor) -> Option<Operation<Result<()>>> {
+        match self {
+            Self::Local(sender) => sender.send(tensor).ok().and(None),
+            Self::Remote { node, peer, key } => Some(node.send(*peer, key, &tensor)),
+        }
+    }
+}
+
 impl Remote {
     async fn next_tensor(&mut self, peer: Rank, prefetch: usize) -> Result<Tensor> {
         // One more than the messages take, since the first is about to be collected.
         while self.receives.len() <= prefetch * self.tensors_per_message {
-            self.receives.push_back(self.node.recv(peer, key(self.step)));
+            self.receives.push_back(self.step.node.recv(peer, &self.key));
         }
         let received = tokio::select! {
             biased;
@@ -160,13 +229,11 @@ impl Remote {
     }
 }
 
-impl Drop for Connection {
+impl Drop for Step {
     fn drop(&mut self) {
         // Ending a step tells every peer, so only the end that closes first does it.
-        if let Pipe::Remote(remote) = &self.pipe
-            && !matches!(self.failure, Some(Error::Feed(_)))
-        {
-            remote.node.abort_step(remote.step, CLOSED);
+        if !*self.has_peer_closed.get_mut() {
+            keys::end_step(&self.node, self.number);
         }
     }
 }

@@ -4,13 +4,7 @@
 //! sends the step of a new connection through it. Since the node remembers a step that has ended,
 //! callers can tell a worker that has stopped from one that has yet to start.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -18,12 +12,11 @@ use tokio::sync::{mpsc, watch};
 
 use super::{
     Feed,
-    connection::{CLOSED, Connection, key},
+    connection::Connection,
+    keys::{self, Lane},
+    liveness::Liveness,
 };
-use crate::{Error, Loss, Rank, Result, Tensor};
-
-/// Feeds keep to the steps that have this bit, far from those that programs count.
-const RESERVED: u64 = 1 << 63;
+use crate::{Error, Loss, Rank, Result, Tensor, node::Process};
 
 /// A node's incarnation, and a feed's name.
 type Address = (u64, Arc<str>);
@@ -34,8 +27,7 @@ static OWN_DOORS: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Connection>>> =
 
 impl Feed {
     fn door(&self, worker: Rank) -> u64 {
-        let hash = blake3::hash(format!("{worker} {}", self.name).as_bytes());
-        RESERVED | u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
+        keys::door_step(&self.name, worker)
     }
 
     fn own_door(&self) -> Address {
@@ -47,8 +39,7 @@ impl Feed {
     }
 
     /// If the worker is gone, the connection's first receive fails.
-    pub(super) fn connect(&self, worker: Rank) -> Connection {
-        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+    fn connect(&self, worker: Rank) -> Connection {
         let node = &self.node;
         if worker == node.rank() {
             let [ours, theirs] = Connection::pair(worker);
@@ -57,11 +48,10 @@ impl Feed {
             }
             return ours;
         }
-        let count = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
-        let (step, door) = (RESERVED | node.incarnation().wrapping_add(count), self.door(worker));
+        let (step, door) = (keys::new_step(node), self.door(worker));
         // It was gone before this process came. Asked first, as the rank may return at any time.
         let is_gone = node.incarnation_of(worker).is_none() && node.check().is_ok();
-        drop(node.send(worker, key(door), &Tensor::scalar(step)));
+        drop(node.send(worker, keys::key(Lane::Main, door), &Tensor::scalar(step)));
         let mut connection = Connection::remote(node, worker, step, door);
         if is_gone {
             connection.lose(Loss::Left);
@@ -83,14 +73,23 @@ impl Feed {
 pub(super) struct Door {
     feed: Feed,
     own_callers: mpsc::UnboundedReceiver<Connection>,
-    knocks: FuturesUnordered<BoxFuture<'static, (Rank, Result<Tensor>)>>,
-    /// The incarnations that we listen to, or did until they were lost.
-    known: BTreeSet<u64>,
+    knocks: FuturesUnordered<BoxFuture<'static, Knock>>,
+    /// The incarnation of each rank that we listen to, or did until it was lost.
+    known: BTreeMap<Rank, u64>,
+    liveness: Liveness,
     admissions: watch::Receiver<()>,
 }
 
+struct Knock {
+    peer: Rank,
+    incarnation: u64,
+    /// The step of a new connection.
+    step: Result<Tensor>,
+}
+
 impl Door {
-    pub fn open(feed: &Feed) -> Result<Self> {
+    /// Tells `liveness` of each peer that is lost.
+    pub fn open(feed: &Feed, liveness: Liveness) -> Result<Self> {
         // Checked before the lock is taken, which a forked child must not do.
         feed.node.check()?;
         let (mut doors, (door, own_callers)) = (OWN_DOORS.lock(), mpsc::unbounded_channel());
@@ -103,7 +102,7 @@ impl Door {
         doors.insert(feed.own_door(), door);
         let (mut admissions, (knocks, known)) = (feed.node.admissions(), Default::default());
         admissions.mark_changed();
-        Ok(Self { feed: feed.clone(), own_callers, knocks, known, admissions })
+        Ok(Self { feed: feed.clone(), own_callers, knocks, known, liveness, admissions })
     }
 
     /// Fails once the node is closed. Dropping the future loses nothing.
@@ -112,14 +111,14 @@ impl Door {
             tokio::select! {
                 Some(connection) = self.own_callers.recv() => return Ok(connection),
                 Ok(()) = self.admissions.changed() => self.listen_to_newcomers()?,
-                Some((peer, knock)) = self.knocks.next() => match knock {
+                Some(Knock { peer, incarnation, step }) = self.knocks.next() => match step {
                     Ok(step) => {
-                        self.listen(peer);
+                        self.listen(peer, self.feed.node.incarnation_of(peer).unwrap_or(incarnation));
                         if let Ok(&[step]) = step.as_slice() {
                             return Ok(Connection::remote(&self.feed.node, peer, step, step));
                         }
                     }
-                    Err(Error::PeerLost { .. }) => {}
+                    Err(Error::PeerLost { cause, .. }) => self.liveness.record(peer, incarnation, cause),
                     Err(error) => return Err(error),
                 },
             }
@@ -127,24 +126,25 @@ impl Door {
     }
 
     fn listen_to_newcomers(&mut self) -> Result<()> {
-        for process in self.feed.node.processes()? {
-            if process.rank != self.feed.node.rank() && self.known.insert(process.incarnation) {
-                self.listen(process.rank);
+        for Process { rank, incarnation, .. } in self.feed.node.processes()? {
+            let is_new = self.known.insert(rank, incarnation) != Some(incarnation);
+            if is_new && rank != self.feed.node.rank() {
+                self.listen(rank, incarnation);
             }
         }
         Ok(())
     }
 
-    fn listen(&self, peer: Rank) {
+    fn listen(&self, peer: Rank, incarnation: u64) {
         let node = &self.feed.node;
-        let knock = node.recv(peer, key(self.feed.door(node.rank())));
-        self.knocks.push(knock.map(move |knock| (peer, knock)).boxed());
+        let knock = node.recv(peer, keys::key(Lane::Main, self.feed.door(node.rank())));
+        self.knocks.push(knock.map(move |step| Knock { peer, incarnation, step }).boxed());
     }
 }
 
 impl Drop for Door {
     fn drop(&mut self) {
         let node = &self.feed.node;
-        node.abort_step(self.feed.door(node.rank()), CLOSED);
+        keys::end_step(node, self.feed.door(node.rank()));
     }
 }

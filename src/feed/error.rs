@@ -107,9 +107,27 @@ pub enum FeedError {
         /// The cache's.
         cache: usize,
     },
-    /// The feed has as many jobs as it can.
-    #[error("more than {} jobs of one feed: leave unnamed those not shared", limits::FEED_JOBS)]
+    /// The feed has as many jobs being read as it can.
+    #[error("more than {} jobs of one feed are being read at once", limits::FEED_JOBS)]
     TooManyJobs,
+    /// The workers no longer know how far the job had come.
+    #[error(
+        "the workers have no record of this job any more, as after a restart of all the first \
+         four at once: start a job of another name"
+    )]
+    JobForgotten,
+    /// Coordinated reads wait for a consumer whose process is lost.
+    #[error(
+        "consumer {index} has not come, and rank {rank} is lost: start a trainer with that index \
+         and read on, or start a job with fewer consumers"
+    )]
+    #[non_exhaustive]
+    ConsumerLost {
+        /// The index that the job lacks.
+        index: u32,
+        /// The rank that was expected to have it.
+        rank: Rank,
+    },
     /// The function that makes batches failed.
     #[error("rank {worker} failed on split {split}: {}", indented(message))]
     #[non_exhaustive]

@@ -1,262 +1,248 @@
-//! One job on one worker: a thread that runs the user's function, and the window that it fills.
+//! One job on one worker: the window of its batches, between their maker and their trainers.
 
 use std::{
     collections::BTreeSet,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
 };
 
+use indexmap::IndexSet;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, futures::Notified, watch};
 
 use super::{
-    BoxError, FeedError, Sharding,
-    error::portable,
-    ledger::{Entry, JobId, Seat, Statement},
-    message::{Ending, Shape},
+    book::Change,
+    errand::Recorder,
+    message::Ending,
     options::Terms,
     window::{Cursor, Window},
 };
-use crate::{Error, Rank, Result, TensorSet, limits};
-
-type Batches = Box<dyn Iterator<Item = Result<TensorSet, BoxError>>>;
-
-/// The user's splits and function.
-pub(super) struct Recipe {
-    pub splits: usize,
-    batches: Box<dyn Fn(usize) -> Result<Batches, BoxError> + Send + Sync>,
-}
-
-impl Recipe {
-    pub fn new<S, I>(
-        splits: impl IntoIterator<Item = S>,
-        batches: impl Fn(S) -> Result<I, BoxError> + Send + Sync + 'static,
-    ) -> Self
-    where
-        S: Clone + Send + Sync + 'static,
-        I: IntoIterator<Item = Result<TensorSet, BoxError>> + 'static,
-    {
-        let splits = Vec::from_iter(splits);
-        Self {
-            splits: splits.len(),
-            batches: Box::new(move |index| {
-                Ok(Box::new(batches(splits[index].clone())?.into_iter()))
-            }),
-        }
-    }
-}
-
-/// An entry for the ledger, and where its answer goes.
-pub(super) type Errand = (JobId, Entry, Option<oneshot::Sender<Result<Statement>>>);
-
-/// What all of a worker's jobs have in common.
-pub(super) struct Workshop {
-    pub rank: Rank,
-    pub shape: Shape,
-    pub recipe: Recipe,
-    pub errands: mpsc::UnboundedSender<Errand>,
-    pub is_leaving: AtomicBool,
-}
+use crate::TensorSet;
 
 /// A ticket whose batches are on their way. When the last of them lets go, the ledger is told.
 pub(super) struct Hold {
     pub ticket: u64,
-    finish: Mutex<Option<Errand>>,
-    errands: mpsc::UnboundedSender<Errand>,
+    split: usize,
+    is_whole: AtomicBool,
+    recorder: Recorder,
 }
 
 impl Hold {
-    /// A batch will not be read, so the ticket stays in the ledger.
+    pub fn new(ticket: u64, split: usize, recorder: Recorder) -> Self {
+        Self { ticket, split, is_whole: true.into(), recorder }
+    }
+
+    /// A batch will not be read.
     pub fn cut_short(&self) {
-        self.finish.lock().take();
+        self.is_whole.store(false, Ordering::Relaxed);
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        _ = self.finish.get_mut().take().map(|finish| self.errands.send(finish));
+        let is_whole = *self.is_whole.get_mut();
+        self.recorder.tell(Change::Finish { ticket: self.ticket, is_whole });
     }
 }
 
 pub(super) type Made = (TensorSet, Arc<Hold>);
 
-/// Dropping it ends its thread, once the user's function has returned.
-pub(super) struct Job(Arc<Shelf>, Terms);
-
-struct Shelf {
+pub(super) struct Job {
+    pub terms: Terms,
+    pub recorder: Recorder,
     state: Mutex<State>,
     has_room: Condvar,
     has_news: Notify,
+    /// Asks the streams to get their unread batches back.
+    pub recalls: watch::Sender<()>,
 }
 
-struct State {
-    window: Window<Made>,
+pub(super) struct State {
+    pub window: Window<Made>,
     ending: Option<Ending>,
+    pub trainers: usize,
+    /// The indices of coordinated reads that have joined.
+    consumers: BTreeSet<u32>,
+    /// Batches that have been sent to trainers, and could still come back unread.
+    in_flight: usize,
+    /// The splits that may lack batches, in the order in which that became known.
+    lost: IndexSet<usize>,
 }
 
-/// What a trainer is due next. Each comes with a count of batches that it will not get.
+/// A trainer's place in the job.
+pub(super) struct Place {
+    cursor: Cursor,
+    /// How many of the lost splits it has been told of.
+    told: usize,
+}
+
+/// What a trainer is due next.
 pub(super) enum Next {
+    /// With a count of batches that it will not get.
     Batch(Made, u64),
+    Lost(Vec<usize>),
+    /// No more batches are made, but trainers have some that they have yet to read.
+    InFlight,
+    /// With such a count too.
     End(Ending, u64),
 }
 
 impl Job {
-    pub fn start(workshop: &Arc<Workshop>, id: JobId, terms: Terms, seat: Seat) -> Self {
-        let state = State { window: Window::new(&terms), ending: None }.into();
-        let shelf = Arc::new(Shelf { state, has_room: Condvar::new(), has_news: Notify::new() });
-        let maker = Maker { workshop: workshop.clone(), shelf: shelf.clone(), id, terms, seat };
-        let run = move || maker.shelf.end(maker.run().unwrap_or_else(Ending::Failed));
-        if let Err(error) = std::thread::Builder::new().name("railcast-job".into()).spawn(run) {
-            shelf.end(Ending::Failed(portable(Error::os("start a thread", error))));
-        }
-        Self(shelf, terms)
-    }
-
-    pub fn join(&self, terms: &Terms, consumer: u32) -> Result<Cursor, FeedError> {
-        terms.check_same(&self.1).map(|()| self.0.state.lock().window.cursor(consumer))
-    }
-
-    pub fn leave(&self, cursor: &Cursor) {
-        self.0.state.lock().window.leave(cursor);
-        self.0.has_room.notify_one();
-    }
-
-    /// Dropping the future loses nothing.
-    pub async fn next(&self, cursor: &mut Cursor) -> Next {
-        loop {
-            let news = self.0.has_news.notified();
-            if let Some(next) = self.try_next(cursor) {
-                return next;
-            }
-            news.await;
+    pub fn new(terms: Terms, recorder: Recorder) -> Self {
+        let (window, (consumers, lost)) = (Window::new(&terms), Default::default());
+        Self {
+            terms,
+            recorder,
+            state: State { window, ending: None, trainers: 0, consumers, in_flight: 0, lost }
+                .into(),
+            has_room: Condvar::new(),
+            has_news: Notify::new(),
+            recalls: watch::Sender::new(()),
         }
     }
 
-    fn try_next(&self, cursor: &mut Cursor) -> Option<Next> {
-        let State { window, ending } = &mut *self.0.state.lock();
-        let Some((made, skipped)) = window.take(cursor) else {
-            return Some(Next::End(ending.clone()?, window.leftovers()));
+    pub fn join(&self, consumer: u32) -> Place {
+        let mut state = self.state.lock();
+        state.trainers += 1;
+        state.consumers.insert(consumer);
+        self.has_room.notify_one();
+        Place { cursor: state.window.cursor(consumer), told: 0 }
+    }
+
+    /// Says whether that was the last trainer.
+    pub fn leave(&self, place: &Place) -> bool {
+        let mut state = self.state.lock();
+        state.trainers -= 1;
+        let is_final = state.ending.is_some();
+        for (_, hold) in state.window.leave(&place.cursor, is_final) {
+            state.lose(&hold);
+        }
+        self.has_room.notify_one();
+        self.has_news.notify_waiters();
+        state.trainers == 0
+    }
+
+    /// Those of the `known` consumers that have not joined came and left before this job was freed,
+    /// so rounds must not wait for them. No batch has been made yet.
+    pub fn drop_earlier_consumers(&self, known: &[u32]) {
+        let State { window, consumers, .. } = &mut *self.state.lock();
+        let count = self.terms.consumers.unwrap_or(0);
+        for &index in known.iter().filter(|&index| *index < count && !consumers.contains(index)) {
+            window.leave(&window.cursor(index), false);
+        }
+    }
+
+    /// Completes when [`next`](Self::next) may have another answer.
+    pub fn news(&self) -> Notified<'_> {
+        self.has_news.notified()
+    }
+
+    pub fn next(&self, place: &mut Place) -> Option<Next> {
+        let state = &mut *self.state.lock();
+        if place.told < state.lost.len() {
+            let splits = state.lost[place.told..].iter().copied().collect();
+            place.told = state.lost.len();
+            return Some(Next::Lost(splits));
+        }
+        let Some((made, skipped)) = state.window.take(&mut place.cursor) else {
+            let ending = state.ending.clone()?;
+            return Some(match state.in_flight {
+                0 => Next::End(ending, state.window.leftovers()),
+                _ => Next::InFlight,
+            });
         };
-        if window.is_low() {
-            self.0.has_room.notify_one();
+        state.in_flight += usize::from(self.terms.takes_turns());
+        if state.window.is_low() {
+            self.has_room.notify_one();
         }
         Some(Next::Batch(made, skipped))
     }
-}
 
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.0.end(Ending::Left);
-        self.0.state.lock().window.unread().for_each(|((_, hold), _)| hold.cut_short());
+    /// A batch that was sent has been read.
+    pub fn confirm(&self) {
+        let mut state = self.state.lock();
+        state.in_flight -= usize::from(self.terms.takes_turns());
+        if state.ending.is_some() {
+            self.has_news.notify_waiters();
+        }
     }
-}
 
-impl Shelf {
-    fn end(&self, ending: Ending) {
+    /// Batches that were sent have not been read, and go to whoever asks next.
+    pub fn put_back(&self, batches: Vec<Made>) {
+        let mut state = self.state.lock();
+        state.in_flight -= batches.len();
+        for batch in batches.into_iter().rev() {
+            let bytes = batch.0.byte_len();
+            state.window.put_back(batch, bytes);
+        }
+        self.has_news.notify_waiters();
+    }
+
+    /// A batch that was sent may not have been read, and goes to nobody else.
+    pub fn write_off(&self, hold: &Hold) {
+        let mut state = self.state.lock();
+        state.in_flight -= usize::from(self.terms.takes_turns());
+        state.lose(hold);
+        self.has_news.notify_waiters();
+    }
+
+    /// Passes on to the trainers what the ledger knows of losses.
+    pub fn report(&self, lost: BTreeSet<usize>) {
+        self.state.lock().lost.extend(lost);
+        self.has_news.notify_waiters();
+    }
+
+    /// Waits for room. Returns false if the job has ended.
+    pub fn push(&self, batch: TensorSet, hold: &Arc<Hold>) -> bool {
+        let bytes = batch.byte_len();
+        let Some(mut state) = self.wait_until(|state| state.window.has_room(bytes)) else {
+            return false;
+        };
+        if state.window.is_next_unwanted() {
+            state.lose(hold);
+        }
+        state.window.push((batch, hold.clone()), bytes);
+        drop(state);
+        self.has_news.notify_waiters();
+        true
+    }
+
+    /// Returns none if the job has ended.
+    pub fn wait_until(&self, is_ready: impl Fn(&State) -> bool) -> Option<MutexGuard<'_, State>> {
+        let mut state = self.state.lock();
+        self.has_room.wait_while(&mut state, |state| state.ending.is_none() && !is_ready(state));
+        state.ending.is_none().then_some(state)
+    }
+
+    /// No more batches are made.
+    pub fn end(&self, ending: Ending) {
         self.state.lock().ending.get_or_insert(ending);
         self.has_room.notify_one();
         self.has_news.notify_waiters();
     }
 
-    /// Returns none if the job has been dropped.
-    fn wait_until(
-        &self,
-        is_ready: impl Fn(&Window<Made>) -> bool,
-    ) -> Option<MutexGuard<'_, State>> {
-        let mut state = self.state.lock();
-        self.has_room.wait_while(&mut state, |s| s.ending.is_none() && !is_ready(&s.window));
-        state.ending.is_none().then_some(state)
+    /// Whether it has nothing more for any trainer.
+    pub fn is_spent(&self) -> bool {
+        let state = self.state.lock();
+        let is_exhausted = matches!(state.ending, Some(Ending::Exhausted));
+        state.window.is_deserted() || (is_exhausted && state.window.is_drained())
+    }
+
+    /// Frees its batches, and ends its thread once the user's function has returned.
+    pub fn free(&self) {
+        self.end(Ending::Left);
+        let window = std::mem::replace(&mut self.state.lock().window, Window::new(&self.terms));
+        if !window.is_drained() {
+            window.unread().for_each(|((_, hold), _)| hold.cut_short());
+        }
     }
 }
 
-struct Maker {
-    workshop: Arc<Workshop>,
-    shelf: Arc<Shelf>,
-    id: JobId,
-    terms: Terms,
-    seat: Seat,
-}
-
-impl Maker {
-    fn run(&self) -> Result<Ending, FeedError> {
-        let (Workshop { rank, shape, .. }, terms) = (&*self.workshop, &self.terms);
-        let share = shape.lap(terms, *rank, None).count();
-        let (mut last, mut empty_splits) = (None, BTreeSet::new());
-        loop {
-            let own = shape.lap(terms, *rank, last).next();
-            if own.is_none() {
-                return Ok(Ending::Exhausted);
-            }
-            let own = own.filter(|_| terms.sharding != Sharding::Dynamic);
-            let Some(hold) = self.take(last, own)? else { return Ok(Ending::Left) };
-            if hold.ticket >= shape.tickets(terms) {
-                return Ok(Ending::Exhausted);
-            }
-            last = Some(hold.ticket);
-            let split = shape.split(hold.ticket);
-            match self.make(split, &hold).inspect_err(|_| hold.cut_short())? {
-                0 => _ = empty_splits.insert(split),
-                _ => empty_splits.clear(),
-            }
-            if shape.is_endless && empty_splits.len() == share {
-                return Err(self.failed(split, "the feed is endless, but no split yields a batch"));
-            }
-        }
-    }
-
-    /// Gets the next ticket once its batches are wanted, or none if this worker is to stop.
-    fn take(&self, last: Option<u64>, own: Option<u64>) -> Result<Option<Arc<Hold>>, FeedError> {
-        let (Workshop { errands, is_leaving, .. }, seat) = (&*self.workshop, self.seat);
-        if self.shelf.wait_until(Window::wants_split).is_none()
-            || is_leaving.load(Ordering::Relaxed)
-        {
-            return Ok(None);
-        }
-        let (reply, answer) = oneshot::channel();
-        _ = errands.send((self.id.clone(), Entry::Take { seat, last, own }, Some(reply)));
-        let Ok(statement) = answer.blocking_recv() else { return Ok(None) };
-        let taken = statement.map_err(portable)?.account.last;
-        Ok(taken.filter(|_| taken != last).map(|ticket| {
-            let finish = Some((self.id.clone(), Entry::Finish { seat, ticket }, None)).into();
-            Arc::new(Hold { ticket, finish, errands: errands.clone() })
-        }))
-    }
-
-    /// Shelves the batches of one split, and counts them.
-    fn make(&self, split: usize, hold: &Arc<Hold>) -> Result<u64, FeedError> {
-        let failed = |error: BoxError| self.failed(split, &format!("{error:#}"));
-        let make = || {
-            let mut batches = (self.workshop.recipe.batches)(split).map_err(failed)?;
-            batches.try_fold(0, |count, batch| {
-                let batch = batch.map_err(failed)?;
-                Error::check_limit(batch.len(), limits::BATCH_TENSORS, "tensors in a batch")
-                    .map_err(|error| failed(error.into()))?;
-                self.shelve(batch, hold).map(|()| count + 1)
-            })
-        };
-        catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            Err(self.failed(split, text.or(panic.downcast_ref().copied()).unwrap_or("it panicked")))
-        })
-    }
-
-    fn shelve(&self, batch: TensorSet, hold: &Arc<Hold>) -> Result<(), FeedError> {
-        let bytes = batch.byte_len();
-        if let Some(cache) = self.terms.cache.filter(|&cache| bytes > cache) {
-            return Err(FeedError::BatchExceedsCache { batch: bytes, cache });
-        }
-        let stopped = FeedError::WorkerStopped { worker: self.workshop.rank };
-        let state = self.shelf.wait_until(|window| window.has_room(bytes));
-        state.ok_or(stopped)?.window.push((batch, hold.clone()), bytes);
-        self.shelf.has_news.notify_waiters();
-        Ok(())
-    }
-
-    fn failed(&self, split: usize, message: &str) -> FeedError {
-        let message = message[..message.floor_char_boundary(limits::TEXT)].into();
-        FeedError::SplitFailed { worker: self.workshop.rank, split, message }
+impl State {
+    fn lose(&mut self, hold: &Hold) {
+        hold.cut_short();
+        self.lost.insert(hold.split);
     }
 }

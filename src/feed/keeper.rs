@@ -1,157 +1,92 @@
-//! Keeps the ledger alive when workers die.
-//!
-//! The first listed workers are the ledger's *keepers*. Callers go to the first that they can
-//! reach, which thereby *leads*: it copies each change to the keepers behind it before it answers.
-//! A keeper that has led takes no more copies from earlier ones, so two never both answer.
+//! Answers the calls that workers and trainers make on this worker's [replica](super::replica) of
+//! the ledger.
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
-use serde::{Serialize, de::DeserializeOwned};
-use tokio::sync::{Mutex, watch};
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::{
+    sync::{Mutex, watch},
+    time::sleep_until,
+};
 
 use super::{
-    Feed, FeedError,
+    Feed, FeedError, Sharding,
+    book::{Change, Entry, Stage, Statement},
+    census::Census,
     connection::Connection,
-    error::is_departure,
-    ledger::{Entry, Excerpt, JobId, Ledger, Occupant, Seat},
+    ledger::{Excerpt, JobId, Ledger, Opened, Opening, Seat},
+    liveness::Liveness,
     message::{Answer, Call, Request, Roll, Shape},
+    replica::Replica,
 };
-use crate::{Error, Loss, Rank, Result};
-
-/// Each costs every split a round trip, and lets the feed outlive one more of its first workers.
-const KEEPERS: usize = 4;
-
-impl Feed {
-    fn keepers(&self) -> &[Rank] {
-        &self.listed[..self.listed.len().min(KEEPERS)]
-    }
-
-    /// Ends if a later keeper says that `seat` is another process's than that `incarnation`'s.
-    /// Such a successor lacks the ledger, and may never serve.
-    async fn await_disowning(&self, seat: Seat, incarnation: Option<u64>) -> Error {
-        let later = self.keepers()[seat + 1..].iter();
-        let mut rolls = FuturesUnordered::from_iter(later.map(|&rank| roll_of(self.connect(rank))));
-        while let Some(roll) = rolls.next().await {
-            let enlisted = roll.and_then(|roll| roll.workers.get(seat)?.1);
-            if enlisted.is_some() && enlisted != incarnation {
-                return Error::PeerLost { peer: self.listed[seat], cause: Loss::Replaced };
-            }
-        }
-        std::future::pending().await
-    }
-}
-
-/// Waits until that worker serves the feed, or is gone.
-pub(super) async fn roll_of(mut worker: Connection) -> Option<Roll> {
-    worker.send(&Request::Call(Call::Roll { known: 0 }));
-    worker.recv::<Answer<Roll>>().await.ok()??.ok()
-}
-
-/// A caller's line to whichever keeper leads.
-pub(super) struct Desk {
-    feed: Feed,
-    /// The processes that were the keepers when the desk was made. Later ones lack the ledger.
-    incarnations: Vec<Option<u64>>,
-    keeper: Seat,
-    connection: Connection,
-    has_answered: bool,
-}
-
-impl Desk {
-    pub fn new(feed: &Feed) -> Self {
-        let incarnations =
-            feed.keepers().iter().map(|&rank| feed.node.incarnation_of(rank)).collect();
-        Self {
-            feed: feed.clone(),
-            incarnations,
-            keeper: 0,
-            connection: feed.connect(feed.listed[0]),
-            has_answered: false,
-        }
-    }
-
-    /// A desk whose call has been dropped must not be used again.
-    pub async fn call<T: DeserializeOwned>(&mut self, call: Call) -> Result<T> {
-        let request = Request::Call(call);
-        loop {
-            self.connection.send(&request);
-            let disowning = self.feed.await_disowning(self.keeper, self.incarnations[self.keeper]);
-            let answer = tokio::select! {
-                biased;
-                answer = self.connection.recv::<Answer<T>>() => answer,
-                replaced = disowning, if !self.has_answered => Err(replaced),
-            };
-            self.has_answered = matches!(answer, Ok(Some(_)));
-            let departure = match answer {
-                Ok(Some(answer)) => return Ok(answer?),
-                Ok(None) => FeedError::WorkerStopped { worker: self.connection.peer() }.into(),
-                Err(error) if is_departure(&error) => error,
-                Err(error) => return Err(error),
-            };
-            let &next = self.feed.keepers().get(self.keeper + 1).ok_or(departure)?;
-            self.keeper += 1;
-            self.connection = self.feed.connect_to(next, self.incarnations[self.keeper]);
-        }
-    }
-}
+use crate::{Node, Rank};
 
 pub(super) struct Keeper {
+    node: Node,
     shape: Shape,
-    seat: Seat,
-    state: Mutex<State>,
-    /// The ledger's workers, or none once a later keeper leads.
-    roll: watch::Sender<Option<Vec<Occupant>>>,
-}
-
-struct State {
-    ledger: Ledger,
-    /// The latest keeper that is known to have led.
-    leader: Seat,
-    followers: Vec<Connection>,
+    liveness: Liveness,
+    replica: Mutex<Replica>,
+    /// Can be had while the replica is locked. It is none once this keeper is deposed, and is sent
+    /// anew whenever the ledger changes.
+    roll: watch::Sender<Option<Roll>>,
 }
 
 impl Keeper {
     /// Every worker has one, though only the keepers' are called.
-    pub fn new(feed: &Feed, shape: Shape) -> Self {
-        let keepers = feed.keepers();
-        let seat = keepers.iter().position(|&rank| rank == feed.node.rank()).unwrap_or(KEEPERS);
-        let followers = keepers.iter().skip(seat + 1).map(|&rank| feed.connect(rank)).collect();
-        let ledger = Ledger::new(&shape.listed);
-        let roll = watch::Sender::new(Some(ledger.workers()));
-        Self { shape, seat, state: State { ledger, leader: 0, followers }.into(), roll }
+    pub fn new(feed: &Feed, liveness: &Liveness, shape: Shape) -> Self {
+        let replica = Replica::new(feed, liveness, shape.clone());
+        let roll = watch::Sender::new(roll_of(&replica));
+        let (node, liveness) = (feed.node.clone(), liveness.clone());
+        Self { node, shape, liveness, replica: replica.into(), roll }
     }
 
     /// Answers one caller until it leaves.
     pub async fn attend(&self, mut caller: Connection, mut call: Call) {
         let mut private_job = None;
         loop {
-            if let Call::Record(job @ JobId::Private(_), Entry::Open { .. }) = &call {
-                private_job = Some(job.clone());
+            if let Call::Open(Opening { name: None, trainer, .. }) = &call {
+                private_job = Some(trainer.id);
             }
             self.answer(&mut caller, call).await;
             let Ok(Request::Call(next)) = caller.recv().await else { break };
             call = next;
         }
         if let Some(job) = private_job {
-            self.lead(Some(&job), |ledger| ledger.record(&job, &Entry::Forget)).await;
+            let forget = |ledger: &mut Ledger| {
+                ledger.forget(job);
+                Ok(())
+            };
+            self.lead(forget).await;
         }
     }
 
     async fn answer(&self, caller: &mut Connection, call: Call) {
         match call {
-            Call::Roll { known } => tokio::select! {
-                roll = self.roll(known) => caller.send(&roll),
-                // A caller says nothing while it waits, so it has left.
-                _ = caller.recv::<()>() => {}
-            },
+            Call::Roll { known } => answer_unless_gone(caller, self.roll(known)).await,
+            Call::AwaitConsumers { job, patience } => {
+                answer_unless_gone(caller, self.await_consumers(job, patience)).await;
+            }
             Call::Enlist { rank, incarnation, shape } => {
-                let enlist = |ledger: &mut Ledger| {
-                    self.shape.check_same(&shape).map(|()| ledger.enlist(rank, incarnation))
-                };
-                let answer = self.lead(None, enlist).await;
+                let answer = self.enlist(rank, incarnation, &shape).await;
+                caller.send(&answer);
+            }
+            Call::Open(opening) => {
+                let answer = self.open(&opening).await;
                 caller.send(&answer);
             }
             Call::Record(job, entry) => {
-                let answer = self.lead(Some(&job), |ledger| ledger.record(&job, &entry)).await;
+                let answer = self.record(job, &entry).await;
+                caller.send(&answer);
+            }
+            Call::UnreadSplits { job, seen } => {
+                let unread = |census: Census| {
+                    Ok(census.unread_splits(census.ledger.book(job)?, &seen, &self.ranks()))
+                };
+                let answer = self.look(unread).await;
+                caller.send(&answer);
+            }
+            Call::PassToJoin { name, index } => {
+                let answer = self.look(|census| Ok(census.pass_to_join(&name, index))).await;
                 caller.send(&answer);
             }
             Call::Copy { leader, shape, excerpt } => {
@@ -163,58 +98,133 @@ impl Keeper {
 
     async fn roll(&self, known: usize) -> Answer<Roll> {
         let mut roll = self.roll.subscribe();
-        let news = roll.wait_for(|roll| roll.as_ref().is_none_or(|workers| workers.len() > known));
-        let workers = news.await.ok()?.clone()?;
-        Some(Ok(Roll { shape: self.shape.clone(), workers }))
+        let news = roll.wait_for(|roll| roll.as_ref().is_none_or(|r| r.workers.len() > known));
+        news.await.ok()?.clone().map(Ok)
     }
 
-    async fn lead<T: Serialize>(
-        &self,
-        job: Option<&JobId>,
-        change: impl FnOnce(&mut Ledger) -> Result<T, FeedError>,
-    ) -> Answer<T> {
-        let State { ledger, leader, followers } = &mut *self.state.lock().await;
-        if *leader > self.seat {
-            return None;
+    async fn enlist(&self, rank: Rank, incarnation: u64, shape: &Shape) -> Answer<Seat> {
+        if let Err(refusal) = self.shape.check_same(shape) {
+            return Some(Err(refusal));
         }
-        *leader = self.seat;
-        let result = change(ledger);
-        let (shape, excerpt) = (self.shape.clone(), ledger.commit(job));
-        let copy = Request::Call(Call::Copy { leader: self.seat, shape, excerpt });
-        // In order, so that no keeper knows more than one that would lead before it.
-        for follower in followers {
-            follower.send(&copy);
-            match follower.recv::<Answer<()>>().await {
-                Ok(Some(Ok(()))) => {}
-                Ok(Some(Err(refusal))) => return Some(Err(refusal)),
-                Err(error) if is_departure(&error) => {}
-                // Either it has taken the lead, or our own node is closing.
-                Ok(None) | Err(_) => {
-                    *leader = Seat::MAX;
-                    self.roll.send_replace(None);
-                    return None;
-                }
+        self.lead(|ledger| Ok(ledger.enlist(rank, incarnation))).await
+    }
+
+    async fn open(&self, opening: &Opening) -> Answer<Opened> {
+        // An earlier `read` with this index may have been given up, and be about to say so.
+        let is_settled = |census: Census| {
+            let book = opening.name.as_ref().and_then(|name| census.ledger.named(name));
+            let holder = book.and_then(|book| book.consumers.get(&opening.trainer.index));
+            Ok(holder.is_none_or(|holder| {
+                holder.stage != Stage::Opening
+                    || holder.trainer == opening.trainer
+                    || census.is_lost(holder)
+            }))
+        };
+        _ = self.wait_until(is_settled).await?;
+        self.lead(|ledger| ledger.open(opening)).await
+    }
+
+    async fn record(&self, job: JobId, entry: &Entry) -> Answer<Statement> {
+        let statement = self.lead(|ledger| ledger.record(job, entry)).await?;
+        if let Entry::Worker(_, Change::Take { .. }) = entry
+            && let Err(refusal) = self.check_quorum(job).await?
+        {
+            return Some(Err(refusal));
+        }
+        Some(statement)
+    }
+
+    /// Keeps the two sides of a network partition from both handing out a job's splits.
+    async fn check_quorum(&self, job: JobId) -> Answer<()> {
+        let Some(since) = self.replica.lock().await.suspected_partition else {
+            return Some(Ok(()));
+        };
+        let is_at_risk = |census: Census| {
+            let book = census.ledger.book(job)?;
+            Ok(book.terms.sharding == Sharding::Dynamic && book.trainers.len() > 1)
+        };
+        if self.look(is_at_risk).await? != Ok(true) {
+            return Some(Ok(()));
+        }
+        // The ranks beyond a partition are all found lost within two heartbeats.
+        sleep_until(since + self.node.peer_timeout() / 4).await;
+        self.look(|census| census.check_quorum(census.ledger.book(job)?)).await
+    }
+
+    /// Waits until every consumer has come. After `patience`, fails if one never will.
+    async fn await_consumers(&self, job: JobId, patience: Duration) -> Answer<()> {
+        let have_all_come = |census: &Census| {
+            let book = census.ledger.book(job)?;
+            let come = book.consumers.values().filter(|consumer| consumer.stage != Stage::Opening);
+            Ok(come.count() >= book.terms.consumers.unwrap_or(0) as usize)
+        };
+        let early = self.wait_until(|census| have_all_come(&census));
+        if let Ok(answer) = tokio::time::timeout(patience, early).await {
+            return answer;
+        }
+        self.wait_until(|census| {
+            census.check_consumers(census.ledger.book(job)?, &self.ranks())?;
+            have_all_come(&census)
+        })
+        .await
+    }
+
+    fn ranks(&self) -> Vec<Rank> {
+        self.node.ranks().unwrap_or_default()
+    }
+
+    async fn look<T>(&self, read: impl FnOnce(Census) -> Result<T, FeedError>) -> Answer<T> {
+        let replica = self.replica.lock().await;
+        let census = Census { ledger: &replica.ledger, liveness: &self.liveness };
+        (!replica.is_deposed).then(|| read(census))
+    }
+
+    /// Looks again whenever the ledger changes, or a process is lost.
+    async fn wait_until(&self, is_so: impl Fn(Census) -> Result<bool, FeedError>) -> Answer<()> {
+        let (mut changes, mut losses) = (self.roll.subscribe(), self.liveness.changes());
+        loop {
+            match self.look(&is_so).await? {
+                Ok(false) => {}
+                other => return Some(other.map(drop)),
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = losses.changed() => {}
             }
         }
-        self.announce(ledger);
-        Some(result)
     }
 
-    async fn follow(&self, from: Seat, shape: &Shape, excerpt: Excerpt) -> Answer<()> {
+    async fn lead<T>(&self, change: impl FnOnce(&mut Ledger) -> Result<T, FeedError>) -> Answer<T> {
+        let mut replica = self.replica.lock().await;
+        let answer = replica.lead(change).await;
+        self.roll.send_replace(roll_of(&replica));
+        answer
+    }
+
+    async fn follow(&self, leader: Seat, shape: &Shape, excerpt: Excerpt) -> Answer<()> {
         // Before the lock, since two that each list themselves first both hold theirs.
         if let Err(refusal) = shape.check_same(&self.shape) {
             return Some(Err(refusal));
         }
-        let State { ledger, leader, .. } = &mut *self.state.lock().await;
-        (from >= *leader && ledger.copy(excerpt)).then(|| {
-            *leader = from;
-            self.announce(ledger);
-            Ok(())
-        })
+        let mut replica = self.replica.lock().await;
+        let answer = replica.follow(leader, excerpt);
+        self.roll.send_replace(roll_of(&replica));
+        answer
     }
+}
 
-    fn announce(&self, ledger: &Ledger) {
-        let workers = Some(ledger.workers());
-        self.roll.send_if_modified(|roll| std::mem::replace(roll, workers) != *roll);
+fn roll_of(Replica { ledger, is_deposed, .. }: &Replica) -> Option<Roll> {
+    let (shape, workers) = (ledger.shape.clone(), ledger.workers().to_vec());
+    (!is_deposed).then_some(Roll { shape, workers, is_in_use: ledger.is_in_use() })
+}
+
+async fn answer_unless_gone<T: Serialize>(
+    caller: &mut Connection,
+    answer: impl Future<Output = T>,
+) {
+    tokio::select! {
+        answer = answer => caller.send(&answer),
+        // A caller says nothing while it waits, so it has left.
+        _ = caller.recv::<()>() => {}
     }
 }

@@ -1,11 +1,19 @@
-//! Who works on a feed, which jobs it has, and who holds which of their splits. It does no I/O.
+//! Who works on a feed, and which jobs it has. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FeedError, options::Terms};
+use super::{
+    FeedError,
+    book::{Book, Entry, Statement, Trainer},
+    message::Shape,
+    options::Terms,
+};
 use crate::{Rank, limits};
+
+/// Each costs every split a round trip, and lets the feed outlive one more of its first workers.
+const KEEPERS: usize = 4;
 
 /// A worker's place in the ledger. The listed ones come first, and each process has its own.
 pub(super) type Seat = usize;
@@ -13,179 +21,195 @@ pub(super) type Seat = usize;
 /// Who has a seat: a rank, and its incarnation once that has enlisted.
 pub(super) type Occupant = (Rank, Option<u64>);
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum JobId {
-    Named(String),
-    /// One trainer's own, which ends when that leaves.
-    Private(u64),
+/// The id of the trainer that began the job, so no two jobs have the same, even under one name.
+pub(super) type JobId = u64;
+
+/// The ranks that keep the ledger.
+pub(super) fn keepers(listed: &[Rank]) -> &[Rank] {
+    &listed[..listed.len().min(KEEPERS)]
+}
+
+/// The seats of those ranks, in the order in which they lead. A new process comes last.
+pub(super) fn succession(
+    listed: &[Rank],
+    workers: &[Occupant],
+) -> impl Iterator<Item = (Seat, Occupant)> {
+    workers.iter().copied().enumerate().filter(|(_, (rank, _))| keepers(listed).contains(rank))
 }
 
 pub(super) struct Ledger {
+    pub shape: Shape,
     /// Counts the changes.
     version: u64,
     /// By seat.
     workers: Vec<Occupant>,
     books: BTreeMap<JobId, Book>,
+    names: BTreeMap<String, JobId>,
+    /// The jobs that have changed since the last commit.
+    changed: BTreeSet<JobId>,
 }
 
-/// One job's part of the ledger.
+/// A trainer's request to start or join a job.
 #[derive(Clone, Serialize, Deserialize)]
-struct Book {
-    terms: Terms,
-    /// How many there were when it began. A job with fixed workers keeps to those.
-    seats: usize,
-    /// For coordinated reads, the trainer that has each index.
-    consumers: BTreeMap<u32, u64>,
-    /// Under dynamic sharding, the next ticket.
-    handed_out: u64,
-    accounts: BTreeMap<Seat, Account>,
-}
-
-/// One worker's part in a job.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Account {
-    /// The last ticket that it took.
-    pub last: Option<u64>,
-    /// Its tickets whose batches have not all been read.
-    pub held: BTreeSet<u64>,
-    /// Set once a trainer has lost it: the fewest batches that such a trainer had from it.
-    pub closed_after: Option<u64>,
+pub(super) struct Opening {
+    pub name: Option<String>,
+    /// The job that had this name when the trainer's process last read it.
+    pub earlier: Option<JobId>,
+    pub terms: Terms,
+    pub trainer: Trainer,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Entry {
-    /// A trainer starts or joins the job.
-    Open {
-        terms: Terms,
-        trainer: u64,
-        consumer: u32,
-    },
-    /// A worker takes the ticket that follows its `last`: its `own`, or else the job's next.
-    Take {
-        seat: Seat,
-        last: Option<u64>,
-        own: Option<u64>,
-    },
-    /// All the ticket's batches have been read.
-    Finish {
-        seat: Seat,
-        ticket: u64,
-    },
-    /// A trainer has lost the worker, which may take no more.
-    Close {
-        seat: Seat,
-        batches: u64,
-    },
-    Forget,
-}
-
-/// The state of the account that an entry was about.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Statement {
-    pub account: Account,
-    pub handed_out: u64,
+pub(super) struct Opened {
+    pub job: JobId,
+    /// As [`Book::seats`].
     pub seats: usize,
 }
 
-/// All that one change can have touched.
+/// All that one change has touched, or the whole ledger.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Excerpt {
     version: u64,
     workers: Vec<Occupant>,
-    book: Option<(JobId, Option<Book>)>,
+    books: Vec<(JobId, Option<Book>)>,
+    is_whole: bool,
 }
 
 impl Ledger {
-    pub fn new(listed: &[Rank]) -> Self {
-        let workers = listed.iter().map(|&rank| (rank, None)).collect();
-        Self { version: 0, workers, books: BTreeMap::new() }
+    pub fn new(shape: Shape) -> Self {
+        let workers = shape.listed.iter().map(|&rank| (rank, None)).collect();
+        let (books, names, changed) = Default::default();
+        Self { shape, version: 0, workers, books, names, changed }
     }
 
-    pub fn workers(&self) -> Vec<Occupant> {
-        self.workers.clone()
+    /// Whether any keeper has written in it. A new process has a blank one until it gets a copy.
+    pub fn is_in_use(&self) -> bool {
+        self.version > 0
+    }
+
+    pub fn workers(&self) -> &[Occupant] {
+        &self.workers
+    }
+
+    /// The seat that a process has, or that awaits it.
+    pub fn seat_of(&self, rank: Rank, incarnation: u64) -> Option<Seat> {
+        let fits =
+            |&seated: &Occupant| seated == (rank, Some(incarnation)) || seated == (rank, None);
+        self.workers.iter().position(fits)
     }
 
     pub fn enlist(&mut self, rank: Rank, incarnation: u64) -> Seat {
-        let worker = (rank, Some(incarnation));
-        let seat =
-            self.workers.iter().position(|&seated| seated == worker || seated == (rank, None));
-        let seat = seat.unwrap_or(self.workers.len());
-        self.workers.resize(self.workers.len().max(seat + 1), worker);
-        self.workers[seat] = worker;
+        let seat = self.seat_of(rank, incarnation).unwrap_or_else(|| {
+            self.workers.push((rank, None));
+            self.workers.len() - 1
+        });
+        self.workers[seat] = (rank, Some(incarnation));
         seat
     }
 
-    /// Recording an entry twice is the same as recording it once.
-    pub fn record(&mut self, job: &JobId, entry: &Entry) -> Result<Statement, FeedError> {
-        let (seat, book) = match *entry {
-            Entry::Open { terms, trainer, consumer } => {
-                return self.open(job, terms, (consumer, trainer));
-            }
-            Entry::Forget => {
-                self.books.remove(job);
-                return Ok(Statement::default());
-            }
-            Entry::Take { seat, .. } | Entry::Finish { seat, .. } | Entry::Close { seat, .. } => {
-                let forgotten =
-                    || FeedError::Halted { reason: "the first worker lost its trainer".into() };
-                (seat, self.books.get_mut(job).ok_or_else(forgotten)?)
-            }
-        };
-        let account = book.accounts.entry(seat).or_default();
-        match *entry {
-            Entry::Take { last, own, .. }
-                if last == account.last && account.closed_after.is_none() =>
-            {
-                let ticket = own.unwrap_or(book.handed_out);
-                book.handed_out = book.handed_out.saturating_add(own.is_none().into());
-                account.last = Some(ticket);
-                account.held.insert(ticket);
-            }
-            Entry::Finish { ticket, .. } => _ = account.held.remove(&ticket),
-            Entry::Close { batches, .. } => {
-                account.closed_after = Some(account.closed_after.unwrap_or(batches).min(batches));
-            }
-            _ => {}
-        }
-        Ok(Statement { account: account.clone(), handed_out: book.handed_out, seats: book.seats })
+    pub fn book(&self, job: JobId) -> Result<&Book, FeedError> {
+        self.books.get(&job).ok_or(FeedError::JobForgotten)
     }
 
-    fn open(
-        &mut self,
-        job: &JobId,
-        terms: Terms,
-        (index, trainer): (u32, u64),
-    ) -> Result<Statement, FeedError> {
-        if self.books.len() >= limits::FEED_JOBS && !self.books.contains_key(job) {
-            return Err(FeedError::TooManyJobs);
-        }
-        let (consumers, accounts) = Default::default();
-        let book = Book { terms, seats: self.workers.len(), consumers, handed_out: 0, accounts };
-        let book = self.books.entry(job.clone()).or_insert(book);
-        terms.check_same(&book.terms)?;
-        if terms.consumers.is_some() && *book.consumers.entry(index).or_insert(trainer) != trainer {
-            return Err(FeedError::ConsumerTaken { index });
-        }
-        Ok(Statement { seats: book.seats, ..Statement::default() })
+    pub fn books(&self) -> impl Iterator<Item = &Book> {
+        self.books.values()
     }
 
-    /// Ends a change to the workers, or to `job`.
-    pub fn commit(&mut self, job: Option<&JobId>) -> Excerpt {
+    pub fn named(&self, name: &str) -> Option<&Book> {
+        self.books.get(self.names.get(name)?)
+    }
+
+    /// The job `NAME/n` with the highest n.
+    pub fn latest_pass(&self, name: &str) -> Option<(u64, &Book)> {
+        let prefix = format!("{name}/");
+        let following = self.names.range(prefix.clone()..);
+        let suffixes = following.map_while(|(name, job)| Some((name.strip_prefix(&prefix)?, job)));
+        let (pass, job) = suffixes.filter_map(|(n, job)| Some((n.parse().ok()?, job))).max()?;
+        Some((pass, self.books.get(job)?))
+    }
+
+    /// Opening twice is the same as opening once.
+    pub fn open(&mut self, opening: &Opening) -> Result<Opened, FeedError> {
+        let Opening { name, earlier, terms, trainer } = opening;
+        let named = name.as_ref().and_then(|name| self.names.get(name).copied());
+        let job = named.unwrap_or(trainer.id);
+        if earlier.is_some_and(|earlier| earlier != job) {
+            return Err(FeedError::JobForgotten);
+        }
+        if !self.books.contains_key(&job) {
+            self.make_room()?;
+            self.replace(job, Some(Book::new(name.clone(), *terms, self.workers.len())));
+        }
+        let book = self.book_to_change(job)?;
+        book.admit(terms, *trainer)?;
+        Ok(Opened { job, seats: book.seats })
+    }
+
+    /// At the limit, forgets the job that has gone unread for longest.
+    fn make_room(&mut self) -> Result<(), FeedError> {
+        if self.books.len() >= limits::FEED_JOBS {
+            let idle = self.books.iter().filter(|(_, book)| book.is_idle());
+            let oldest = idle.min_by_key(|(_, book)| book.changed).ok_or(FeedError::TooManyJobs)?;
+            self.forget(*oldest.0);
+        }
+        Ok(())
+    }
+
+    pub fn forget(&mut self, job: JobId) {
+        self.replace(job, None);
+        self.changed.insert(job);
+    }
+
+    pub fn record(&mut self, job: JobId, entry: &Entry) -> Result<Statement, FeedError> {
+        let shape = self.shape.clone();
+        Ok(self.book_to_change(job)?.record(&shape, entry))
+    }
+
+    fn book_to_change(&mut self, job: JobId) -> Result<&mut Book, FeedError> {
+        let book = self.books.get_mut(&job).ok_or(FeedError::JobForgotten)?;
+        book.changed = self.version;
+        self.changed.insert(job);
+        Ok(book)
+    }
+
+    fn replace(&mut self, job: JobId, book: Option<Book>) {
+        if let Some(name) = self.books.remove(&job).and_then(|old| old.name) {
+            self.names.remove(&name);
+        }
+        if let Some(book) = book {
+            self.names.extend(book.name.clone().map(|name| (name, job)));
+            self.books.insert(job, book);
+        }
+    }
+
+    /// Ends a change.
+    pub fn commit(&mut self) -> Excerpt {
         self.version = self.version.saturating_add(1);
-        let book = job.map(|job| (job.clone(), self.books.get(job).cloned()));
-        Excerpt { version: self.version, workers: self.workers.clone(), book }
+        let changed = std::mem::take(&mut self.changed);
+        self.excerpt(changed.iter(), false)
     }
 
-    /// Takes over another ledger's change, unless that ledger is behind, as a restarted rank's is.
-    pub fn copy(&mut self, Excerpt { version, workers, book }: Excerpt) -> bool {
-        if version < self.version {
+    pub fn snapshot(&self) -> Excerpt {
+        self.excerpt(self.books.keys(), true)
+    }
+
+    fn excerpt<'a>(&self, jobs: impl Iterator<Item = &'a JobId>, is_whole: bool) -> Excerpt {
+        let books = jobs.map(|job| (*job, self.books.get(job).cloned())).collect();
+        Excerpt { version: self.version, workers: self.workers.clone(), books, is_whole }
+    }
+
+    /// Takes over another ledger's change, unless that ledger is behind.
+    pub fn copy(&mut self, excerpt: Excerpt) -> bool {
+        if excerpt.version < self.version {
             return false;
         }
-        (self.version, self.workers) = (version, workers);
-        match book {
-            Some((job, Some(book))) => _ = self.books.insert(job, book),
-            Some((job, None)) => _ = self.books.remove(&job),
-            None => {}
+        if excerpt.is_whole {
+            self.books.clear();
+            self.names.clear();
+        }
+        (self.version, self.workers) = (excerpt.version, excerpt.workers);
+        for (job, book) in excerpt.books {
+            self.replace(job, book);
         }
         true
     }
@@ -194,24 +218,49 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::feed::Options;
+    use crate::feed::{Options, book::Change};
+
+    fn ledger() -> Ledger {
+        Ledger::new(Shape { listed: vec![4, 5], splits: 9, is_endless: false })
+    }
+
+    fn open(ledger: &mut Ledger, name: &str, id: u64) -> Result<JobId, FeedError> {
+        let trainer = Trainer { id, rank: 0, incarnation: 0, index: 0 };
+        let (name, terms) = (Some(name.into()), Options::new().terms);
+        let opened = ledger.open(&Opening { name, earlier: None, terms, trainer });
+        ledger.commit();
+        Ok(opened?.job)
+    }
 
     #[test]
     fn a_copy_answers_a_repeated_take_as_the_lost_original_did() {
-        let (job, terms) = (JobId::Private(1), Options::new().terms);
-        let (mut first, mut second) = (Ledger::new(&[4, 5]), Ledger::new(&[4, 5]));
+        let (mut first, mut second) = (ledger(), ledger());
+        let job = open(&mut first, "a", 1).unwrap();
         let take = |ledger: &mut Ledger, seat, last| {
-            ledger.record(&job, &Entry::Take { seat, last, own: None }).unwrap().account.last
+            let entry = Entry::Worker(seat, Change::Take { last, own: None });
+            ledger.record(job, &entry).unwrap().account.last
         };
-        first.record(&job, &Entry::Open { terms, trainer: 1, consumer: 0 }).unwrap();
-        first.commit(Some(&job));
         assert_eq!([take(&mut first, 0, None), take(&mut first, 1, None)], [Some(0), Some(1)]);
-        assert!(second.copy(first.commit(Some(&job))));
+        assert!(second.copy(first.commit()));
         assert_eq!([take(&mut second, 1, None), take(&mut second, 1, Some(1))], [Some(1), Some(2)]);
 
-        let closed = second.record(&job, &Entry::Close { seat: 0, batches: 3 }).unwrap();
+        let closed = second.record(job, &Entry::Worker(0, Change::Close { batches: 3 })).unwrap();
         assert_eq!(Vec::from_iter(closed.account.held), [0]);
         assert_eq!(take(&mut second, 0, Some(0)), Some(0), "a closed account takes no more");
-        assert!(!second.copy(Ledger::new(&[4, 5]).commit(None)), "a restarted rank cannot lead");
+        assert!(!second.copy(ledger().commit()), "a blank ledger cannot lead");
+    }
+
+    #[test]
+    fn a_full_ledger_forgets_the_job_that_has_gone_unread_for_longest() {
+        let mut ledger = ledger();
+        let running = open(&mut ledger, "running", u64::MAX).unwrap();
+        ledger.record(running, &Entry::Worker(0, Change::Start)).unwrap();
+        for pass in 0..=limits::FEED_JOBS as u64 {
+            open(&mut ledger, &format!("a/{pass}"), pass).unwrap();
+        }
+        assert_eq!([ledger.books.len(), ledger.names.len()], [limits::FEED_JOBS; 2]);
+        let is_kept = |name| ledger.named(name).is_some();
+        assert_eq!(["running", "a/0", "a/1", "a/2"].map(is_kept), [true, false, false, true]);
+        assert_eq!(ledger.latest_pass("a").unwrap().0, limits::FEED_JOBS as u64);
     }
 }

@@ -1,10 +1,13 @@
 //! What workers and trainers say to each other.
 
+use std::{collections::BTreeSet, time::Duration};
+
 use serde::{Deserialize, Serialize};
 
 use super::{
     FeedError, Options, Sharding,
-    ledger::{Entry, Excerpt, JobId, Occupant, Seat},
+    book::Entry,
+    ledger::{Excerpt, JobId, Occupant, Opening, Seat},
     options::Terms,
 };
 use crate::{Rank, Result};
@@ -12,16 +15,18 @@ use crate::{Rank, Result};
 /// What a worker can be asked.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    /// Turns the connection into a stream of [`Delivery`]s. The trainer answers each batch with an
-    /// empty message as it hands that to its caller, which makes room for another. A consumer
-    /// of coordinated reads first gets an empty message, which says that the worker knows of it.
+    /// Turns the connection into a stream of [`Delivery`]s one way and [`Reply`]s the other, with
+    /// [`Control`]s on a lane of their own.
     Subscribe(Subscription),
     Call(Call),
+    /// For an empty message.
+    Ping,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Subscription {
     pub job: JobId,
+    pub is_named: bool,
     pub terms: Terms,
     pub seat: Seat,
     pub consumer: u32,
@@ -31,9 +36,8 @@ pub(super) struct Subscription {
 impl Subscription {
     /// Refuses what its sender should have.
     pub fn check(&self) -> Result<()> {
-        let Self { terms, consumer, prefetch, .. } = *self;
-        let job = if let JobId::Named(name) = &self.job { Some(name.clone()) } else { None };
-        Options { job, terms, consumer, prefetch }.check()
+        let Self { is_named, terms, consumer, prefetch, .. } = *self;
+        Options { job: is_named.then(String::new), terms, consumer, prefetch }.check()
     }
 }
 
@@ -44,8 +48,16 @@ pub(super) enum Call {
     Roll { known: usize },
     /// For a [`Seat`].
     Enlist { rank: Rank, incarnation: u64, shape: Shape },
-    /// For a [`Statement`](super::ledger::Statement).
+    /// For an [`Opened`](super::ledger::Opened).
+    Open(Opening),
+    /// For a [`Statement`](super::book::Statement).
     Record(JobId, Entry),
+    /// For nothing, once every consumer has come. After `patience`, it fails if one is lost.
+    AwaitConsumers { job: JobId, patience: Duration },
+    /// For the splits that may lack batches, from a trainer that has read the workers in `seen`.
+    UnreadSplits { job: JobId, seen: Vec<Seat> },
+    /// For the number of a pass, if there has been one.
+    PassToJoin { name: String, index: u32 },
     /// From the keeper that leads, to those behind it.
     Copy { leader: Seat, shape: Shape, excerpt: Excerpt },
 }
@@ -53,11 +65,13 @@ pub(super) enum Call {
 /// A keeper's answer, or none if a later one has taken the lead.
 pub(super) type Answer<T> = Option<Result<T, FeedError>>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Roll {
     pub shape: Shape,
     /// By seat.
     pub workers: Vec<Occupant>,
+    /// As [`Ledger::is_in_use`](super::ledger::Ledger::is_in_use).
+    pub is_in_use: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,10 +81,37 @@ pub(super) enum Delivery {
         ticket: u64,
         skipped: u64,
     },
+    /// Splits that may lack batches.
+    Lost(Vec<usize>),
+    /// Nothing more comes before a [`Reply::Want`].
+    Paused,
     End {
         ending: Ending,
         skipped: u64,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Reply {
+    /// The caller has been handed the next batch, which makes room for another.
+    Read,
+    /// The caller is waiting for a batch.
+    Want,
+    /// Answers a [`Control::Recall`]: no batch that is still unacknowledged will be read.
+    Returned,
+    /// The same, from a trainer that wants no more.
+    Leave,
+}
+
+/// What a worker tells the trainer of a shared job, which answers whatever its caller is doing.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Control {
+    /// The worker would notice the trainer leave.
+    Welcome,
+    /// Asks for what is unread of the batches that have been sent.
+    Recall { sent: u64 },
+    /// The worker needs to hear no more. Closing sooner could discard a [`Reply`].
+    Release,
 }
 
 /// Why a worker makes no more batches for a job.
@@ -100,6 +141,11 @@ impl Shape {
 
     pub fn epoch(&self, ticket: u64) -> u64 {
         ticket / self.splits.max(1)
+    }
+
+    /// The splits of those `tickets` that are within the job.
+    pub fn splits_of(&self, terms: &Terms, tickets: &BTreeSet<u64>) -> impl Iterator<Item = usize> {
+        tickets.range(..self.tickets(terms)).map(|&ticket| self.split(ticket))
     }
 
     /// How many tickets a job has.

@@ -23,30 +23,45 @@
 //! # Ok(()) }
 //! ```
 
-// A trainer's `reader` has a `connection` to each `worker`, whose `job`s each fill a `window` from
-// the user's function. Which splits a job's workers have taken is in the `ledger`, which the first
-// worker keeps and the next few copy (`keeper`).
+// A trainer's `reader` has a `source` for each `worker`, which a `stream` fills over a `connection`.
+// Each of a worker's `jobs` has a `maker`, which fills its `window` from the user's function. Which
+// splits a job's workers have taken is in its `book` in the `ledger`, of which each of the first
+// few workers is a `keeper` with a `replica`. Callers reach the one that leads through a `desk`.
+mod background;
+mod book;
 mod candidates;
+mod census;
 mod connection;
+mod desk;
 mod door;
+mod errand;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod job;
+mod jobs;
 mod keeper;
+mod keys;
 mod ledger;
+mod liveness;
+mod maker;
 mod message;
+mod offer;
 mod options;
+mod pass;
 mod reader;
+mod replica;
 mod source;
+mod stream;
 mod window;
 mod worker;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 pub use error::FeedError;
+pub use offer::{Batch, Offer};
 pub use options::{Options, Sharding, Target};
-pub use reader::{Batch, Reader};
+pub use reader::Reader;
 pub use worker::Worker;
 
 use crate::{Error, Node, Rank, Result, TensorSet, limits};
@@ -101,7 +116,7 @@ impl Feed {
         S: Clone + Send + Sync + 'static,
         I: IntoIterator<Item = Result<TensorSet, BoxError>> + 'static,
     {
-        Worker::start(self, job::Recipe::new(splits, batches), false)
+        Worker::start(self, maker::Recipe::new(splits, batches), false)
     }
 
     /// As [`serve`](Self::serve), for an endless feed: it starts over whenever its splits run out.
@@ -114,17 +129,45 @@ impl Feed {
         S: Clone + Send + Sync + 'static,
         I: IntoIterator<Item = Result<TensorSet, BoxError>> + 'static,
     {
-        Worker::start(self, job::Recipe::new(splits, batches), true)
+        Worker::start(self, maker::Recipe::new(splits, batches), true)
     }
 
     /// Starts or joins a job as a trainer. Options that cannot work are refused with a
     /// [`FeedError`] before any batch is made. If this rank is also a worker, serve first.
     ///
     /// Like a receive, this waits for workers that are alive but have yet to serve the feed.
-    /// Dropping the future is like dropping the reader, except that a consumer takes its index only
-    /// once all workers serve.
+    /// Dropping the future loses no batch, and leaves a consumer's index free.
     pub async fn read(&self, options: Options) -> Result<Reader> {
         Reader::open(self, options).await
+    }
+
+    /// Where a trainer that joined late starts, among passes that are the jobs `NAME/0`, `NAME/1`
+    /// and so on. `options` has the job `NAME`. The result is the latest pass that has begun, which
+    /// may be over, or the next if this consumer of coordinated reads cannot join that.
+    ///
+    /// It is `None` if no pass has begun, or if this process is one of those that started the job.
+    /// The trainer then starts at pass 0. Dropping the future does nothing.
+    pub async fn pass_to_join(&self, options: &Options) -> Result<Option<u64>> {
+        options.check()?;
+        self.check_readable()?;
+        let Some(name) = options.job.clone().filter(|_| !self.node.is_founder()) else {
+            return Ok(None);
+        };
+        let call = message::Call::PassToJoin { name, index: options.consumer };
+        desk::Desk::new(self).call(call).await
+    }
+
+    fn check_readable(&self) -> Result<()> {
+        // Checked first, since a forked child must not look for doors.
+        self.node.check()?;
+        let rank = self.node.rank();
+        if self.listed.contains(&rank) && !self.is_served_here() {
+            return Err(Error::Invalid(format!(
+                "rank {rank} is listed as a worker of feed {:?}, so it must serve before it reads",
+                self.name
+            )));
+        }
+        Ok(())
     }
 }
 

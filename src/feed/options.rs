@@ -133,6 +133,11 @@ impl Options {
         refusals.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, e)| Err(e.into()))
     }
 
+    /// Whether the job has batches for one trainer only, and may have other trainers.
+    pub(super) fn is_shared(&self) -> bool {
+        self.job.is_some() && self.terms.cache.is_none()
+    }
+
     /// Whether the job loses nothing if this trainer reads from only some workers.
     pub(super) fn any_worker_will_do(&self) -> bool {
         match self.terms.sharding {
@@ -149,6 +154,11 @@ impl Terms {
     /// Whether shares or rounds depend on the list of workers, so that no others can take part.
     pub fn needs_fixed_workers(&self) -> bool {
         self.sharding == Sharding::Static || self.consumers.is_some()
+    }
+
+    /// Whether each batch goes to whichever trainer asks first.
+    pub fn takes_turns(&self) -> bool {
+        self.consumers.is_none() && self.cache.is_none()
     }
 
     pub fn check_same(&self, job: &Self) -> Result<(), FeedError> {

@@ -1,50 +1,49 @@
 //! A trainer's side of a job: which workers it reads from, and in what order.
 
-use std::{collections::VecDeque, fmt, sync::Arc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::watch;
 
 use super::{
-    Feed, FeedError, Options, Sharding, Target,
+    Batch, Feed, FeedError, Offer, Options, Sharding, Target,
     candidates::Candidates,
-    keeper::Desk,
-    ledger::{Entry, JobId, Statement},
+    desk::Desk,
+    ledger::Seat,
     message::{Call, Roll, Shape},
-    source::{Parting, Pass, Source},
-    unique,
+    pass::{Membership, Pass},
+    source::{Parting, Source},
 };
-use crate::{Error, Rank, Result, TensorSet, node::Distance};
-
-/// Some tensors of a feed, and where they are from.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Batch {
-    /// What the worker's function yielded. From this rank's own worker, it is not copied.
-    pub tensors: TensorSet,
-    /// The worker that made it.
-    pub worker: Rank,
-    /// Its split's position in the feed's list.
-    pub split: usize,
-    /// How many times the job had been through the splits before, from 0.
-    pub epoch: u64,
-}
+use crate::{Error, Result, node::Distance};
 
 /// A trainer's batches, which keep arriving while it computes. [`Feed::read`] makes one.
 ///
-/// Dropping it leaves the job, and discards the batches that it has prefetched.
+/// Dropping it leaves the job. What it has prefetched goes to the job's other trainers.
 pub struct Reader {
     pass: Arc<Pass>,
     /// What is being waited for. It is kept here, so that a wait can be dropped and taken up again.
     events: FuturesUnordered<BoxFuture<'static, Event>>,
-    /// How many sources are among the `events`.
+    /// How many of the `events` must come before the job is over.
     awaited: usize,
     /// The other sources, in the order of their turns.
     line: VecDeque<Source>,
     /// The workers that are beyond our `reach`.
     spares: Candidates,
     reach: Distance,
+    /// The workers that it reads from, or has.
+    seen: Vec<Seat>,
+    /// The latest batch to come, which is the next unless it has been accepted.
+    offer: Option<Offer>,
+    /// For coordinated reads.
+    membership: Option<Membership>,
     has_seen_end: bool,
+    /// Whether the ledger has been asked what the job's other trainers and workers left unread.
+    has_asked_ledger: bool,
     last_departure: Option<Error>,
     /// Rounds to drop, to get back in step with the other consumers.
     surplus: u64,
@@ -53,27 +52,23 @@ pub struct Reader {
 }
 
 enum Event {
-    Read(Source, Result<Batch, Parting>),
+    Read(Source, Result<Offer, Parting>),
     /// The roll has grown, or can no longer be had.
     Roll(Desk, Result<Roll>),
     /// This node has heard of a new process.
     Admission(watch::Receiver<()>),
+    /// Every consumer of coordinated reads has come, or one is lost.
+    Consumers(Desk, Result<()>),
+    UnreadSplits(Result<BTreeSet<usize>>),
 }
 
 impl Reader {
     pub(super) async fn open(feed: &Feed, options: Options) -> Result<Self> {
         options.check()?;
-        let (rank, terms) = (feed.node.rank(), options.terms);
-        // Checked first, since a forked child must not look for doors.
-        feed.node.check()?;
-        if feed.listed.contains(&rank) && !feed.is_served_here() {
-            return Err(Error::Invalid(format!(
-                "rank {rank} is listed as a worker of feed {:?}, so it must serve before it reads",
-                feed.name
-            )));
-        }
+        feed.check_readable()?;
+        let (terms, start) = (options.terms, Instant::now());
         let mut desk = Desk::new(feed);
-        let Roll { shape, workers } = desk.call(Call::Roll { known: 0 }).await?;
+        let Roll { shape, workers, .. } = desk.call(Call::Roll { known: 0 }).await?;
         shape.check_same(&Shape { listed: feed.listed.to_vec(), ..shape.clone() })?;
         if terms.cache.is_some() && !shape.is_endless {
             return Err(FeedError::CacheOfFiniteFeed.into());
@@ -90,39 +85,43 @@ impl Reader {
             (Target::Auto | Target::Any, _) => Distance::Network,
         };
         if terms.consumers.is_some() {
-            // An index is taken for good, so whatever may be given up must be waited for first.
+            // Every worker must be able to note that this consumer has come, and when it leaves.
             spares.await_service().await;
         }
 
-        let trainer = unique();
-        let job = options.job.clone().map_or(JobId::Private(trainer), JobId::Named);
-        let open = Entry::Open { terms, trainer, consumer: options.consumer };
-        let Statement { seats, .. } = desk.call(Call::Record(job.clone(), open)).await?;
+        let mut watcher = desk.fork();
+        let (pass, seats, claim) = Pass::open(feed, shape, options, desk).await?;
         if is_fixed && seats != workers.len() {
             // A worker that came after the job began would start its share again.
-            let mut roll: Roll = desk.call(Call::Roll { known: seats.saturating_sub(1) }).await?;
+            let mut roll: Roll =
+                watcher.call(Call::Roll { known: seats.saturating_sub(1) }).await?;
             roll.workers.truncate(seats);
             spares = Candidates::new(feed, &roll.workers, is_fixed)?;
         }
         let mut reader = Self {
-            pass: Arc::new(Pass { feed: feed.clone(), shape, job, options, desk: desk.into() }),
+            pass: Arc::new(pass),
             events: FuturesUnordered::new(),
             awaited: 0,
             line: VecDeque::new(),
             spares,
             reach,
+            seen: Vec::new(),
+            offer: None,
+            membership: None,
             has_seen_end: false,
+            has_asked_ledger: false,
             last_departure: None,
             surplus: 0,
             skipped: 0,
             cut_short: Vec::new(),
         };
         reader.subscribe();
-        for source in reader.line.iter_mut().filter(|_| terms.consumers.is_some()) {
-            source.await_welcome().await;
-        }
-        if !is_fixed {
-            reader.watch_roll(Desk::new(feed));
+        if let Some(claim) = claim {
+            let welcomes = reader.line.iter_mut().filter_map(|source| source.welcome.take());
+            reader.membership = Some(claim.keep(welcomes.collect()));
+            reader.watch_consumers(watcher, start);
+        } else if !is_fixed {
+            reader.watch_roll(watcher);
             reader.watch_admissions(admissions);
         }
         Ok(reader)
@@ -132,59 +131,109 @@ impl Reader {
     ///
     /// A worker that is lost is left out, and what it owed is [`cut_short`](Self::cut_short). If
     /// none is left to finish the job, the error is that of the last. After the failure of a
-    /// worker's function, a further call goes on with the other workers.
+    /// worker's function, a further call goes on with the other workers. After
+    /// [`FeedError::ConsumerLost`], it waits again for that consumer.
     ///
     /// Dropping the future, as a timeout does, loses nothing: the next call takes up the same
     /// requests, so no batch is skipped or repeated.
     pub async fn next(&mut self) -> Result<Option<Batch>> {
+        while let Some(offer) = self.offer().await? {
+            if let Some(batch) = offer.accept() {
+                return Ok(Some(batch));
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`next`](Self::next), but the batch counts as read only once it is
+    /// [accepted](Offer::accept). Until then every call offers the same, unless another trainer of
+    /// the job has run out of batches and been given it. Dropping the future loses nothing.
+    pub async fn offer(&mut self) -> Result<Option<Offer>> {
         self.pass.feed.node.check()?;
+        // A consumer that died before the ledger knew of it would count as yet to come.
+        if let Some(membership) = &mut self.membership
+            && let Some(recorded) = &mut membership.recorded
+        {
+            _ = recorded.await;
+            membership.recorded = None;
+        }
+        while !self.offer.as_ref().is_some_and(Offer::is_open) {
+            let Some(event) = self.next_event().await? else { return Ok(None) };
+            self.handle(event)?;
+        }
+        Ok(self.offer.clone())
+    }
+
+    /// Returns none at the end of the job.
+    async fn next_event(&mut self) -> Result<Option<Event>> {
         loop {
             self.await_sources();
-            let event = if self.awaited > 0 {
-                self.events.next().await
+            if self.awaited > 0 {
+                return Ok(self.events.next().await);
             } else if self.has_seen_end && !self.pass.shape.is_endless {
-                return Ok(None);
-            } else if self.reach_further() {
-                continue;
-            } else {
+                if self.has_asked_ledger || !self.pass.options.is_shared() {
+                    return Ok(None);
+                }
+                self.ask_for_unread_splits();
+            } else if !self.reach_further() {
                 // A new worker is not waited for, but one may have come.
-                self.events.next().now_or_never().flatten()
-            };
-            let Some(event) = event else {
-                return self.last_departure.clone().map_or(Ok(None), Err);
-            };
-            match event {
-                Event::Read(mut source, read) => {
-                    self.awaited -= 1;
-                    self.skipped += std::mem::take(&mut source.skipped);
-                    match read {
-                        Ok(batch) => {
-                            self.line.push_back(source);
-                            if self.surplus == 0 {
-                                return Ok(Some(batch));
-                            }
-                            (self.surplus, self.skipped) = (self.surplus - 1, self.skipped + 1);
-                        }
-                        Err(parting) => self.part(parting)?,
-                    }
-                }
-                Event::Roll(desk, Ok(Roll { workers, .. })) => {
-                    self.spares.extend(&workers)?;
-                    self.subscribe();
-                    self.watch_roll(desk);
-                }
-                Event::Roll(_, Err(_)) => {}
-                Event::Admission(admissions) => {
-                    self.spares.extend(&[])?;
-                    self.subscribe();
-                    self.watch_admissions(admissions);
-                }
+                return match self.events.next().now_or_never().flatten() {
+                    Some(event) => Ok(Some(event)),
+                    None => self.last_departure.clone().map_or(Ok(None), Err),
+                };
             }
         }
     }
 
-    /// The splits, by ascending position, of which this job may lack batches because one of this
-    /// trainer's workers was lost, left or failed. What is lost with another trainer is not listed.
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Read(mut source, read) => {
+                self.awaited -= 1;
+                self.skipped += std::mem::take(&mut source.skipped);
+                self.report(source.lost.drain(..));
+                match read {
+                    Ok(offer) if self.surplus > 0 => {
+                        offer.accept();
+                        self.surplus -= 1;
+                        self.skipped += 1;
+                    }
+                    Ok(offer) => self.offer = Some(offer),
+                    Err(parting) => return self.part(parting),
+                }
+                self.line.push_back(source);
+            }
+            Event::Roll(desk, Ok(Roll { workers, .. })) => {
+                self.spares.extend(&workers)?;
+                self.subscribe();
+                self.watch_roll(desk);
+            }
+            Event::Admission(admissions) => {
+                self.spares.extend(&[])?;
+                self.subscribe();
+                self.watch_admissions(admissions);
+            }
+            Event::Consumers(desk, Err(lost @ Error::Feed(FeedError::ConsumerLost { .. }))) => {
+                self.watch_consumers(desk, Instant::now());
+                return Err(lost);
+            }
+            // If the ledger is lost, the sources say so.
+            Event::Roll(_, Err(_)) | Event::Consumers(..) => {}
+            Event::UnreadSplits(splits) => {
+                self.awaited -= 1;
+                match splits {
+                    Ok(splits) => self.report(splits),
+                    // A trainer that has read every worker has been told by them.
+                    Err(_) if self.spares.is_empty() => {}
+                    Err(_) if self.pass.options.terms.sharding != Sharding::Dynamic => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The splits, by ascending position, of which this job may lack batches: those that were lost
+    /// with a worker or with another trainer, or freed while the job had no trainer.
     pub fn cut_short(&self) -> &[usize] {
         &self.cut_short
     }
@@ -224,9 +273,34 @@ impl Reader {
         }));
     }
 
+    fn watch_consumers(&mut self, mut desk: Desk, since: Instant) {
+        // Time for a replacement to come, with the error still due within the peer timeout.
+        let (job, grace) = (self.pass.job, self.pass.feed.node.peer_timeout() / 2);
+        self.events.push(Box::pin(async move {
+            let patience = grace.saturating_sub(since.elapsed());
+            let mut come = desk.call(Call::AwaitConsumers { job, patience }).await;
+            if come.is_err() {
+                // That answer may have waited long for our caller, and be out of date.
+                come = desk.call(Call::AwaitConsumers { job, patience: Duration::ZERO }).await;
+            }
+            Event::Consumers(desk, come)
+        }));
+    }
+
+    fn ask_for_unread_splits(&mut self) {
+        let (pass, seen) = (self.pass.clone(), self.seen.clone());
+        self.has_asked_ledger = true;
+        self.awaited += 1;
+        self.events.push(Box::pin(async move {
+            Event::UnreadSplits(pass.call(Call::UnreadSplits { job: pass.job, seen }).await)
+        }));
+    }
+
     fn subscribe(&mut self) {
-        let open = |(seat, connection)| Source::open(&self.pass, seat, connection);
-        self.line.extend(self.spares.connect(self.reach).map(open));
+        for (seat, connection) in self.spares.connect(self.reach) {
+            self.seen.push(seat);
+            self.line.push_back(Source::open(&self.pass, seat, connection));
+        }
     }
 
     /// Turns to the next nearest workers, and says whether there were any.
@@ -239,16 +313,21 @@ impl Reader {
     }
 
     fn part(&mut self, Parting { departure, failure, cut_short, surplus }: Parting) -> Result<()> {
-        if !cut_short.is_empty() {
-            tracing::warn!("feed {:?} lacks batches of splits {cut_short:?}", self.pass.feed.name);
-        }
+        self.report(cut_short);
         self.has_seen_end |= departure.is_none();
         self.last_departure = departure.or(self.last_departure.take());
-        self.cut_short.extend(cut_short);
-        self.cut_short.sort_unstable();
-        self.cut_short.dedup();
         self.surplus += surplus;
         failure.map_or(Ok(()), Err)
+    }
+
+    fn report(&mut self, splits: impl IntoIterator<Item = usize>) {
+        let is_new = |split: &usize| self.cut_short.binary_search(split).is_err();
+        let new = BTreeSet::from_iter(splits.into_iter().filter(is_new));
+        if !new.is_empty() {
+            tracing::warn!("feed {:?} may lack batches of splits {new:?}", self.pass.feed.name);
+            self.cut_short.extend(new);
+            self.cut_short.sort_unstable();
+        }
     }
 }
 

@@ -116,18 +116,49 @@ impl<T: Clone> Window<T> {
         Some((batch, skipped))
     }
 
-    /// Rounds go on without a consumer that has left, and its batches are dropped.
-    pub fn leave(&mut self, cursor: &Cursor) {
-        if let Sharing::Rounds(rounds) = &mut self.sharing {
-            rounds[cursor.consumer] = None;
-            self.advance(0);
-        }
+    /// Where trainers take turns, makes a batch that was taken the next again.
+    pub fn put_back(&mut self, batch: T, bytes: usize) {
+        self.batches.push_front((batch, bytes));
+        self.bytes += bytes;
+        self.first -= 1;
+        self.frontier -= 1;
+    }
+
+    /// Rounds go on without a consumer that has left. Returns its batches, which nobody will read.
+    /// If the window `is_final`, its [leftovers](Self::leftovers) are nobody's.
+    pub fn leave(&mut self, cursor: &Cursor, is_final: bool) -> Vec<T> {
+        let round_len = self.round_len();
+        let len = self.batches.len() - if is_final { self.leftovers() as usize } else { 0 };
+        let Sharing::Rounds(rounds) = &mut self.sharing else { return Vec::new() };
+        let Some(round) = rounds[cursor.consumer].take() else { return Vec::new() };
+        let next = round as usize * round_len + cursor.consumer - self.first as usize;
+        let unread = self.batches.range(..len).skip(next).step_by(round_len);
+        let unread = unread.map(|(batch, _)| batch.clone()).collect();
+        self.advance(0);
+        unread
+    }
+
+    /// Whether the next batch to be made is for a consumer that has left.
+    pub fn is_next_unwanted(&self) -> bool {
+        let Sharing::Rounds(rounds) = &self.sharing else { return false };
+        rounds[self.leftovers() as usize].is_none()
+    }
+
+    /// Whether every consumer has come and left.
+    pub fn is_deserted(&self) -> bool {
+        matches!(&self.sharing, Sharing::Rounds(rounds) if rounds.iter().all(Option::is_none))
+    }
+
+    /// Whether no whole round is left to read.
+    pub fn is_drained(&self) -> bool {
+        self.unread().len() < self.round_len()
     }
 
     fn advance(&mut self, read: u64) {
         let frontier = match &self.sharing {
             Sharing::Rounds(rounds) => {
-                rounds.iter().flatten().min().unwrap_or(&0) * rounds.len() as u64
+                let whole_rounds = self.end() / rounds.len() as u64;
+                rounds.iter().flatten().min().unwrap_or(&whole_rounds) * rounds.len() as u64
             }
             Sharing::Turns | Sharing::Cache(_) => read,
         };

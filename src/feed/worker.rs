@@ -1,7 +1,6 @@
 //! A worker: a thread that answers trainers and other workers, whatever its program is doing.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
     fmt,
     sync::{Arc, atomic::Ordering},
 };
@@ -10,16 +9,19 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Feed,
-    connection::{Connection, Receipt},
+    Feed, FeedError,
+    connection::Connection,
     door::Door,
+    errand::{self, Errand},
     error::portable,
-    job::{Errand, Hold, Job, Next, Recipe, Workshop},
-    keeper::{Desk, Keeper},
-    ledger::{Entry, JobId, Seat},
-    message::{Call, Delivery, Ending, Request, Shape, Subscription},
-    unique,
-    window::Cursor,
+    job::{Job, Place},
+    jobs::Jobs,
+    keeper::Keeper,
+    ledger::Seat,
+    liveness::Liveness,
+    maker::{Recipe, Workshop},
+    message::{Control, Delivery, Ending, Reply, Request, Shape, Subscription},
+    stream::Stream,
 };
 use crate::{Error, Result};
 
@@ -43,16 +45,20 @@ impl Worker {
         if is_endless && recipe.splits == 0 {
             return Err(Error::Invalid("an endless feed needs at least one split".into()));
         }
-        let door = Door::open(feed)?;
+        let liveness = Liveness::new(&feed.node);
+        let door = Door::open(feed, liveness.clone())?;
         let (listed, splits) = (feed.listed.to_vec(), recipe.splits as u64);
         let (rank, shape) = (feed.node.rank(), Shape { listed, splits, is_endless });
         let (errands, inbox) = mpsc::unbounded_channel();
+        let keeper = Keeper::new(feed, &liveness, shape.clone());
+        let workshop = Arc::new(Workshop { rank, shape, recipe, is_leaving: false.into() });
         let server = Arc::new(Server {
             feed: feed.clone(),
-            keeper: Keeper::new(feed, shape.clone()),
-            workshop: Arc::new(Workshop { rank, shape, recipe, errands, is_leaving: false.into() }),
+            keeper,
+            jobs: Jobs::new(&workshop, &errands).into(),
+            workshop,
+            errands,
             seat: watch::Sender::new(None),
-            named_jobs: Mutex::default(),
             trainers: watch::Sender::new(()),
         });
         let (seat, (leave, order)) = (server.seat.subscribe(), oneshot::channel());
@@ -74,8 +80,8 @@ impl Worker {
     }
 
     /// Takes no more splits, waits until trainers have read those that it has started, and stops.
-    /// A dynamic job that has a trainer loses nothing by that, as long as one of the first four
-    /// listed workers stays. Dropping the future stops the worker at once.
+    /// A dynamic job that is being read loses nothing by that. Whatever else goes unread is
+    /// [`cut_short`](super::Reader::cut_short). Dropping the future stops the worker at once.
     pub async fn leave(mut self) -> Result<()> {
         self.feed.node.check()?;
         let (_waiting, patience) = oneshot::channel();
@@ -96,8 +102,8 @@ struct Server {
     keeper: Keeper,
     workshop: Arc<Workshop>,
     seat: watch::Sender<Option<Result<Seat>>>,
-    /// These outlive their trainers, so that one which comes late repeats nothing.
-    named_jobs: Mutex<BTreeMap<JobId, Arc<Job>>>,
+    jobs: Mutex<Jobs>,
+    errands: mpsc::UnboundedSender<Errand>,
     /// Each trainer that is being served holds a receiver.
     trainers: watch::Sender<()>,
 }
@@ -111,12 +117,13 @@ impl Server {
     ) {
         // The future below gets a turn only once in this many of the tasks'. By default that is 61,
         // which with a task that is waiting for a peer would hold up each errand for 3 ms.
-        let runtime = tokio::runtime::Builder::new_current_thread().event_interval(1).build();
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().event_interval(1).enable_time().build();
         // Dropping the runtime drops its tasks, which closes their connections.
         runtime.expect("without I/O it needs nothing").block_on(async {
             tokio::select! {
                 () = self.accept(door) => {}
-                () = self.run_errands(errands) => {}
+                () = errand::run(&self.feed, &self.workshop.shape, &self.seat, errands) => {}
                 () = self.await_end(order) => {}
             }
         });
@@ -131,21 +138,14 @@ impl Server {
                         server.serve(caller, subscription).await
                     }
                     Ok(Request::Call(call)) => server.keeper.attend(caller, call).await,
+                    Ok(Request::Ping) => {
+                        caller.send(&());
+                        // Closing first would discard that.
+                        _ = caller.recv::<()>().await;
+                    }
                     Err(_) => {}
                 }
             });
-        }
-    }
-
-    /// Enlists, and then takes the jobs' entries to the ledger, in order.
-    async fn run_errands(&self, mut errands: mpsc::UnboundedReceiver<Errand>) {
-        let (rank, incarnation) = (self.feed.node.rank(), self.feed.node.incarnation());
-        let (mut desk, shape) = (Desk::new(&self.feed), self.workshop.shape.clone());
-        let seat = desk.call(Call::Enlist { rank, incarnation, shape }).await;
-        self.seat.send_replace(Some(seat));
-        while let Some((job, entry, reply)) = errands.recv().await {
-            let statement = desk.call(Call::Record(job, entry)).await;
-            _ = reply.map(|reply| reply.send(statement));
         }
     }
 
@@ -162,88 +162,39 @@ impl Server {
     async fn drain(&self) {
         self.trainers.closed().await;
         if self.seat.borrow().is_some() {
-            // Errands run in order, and this one changes nothing.
             let (reply, answer) = oneshot::channel();
-            _ = self.workshop.errands.send((JobId::Private(unique()), Entry::Forget, Some(reply)));
+            _ = self.errands.send(Errand::Flush(reply));
             _ = answer.await;
         }
     }
 
     async fn serve(&self, mut trainer: Connection, subscription: Subscription) {
         let _presence = self.trainers.subscribe();
-        if subscription.terms.consumers.is_some() {
-            trainer.send(&());
+        let control = trainer.control();
+        let admitted = self.admit(&subscription).await;
+        control.send(&Control::Welcome);
+        match admitted {
+            Ok((job, mut place)) => {
+                Stream::new(&job, &subscription, &mut trainer, &control).run(&mut place).await;
+                self.jobs.lock().leave(&job, &place, subscription.is_named);
+            }
+            Err(refusal) => {
+                let ending = Ending::Failed(portable(refusal));
+                trainer.send(&Delivery::End { ending, skipped: 0 });
+            }
         }
-        let ours =
-            self.seat.subscribe().wait_for(Option::is_some).await.ok().and_then(|s| s.clone());
-        let stream = match ours {
-            Some(Ok(ours)) if ours == subscription.seat => self.admit(&subscription),
-            Some(Err(refusal)) => Err(refusal),
+        control.send(&Control::Release);
+        // Closing first would discard what was sent.
+        while trainer.recv::<Reply>().await.is_ok() {}
+    }
+
+    async fn admit(&self, subscription: &Subscription) -> Result<(Arc<Job>, Place)> {
+        let mut seats = self.seat.subscribe();
+        let seat = seats.wait_for(Option::is_some).await.ok().and_then(|seat| seat.clone());
+        if seat.transpose()? != Some(subscription.seat) {
             // The trainer is after an earlier process of this rank.
-            _ => return,
-        };
-        let end = match stream {
-            Ok(mut stream) => stream.run(&mut trainer, subscription.prefetch).await,
-            Err(refusal) => Ok((Ending::Failed(portable(refusal)), 0)),
-        };
-        let Ok((ending, skipped)) = end else { return };
-        trainer.send(&Delivery::End { ending, skipped });
-        // Closing first would discard that.
-        _ = trainer.recv::<()>().await;
-    }
-
-    fn admit(&self, subscription: &Subscription) -> Result<Stream> {
-        subscription.check()?;
-        let Subscription { job: ref id, terms, seat, consumer, .. } = *subscription;
-        let start = || Arc::new(Job::start(&self.workshop, id.clone(), terms, seat));
-        let job = match id {
-            JobId::Private(_) => start(),
-            JobId::Named(_) => {
-                self.named_jobs.lock().entry(id.clone()).or_insert_with(start).clone()
-            }
-        };
-        Ok(Stream { cursor: job.join(&terms, consumer)?, job, unread: VecDeque::new() })
-    }
-}
-
-/// One trainer's share of a job's batches.
-struct Stream {
-    job: Arc<Job>,
-    cursor: Cursor,
-    /// The batches that it has been sent, and has yet to hand to its caller.
-    unread: VecDeque<(Arc<Hold>, Receipt)>,
-}
-
-impl Stream {
-    async fn run(&mut self, trainer: &mut Connection, prefetch: usize) -> Result<(Ending, u64)> {
-        let end = loop {
-            let has_room = self.unread.len() < prefetch;
-            tokio::select! {
-                biased;
-                next = self.job.next(&mut self.cursor), if has_room => match next {
-                    Next::Batch((tensors, hold), skipped) => {
-                        let header = Delivery::Batch { ticket: hold.ticket, skipped };
-                        self.unread.push_back((hold, trainer.send_with(&header, tensors)));
-                    }
-                    Next::End(ending, skipped) => break (ending, skipped),
-                },
-                read = trainer.recv::<()>() => {
-                    read?;
-                    self.unread.pop_front();
-                }
-            }
-        };
-        while !self.unread.is_empty() {
-            trainer.recv::<()>().await?;
-            self.unread.pop_front();
+            return Err(FeedError::WorkerStopped { worker: self.workshop.rank }.into());
         }
-        Ok(end)
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.unread.iter().for_each(|(hold, _)| hold.cut_short());
-        self.job.leave(&self.cursor);
+        self.jobs.lock().join(subscription)
     }
 }

@@ -1,6 +1,9 @@
 //! Processes that join after the start.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use tokio::sync::{mpsc, watch};
 
@@ -95,6 +98,20 @@ impl Node {
     /// there. An unknown latecomer is another matter, since it may be joining just now.
     pub(crate) fn came_after(&self, rank: Rank) -> bool {
         matches!(self.0.origin, Origin::Latecomer) && rank < self.world_size()
+    }
+
+    pub(crate) fn is_founder(&self) -> bool {
+        matches!(self.0.origin, Origin::Founder(_))
+    }
+
+    pub(crate) fn peer_timeout(&self) -> Duration {
+        self.0.member.peer_timeout
+    }
+
+    /// Whether traffic to the process that has `rank` now stays off the network.
+    pub(crate) fn shares_host_with(&self, rank: Rank) -> bool {
+        let host = self.driver().tell(|engine| Some(engine.roster().get(rank)?.host));
+        host.ok().flatten() == Some(self.0.member.host)
     }
 
     /// The processes that have those [`ranks`](Self::ranks) now.

@@ -224,3 +224,89 @@ async fn a_trainer_may_hear_of_a_latecomer_from_the_ledger_first() -> Result<()>
     ensure!(makers(&read_all(&mut reader).await?) == [0, 2]);
     Ok(())
 }
+
+#[tokio::test]
+async fn jobs_outlive_a_restart_of_every_worker_in_turn() -> Result<()> {
+    const SIZE: (u64, u64) = (40, 5);
+    let ([trainer, first, second], config) = elastic(Config::new()).await?;
+    let mut workers = Vec::new();
+    for node in [first, second] {
+        workers.push((serve(&node, "data", &[1, 2], SIZE)?.1.unwrap(), node));
+    }
+    let feed = trainer.feed("data", [1, 2])?;
+    ensure!(sorted(&read(&feed, dynamic().job("over")).await?) == each_once(1, SIZE));
+    // It is too long to end, however slowly the workers leave.
+    let mut reader = feed.read(dynamic().job("running").epochs(u32::MAX)).await?;
+    let mut ids = read_some(&mut reader, 1).await?;
+    for _ in 0..4 {
+        let (worker, old) = workers.remove(0);
+        let mut leaving = std::pin::pin!(worker.leave());
+        while leaving.as_mut().now_or_never().transpose()?.is_none() {
+            ids.extend(read_some(&mut reader, 1).await?);
+        }
+        old.close().await?;
+        let new = config.clone().rank(old.rank()).join().await?;
+        let worker = serve(&new, "data", &[1, 2], SIZE)?.1.unwrap();
+        worker.ready().await?;
+        trainer.next_arrival().await?;
+        workers.push((worker, new));
+    }
+    let epoch = ids.iter().map(|id| id[1]).max().unwrap() + 1;
+    let expected = each_once(epoch, SIZE);
+    while ids.iter().filter(|id| id[1] < epoch).count() < expected.len() {
+        ids.extend(read_some(&mut reader, 1).await?);
+    }
+    ids.retain(|id| id[1] < epoch);
+    ensure!(sorted(&ids) == expected && reader.cut_short().is_empty());
+    ensure!(read(&feed, dynamic().job("over")).await?.is_empty());
+    ensure!(sorted(&read(&feed, dynamic().job("new")).await?) == each_once(1, SIZE));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_job_that_is_lost_with_all_its_workers_does_not_start_over() -> Result<()> {
+    const SIZE: (u64, u64) = (4, 50);
+    let ([trainer, old], config) = elastic(Config::new()).await?;
+    let _old = serve(&old, "data", &[1], SIZE)?;
+    let feed = trainer.feed("data", [1])?;
+    read_some(&mut feed.read(dynamic().job("a")).await?, 5).await?;
+    drop(_old);
+    _ = old.close().await;
+    let _new = serve(&config.rank(1).join().await?, "data", &[1], SIZE)?;
+    trainer.next_arrival().await?;
+    assert_refused!(feed.read(dynamic().job("a")).await, FeedError::JobForgotten, "another name");
+    ensure!(sorted(&read(&feed, dynamic().job("b")).await?) == each_once(1, SIZE));
+    Ok(())
+}
+
+/// The rank that is frozen is the first worker in round 0, and the second in round 1.
+#[test]
+fn a_worker_that_wakes_after_it_was_given_up_does_not_go_on_alone() {
+    use rustix::process::{Pid, Signal, kill_process};
+    const SIZE: (u64, u64) = (30, 10);
+    Job::of(2).rounds(2).run(async |node| {
+        let (feed, _worker) = serve(&node, "data", &[0, 1], SIZE)?;
+        let (sleeper, mut reader) = (round(), feed.read(dynamic().job("a")).await?);
+        let ids = gather(&node, &[0, 1], &[[std::process::id().into(); 4]]).await?;
+        if node.rank() == sleeper {
+            ensure!(node.recv(1 - sleeper, "never").await.is_err());
+            let mut count = 0;
+            while reader.next().await.is_ok_and(|batch| batch.is_some()) {
+                count += 1;
+            }
+            ensure!(count <= 50, "it has read {count} batches, which is more than it had made");
+            return Ok(());
+        }
+        let pid = Pid::from_raw(ids[sleeper as usize][0][0] as i32).unwrap();
+        sleep(Duration::from_millis(100)).await;
+        kill_process(pid, Signal::STOP)?;
+        let count = read_all(&mut reader).await.map(|ids| ids.len());
+        kill_process(pid, Signal::CONT)?;
+        ensure!(count? >= 250);
+        // It can hear that it was given up only while this process lives.
+        while rustix::process::test_kill_process(pid).is_ok() {
+            sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    });
+}
