@@ -40,9 +40,26 @@ pub struct Order {
 #[pyclass(frozen)]
 pub struct Reader {
     node: railcast::Node,
+    is_cached: bool,
     reader: Arc<tokio::sync::Mutex<feed::Reader>>,
     /// What it had skipped and cut short when it last returned, for while it is locked.
     losses: Arc<Mutex<(u64, Vec<usize>)>>,
+    interrupted: Interrupted,
+}
+
+/// Where a reader keeps the batch that was being handed over when an interrupt came.
+type Interrupted = Arc<Mutex<Option<Py<Offer>>>>;
+
+/// A batch that does not count as read until this is iterated, which yields it or nothing.
+///
+/// Python raises KeyboardInterrupt when a call returns, but not when a `for` takes an item. So a
+/// function that returns the batch from within a `for` cannot be interrupted while it has it.
+#[pyclass(frozen)]
+pub struct Offer {
+    /// None once it has been accepted, or has lapsed.
+    offer: Mutex<Option<feed::Offer>>,
+    arrays: Mutex<Option<Py<PyAny>>>,
+    interrupted: Interrupted,
 }
 
 #[derive(FromPyObject)]
@@ -93,12 +110,24 @@ impl Feed {
     }
 
     fn read(&self, choices: Choices) -> PyResult<Operation> {
+        let is_cached = choices.cache.is_some();
         let (node, feed, options) = (self.0.clone(), self.1.clone(), choices.parse().or_raise()?);
         let open = async move {
             let reader = Arc::new(feed.read(options).await?.into());
-            Ok(Reader { node, reader, losses: Arc::default() })
+            Ok(Reader {
+                node,
+                is_cached,
+                reader,
+                losses: Arc::default(),
+                interrupted: Arc::default(),
+            })
         };
         Ok(Operation::new(open).going_on(false))
+    }
+
+    fn pass_to_join(&self, choices: Choices) -> PyResult<Operation> {
+        let (feed, options) = (self.1.clone(), choices.parse().or_raise()?);
+        Ok(Operation::new(async move { feed.pass_to_join(&options).await }).going_on(false))
     }
 }
 
@@ -148,20 +177,40 @@ fn copy(node: &railcast::Node, tensor: &Tensor) -> railcast::Result<Tensor> {
     Ok(copy.with_tag(tensor.info().tag()))
 }
 
-/// The tensors, and their worker, split and epoch.
-type Batch = (Vec<(String, Received)>, Rank, usize, u64);
+/// An offer, with its tensors and their worker, split and epoch.
+type Offered = (Offer, Vec<(String, Received)>, Rank, usize, u64);
 
 #[pymethods]
 impl Reader {
-    fn next(&self) -> Operation {
+    fn offer(&self) -> Operation {
         let (node, reader, losses) = (self.node.clone(), self.reader.clone(), self.losses.clone());
-        let next = async move {
+        let (is_cached, interrupted) = (self.is_cached, self.interrupted.clone());
+        let offer = async move {
             let mut reader = reader.lock().await;
-            let batch = reader.next().await;
-            *losses.lock() = (reader.skipped(), reader.cut_short().to_vec());
-            batch?.map(|batch| unshared(&node, batch)).transpose()
+            loop {
+                let offer = reader.offer().await;
+                *losses.lock() = (reader.skipped(), reader.cut_short().to_vec());
+                let Some(offer) = offer? else { return Ok(None::<Offered>) };
+                let Some(mut batch) = offer.peek() else { continue };
+                // Python may write to any array, but our own worker still has these in its cache.
+                if is_cached && batch.worker == node.rank() {
+                    for (_, tensor) in batch.tensors.iter_mut() {
+                        *tensor = copy(&node, tensor)?;
+                    }
+                }
+                let tensors = Received::all(batch.tensors);
+                let offer = Offer { offer: Some(offer).into(), arrays: None.into(), interrupted };
+                return Ok(Some((offer, tensors, batch.worker, batch.split, batch.epoch)));
+            }
         };
-        Operation::new(next).going_on(false)
+        Operation::new(offer).going_on(false)
+    }
+
+    /// The offer that an interrupt has kept from its caller, if that has yet to be taken.
+    fn interrupted(&self, py: Python<'_>) -> Option<Py<Offer>> {
+        let interrupted = self.interrupted.lock();
+        let offer = interrupted.as_ref().filter(|offer| offer.get().arrays.lock().is_some());
+        offer.map(|offer| offer.clone_ref(py))
     }
 
     fn losses(&self) -> (u64, Vec<usize>) {
@@ -169,14 +218,38 @@ impl Reader {
     }
 }
 
-/// Python may write to any array, but our own worker may still have this one in its cache.
-fn unshared(node: &railcast::Node, mut batch: feed::Batch) -> railcast::Result<Batch> {
-    for (_, tensor) in batch.tensors.iter_mut() {
-        if batch.worker == node.rank() && tensor.as_bytes_mut().is_err() {
-            *tensor = copy(node, tensor)?;
-        }
+impl Drop for Reader {
+    fn drop(&mut self) {
+        // The offer refers to this slot, so it would keep itself alive.
+        let _offer = self.interrupted.lock().take();
     }
-    Ok((Received::all(batch.tensors), batch.worker, batch.split, batch.epoch))
+}
+
+#[pymethods]
+impl Offer {
+    /// Gives it the batch as the caller is to have it.
+    fn load(&self, arrays: Py<PyAny>) {
+        *self.arrays.lock() = Some(arrays);
+    }
+
+    fn __iter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    fn __next__(this: &Bound<'_, Self>) -> PyResult<Option<Py<PyAny>>> {
+        let Self { offer, arrays, interrupted } = this.get();
+        let has_lapsed = offer.lock().take().is_some_and(|offer| offer.accept().is_none());
+        if has_lapsed {
+            let _discarded = arrays.lock().take();
+            return Ok(None);
+        }
+        // Last, since a signal that is left pending strikes before the caller has stored the batch.
+        if let Err(interrupt) = this.py().check_signals() {
+            let _earlier = interrupted.lock().replace(this.clone().unbind());
+            return Err(interrupt);
+        }
+        Ok(arrays.lock().take())
+    }
 }
 
 /// The error as one of the exceptions of `feed/_errors.py`.
@@ -197,6 +270,8 @@ pub fn exception<'py>(py: Python<'py>, error: &FeedError) -> PyResult<Bound<'py,
         FeedError::BatchExceedsCache { .. } => "BatchExceedsCacheError",
         FeedError::SplitFailed { .. } => "SplitFailedError",
         FeedError::WorkerStopped { .. } => "WorkerStoppedError",
+        FeedError::ConsumerLost { .. } => "ConsumerLostError",
+        FeedError::JobForgotten => "JobForgottenError",
         _ => "FeedError",
     };
     let exception = py.import("railcast.feed")?.getattr(class)?.call1((error.to_string(),))?;
@@ -205,6 +280,10 @@ pub fn exception<'py>(py: Python<'py>, error: &FeedError) -> PyResult<Bound<'py,
     }
     if let FeedError::SplitFailed { split, .. } = error {
         exception.setattr("split", split)?;
+    }
+    if let FeedError::ConsumerLost { index, rank, .. } = error {
+        exception.setattr("index", index)?;
+        exception.setattr("rank", rank)?;
     }
     Ok(exception)
 }

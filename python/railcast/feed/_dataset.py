@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .. import _native
 from .._errors import InvalidError
 from .._operation import Timeout
 from .._sets import Arrays
@@ -36,15 +37,28 @@ class Dataset(IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Arrays]:
         if get_worker_info() is not None:
             raise InvalidError(_OWN_PROCESS)
-        options, job = self._options.copy(), self._options.get("job")
-        # One node may be several of a job's consumers.
-        trainer = job, choices(options)["coordinated"]
+        job, chosen = self._options.get("job"), choices(self._options)
         # A job that has ended stays ended, but a cached one never ends.
-        if job is not None and options.get("cache") is None:
-            options["job"] = f"{job}/{self._passes[trainer]}"
+        if job is None or chosen["cache"] is not None:
+            self.reader = self._feed.read(self._timeout, **self._options)
+            return _Pass(self, self.reader, may_be_over=False)
+        # One node may be several of a job's consumers.
+        trainer = job, chosen["coordinated"]
+        joined = None
+        if trainer not in self._passes:
+            joined = self._feed._native.pass_to_join(chosen).wait(self._timeout)
+        reader = self._start_pass(joined)
+        return _Pass(self, reader, may_be_over=joined is not None)
+
+    def _start_pass(self, number: int | None = None) -> Reader:
+        """Joins that pass of a named job, or else this trainer's next."""
+        options = self._options.copy()
+        trainer = options["job"], choices(options)["coordinated"]
+        number = self._passes[trainer] if number is None else number
+        options["job"] = f"{options['job']}/{number}"
         self.reader = self._feed.read(self._timeout, **options)
-        self._passes[trainer] += 1
-        return _Pass(self.reader, self._timeout)
+        self._passes[trainer] = number + 1
+        return self.reader
 
     def __reduce__(self) -> NoReturn:
         raise InvalidError(_OWN_PROCESS)
@@ -53,13 +67,26 @@ class Dataset(IterableDataset):  # type: ignore[misc]
 class _Pass(Iterator[Arrays]):
     """Leaves the job as soon as a loop is over, though the dataset keeps the reader."""
 
-    def __init__(self, reader: Reader, timeout: Timeout) -> None:
-        self._reader, self._timeout = reader, timeout
+    def __init__(self, dataset: Dataset, reader: Reader, *, may_be_over: bool) -> None:
+        self._dataset, self._reader = dataset, reader
+        # Whether this trainer came late to the pass, and has been offered no batch of it.
+        self._may_be_over = may_be_over
 
     def __next__(self) -> Arrays:
-        if (batch := self._reader.next(self._timeout)) is None:
-            raise StopIteration
-        return batch
+        while offer := self._await_offer():
+            for batch in offer:
+                return batch
+        raise StopIteration
+
+    def _await_offer(self) -> _native.Offer | None:
+        offer = self._reader._await_offer(self._dataset._timeout)
+        if offer is None and self._may_be_over:
+            finished, self._reader = self._reader, self._dataset._start_pass()
+            self._may_be_over = False
+            finished.close()
+            return self._await_offer()
+        self._may_be_over = False
+        return offer
 
     def __del__(self) -> None:
         self._reader.close()

@@ -21,6 +21,18 @@ class WorkerStoppedError(FeedError, ConnectionError):
     worker: int
 
 
+class ConsumerLostError(FeedError, ConnectionError):
+    """Coordinated reads wait for a consumer whose process is lost. Reading again waits again."""
+
+    index: int
+    rank: int
+    """The rank that was expected to have that index."""
+
+
+class JobForgottenError(FeedError):
+    """The workers no longer know how far the job had come."""
+
+
 class RefusedError(FeedError, InvalidError):
     """The options cannot work. The message says what to change."""
 

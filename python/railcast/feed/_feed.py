@@ -69,7 +69,8 @@ class Feed:
         """The feed as a PyTorch `IterableDataset` of batches, with the options of `read`.
 
         Each iteration is a new pass. Trainers with one job name share their first passes, their
-        second, and so on. A `DataLoader` needs `batch_size=None` and `num_workers=0`.
+        second, and so on. One that has restarted or joined late starts in the pass that is running,
+        or else the next. A `DataLoader` needs `batch_size=None` and `num_workers=0`.
 
         `timeout` bounds the start of each pass, and the wait for each batch.
         """

@@ -65,8 +65,10 @@ class Reader:
     A lost worker is left out, and its error is raised only if none is left to finish the job.
     After a `SplitFailedError`, reading again goes on with the other workers.
 
-    `close`, leaving a `with` block and garbage collection all leave the job, and discard the
-    batches that were prefetched.
+    A timeout, Ctrl-C or a cancelled task loses nothing: the next call gets the batch.
+
+    `close`, leaving a `with` block and garbage collection all leave the job. The batches that were
+    prefetched go to its other trainers.
     """
 
     worker: int | None = None
@@ -82,7 +84,7 @@ class Reader:
 
     @property
     def cut_short(self) -> list[int]:
-        """The splits, by position, that may lack batches as a worker was lost, left or failed."""
+        """The splits, by position, of which the job may lack batches."""
         return self._losses()[1]
 
     @property
@@ -91,12 +93,11 @@ class Reader:
         return self._losses()[0]
 
     def next(self, timeout: Timeout = None) -> Arrays | None:
-        """The next batch as it was yielded, or `None` at the end.
-
-        A timeout loses nothing: the next call takes up the same requests. Nor does an interrupt,
-        unless it comes just as a batch is being returned, which it then discards.
-        """
-        return self._start().wait(timeout)
+        """The next batch as it was yielded, or `None` at the end."""
+        while offer := self._await_offer(timeout):
+            for batch in offer:
+                return batch
+        return None
 
     def close(self) -> None:
         """Leaves the job."""
@@ -106,17 +107,19 @@ class Reader:
         return self
 
     def __next__(self) -> Arrays:
-        if (batch := self.next()) is None:
-            raise StopIteration
-        return batch
+        while offer := self._await_offer(None):
+            for batch in offer:
+                return batch
+        raise StopIteration
 
     def __aiter__(self) -> Reader:
         return self
 
     async def __anext__(self) -> Arrays:
-        if (batch := await self._start()) is None:
-            raise StopAsyncIteration
-        return batch
+        while offer := self._open().interrupted() or await self._start():
+            for batch in offer:
+                return batch
+        raise StopAsyncIteration
 
     def __enter__(self) -> Reader:
         return self
@@ -127,13 +130,25 @@ class Reader:
     def _losses(self) -> tuple[int, list[int]]:
         return self._final_losses if self._native is None else self._native.losses()
 
-    def _start(self) -> Operation[Arrays | None]:
+    def _open(self) -> _native.Reader:
         if self._native is None:
             raise ClosedError("the reader is closed")
-        return Operation(self._native.next(), self._conclude)
+        return self._native
 
-    def _conclude(self, batch: Any) -> Arrays | None:
-        if batch is None:
+    def _await_offer(self, timeout: Timeout) -> _native.Offer | None:
+        """Waits for a batch, and leaves it unread, so that an interrupt here loses nothing.
+
+        The function that returns to the user takes it by a `for`, which no interrupt can follow.
+        """
+        return self._open().interrupted() or self._start().wait(timeout)
+
+    def _start(self) -> Operation[_native.Offer | None]:
+        return Operation(self._open().offer(), self._conclude)
+
+    def _conclude(self, offered: Any) -> _native.Offer | None:
+        if offered is None:
             return None
-        tensors, self.worker, self.split, self.epoch = batch
-        return _sets.wrap(tensors)
+        offer: _native.Offer = offered[0]
+        tensors, self.worker, self.split, self.epoch = offered[1:]
+        offer.load(_sets.wrap(tensors))
+        return offer

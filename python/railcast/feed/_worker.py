@@ -29,8 +29,8 @@ class Worker:
     def leave(self, timeout: Timeout = None) -> None:
         """Takes no more splits, and stops once trainers have read those that it has started.
 
-        A dynamic job that has a trainer loses nothing by that, as long as one of the first four
-        listed workers stays. A timeout stops the worker at once.
+        A dynamic job that is being read loses nothing by that. Whatever else goes unread is in its
+        readers' `cut_short`. A timeout stops the worker at once.
         """
         self._keeper.discard(self._native)
         if leaving := self._native.leave():
