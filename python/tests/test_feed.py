@@ -219,3 +219,20 @@ def test_the_example_learns():
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     scores = re.findall(r"epoch 2: 96 batches, ([\d.]+)% right", output)
     assert len(scores) == 2 and all(float(score) > 95 for score in scores), output
+
+
+def test_a_program_may_use_any_key_and_step_beside_a_feed(pair):
+    feeds = [node.feed("f", [0]) for node in pair]
+    worker = feeds[0].serve(range(2), lambda split: (np.array(split) for _ in range(50)))
+    with feeds[1].read(timeout=PATIENCE) as reader:
+        batches = [reader.next(PATIENCE)]
+        in_use = {(w["key"], w["step"]) for node in pair for w in node.stats()["waiting"]}
+        assert in_use
+        for key, step in in_use:
+            pair[0].send(1, key, b"ours", step=step)
+            assert pair[1].recv(0, key, timeout=PATIENCE, step=step) == b"ours"
+        for _, step in in_use:
+            pair[0].abort_step(step, "ours")
+        batches.extend(reader)
+    assert [int(batch) for batch in batches] == [0] * 50 + [1] * 50
+    worker.stop()

@@ -4,9 +4,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Key, Node, Rank};
 
-/// Feeds keep to the steps that have this bit, far from those that programs count.
-const RESERVED: u64 = 1 << 63;
-
 /// The keys within a step.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
@@ -17,29 +14,29 @@ pub(super) enum Lane {
     Alarm,
 }
 
-/// By its name, a message that a lost peer never got is no failure of [`Node::close`].
+/// Its step is internal, so no caller's key is the same, and its loss does not fail [`Node::close`].
 pub(super) fn key(lane: Lane, step: u64) -> Key {
     let name = match lane {
         Lane::Main => "railcast.feed",
         Lane::Control => "railcast.control",
         Lane::Alarm => "railcast.alarm",
     };
-    Key::from(name).in_step(step)
+    Key::from(name).in_internal_step(step)
 }
 
 /// The step in which `worker` listens for callers of that feed.
 pub(super) fn door_step(feed: &str, worker: Rank) -> u64 {
     let hash = blake3::hash(format!("{worker} {feed}").as_bytes());
-    RESERVED | u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
+    u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
 }
 
 /// A step for a new connection.
 pub(super) fn new_step(node: &Node) -> u64 {
     static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
-    RESERVED | node.incarnation().wrapping_add(CONNECTIONS.fetch_add(1, Ordering::Relaxed))
+    node.incarnation().wrapping_add(CONNECTIONS.fetch_add(1, Ordering::Relaxed))
 }
 
 pub(super) fn end_step(node: &Node, step: u64) {
     // With one reason for all, consecutive steps are remembered as one.
-    node.abort_step(step, "a feed's connection was closed");
+    node.abort_internal_step(step, "a feed's connection was closed");
 }

@@ -55,8 +55,8 @@ fn is_affordable(key: &OwnedKey, tensor: &Tensor, credit: isize) -> bool {
     cost(key.as_ref(), tensor.info()) as isize <= credit
 }
 
-fn fail(op: OpId, error: Error, cx: &mut Common) {
-    if cx.ops.is_detached(op) && matches!(error, Error::PeerLost { .. }) {
+fn fail(op: OpId, key: &OwnedKey, error: Error, cx: &mut Common) {
+    if cx.ops.is_detached(op) && !key.is_internal() && matches!(error, Error::PeerLost { .. }) {
         cx.undelivered.get_or_insert_with(|| error.clone());
     }
     cx.ops.finish(op, error);
@@ -261,13 +261,13 @@ impl Outbox {
     pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Common) {
         for (key, number, send) in self.waiting.extract(scope) {
             self.order.remove(&number);
-            fail(send.op, error(key.step), cx);
+            fail(send.op, &key, error(key.step), cx);
         }
         for (number, (key, op)) in
             self.offered.extract_if(.., |_, (key, _)| scope.contains(key.step))
         {
             cx.transfers.discard(TransferId::Tensor { sender: cx.me, number }, &mut cx.links);
-            fail(op, error(key.step), cx);
+            fail(op, &key, error(key.step), cx);
         }
         self.requests.extract(scope);
         self.announce(cx);
