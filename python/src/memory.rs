@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, ops::Range};
 
 use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyDict};
-use railcast::{DType, Tensor, TensorSet, foreign::Lendable};
+use railcast::{
+    DType, Tensor, TensorSet,
+    foreign::{self, Lendable},
+};
 
 use crate::error::OrRaise;
 
@@ -59,7 +62,7 @@ impl Received {
 impl Received {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        array_interface(py, self.0.as_bytes().or_raise()?)
+        array_interface(py, foreign::hand_over(&self.0).or_raise()?)
     }
 
     /// Its element type's index, its shape and its tag.

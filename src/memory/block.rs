@@ -46,6 +46,13 @@ impl Memory {
         Ok(Self { start, len, writable: true, file: Some(file), owner: Arc::new(map) })
     }
 
+    /// `range` of an alias, as memory that lies in no file.
+    pub(super) fn aliased(alias: &Arc<super::Alias>, range: Range<usize>) -> Self {
+        let start = alias.as_ptr().wrapping_add(range.start);
+        let start = NonNull::new(start).expect("mappings are not null");
+        Self { start, len: range.len(), writable: true, file: None, owner: alias.clone() }
+    }
+
     /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
     pub fn read_only<T: AsRef<[u8]> + Send + Sync + 'static>(owner: T) -> Self {
         let owner = Arc::new(owner);

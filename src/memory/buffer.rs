@@ -1,20 +1,27 @@
 //! Owned and lent parts of blocks.
 
-use std::{any::Any, io, ops::Range, sync::Arc};
+use std::{
+    any::Any,
+    io,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
-use super::{Alias, Block, Borrowed, HUGE_PAGE, Hold, Memory, Pool};
+use super::{Alias, Block, Borrowed, HUGE_PAGE, Hold, Memory, pool::Lease, received::Received};
+use crate::{Error, Result};
 
 /// A part of a block that no other buffer overlaps, unless one is a [part](Self::part) of it.
 pub(crate) struct Buffer {
     block: Arc<Block>,
     range: Range<usize>,
     origin: Origin,
+    write_watcher: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 enum Origin {
     /// It is all of its block.
     Whole,
-    Pool(Arc<Pool>),
+    Pool(Lease),
     /// It lies in another buffer, which this keeps.
     Part(Arc<dyn Any + Send + Sync>),
     /// Its block is empty, since no rail may register or lend these bytes.
@@ -22,31 +29,41 @@ enum Origin {
 }
 
 impl Buffer {
-    pub fn whole(memory: Memory) -> Self {
-        Self { range: 0..memory.len(), block: Block::new(memory), origin: Origin::Whole }
+    fn new(block: Arc<Block>, range: Range<usize>, origin: Origin) -> Self {
+        Self { block, range, origin, write_watcher: OnceLock::new() }
     }
 
-    pub(super) fn pooled(block: Arc<Block>, range: Range<usize>, pool: Arc<Pool>) -> Self {
-        Self { block, range, origin: Origin::Pool(pool) }
+    pub fn whole(memory: Memory) -> Self {
+        let range = 0..memory.len();
+        Self::new(Block::new(memory), range, Origin::Whole)
+    }
+
+    pub(super) fn pooled(block: Arc<Block>, range: Range<usize>, lease: Lease) -> Self {
+        Self::new(block, range, Origin::Pool(lease))
     }
 
     pub fn borrowed(borrowed: Arc<Borrowed>, len: usize) -> Self {
         let block = Block::new(Memory::writable([0; 0], |nothing| nothing));
-        Self { block, range: 0..len, origin: Origin::Borrowed(borrowed) }
+        Self::new(block, 0..len, Origin::Borrowed(borrowed))
     }
 
     /// `range` as a buffer of its own. `keeper` must keep `self`, and settle who writes where.
     pub fn part(&self, range: Range<usize>, keeper: Arc<dyn Any + Send + Sync>) -> Self {
-        Self {
-            block: self.block.clone(),
-            range: self.within_block(range),
-            origin: Origin::Part(keeper),
-        }
+        assert!(self.received().is_none(), "a part would not follow pages that become private");
+        Self::new(self.block.clone(), self.within_block(range), Origin::Part(keeper))
     }
 
     /// Maps `pages` a second time, if they lie in a file.
     pub fn alias(&self, pages: Range<usize>) -> Option<io::Result<Alias>> {
-        Some(Alias::new(self.block.memory().shareable_file()?, self.within_block(pages)))
+        self.is_in_file().then(|| Alias::new(self.block.memory().clone(), self.within_block(pages)))
+    }
+
+    fn is_in_file(&self) -> bool {
+        self.block.memory().shareable_file().is_some()
+    }
+
+    fn received(&self) -> Option<&Arc<Received>> {
+        if let Origin::Pool(lease) = &self.origin { lease.received.as_ref() } else { None }
     }
 
     fn within_block(&self, range: Range<usize>) -> Range<usize> {
@@ -66,13 +83,54 @@ impl Buffer {
         self.range.len()
     }
 
+    /// The block that new spans lie in, if a fork has taken the buffer out of the pool's file.
+    pub fn private_block(&self) -> Option<Arc<Block>> {
+        self.received()?.private_block()
+    }
+
+    /// The memory, if it is a caller's and all of it is this buffer.
+    pub fn callers_memory(&self) -> Option<&Arc<Memory>> {
+        matches!(self.origin, Origin::Whole).then(|| self.block.memory())
+    }
+
+    /// Whether it is as [`Pool::alloc`](super::Pool::alloc) makes them.
     pub fn is_pooled(&self) -> bool {
-        matches!(self.origin, Origin::Pool(_))
+        matches!(&self.origin, Origin::Pool(lease) if lease.received.is_some() || !self.is_in_file())
     }
 
     /// Fails in a forked child, whose writes to pool memory could reach its parent.
-    pub fn check_ours(&self) -> crate::Result<()> {
-        if let Origin::Pool(pool) = &self.origin { pool.generation.check() } else { Ok(()) }
+    pub fn check_ours(&self) -> Result<()> {
+        if let Origin::Pool(lease) = &self.origin { lease.check_ours() } else { Ok(()) }
+    }
+
+    /// Keeps the coming writes from forked children. Whoever has the only reference to the buffer
+    /// must call it before writing, or having a rail write.
+    #[inline]
+    pub fn prepare_to_write(&self) -> Result<()> {
+        let Some(received) = self.received() else { return Ok(()) };
+        received.prepare_to_write().map_err(|e| Error::os("unshare memory from a forked child", e))
+    }
+
+    /// Notes that the owner may write at any time, until [`Self::prepare_to_write`] is next called.
+    /// No rail may be filling the buffer.
+    pub fn open_to_owner(&self) {
+        if let Some(received) = self.received()
+            && self.check_ours().is_ok()
+        {
+            received.open();
+        }
+    }
+
+    /// Sets what [`Self::announce_write`] calls, unless that is set already.
+    pub fn watch_writes(&self, watcher: Box<dyn Fn() + Send + Sync>) {
+        self.write_watcher.get_or_init(|| watcher);
+    }
+
+    /// Says that a batch of pages is about to be written.
+    pub fn announce_write(&self) {
+        if let Some(watcher) = self.write_watcher.get() {
+            watcher();
+        }
     }
 
     pub fn is_writable(&self) -> bool {
@@ -89,6 +147,9 @@ impl Buffer {
         let range = self.within_block(range);
         match &self.origin {
             Origin::Borrowed(borrowed) => borrowed.pointer(range),
+            Origin::Pool(Lease { received: Some(received), .. }) => {
+                received.as_ptr().wrapping_add(range.start - self.range.start)
+            }
             _ => self.block.memory().as_ptr().wrapping_add(range.start),
         }
     }
@@ -105,8 +166,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Origin::Pool(pool) = &self.origin {
-            pool.release(self.block.id(), self.range.clone());
+        if let Origin::Pool(lease) = &self.origin {
+            lease.end(self.block.id(), self.range.start);
         }
     }
 }
@@ -117,21 +178,25 @@ impl Drop for Buffer {
 pub(crate) struct Span {
     buffer: Arc<Buffer>,
     range: Range<usize>,
+    /// The buffer's own block, if it had left the pool's file when the span was made.
+    private: Option<Arc<Block>>,
 }
 
 impl Span {
     pub fn new(buffer: Arc<Buffer>, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= buffer.len());
-        Self { buffer, range }
+        let private = buffer.private_block();
+        Self { buffer, range, private }
     }
 
     pub fn block(&self) -> &Block {
-        &self.buffer.block
+        self.private.as_ref().unwrap_or(&self.buffer.block)
     }
 
     /// Where the span starts within its block.
     pub fn offset(&self) -> usize {
-        self.buffer.range.start + self.range.start
+        let buffer_start = if self.private.is_some() { 0 } else { self.buffer.range.start };
+        buffer_start + self.range.start
     }
 
     pub fn len(&self) -> usize {

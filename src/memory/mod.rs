@@ -12,9 +12,11 @@ mod alias;
 mod block;
 mod borrowed;
 mod buffer;
+mod children;
 mod deferral;
 mod inheritance;
 mod pool;
+mod received;
 #[cfg(target_os = "linux")]
 mod shared;
 
@@ -24,6 +26,7 @@ pub(crate) use borrowed::{Borrowed, Hold};
 pub(crate) use buffer::{Buffer, Span};
 pub(crate) use deferral::Deferral;
 pub(crate) use pool::{Pool, PoolOptions};
+pub(crate) use received::make_private_at;
 #[cfg(target_os = "linux")]
 pub(crate) use shared::{SharedMap, sealed_file};
 

@@ -4,13 +4,20 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     ops::Range,
-    sync::{Arc, Once, OnceLock},
+    sync::{Arc, Once, OnceLock, Weak},
+    thread,
+    time::Duration,
 };
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use super::{Block, BlockId, Buffer, HUGE_PAGE, Memory};
+use super::{
+    Alias, Block, BlockId, Buffer, HUGE_PAGE, Memory,
+    children::{Forks, NextFork},
+    inheritance,
+    received::Received,
+};
 use crate::{Error, Result};
 
 /// A cache line, which also suits every element type and vector unit.
@@ -22,6 +29,11 @@ const MAX_ARENA: usize = 1 << 30;
 /// Empty arenas are kept up to this size in all: faulting in and registering fresh memory costs
 /// more than the transfer that fills it.
 const MAX_IDLE: usize = 1 << 30;
+/// Tensors up to this size are received into private memory, which the kernel copies for a forked
+/// child by itself. They come in messages, so a neighbour gains nothing by mapping them.
+const MAX_PRIVATE_BUFFER: usize = 32 << 10;
+/// How often a pool that holds memory for children checks on them. Nothing signals an `exec`.
+const REAP_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PoolOptions {
@@ -33,9 +45,26 @@ pub(crate) struct PoolOptions {
 pub(crate) struct Pool {
     options: PoolOptions,
     /// A forked child shares our mappings but not our books, so it must not use them.
-    pub(super) generation: crate::fork::Generation,
+    generation: crate::fork::Generation,
     state: Mutex<State>,
-    shareable: OnceLock<Arc<Self>>,
+    /// A pool of the other kind: private if this one is shareable, and shareable if not.
+    sibling: OnceLock<Arc<Self>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// Whole pages, so that they can become private by themselves.
+    Receive,
+    Any,
+}
+
+/// A buffer's claim on its part of an arena.
+pub(super) struct Lease {
+    pool: Arc<Pool>,
+    /// With padding.
+    size: usize,
+    next_fork: NextFork,
+    pub received: Option<Arc<Received>>,
 }
 
 #[derive(Default)]
@@ -45,6 +74,9 @@ struct State {
     by_size: BTreeSet<(usize, BlockId, usize)>,
     mapped: usize,
     idle: usize,
+    /// Ranges that have been freed, by the forks whose children may still read them.
+    inherited: BTreeMap<Forks, Vec<(BlockId, Range<usize>)>>,
+    has_reaper: bool,
 }
 
 struct Arena {
@@ -53,28 +85,39 @@ struct Arena {
     holes: BTreeMap<usize, usize>,
     /// Everything from here on is still as the kernel zeroed it.
     untouched: usize,
+    /// The mapping through which its received buffers are seen, once there has been one.
+    alias: Option<Arc<Alias>>,
 }
 
 impl Pool {
     pub fn new(options: PoolOptions) -> Arc<Self> {
         let generation = crate::fork::Generation::current();
-        Arc::new(Self { options, generation, state: Mutex::default(), shareable: OnceLock::new() })
+        Arc::new(Self { options, generation, state: Mutex::default(), sibling: OnceLock::new() })
     }
 
     /// This pool if its memory lies in files, or else one like it whose memory does.
     pub fn shareable(self: &Arc<Self>) -> &Arc<Self> {
-        let sibling = || Self::new(PoolOptions { shareable: true, ..self.options });
-        let will_do = self.options.shareable || self.generation.check().is_err();
-        if will_do { self } else { self.shareable.get_or_init(sibling) }
+        self.of_kind(true)
     }
 
-    /// Allocates `len` bytes with whatever they held last.
+    fn of_kind(self: &Arc<Self>, shareable: bool) -> &Arc<Self> {
+        let sibling = || Self::new(PoolOptions { shareable, ..self.options });
+        let will_do = self.options.shareable == shareable || self.generation.check().is_err();
+        if will_do { self } else { self.sibling.get_or_init(sibling) }
+    }
+
+    /// Allocates `len` bytes to receive into, with whatever they held last. A forked child keeps
+    /// the values that they had at the fork.
     pub fn alloc(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        Ok(self.carve(len)?.0)
+        if self.options.shareable && len > MAX_PRIVATE_BUFFER {
+            return Ok(self.carve(len, Purpose::Receive)?.0);
+        }
+        Ok(self.of_kind(false).carve(len, Purpose::Any)?.0)
     }
 
+    /// Allocates `len` zeros, which may stay shared with a forked child.
     pub fn alloc_zeroed(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        let (buffer, dirty) = self.carve(len)?;
+        let (buffer, dirty) = self.carve(len, Purpose::Any)?;
         buffer.prepare_to_fill(0..len);
         // SAFETY: the buffer is new, so nothing else refers to it, and arenas are writable.
         unsafe { buffer.pointer(0..dirty).write_bytes(0, dirty) };
@@ -82,47 +125,60 @@ impl Pool {
     }
 
     /// Returns a buffer, and how many of its first bytes have been used before.
-    fn carve(self: &Arc<Self>, len: usize) -> Result<(Buffer, usize)> {
+    fn carve(self: &Arc<Self>, len: usize, purpose: Purpose) -> Result<(Buffer, usize)> {
         self.generation.check()?;
         Error::check_limit(len, isize::MAX as usize, "bytes in one allocation")?;
-        let size = padded(len);
+        let refused = |error| Error::os(format!("allocate {len} bytes"), error);
+        let align = if purpose == Purpose::Receive { rustix::param::page_size() } else { ALIGN };
+        let size = align_up(len.max(1), align);
         let mut state = self.state.lock();
-        let (hole, id, start) = loop {
-            if let Some(&fit) = state.by_size.range((size, BlockId(0), 0)..).next() {
+        state.reclaim_from_children();
+        let (id, hole) = loop {
+            if let Some(fit) = state.best_fit(size, align) {
                 break fit;
             }
             let arena = size.max((state.mapped / 2).clamp(MIN_ARENA, MAX_ARENA));
-            let memory = self.new_arena(arena.next_multiple_of(HUGE_PAGE));
-            state.add_arena(memory.map_err(|e| Error::os(format!("allocate {len} bytes"), e))?);
+            state.add_arena(self.new_arena(arena.next_multiple_of(HUGE_PAGE)).map_err(refused)?);
         };
-        state.remove_hole(id, start..start + hole);
-        state.add_hole(id, start + size..start + hole);
+        let start = align_up(hole.start, align);
+        let alias = match purpose {
+            Purpose::Receive => state.arena(id).alias().map_err(refused)?,
+            Purpose::Any => None,
+        };
+        state.remove_hole(id, hole.clone());
+        state.add_hole(id, hole.start..start);
+        state.add_hole(id, start + size..hole.end);
         let arena = state.arena(id);
         let dirty = arena.untouched.saturating_sub(start).min(len);
         arena.untouched = arena.untouched.max(start + size);
-        Ok((Buffer::pooled(arena.block.clone(), start..start + len, self.clone()), dirty))
+        let received = alias.map(|alias| Received::new(alias, start..start + size));
+        let lease = Lease { pool: self.clone(), size, next_fork: NextFork::now(), received };
+        Ok((Buffer::pooled(arena.block.clone(), start..start + len, lease), dirty))
     }
 
-    pub(super) fn release(&self, id: BlockId, range: Range<usize>) {
-        if self.generation.check().is_err() {
-            return;
-        }
-        let mut hole = range.start..range.start + padded(range.len());
+    /// Keeps `range` out of use until the children of `forks` have gone.
+    fn hold_for_children(self: &Arc<Self>, forks: Forks, id: BlockId, range: Range<usize>) {
         let mut state = self.state.lock();
-        let arena = state.arena(id);
-        let size = arena.block.memory().len();
-        let before = arena.holes.range(..hole.start).next_back().map(|(&start, &end)| start..end);
-        let after = arena.holes.get(&hole.end).map(|&end| hole.end..end);
-        let before = before.filter(|before| before.end == hole.start);
-        for neighbour in before.into_iter().chain(after) {
-            hole = hole.start.min(neighbour.start)..hole.end.max(neighbour.end);
-            state.remove_hole(id, neighbour);
+        state.inherited.entry(forks).or_default().push((id, range));
+        if !state.has_reaper {
+            let pool = Arc::downgrade(self);
+            let reaper = thread::Builder::new().name("railcast-reaper".into());
+            // Without one, the next allocation takes the memory back.
+            state.has_reaper = reaper.spawn(move || Self::reap(&pool)).is_ok();
         }
-        if hole.len() == size && state.idle + size > MAX_IDLE {
-            state.mapped -= size;
-            state.arenas.remove(&id);
-        } else {
-            state.add_hole(id, hole);
+    }
+
+    /// Takes memory back from children as they go, so that an idle process gives it up too.
+    fn reap(pool: &Weak<Self>) {
+        loop {
+            thread::sleep(REAP_INTERVAL);
+            let Some(pool) = pool.upgrade() else { return };
+            let mut state = pool.state.lock();
+            state.reclaim_from_children();
+            if state.inherited.is_empty() {
+                state.has_reaper = false;
+                return;
+            }
         }
     }
 
@@ -156,11 +212,84 @@ impl Pool {
     }
 }
 
-fn padded(len: usize) -> usize {
-    len.max(1).next_multiple_of(ALIGN)
+/// `align` is a power of two, which spares a small message a division.
+fn align_up(offset: usize, align: usize) -> usize {
+    (offset + align - 1) & !(align - 1)
+}
+
+impl Lease {
+    pub fn check_ours(&self) -> Result<()> {
+        self.pool.generation.check()
+    }
+
+    /// Gives back the buffer at `start` of that arena.
+    pub fn end(&self, id: BlockId, start: usize) {
+        if self.check_ours().is_err() {
+            return;
+        }
+        if let Some(received) = &self.received
+            && let Err(error) = received.free()
+        {
+            tracing::warn!("{} bytes of the pool cannot be used again: {error}", self.size);
+            return;
+        }
+        let range = start..start + self.size;
+        match self.next_fork.and_later() {
+            Some(forks) if self.pool.options.shareable && inheritance::any_child_alive(forks) => {
+                self.pool.hold_for_children(forks, id, range);
+            }
+            _ => self.pool.state.lock().release(id, range),
+        }
+    }
+}
+
+impl Arena {
+    /// None if the arena lies in no file.
+    fn alias(&mut self) -> io::Result<Option<Arc<Alias>>> {
+        let memory = self.block.memory();
+        if self.alias.is_none() && memory.shareable_file().is_some() {
+            self.alias = Some(Arc::new(Alias::new(memory.clone(), 0..memory.len())?));
+        }
+        Ok(self.alias.clone())
+    }
 }
 
 impl State {
+    /// The smallest hole that has room for `size` bytes at a multiple of `align`.
+    fn best_fit(&self, size: usize, align: usize) -> Option<(BlockId, Range<usize>)> {
+        let holes = self.by_size.range((size, BlockId(0), 0)..);
+        let mut holes = holes.map(|&(len, id, start)| (id, start..start + len));
+        holes.find(|(_, hole)| align_up(hole.start, align) + size <= hole.end)
+    }
+
+    fn release(&mut self, id: BlockId, mut hole: Range<usize>) {
+        let arena = self.arena(id);
+        let size = arena.block.memory().len();
+        let before = arena.holes.range(..hole.start).next_back().map(|(&start, &end)| start..end);
+        let after = arena.holes.get(&hole.end).map(|&end| hole.end..end);
+        let before = before.filter(|before| before.end == hole.start);
+        for neighbour in before.into_iter().chain(after) {
+            hole = hole.start.min(neighbour.start)..hole.end.max(neighbour.end);
+            self.remove_hole(id, neighbour);
+        }
+        if hole.len() == size && self.idle + size > MAX_IDLE {
+            self.mapped -= size;
+            self.arenas.remove(&id);
+        } else {
+            self.add_hole(id, hole);
+        }
+    }
+
+    fn reclaim_from_children(&mut self) {
+        if self.inherited.is_empty() {
+            return;
+        }
+        let gone = self.inherited.extract_if(.., |&forks, _| !inheritance::any_child_alive(forks));
+        for (id, range) in Vec::from_iter(gone.flat_map(|(_, ranges)| ranges)) {
+            self.release(id, range);
+        }
+    }
+
     fn arena(&mut self, id: BlockId) -> &mut Arena {
         self.arenas.get_mut(&id).expect("an arena outlives its holes and buffers")
     }
@@ -168,7 +297,7 @@ impl State {
     fn add_arena(&mut self, memory: Memory) {
         let (len, block) = (memory.len(), Block::new(memory));
         let id = block.id();
-        self.arenas.insert(id, Arena { block, holes: BTreeMap::new(), untouched: 0 });
+        self.arenas.insert(id, Arena { block, holes: BTreeMap::new(), untouched: 0, alias: None });
         self.mapped += len;
         self.add_hole(id, 0..len);
     }

@@ -19,7 +19,7 @@ use rangemap::RangeSet;
 use crate::{
     DType, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
-    memory::{Alias, Borrowed, Buffer, Pool},
+    memory::{self, Alias, Borrowed, Buffer, Pool},
 };
 
 /// How many ranges of pool pages a process may have lent or detached. Detaching one costs up to
@@ -47,7 +47,7 @@ enum Lender {
 pub struct Lendable(Arc<Pages>);
 
 struct Pages {
-    /// Before the buffer, which keeps its file open. Without one, nothing can be lent.
+    /// Without one, nothing can be lent.
     alias: Option<Alias>,
     buffer: Arc<Buffer>,
     /// Where the first whole page starts in the buffer.
@@ -219,6 +219,40 @@ impl Drop for Pages {
 /// A tensor of pool memory with whatever that held last, to receive into and then copy from.
 pub fn scratch(node: &Node, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     Tensor::pooled(&node.driver().pool, TensorInfo::new(dtype, shape)?)
+}
+
+/// The bytes of a contiguous tensor that has been received, for an owner who may write them at any
+/// time. They are valid for as long as the tensor. A forked child keeps the values of the fork.
+pub fn hand_over(tensor: &Tensor) -> Result<*mut [u8]> {
+    let bytes = std::ptr::from_ref(tensor.as_bytes()?).cast_mut();
+    tensor.buffer().open_to_owner();
+    Ok(bytes)
+}
+
+/// Must come before `bytes` are exposed by address, if their owner may write them meanwhile.
+///
+/// A fork remaps memory that was [handed over](hand_over), and a NIC would go on reading the old
+/// pages. So this remaps it beforehand. It does nothing to other memory.
+pub fn prepare_to_expose(bytes: *const [u8]) -> Result<()> {
+    memory::make_private_at(bytes.addr()).map_err(|error| Error::os("remap an array", error))
+}
+
+/// Drops tensors that an operation has returned. A rail's registration would keep their owners
+/// until its next poll, so this has them closed now.
+pub fn release(node: &Node, tensors: impl IntoIterator<Item = Tensor>) {
+    let memory_of = |tensor: Tensor| tensor.buffer().callers_memory().cloned();
+    // With these references, the owners are dropped on this thread even if another does the closing.
+    let memories = Vec::from_iter(tensors.into_iter().filter_map(memory_of));
+    if memories.iter().any(|memory| Arc::strong_count(memory) > 1) {
+        // A forked child has no rails to poll.
+        _ = node.driver().try_call(|engine, rails| Ok(rails.poll(engine)));
+    }
+}
+
+/// Has `watcher` called before each batch of pages is written to a lent tensor. It runs under the
+/// node's lock, so it must not wait or use the node.
+pub fn watch_writes(tensor: &Tensor, watcher: impl Fn() + Send + Sync + 'static) {
+    tensor.buffer().watch_writes(Box::new(watcher));
 }
 
 fn raw(buffer: Buffer) -> Result<Tensor> {
