@@ -143,7 +143,7 @@ impl Order {
 }
 
 fn copy(node: &railcast::Node, tensor: &Tensor) -> railcast::Result<Tensor> {
-    let mut copy = node.alloc(tensor.dtype(), tensor.shape())?;
+    let mut copy = railcast::foreign::scratch(node, tensor.dtype(), tensor.shape())?;
     copy.copy_from(tensor)?;
     Ok(copy.with_tag(tensor.info().tag()))
 }

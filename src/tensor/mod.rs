@@ -139,6 +139,7 @@ impl Tensor {
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.check_writable()?;
         let range = self.contiguous_range()?;
+        self.buffer.open_to_owner();
         // SAFETY: the range lies in a writable buffer, and we borrow the only reference to that.
         Ok(unsafe { slice::from_raw_parts_mut(self.buffer.pointer(range.clone()), range.len()) })
     }
@@ -199,7 +200,11 @@ impl Tensor {
     pub(crate) fn check_writable(&mut self) -> Result<()> {
         self.buffer.check_ours()?;
         let is_writable = self.buffer.is_writable() && self.layout.is_injective();
-        if is_writable && self.is_exclusive() { Ok(()) } else { Err(self.why_unwritable()) }
+        if is_writable && self.is_exclusive() {
+            self.buffer.prepare_to_write()
+        } else {
+            Err(self.why_unwritable())
+        }
     }
 
     #[cold]

@@ -38,6 +38,9 @@ impl Window {
             return Err(Error::Invalid("the region is read-only".into()));
         }
         ranges.iter().try_for_each(|range| Self::check_page(range, self.len(), "the tensor"))?;
+        if is_sink {
+            self.tensor.buffer.announce_write();
+        }
         Ok(Payload::of_window(self.tensor.clone(), ranges, is_sink))
     }
 

@@ -44,7 +44,7 @@ fn link(end: &mut End<ShmRail>) -> &mut Link {
 /// A buffer in a shareable pool of its own.
 fn pooled(bytes: &[u8]) -> Arc<Buffer> {
     let pool = Pool::new(PoolOptions { shareable: true, numa_node: None });
-    let buffer = pool.alloc(bytes.len()).unwrap();
+    let buffer = pool.alloc_zeroed(bytes.len()).unwrap();
     // SAFETY: the buffer is new, and this long.
     unsafe { buffer.pointer(0..bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) };
     Arc::new(buffer)
