@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _native
+from . import _dtypes, _native, _storage
 from ._errors import InvalidError, UnsupportedError
 
 Array = Any
@@ -47,26 +47,39 @@ def source(array: Array) -> View:
 
 
 def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
-    """A view to receive into, and what to call once it is full if it is not the array itself."""
+    """A view to receive into, and what to call once it is full. That raises if the array is not.
+
+    Autograd hears of the write when an operation takes the view, and again when it lets go.
+    """
     if view := _usual_tensor(array):
-        return view, None
+        return _destination(view, array), _storage.watch(array)
     array, kind = _recognise(array)
     _check_writable(array)
-    if view := _view(array, kind):
+    if (view := _view(array, kind)) is None:
+        host = _host_like(array)
+        return _plain_view(host, kind), functools.partial(_unstage, array, host)
+    if (tensor := _storage.tensor_under(array)) is None:
         return view, None
-    host = _host_like(array)
-    return _plain_view(host, kind), functools.partial(_copy, array, host)
+    return _destination(view, tensor), _storage.watch(tensor)
 
 
 def in_place(array: Array, *, writable: bool) -> View:
-    """A view of the array's own bytes, for pages."""
+    """A view of the array's own bytes, for pages. Autograd hears of writes as with `sink`."""
     array, kind = _recognise(array)
     if writable:
         _check_writable(array)
     view = _view(array, kind)
     if view is None or view[4] is not None:
         raise InvalidError("pages need a contiguous array in host memory, in native byte order")
+    if writable and (tensor := _storage.tensor_under(array)) is not None:
+        return _destination(view, tensor)
     return view
+
+
+def watch(array: Array) -> list[Callable[[], None]]:
+    """What to call after using a view from `in_place`. It raises if the array has left the view."""
+    tensor = _storage.tensor_under(_recognise(array)[0])
+    return [] if tensor is None else [_storage.watch(tensor)]
 
 
 def wrap(received: _native.Received, *, writable: bool = True) -> Array:
@@ -109,7 +122,30 @@ def _usual_tensor(array: Array) -> View | None:
     if not array.is_contiguous() or (address := array.data_ptr()) == 0:
         return None
     dtype = _dtypes.index_of(array.dtype)
-    return array.untyped_storage(), address, dtype, array.shape, None, Kind.TORCH
+    owner = _storage.hold_tensor(array, array.storage_offset() * array.itemsize + array.nbytes)
+    return owner, address, dtype, array.shape, None, Kind.TORCH
+
+
+def _destination(view: View, tensor: Array) -> View:
+    """The view, with an owner that marks `tensor` as written."""
+    if tensor.is_inference():
+        return view
+    owner, address, dtype, shape, strides, tag = view
+    owner = _native.Destination(owner, _version_incrementer(), (tensor,))
+    return owner, address, dtype, shape, strides, tag
+
+
+@functools.cache
+def _version_incrementer() -> Callable[[tuple[Array]], None]:
+    """It is built in if possible, since Python code in a destructor can swallow a Ctrl-C."""
+    torch = sys.modules["torch"]
+    increment: Callable[[Any], None] = torch._C._increment_version
+    try:
+        increment(())
+    except TypeError:
+        # Older releases take one tensor.
+        return lambda tensors: increment(tensors[0])
+    return increment
 
 
 def _recognise(array: Array) -> tuple[Array, Kind]:
@@ -127,13 +163,7 @@ def _recognise(array: Array) -> tuple[Array, Kind]:
     if isinstance(array, np.generic):
         return np.broadcast_to(array, ()), Kind.NUMPY
     if hasattr(array, "__dlpack__"):
-        try:
-            return np.from_dlpack(array), Kind.NUMPY
-        except (BufferError, RuntimeError) as error:
-            # NumPy takes neither bfloat16 nor device memory.
-            if torch := _import_torch():
-                return _recognise(torch.from_dlpack(array))
-            raise UnsupportedError(f"this {what} needs PyTorch to be read: {error}") from error
+        return _from_dlpack(array)
     try:
         buffer = np.asarray(memoryview(array))
     except (TypeError, ValueError):
@@ -141,12 +171,36 @@ def _recognise(array: Array) -> tuple[Array, Kind]:
     return buffer, Kind.BYTES if isinstance(array, bytes | bytearray) else Kind.NUMPY
 
 
+def _from_dlpack(producer: Any) -> tuple[Array, Kind]:
+    what = type(producer).__name__
+    if (exported := _storage.tensor_exported_by(producer)) is not None:
+        tensor, kind = _recognise(exported)
+        suits_numpy = tensor.is_cpu and not _dtypes.is_exotic(_dtypes.index_of(tensor.dtype))
+        return tensor, Kind.NUMPY if suits_numpy else kind
+    try:
+        array = np.from_dlpack(producer)
+    except (BufferError, RuntimeError) as error:
+        # NumPy takes neither bfloat16 nor device memory.
+        if (torch := _import_torch()) is None:
+            raise UnsupportedError(f"this {what} needs PyTorch to be read: {error}") from error
+        tensor, kind = _recognise(torch.from_dlpack(producer))
+        if tensor.is_cpu and tensor.numel() > 0:
+            start = tensor.data_ptr()
+            _storage.check_mapped(start, start + _storage.check_tensor(tensor))
+        return tensor, kind
+    # Given a null pointer, NumPy makes up an array.
+    if array.flags.owndata and array.size > 0:
+        raise UnsupportedError(f"this {what} has no memory: it was freed")
+    return array, Kind.NUMPY
+
+
 def _dense(tensor: Array, torch: Any) -> Array:
     """A handle on the tensor's storage that outlasts an assignment to its `data`."""
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         what = "meta" if tensor.is_meta else "nested" if tensor.is_nested else tensor.layout
         raise UnsupportedError(f"a {what} tensor has no plain elements to send or fill")
-    if tensor.data_ptr() == 0 and tensor.numel() > 0:
+    _storage.check_tensor(tensor)
+    if tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
         what = type(tensor).__name__
         raise UnsupportedError(f"this {what} has no memory of its own; pass its local tensor")
     return tensor.detach()
@@ -164,15 +218,19 @@ def _view(array: Array, kind: Kind) -> View | None:
         if not array.is_cpu or array.is_conj() or array.is_neg():
             return None
         strides = None if array.is_contiguous() else array.stride()
-        return array, array.data_ptr(), dtype, tuple(array.shape), strides, kind
+        address = array.data_ptr()
+        owner = _storage.hold_tensor(array, _storage.check_tensor(array))
+        return owner, address, dtype, tuple(array.shape), strides, kind
+    interface = array.__array_interface__
+    address = interface["data"][0]
+    owner = _storage.hold_array(array, address)
     if not array.dtype.isnative:
         return None
-    interface = array.__array_interface__
     if strides := interface["strides"]:
         if any(stride % array.itemsize for stride in strides):
             return None
         strides = tuple(stride // array.itemsize for stride in strides)
-    return array, interface["data"][0], dtype, array.shape, strides, kind
+    return owner, address, dtype, array.shape, strides, kind
 
 
 def _plain_view(host: Array, kind: Kind) -> View:
@@ -186,6 +244,15 @@ def _host_like(array: Array) -> Array:
         return np.empty(array.shape, array.dtype.newbyteorder("="))
     torch = sys.modules["torch"]
     return torch.empty(array.shape, dtype=array.dtype, device="cpu", pin_memory=array.is_cuda)
+
+
+def _unstage(array: Array, host: Array) -> None:
+    """Nothing has kept the memory of a staged array, so it is checked again."""
+    if isinstance(array, np.ndarray):
+        _storage.hold_array(array, array.__array_interface__["data"][0])
+    else:
+        _storage.check_tensor(array)
+    _copy(array, host)
 
 
 def _copy(to: Array, source: Array) -> None:

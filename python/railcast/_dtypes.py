@@ -47,6 +47,11 @@ def index_of(dtype: Any) -> int:
     return NAMES.index(name)
 
 
+def is_exotic(index: int) -> bool:
+    """Whether NumPy alone lacks that type."""
+    return NAMES[index] in _EXOTIC_NAMES
+
+
 @functools.cache
 def for_numpy(name: str) -> np.dtype[Any]:
     """The NumPy type of that name. Without ml_dtypes, its types are records of one field."""
