@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, final
 
 from ._arrays import View
@@ -72,6 +73,14 @@ class Received:
     @property
     def __array_interface__(self) -> dict[str, Any]: ...
     def describe(self) -> tuple[int, list[int], int]: ...
+
+@final
+class Hold:
+    def __new__(cls, storage: Any, address: int) -> Hold: ...
+
+@final
+class Destination:
+    def __new__(cls, owner: Any, mark: Callable[[Any], None], tensors: Any) -> Destination: ...
 
 @final
 class Version:

@@ -224,7 +224,7 @@ class Node:
         """Lets peers read a contiguous array in pages, and perhaps write it, until revoked."""
         native = self._native.expose(_arrays.in_place(array, writable=writable), writable)
         self._kept.add(native)
-        return Region(native, self._kept)
+        return Region(native, self._kept, _arrays.watch(array))
 
     def write_pages(
         self,
@@ -282,7 +282,7 @@ class Node:
         """Starts a `read_pages`."""
         batch = _sharing.batch(handle, pages, notify, step)
         view = _arrays.in_place(out, writable=True)
-        return Operation(self._native.read_pages(batch, view), _returning(out, []))
+        return Operation(self._native.read_pages(batch, view), _returning(out, _arrays.watch(out)))
 
     def feed(self, name: str, workers: Iterable[int]) -> Feed:
         """The feed called `name` that `workers` serve. It takes no communication.

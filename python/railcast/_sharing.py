@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,11 @@ class Region:
     handle: bytes
     """What a peer needs in order to use the region. `Node.send` can carry it."""
 
-    def __init__(self, native: _native.Region, keeper: set[object]) -> None:
+    def __init__(
+        self, native: _native.Region, keeper: set[object], checks: list[Callable[[], None]]
+    ) -> None:
         self._native, self.handle, self._keeper = native, native.handle, keeper
+        self._checks = checks
 
     def revoke(self, timeout: Timeout = None) -> None:
         """Makes the handle stale and waits for the batches under way.
@@ -65,6 +68,8 @@ class Region:
         self._keeper.discard(self._native)
         if revocation := self._native.revoke():
             revocation.wait(timeout)
+        while self._checks:
+            self._checks.pop()()
 
     def __enter__(self) -> Region:
         return self

@@ -5,6 +5,7 @@
 //!
 //! [`View`]: view::View
 
+mod autograd;
 mod bell;
 mod error;
 mod feed;
@@ -12,6 +13,7 @@ mod memory;
 mod node;
 mod operation;
 mod sharing;
+mod storage;
 mod view;
 
 #[pyo3::pymodule]
@@ -21,12 +23,14 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        autograd::Destination,
         bell::Bell,
         feed::{Feed, Order, Orders, Reader, Worker},
         memory::{Allocation, Received},
         node::{Group, Node, RequestId, join},
         operation::Operation,
         sharing::{Region, Version},
+        storage::Hold,
     };
 
     #[pymodule_init]

@@ -8,7 +8,10 @@ use std::{
 };
 
 use pyo3::prelude::*;
-use railcast::{Config, Failed, Key, Rank, TensorSet, foreign::Lendable};
+use railcast::{
+    Config, Failed, Key, Rank, TensorSet,
+    foreign::{self, Lendable},
+};
 
 use crate::{
     error::{OrRaise, invalid},
@@ -192,7 +195,12 @@ impl Node {
         if root == self.0.rank() {
             let tensors = sources(py, arrays).inspect_err(|_| drop(start(None)));
             let broadcast = start(Some(tensors.or_raise()?));
-            return Ok(Operation::new(async { Ok(broadcast.await.map(drop)?) }).lasting());
+            let node = self.0.clone();
+            let released = async move {
+                foreign::release(&node, broadcast.await?.into_iter().map(|(_, tensor)| tensor));
+                Ok(())
+            };
+            return Ok(Operation::new(released).lasting());
         }
         let sinks = sinks(&self.0, arrays, self.may_relay(group));
         let (tensors, sinks) =
@@ -218,12 +226,13 @@ impl Node {
         arrays: Vec<(String, View)>,
     ) -> PyResult<Version> {
         let tensors = sources(py, arrays).or_raise()?;
-        py.detach(|| self.0.publish(name, version, tensors)).map(Version::from).or_raise()
+        let published = py.detach(|| self.0.publish(name, version, tensors)).or_raise()?;
+        Ok(Version(Some((published, self.0.clone()))))
     }
 
     fn fetch(&self, name: &str, version: Option<u64>) -> Operation {
-        let fetch = self.0.fetch(name, version);
-        Operation::new(async { fetch.await.map(Version::from) }).going_on(false)
+        let (fetch, node) = (self.0.fetch(name, version), self.0.clone());
+        Operation::new(async { Ok(Version(Some((fetch.await?, node)))) }).going_on(false)
     }
 
     fn expose(&self, py: Python<'_>, array: View, is_writable: bool) -> PyResult<Region> {

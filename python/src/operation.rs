@@ -114,6 +114,7 @@ impl Operation {
         let failure = loop {
             let until = Instant::now() + patience.saturating_sub(start.elapsed()).min(SIGNAL_CHECK);
             if let Some(outcome) = py.detach(|| self.poll_until(until)) {
+                crate::autograd::mark_exposed(py);
                 return outcome.or_raise()?(py);
             } else if let Err(interrupt) = py.check_signals() {
                 break interrupt;
@@ -133,6 +134,7 @@ impl Operation {
     ) -> PyResult<Option<(Py<PyAny>,)>> {
         let waker = ring.map(|(bell, token)| bell.get().waker(token));
         let outcome = py.detach(|| self.poll_once(waker.as_ref().unwrap_or(Waker::noop())));
+        crate::autograd::mark_exposed(py);
         outcome.map(|outcome| Ok((outcome.or_raise()?(py)?,))).transpose()
     }
 

@@ -1,7 +1,7 @@
 //! Published versions and one-sided pages.
 
 use pyo3::prelude::*;
-use railcast::{Access, Error, Node, Pages, RegionHandle, Result};
+use railcast::{Access, Error, Node, Pages, RegionHandle, Result, foreign};
 
 use crate::{
     memory::Received,
@@ -11,60 +11,65 @@ use crate::{
 };
 
 #[pyclass]
-pub struct Version(Option<railcast::Version>);
+pub struct Version(pub Option<(railcast::Version, Node)>);
 
 #[pyclass]
 pub struct Region {
     #[pyo3(get)]
     handle: Vec<u8>,
     /// The region before the loan, so that dropping both finds the memory quiet.
-    exposed: Option<(railcast::Region, Option<Sink>)>,
+    exposed: Option<(railcast::Region, Option<Sink>, Node)>,
 }
 
 /// A region's handle, pages as (local, remote, length), and a notification's key, step and array.
 #[derive(FromPyObject)]
 pub struct Batch(Vec<u8>, Vec<[usize; 3]>, Option<(String, Option<u64>, View)>);
 
-impl From<railcast::Version> for Version {
-    fn from(version: railcast::Version) -> Self {
-        Self(Some(version))
-    }
-}
-
 #[pymethods]
 impl Version {
     /// Its number and tensors, until it is withdrawn.
     fn contents(&self) -> Option<(u64, Vec<(String, Received)>)> {
-        self.0.as_ref().map(|version| (version.number(), Received::all(version.tensors().clone())))
+        self.0
+            .as_ref()
+            .map(|(version, _)| (version.number(), Received::all(version.tensors().clone())))
     }
 
     fn withdraw(&mut self) -> Option<Operation> {
-        let withdrawal = self.0.take()?.withdraw();
-        Some(Operation::new(async { withdrawal.await.map(drop) }).going_on(false))
+        let (version, node) = self.0.take()?;
+        let withdrawal = version.withdraw();
+        let released = async move {
+            foreign::release(&node, withdrawal.await?.into_iter().map(|(_, tensor)| tensor));
+            Ok(())
+        };
+        Some(Operation::new(released).going_on(false))
     }
 }
 
 impl Region {
     pub fn expose(py: Python<'_>, node: &Node, array: View, is_writable: bool) -> Result<Self> {
         let ((sink, tensor), access) = if is_writable {
-            (array.sink(None).map(|(sink, tensor)| (Some(sink), tensor))?, Access::ReadWrite)
+            (
+                array.writable_exposure(py).map(|(sink, tensor)| (Some(sink), tensor))?,
+                Access::ReadWrite,
+            )
         } else {
             (array.exposure(py)?, Access::Read)
         };
         let region = node.expose(tensor, access)?;
-        Ok(Self { handle: region.handle().to_bytes(), exposed: Some((region, sink)) })
+        Ok(Self { handle: region.handle().to_bytes(), exposed: Some((region, sink, node.clone())) })
     }
 }
 
 #[pymethods]
 impl Region {
     fn revoke(&mut self) -> Option<Operation> {
-        let (region, sink) = self.exposed.take()?;
+        let (region, sink, node) = self.exposed.take()?;
         let lent = with_sinks((region.revoke(), sink));
-        Some(Operation::new(async {
+        Some(Operation::new(async move {
             let (revoked, _sink) = lent.await;
+            let revoked = revoked.map(|tensor| foreign::release(&node, [tensor]));
             // Taking the array back puts it beyond the reach of a lost peer.
-            revoked.map(drop).or_else(|e| if let Error::Shared = e { Ok(()) } else { Err(e) })
+            revoked.or_else(|e| if let Error::Shared = e { Ok(()) } else { Err(e) })
         }))
     }
 }

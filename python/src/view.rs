@@ -12,14 +12,17 @@ use railcast::{
     foreign::{self, Loan},
 };
 
-use crate::memory::Allocation;
+use crate::{
+    autograd::{self, Fill, ViewOwner},
+    memory::Allocation,
+};
 
 /// An array as `_arrays.py` describes it, which vouches that its elements are there for as long as
 /// the owner lives, and writable if it is to be filled.
 #[derive(FromPyObject)]
 pub struct View(
     /// The owner.
-    Py<PyAny>,
+    ViewOwner,
     /// The first element's address.
     usize,
     /// The element type's index.
@@ -36,6 +39,8 @@ pub struct View(
 pub struct Sink {
     /// With none, the operation has other memory, which is copied at the end.
     loan: Option<Loan>,
+    /// Dropping it tells autograd of the write.
+    fill: Option<Py<Fill>>,
     view: View,
 }
 
@@ -102,7 +107,7 @@ impl View {
 
     /// As [`Self::source`], but sure to follow the array even if its pages leave the pool.
     fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
-        let (bytes, _owner) = (self.extent().0, self.0.clone_ref(py));
+        let (bytes, _owner) = (self.extent().0, self.0.object.clone_ref(py));
         let kept = Kept { start: bytes.expose_provenance(), len: bytes.len(), _owner };
         self.lay_out(Tensor::from_owner(kept, DType::U8, &[bytes.len()])?)
     }
@@ -115,12 +120,24 @@ impl View {
         }
     }
 
+    /// Lends the array for peers to write, for as long as they like.
+    pub fn writable_exposure(self, py: Python<'_>) -> Result<(Sink, Tensor)> {
+        let (sink, tensor) = self.sink(None)?;
+        if let Some(fill) = &sink.fill {
+            autograd::mark_each_write(py, fill, &tensor);
+        }
+        Ok((sink, tensor))
+    }
+
     /// The array for peers to read, for as long as they like.
     pub fn exposure(self, py: Python<'_>) -> Result<(Option<Sink>, Tensor)> {
         // While its pages are lent, no other operation can cause them to leave the pool.
         match self.lend_in_place(None) {
             Some(lent) => self.on_loan(lent).map(|(sink, tensor)| (Some(sink), tensor)),
-            None => Ok((None, self.source_by_address(py)?)),
+            None => {
+                foreign::prepare_to_expose(self.extent().0)?;
+                Ok((None, self.source_by_address(py)?))
+            }
         }
     }
 
@@ -142,11 +159,15 @@ impl View {
 
     fn on_loan(self, (loan, bytes): (Loan, Tensor)) -> Result<(Sink, Tensor)> {
         let tensor = self.lay_out(bytes)?;
-        Ok((Sink { loan: Some(loan), view: self }, tensor))
+        Ok((Sink::new(Some(loan), self), tensor))
     }
 }
 
 impl Sink {
+    fn new(loan: Option<Loan>, mut view: View) -> Self {
+        Self { loan, fill: view.0.fill.take(), view }
+    }
+
     /// Takes the array back with the elements of `filled`, which the operation has returned.
     pub fn settle(self, filled: Tensor) -> Result<()> {
         if self.loan.as_ref().is_some_and(|loan| loan.holds(&filled)) {
@@ -182,9 +203,7 @@ pub fn sinks(
         }
         let (sink, tensor) = match view.lend_in_place(None) {
             Some(lent) => view.on_loan(lent)?,
-            None if may_relay => {
-                scratch(&view).map(|tensor| (Sink { loan: None, view }, tensor))?
-            }
+            None if may_relay => scratch(&view).map(|tensor| (Sink::new(None, view), tensor))?,
             None => view.sink_by_copy(None)?,
         };
         tensors.insert(&name, tensor);
