@@ -25,6 +25,7 @@ Tensor = Any
 NumPyArray = np.ndarray[Any, Any]
 
 _MS_ASYNC = 1
+_NEVER_RESIZED = _native.Received, _native.Allocation, bytes
 
 
 def hold_tensor(tensor: Tensor, end: int) -> object:
@@ -56,10 +57,12 @@ def hold_array(array: NumPyArray, address: int) -> object:
     # NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
     if root is array:
         return array, weakref.ref(array)
-    if isinstance(root, _native.Received | _native.Allocation | bytes) or array.size == 0:
+    if isinstance(root, _NEVER_RESIZED) or array.size == 0:
         return array
-    before, after = _reach(array.shape, array.strides)
-    start, end = address - before, address + after + array.itemsize
+    start, end = address, address + array.nbytes
+    if not array.flags.forc:
+        before, after = _reach(array.shape, array.strides)
+        start, end = address - before, address + after + array.itemsize
     guard: object
     if isinstance(root, np.ndarray) and root.flags.owndata:
         guard, first, size = weakref.ref(root), _address(root), root.nbytes
