@@ -237,3 +237,29 @@ def test_forks_neither_disturb_transfers_nor_wait_for_other_threads(forking):
     for value in range(count):
         node.send(1, "x", np.full(300_000, value, np.float32), PATIENCE)
     assert said(child) == ["True", "0"]
+
+
+def test_a_child_can_collect_a_node_that_its_parent_has_closed(forking):
+    _, child = forking("""
+        import threading
+
+        def collect():
+            global node
+            # A large stack makes the C library unmap those of the parent's threads.
+            threading.stack_size(64 << 20)
+            for _ in range(2):
+                (thread := threading.Thread(target=int)).start()
+                thread.join()
+                time.sleep(0.1)
+            del node
+            return True
+
+        def thread_names():
+            return os.popen(f"cat /proc/{os.getpid()}/task/*/comm 2>&1").read().split()
+
+        node.close()
+        while "railcast" in thread_names():
+            time.sleep(0.05)
+        print(fork(collect)())
+    """)
+    assert said(child) == ["True"]

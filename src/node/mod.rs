@@ -47,7 +47,10 @@ struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // In a forked child this frees nothing, as the parent's thread still counts as an owner.
+        // A forked child must free nothing: the driver has the handle of a thread that it lacks.
+        if self.driver.check().is_err() {
+            std::mem::forget(self.driver.clone());
+        }
         self.driver.shut_down();
     }
 }
