@@ -178,25 +178,26 @@ impl Drop for Buffer {
 pub(crate) struct Span {
     buffer: Arc<Buffer>,
     range: Range<usize>,
-    /// The buffer's own block, if it had left the pool's file when the span was made.
-    private: Option<Arc<Block>>,
 }
 
 impl Span {
     pub fn new(buffer: Arc<Buffer>, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= buffer.len());
-        let private = buffer.private_block();
-        Self { buffer, range, private }
+        // Rails must not be sent to the pool's file for a buffer that has left it.
+        let buffer = match buffer.private_block() {
+            Some(block) => Arc::new(Buffer::new(block, 0..buffer.len(), Origin::Part(buffer))),
+            None => buffer,
+        };
+        Self { buffer, range }
     }
 
     pub fn block(&self) -> &Block {
-        self.private.as_ref().unwrap_or(&self.buffer.block)
+        &self.buffer.block
     }
 
     /// Where the span starts within its block.
     pub fn offset(&self) -> usize {
-        let buffer_start = if self.private.is_some() { 0 } else { self.buffer.range.start };
-        buffer_start + self.range.start
+        self.buffer.range.start + self.range.start
     }
 
     pub fn len(&self) -> usize {
