@@ -212,7 +212,7 @@ class Node:
     def publish(self, name: str, version: int, arrays: Arrays) -> Version:
         """Offers an array or dict to every rank, present and future, until it is withdrawn.
 
-        Versions of a name must rise. Of those whose `Version` has been dropped, the latest two stay.
+        Versions of a name must rise. Of those whose `Version` is dropped, the latest two stay.
         Arrays in host memory are not copied: if they change, fetches fail their checksum.
         """
         return Version(self._native.publish(name, version, _sets.sources(arrays)), version, arrays)
@@ -227,7 +227,9 @@ class Node:
     def ifetch(self, name: str, version: int | None = None) -> Operation[Version]:
         """Starts a `fetch`."""
 
-        def conclude(fetched: tuple[int, list[tuple[str, _native.Received]], _native.Version]) -> Version:
+        def conclude(
+            fetched: tuple[int, list[tuple[str, _native.Received]], _native.Version],
+        ) -> Version:
             number, tensors, native = fetched
             return Version(native, number, _sets.wrap(tensors, writable=False))
 
@@ -237,7 +239,7 @@ class Node:
         """Lets peers read a contiguous array in pages, and perhaps write it, until revoked."""
         native = self._native.expose(_arrays.in_place(array, writable=writable), writable)
         self._kept.add(native)
-        return Region(native, self._kept)
+        return Region(native, self._kept, _arrays.watch(array))
 
     def write_pages(
         self,
@@ -295,7 +297,7 @@ class Node:
         """Starts a `read_pages`."""
         batch = _sharing.batch(handle, pages, notify, step)
         view = _arrays.in_place(out, writable=True)
-        return Operation(self._native.read_pages(batch, view), returning(out, []))
+        return Operation(self._native.read_pages(batch, view), returning(out, _arrays.watch(out)))
 
     def feed(self, name: str, workers: Iterable[int]) -> Feed:
         """The feed called `name` that `workers` serve. It takes no communication.

@@ -163,7 +163,11 @@ impl Group {
     fn send(&self, py: Python<'_>, call: Call, arrays: Vec<(String, View)>) -> PyResult<Operation> {
         let tensors = sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
         let tensors = (Some(tensors.or_raise()?), Overlaps::default());
-        let conclude = |_, ()| Ok(((), |_: Python<'_>| Ok(TensorSet::new())));
+        let node = self.node.clone();
+        let conclude = move |sent: TensorSet, ()| {
+            foreign::release(&node, sent.into_iter().map(|(_, tensor)| tensor));
+            Ok(((), |_: Python<'_>| Ok(TensorSet::new())))
+        };
         Ok(self.start(&call, tensors, (), conclude).lasting())
     }
 

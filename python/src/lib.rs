@@ -5,6 +5,7 @@
 //!
 //! [`View`]: view::View
 
+mod autograd;
 mod bell;
 mod error;
 mod feed;
@@ -15,6 +16,7 @@ mod operation;
 mod owner;
 mod receive;
 mod sharing;
+mod storage;
 mod view;
 
 #[pyo3::pymodule]
@@ -24,6 +26,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        autograd::Destination,
         bell::Bell,
         feed::{Feed, Order, Orders, Reader, Worker},
         group::Group,
@@ -31,6 +34,7 @@ mod _native {
         node::{Node, RequestId, join},
         operation::Operation,
         sharing::{Region, Version},
+        storage::Hold,
     };
 
     #[pymodule_init]

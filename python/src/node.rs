@@ -172,7 +172,8 @@ impl Node {
         arrays: Vec<(String, View)>,
     ) -> PyResult<Version> {
         let tensors = sources(py, arrays).or_raise()?;
-        py.detach(|| self.0.publish(name, version, tensors)).map(Version::from).or_raise()
+        let published = py.detach(|| self.0.publish(name, version, tensors)).or_raise()?;
+        Ok(Version(Some((published, self.0.clone()))))
     }
 
     fn fetch(&self, name: &str, version: Option<u64>) -> Operation {

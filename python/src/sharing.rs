@@ -12,29 +12,23 @@ use crate::{
 
 /// A version that this rank serves. Dropping it leaves a published one to the node.
 #[pyclass]
-pub struct Version(Option<railcast::Version>);
+pub struct Version(pub Option<(railcast::Version, Node)>);
 
 #[pyclass]
 pub struct Region {
     #[pyo3(get)]
     handle: Vec<u8>,
     /// The region before the loan, so that dropping both finds the memory quiet.
-    exposed: Option<(railcast::Region, Option<Sink>)>,
+    exposed: Option<(railcast::Region, Option<Sink>, Node)>,
 }
 
 /// A region's handle, pages as (local, remote, length), and a notification's key, step and array.
 #[derive(FromPyObject)]
 pub struct Batch(Vec<u8>, Vec<[usize; 3]>, Option<(String, Option<u64>, View)>);
 
-impl From<railcast::Version> for Version {
-    fn from(version: railcast::Version) -> Self {
-        Self(Some(version))
-    }
-}
-
 impl Drop for Version {
     fn drop(&mut self) {
-        if let Some(version) = self.0.take() {
+        if let Some((version, _)) = self.0.take() {
             version.detach();
         }
     }
@@ -51,7 +45,7 @@ pub fn fetch(node: &Node, name: &str, version: Option<u64>) -> Operation {
 fn fetched(node: &Node, version: railcast::Version) -> Result<Fetched> {
     let (number, tensors) = (version.number(), version.tensors().clone());
     if version.publisher() != node.rank() {
-        return Ok((number, Received::all(tensors), version.into()));
+        return Ok((number, Received::all(tensors), Version(Some((version, node.clone())))));
     }
     // These are the publisher's own arrays, which it may change once it has withdrawn them.
     let copy = |(name, tensor)| Ok((name, foreign::copy(node, &tensor)?));
@@ -62,32 +56,41 @@ fn fetched(node: &Node, version: railcast::Version) -> Result<Fetched> {
 #[pymethods]
 impl Version {
     fn withdraw(&mut self) -> Option<Operation> {
-        let withdrawal = self.0.take()?.withdraw();
-        Some(Operation::new(async { withdrawal.await.map(drop) }).going_on(false))
+        let (version, node) = self.0.take()?;
+        let withdrawal = version.withdraw();
+        let released = async move {
+            foreign::release(&node, withdrawal.await?.into_iter().map(|(_, tensor)| tensor));
+            Ok(())
+        };
+        Some(Operation::new(released).going_on(false))
     }
 }
 
 impl Region {
     pub fn expose(py: Python<'_>, node: &Node, array: View, is_writable: bool) -> Result<Self> {
         let ((sink, tensor), access) = if is_writable {
-            (array.sink(None).map(|(sink, tensor)| (Some(sink), tensor))?, Access::ReadWrite)
+            (
+                array.writable_exposure(py).map(|(sink, tensor)| (Some(sink), tensor))?,
+                Access::ReadWrite,
+            )
         } else {
             (array.exposure(py)?, Access::Read)
         };
         let region = node.expose(tensor, access)?;
-        Ok(Self { handle: region.handle().to_bytes(), exposed: Some((region, sink)) })
+        Ok(Self { handle: region.handle().to_bytes(), exposed: Some((region, sink, node.clone())) })
     }
 }
 
 #[pymethods]
 impl Region {
     fn revoke(&mut self) -> Option<Operation> {
-        let (region, sink) = self.exposed.take()?;
+        let (region, sink, node) = self.exposed.take()?;
         let lent = with_sinks((region.revoke(), sink));
-        Some(Operation::new(async {
+        Some(Operation::new(async move {
             let (revoked, _sink) = lent.await;
+            let revoked = revoked.map(|tensor| foreign::release(&node, [tensor]));
             // Taking the array back puts it beyond the reach of a lost peer.
-            revoked.map(drop).or_else(|e| if let Error::Shared = e { Ok(()) } else { Err(e) })
+            revoked.or_else(|e| if let Error::Shared = e { Ok(()) } else { Err(e) })
         }))
     }
 }

@@ -8,14 +8,18 @@ use railcast::{
     foreign::{self, Loan},
 };
 
-use crate::{memory::Allocation, owner::Owner};
+use crate::{
+    autograd::{self, Fill, ViewOwner},
+    memory::Allocation,
+    owner::Owner,
+};
 
 /// An array as `_arrays.py` describes it, which vouches that its elements are there for as long as
 /// the owner lives, and writable if it is to be filled.
 #[derive(FromPyObject)]
 pub struct View(
     /// The owner.
-    Py<PyAny>,
+    ViewOwner,
     /// The first element's address.
     usize,
     /// The element type's index.
@@ -32,6 +36,8 @@ pub struct View(
 pub struct Sink {
     /// With none, the operation has other memory, which is copied at the end.
     loan: Option<Loan>,
+    /// Dropping it tells autograd of the write.
+    fill: Option<Py<Fill>>,
     view: View,
 }
 
@@ -99,7 +105,7 @@ impl View {
     /// As [`Self::source`], but sure to follow the array even if its pages leave the pool.
     pub fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
         let bytes = self.extent().0;
-        let _owner = Owner::new(self.0.clone_ref(py), bytes.len());
+        let _owner = Owner::new(self.0.object.clone_ref(py), bytes.len());
         let kept = Kept { start: bytes.expose_provenance(), len: bytes.len(), _owner };
         self.lay_out(Tensor::from_owner(kept, DType::U8, &[bytes.len()])?)
     }
@@ -123,7 +129,7 @@ impl View {
     /// Pool memory to be filled in the array's place, and copied to it at the end.
     pub fn displaced_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
         let tensor = foreign::scratch(node, self.dtype(), &self.3)?;
-        Ok((Sink { loan: None, view: self }, tensor))
+        Ok((Sink::new(None, self), tensor))
     }
 
     /// Equal for views of the same elements.
@@ -131,12 +137,24 @@ impl View {
         (self.1, self.2, self.3.clone(), self.4.clone())
     }
 
+    /// Lends the array for peers to write, for as long as they like.
+    pub fn writable_exposure(self, py: Python<'_>) -> Result<(Sink, Tensor)> {
+        let (sink, tensor) = self.sink(None)?;
+        if let Some(fill) = &sink.fill {
+            autograd::mark_each_write(py, fill, &tensor);
+        }
+        Ok((sink, tensor))
+    }
+
     /// The array for peers to read, for as long as they like.
     pub fn exposure(self, py: Python<'_>) -> Result<(Option<Sink>, Tensor)> {
         // While its pages are lent, no other operation can cause them to leave the pool.
         match self.lend_in_place(None) {
             Some(lent) => self.on_loan(lent).map(|(sink, tensor)| (Some(sink), tensor)),
-            None => Ok((None, self.source_by_address(py)?)),
+            None => {
+                foreign::prepare_to_expose(self.extent().0)?;
+                Ok((None, self.source_by_address(py)?))
+            }
         }
     }
 
@@ -158,11 +176,15 @@ impl View {
 
     fn on_loan(self, (loan, bytes): (Loan, Tensor)) -> Result<(Sink, Tensor)> {
         let tensor = self.lay_out(bytes)?;
-        Ok((Sink { loan: Some(loan), view: self }, tensor))
+        Ok((Sink::new(Some(loan), self), tensor))
     }
 }
 
 impl Sink {
+    fn new(loan: Option<Loan>, mut view: View) -> Self {
+        Self { loan, fill: view.0.fill.take(), view }
+    }
+
     /// Takes the array back with the elements of `filled`, which the operation has returned.
     pub fn settle(self, filled: Tensor) -> Result<View> {
         if self.loan.as_ref().is_some_and(|loan| loan.holds(&filled)) {

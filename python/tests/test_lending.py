@@ -1,4 +1,4 @@
-"""An array is its owner's again once a call returns or raises. No peer succeeds with later bytes."""
+"""An array is its owner's again once a call returns or raises. No peer gets its later bytes."""
 
 import asyncio
 import contextlib
@@ -121,7 +121,9 @@ def test_pages_that_are_given_up_land_as_they_were_with_their_notification(pair,
             ours[:], note[:] = turn, turn
             with contextlib.suppress(railcast.DeadlineError):
                 pages = [(0, LARGE // 2, LARGE // 2), (LARGE // 2, 0, LARGE // 2)]
-                pair[0].write_pages(region.handle, pages, ours, turn % 5 * 2e-4, notify=("done", note))
+                pair[0].write_pages(
+                    region.handle, pages, ours, turn % 5 * 2e-4, notify=("done", note)
+                )
             ours[::-4096], note[:] = 0, 0
             assert pair[1].recv(0, "done", timeout=PATIENCE) == turn
             assert (cache == turn).all()
@@ -131,7 +133,10 @@ def test_pages_that_are_given_up_land_as_they_were_with_their_notification(pair,
 @pytest.mark.parametrize("writes", [False, True])
 def test_a_batch_that_outlasts_a_revocation_fails(pair, pooled, writes):
     for turn in range(20):
-        cache, ours = (pair[0].alloc if pooled else np.zeros)(LARGE, np.uint8), np.ones(LARGE, np.uint8)
+        cache, ours = (
+            (pair[0].alloc if pooled else np.zeros)(LARGE, np.uint8),
+            np.ones(LARGE, np.uint8),
+        )
         region = pair[0].expose(cache, writable=writes)
         start = pair[1].iwrite_pages if writes else pair[1].iread_pages
         batch = start(region.handle, [(0, 0, LARGE)], ours)

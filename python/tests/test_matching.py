@@ -119,7 +119,11 @@ def test_ending_a_step_ends_its_broadcast(job):
 
     receiving = nodes[1].ibroadcast(step=2)
     nodes[0].abort_step(2, "overflow")
-    for call in receiving.wait, nodes[2].ibroadcast(step=2).wait, nodes[0].ibroadcast(b"", step=2).wait:
+    for call in (
+        receiving.wait,
+        nodes[2].ibroadcast(step=2).wait,
+        nodes[0].ibroadcast(b"", step=2).wait,
+    ):
         with pytest.raises(railcast.StepEndedError, match="overflow"):
             call(PATIENCE)
 

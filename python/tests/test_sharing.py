@@ -208,8 +208,11 @@ def test_a_fetch_fails_when_nobody_is_left_to_publish(job):
 
 
 def test_pages_that_would_put_different_bytes_in_one_place_are_refused(pair):
-    handle, ours = pair[0].expose(np.arange(100, dtype="u1"), writable=True).handle, np.zeros(100, "u1")
-    with pytest.raises(railcast.InvalidError, match="bytes 0 and 50 .* byte 9"):
+    handle, ours = (
+        pair[0].expose(np.arange(100, dtype="u1"), writable=True).handle,
+        np.zeros(100, "u1"),
+    )
+    with pytest.raises(railcast.InvalidError, match=r"bytes 0 and 50 .* byte 9"):
         pair[1].read_pages(handle, [(9, 50, 10), (0, 0, 10)], ours)
     with pytest.raises(railcast.InvalidError, match="both be put"):
         pair[1].write_pages(handle, [(0, 5, 10), (20, 5, 10)], ours)

@@ -154,7 +154,9 @@ def test_interrupts_at_any_moment_lose_nothing_of_a_stream(pair):
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         while len(got) < count:
-            signal.setitimer(signal.ITIMER_REAL, random.Random(interrupts + len(got)).uniform(1e-6, 4e-5))
+            signal.setitimer(
+                signal.ITIMER_REAL, random.Random(interrupts + len(got)).uniform(1e-6, 4e-5)
+            )
             try:
                 if len(got) % 2:
                     array = pair[1].recv(0, "x", timeout=PATIENCE)
@@ -174,7 +176,10 @@ def test_interrupts_at_any_moment_lose_nothing_of_a_stream(pair):
 
 @pytest.mark.parametrize("size", [3, 50000])
 def test_a_receive_that_is_given_up_leaves_the_kind_of_array_alone(pair, size):
-    for sent, out in (torch.ones(size), np.zeros(size, "f4")), (np.ones(size), torch.zeros(size).double()):
+    for sent, out in (
+        (torch.ones(size), np.zeros(size, "f4")),
+        (np.ones(size), torch.zeros(size).double()),
+    ):
         receiving = pair[1].irecv(0, "x", out)
         pair[0].send(1, "x", sent, PATIENCE)
         pair[0].send(1, "after", b"")

@@ -33,16 +33,19 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
+    fn new(
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+        file: Option<OwnedFd>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { is_lent: AtomicBool::new(false), start, len, writable, file, owner }
+    }
+
     pub fn mapped(map: MmapRaw) -> Self {
         let start = NonNull::new(map.as_mut_ptr()).expect("mappings are not null");
-        Self {
-            is_lent: AtomicBool::new(false),
-            start,
-            len: map.len(),
-            writable: true,
-            file: None,
-            owner: Arc::new(map),
-        }
+        Self::new(start, map.len(), true, None, Arc::new(map))
     }
 
     /// Zeroed memory that other processes can map.
@@ -52,42 +55,28 @@ impl Memory {
         let map = super::SharedMap::new(file.as_fd())?;
         let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
         super::inheritance::copy_on_fork(map.as_ptr(), file.as_fd(), 0..len);
-        Ok(Self {
-            is_lent: AtomicBool::new(false),
-            start,
-            len,
-            writable: true,
-            file: Some(file),
-            owner: Arc::new(map),
-        })
+        Ok(Self::new(start, len, true, Some(file), Arc::new(map)))
+    }
+
+    /// `range` of an alias, as memory that lies in no file.
+    pub(super) fn aliased(alias: &Arc<super::Alias>, range: Range<usize>) -> Self {
+        let start = alias.as_ptr().wrapping_add(range.start);
+        let start = NonNull::new(start).expect("mappings are not null");
+        Self::new(start, range.len(), true, None, alias.clone())
     }
 
     /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
     pub fn read_only<T: AsRef<[u8]> + Send + Sync + 'static>(owner: T) -> Self {
         let owner = Arc::new(owner);
         let bytes = NonNull::from((*owner).as_ref());
-        Self {
-            is_lent: AtomicBool::new(false),
-            start: bytes.cast(),
-            len: bytes.len(),
-            writable: false,
-            file: None,
-            owner,
-        }
+        Self::new(bytes.cast(), bytes.len(), false, None, owner)
     }
 
     /// As [`Self::read_only`], with `borrow` finding the owner's bytes.
     pub fn writable<T: Send + Sync + 'static>(owner: T, borrow: fn(&mut T) -> &mut [u8]) -> Self {
         let mut owner = Arc::new(owner);
         let bytes = NonNull::from(borrow(Arc::get_mut(&mut owner).expect("just made")));
-        Self {
-            is_lent: AtomicBool::new(false),
-            start: bytes.cast(),
-            len: bytes.len(),
-            writable: true,
-            file: None,
-            owner,
-        }
+        Self::new(bytes.cast(), bytes.len(), true, None, owner)
     }
 
     pub fn as_ptr(&self) -> *mut u8 {

@@ -143,8 +143,7 @@ impl Payload {
 
     /// Keeps the memory mapped for as long as the result lives, but not from being reused.
     pub fn blocks(&self) -> impl Iterator<Item = Arc<Block>> {
-        let runs = self.tensors.chunk_by(|a, b| Arc::ptr_eq(a.buffer.block(), b.buffer.block()));
-        runs.map(|run| run[0].buffer.block().clone())
+        self.tensors.iter().flat_map(|tensor| tensor.buffer.blocks())
     }
 
     /// The same stream, if it is one to be sent.
