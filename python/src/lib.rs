@@ -28,7 +28,7 @@ mod _native {
     use crate::{
         autograd::Destination,
         bell::Bell,
-        feed::{Feed, Order, Orders, Reader, Worker},
+        feed::{Feed, Offer, Order, Orders, Reader, Worker},
         group::Group,
         memory::{Allocation, Received},
         node::{Node, RequestId, join},

@@ -56,7 +56,7 @@ def test_a_broadcast_that_is_given_up_goes_on_elsewhere(pair):
         whole[:] = 5
         with pytest.raises(TimeoutError):
             node.broadcast(out, timeout=0)
-        assert (whole == 5).all()
+        assert node.skip_broadcast() and (whole == 5).all()
         whole[:] = 6
         root.broadcast(np.ones(WORDS, np.uint32), timeout=PATIENCE)
         assert (whole == 6).all()
@@ -81,6 +81,8 @@ def test_a_relay_that_gives_up_passes_on_none_of_its_later_edits(job):
         assert np.array_equal(receiving.wait(PATIENCE), sent)
         sending.wait(PATIENCE)
         assert all((whole == 0xDEAD).all() for whole, _ in outs)
+        for node in relays:
+            node.skip_broadcast()
 
 
 def test_a_region_follows_its_array_when_a_receive_into_that_is_given_up(pair):
