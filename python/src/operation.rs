@@ -23,6 +23,7 @@ pub const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 /// A result that becomes an object once we have the GIL.
 type Value = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Outcome = railcast::Result<Value>;
+type Running = Pin<Box<dyn Future<Output = (Outcome, Option<Undo>)> + Send>>;
 
 /// Gives a result back to the node, for the next call that asks for it.
 pub type Undo = Box<dyn FnOnce(Python<'_>) -> railcast::Result<()> + Send>;
@@ -32,7 +33,7 @@ pub type Undo = Box<dyn FnOnce(Python<'_>) -> railcast::Result<()> + Send>;
 pub struct Operation {
     /// Takes back the arrays that it sends from. It is dropped first.
     control: Option<Control>,
-    future: Mutex<Option<Pin<Box<dyn Future<Output = (Outcome, Option<Undo>)> + Send>>>>,
+    future: Mutex<Option<Running>>,
     /// Once it has ended. An interrupt can still come before the caller has the result.
     undo: Mutex<Option<Undo>>,
     goes_on: bool,
