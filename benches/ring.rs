@@ -1,6 +1,6 @@
 //! The request ring, beside the obvious alternative: a mutex around a set and a queue.
 
-#[path = "../src/protocol/ring.rs"]
+#[path = "../src/protocol/keyed/ring.rs"]
 mod ring;
 
 use std::{

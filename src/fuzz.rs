@@ -2,7 +2,7 @@
 
 #[cfg(target_os = "linux")]
 pub use crate::rail::{fuzz_handshake as handshake, fuzz_ring as ring};
-pub use crate::{bootstrap::fuzz::join, feed::fuzz::feed, protocol::fuzz_engine as engine};
+pub use crate::{feed::fuzz::feed, join::fuzz::join, protocol::fuzz_engine as engine};
 
 /// `RAILCAST_TEST_INPUTS=1000000` tries more. It is far quicker than a fuzzer, though blind.
 #[test]

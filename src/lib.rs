@@ -20,7 +20,6 @@
 //! # }
 //! ```
 
-mod bootstrap;
 mod config;
 mod digest;
 mod driver;
@@ -31,6 +30,7 @@ mod fork;
 #[doc(hidden)]
 pub mod fuzz;
 mod inert;
+mod join;
 mod limits;
 mod memory;
 mod node;

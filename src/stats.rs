@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-use crate::{Loss, Rank, protocol::Step};
+use crate::{Loss, Rank};
 
 /// A snapshot of a node, from [`Node::stats`](crate::Node::stats).
 #[derive(Clone, Debug, Serialize)]
@@ -127,8 +127,8 @@ impl Waiting {
         Self { operation, peers: peers.into_iter().collect(), key: None, step: None }
     }
 
-    pub(crate) fn under(self, key: &str, step: Option<Step>) -> Self {
-        Self { key: Some(key.into()), step: step.map(|step| step.number), ..self }
+    pub(crate) fn under(self, key: &str, step: Option<u64>) -> Self {
+        Self { key: Some(key.into()), step, ..self }
     }
 }
 

@@ -7,7 +7,7 @@ use std::{collections::HashSet, sync::atomic::AtomicU64};
 use proptest::{prelude::*, test_runner::RngSeed};
 use ring::{Admission, Ring};
 
-#[path = "../src/protocol/ring.rs"]
+#[path = "../src/protocol/keyed/ring.rs"]
 mod ring;
 
 #[test]
@@ -65,7 +65,7 @@ proptest! {
     }
 }
 
-#[path = "../src/protocol"]
+#[path = "../src/protocol/keyed"]
 mod under_loom {
     use loom::sync::{Arc, atomic::AtomicU64};
     use ring::{Admission, Ring};

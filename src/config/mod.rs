@@ -14,7 +14,7 @@ use launcher::Launch;
 pub use provider::Provider;
 pub(crate) use venue::Venue;
 
-use crate::{Error, Node, Rank, Result, limits};
+use crate::{Error, Rank, Result, limits};
 
 const RANK: &str = "RAILCAST_RANK";
 const WORLD_SIZE: &str = "RAILCAST_WORLD_SIZE";
@@ -139,7 +139,7 @@ impl Config {
     /// Whether processes may join after the start: new ones by [`join_late`](Self::join_late), and
     /// a restarted rank by joining as it did before. All founding ranks must say the same.
     ///
-    /// With no address, the node starts alone under any rank, to [`Node::connect`] to others. For
+    /// With no address, the node starts alone under any rank, to [`Node::connect`](crate::Node::connect) to others. For
     /// tcp it then needs [`nics`](Self::nics) to be reached from beyond loopback.
     pub fn elastic(self, elastic: bool) -> Self {
         Self { elastic: Some(elastic), ..self }
@@ -203,15 +203,14 @@ impl Config {
         })
     }
 
-    /// Waits for all ranks to start, and joins them. It needs a tokio runtime with I/O and time.
-    pub async fn join(self) -> Result<Node> {
-        let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
-        crate::bootstrap::join(self.resolve(variable)?).await
+    /// Fills in what is unset from the environment.
+    pub(crate) fn into_settings(self) -> Result<Settings> {
+        self.resolve(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    /// Joins an [elastic](Self::elastic) job once it is running, under a rank that it assigns.
-    pub async fn join_late(self) -> Result<Node> {
-        Self { is_late: true, ..self }.rank(0).world_size(1).join().await
+    /// For a process whose rank the running job will assign.
+    pub(crate) fn late(self) -> Self {
+        Self { is_late: true, ..self }.rank(0).world_size(1)
     }
 
     fn resolve(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Settings> {

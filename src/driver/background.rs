@@ -25,9 +25,9 @@ pub(super) enum Background {
 }
 
 /// Wakes everybody when the thread ends, even by a panic, so that nobody waits for it.
-struct Farewell<'a>(&'a Driver);
+struct WakeAllOnExit<'a>(&'a Driver);
 
-impl Drop for Farewell<'_> {
+impl Drop for WakeAllOnExit<'_> {
     fn drop(&mut self) {
         let mut core = self.0.lock();
         core.background = Background::Gone;
@@ -39,7 +39,7 @@ impl Drop for Farewell<'_> {
 
 impl Driver {
     pub(super) fn run_background(&self, bell: &UnixDatagram, cpus: Option<CpuList>) {
-        let _farewell = Farewell(self);
+        let _wake_all = WakeAllOnExit(self);
         if let Some(Err(error)) = cpus.as_ref().map(topology::bind_this_thread) {
             tracing::warn!("the node's thread runs away from its NIC: {error}");
         }

@@ -7,7 +7,6 @@
 mod background;
 mod clock;
 mod exit;
-mod rails;
 mod wait;
 
 use std::{
@@ -30,11 +29,10 @@ use crate::{
     fork::Generation,
     memory::{Deferral, Pool},
     protocol::{Engine, Flush, Ids, Map, Member, OpId, Roster},
-    rail::Rail,
+    rail::{Rail, Rails},
 };
 use background::Background;
 use clock::Clock;
-pub(crate) use rails::Rails;
 pub(crate) use wait::Wait;
 
 /// What a join leaves behind.

@@ -10,7 +10,7 @@ use std::{
 use super::{Background, Core, Driver, Locked};
 use crate::{
     Error,
-    protocol::{Flush, Goods, Handle, OpId, Outcome},
+    protocol::{Flush, Handle, OpId, Outcome, Returned},
 };
 
 /// A task keeps polling for this long after the last activity: several round trips over tcp, and
@@ -153,9 +153,9 @@ impl Driver {
     }
 
     /// Stops waiting, and returns the memory that can go back to the caller at once.
-    pub fn give_up(&self, wait: &Wait) -> Goods {
+    pub fn give_up(&self, wait: &Wait) -> Returned {
         if self.check().is_err() {
-            return Goods::None;
+            return Returned::None;
         }
         let mut core = self.lock();
         let wakers = core.wakers.remove(&wait.handle.op);

@@ -14,11 +14,11 @@ use crate::{Error, Result};
 pub(crate) struct Buffer {
     block: Arc<Block>,
     range: Range<usize>,
-    origin: Origin,
+    backing: Backing,
     write_watcher: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
-enum Origin {
+enum Backing {
     /// It is all of its block.
     Whole,
     Pool(Lease),
@@ -29,28 +29,28 @@ enum Origin {
 }
 
 impl Buffer {
-    fn new(block: Arc<Block>, range: Range<usize>, origin: Origin) -> Self {
-        Self { block, range, origin, write_watcher: OnceLock::new() }
+    fn new(block: Arc<Block>, range: Range<usize>, backing: Backing) -> Self {
+        Self { block, range, backing, write_watcher: OnceLock::new() }
     }
 
     pub fn whole(memory: Memory) -> Self {
         let range = 0..memory.len();
-        Self::new(Block::new(memory), range, Origin::Whole)
+        Self::new(Block::new(memory), range, Backing::Whole)
     }
 
     pub(super) fn pooled(block: Arc<Block>, range: Range<usize>, lease: Lease) -> Self {
-        Self::new(block, range, Origin::Pool(lease))
+        Self::new(block, range, Backing::Pool(lease))
     }
 
     pub fn borrowed(borrowed: Arc<Borrowed>, len: usize) -> Self {
         let block = Block::new(Memory::writable([0; 0], |nothing| nothing));
-        Self::new(block, 0..len, Origin::Borrowed(borrowed))
+        Self::new(block, 0..len, Backing::Borrowed(borrowed))
     }
 
     /// `range` as a buffer of its own. `keeper` must keep `self`, and settle who writes where.
     pub fn part(&self, range: Range<usize>, keeper: Arc<dyn Any + Send + Sync>) -> Self {
         assert!(self.received().is_none(), "a part would not follow pages that become private");
-        Self::new(self.block.clone(), self.within_block(range), Origin::Part(keeper))
+        Self::new(self.block.clone(), self.within_block(range), Backing::Part(keeper))
     }
 
     /// Maps `pages` a second time, if they lie in a file.
@@ -63,7 +63,7 @@ impl Buffer {
     }
 
     fn received(&self) -> Option<&Arc<Received>> {
-        if let Origin::Pool(lease) = &self.origin { lease.received.as_ref() } else { None }
+        if let Backing::Pool(lease) = &self.backing { lease.received.as_ref() } else { None }
     }
 
     fn within_block(&self, range: Range<usize>) -> Range<usize> {
@@ -72,10 +72,10 @@ impl Buffer {
     }
 
     pub fn is_kept_by<T>(&self, keeper: &Arc<T>) -> bool {
-        match &self.origin {
-            Origin::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
-            Origin::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
-            Origin::Whole | Origin::Pool(_) => false,
+        match &self.backing {
+            Backing::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
+            Backing::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
+            Backing::Whole | Backing::Pool(_) => false,
         }
     }
 
@@ -95,17 +95,17 @@ impl Buffer {
 
     /// The memory, if it is a caller's and all of it is this buffer.
     pub fn callers_memory(&self) -> Option<&Arc<Memory>> {
-        matches!(self.origin, Origin::Whole).then(|| self.block.memory())
+        matches!(self.backing, Backing::Whole).then(|| self.block.memory())
     }
 
     /// Whether it is as [`Pool::alloc`](super::Pool::alloc) makes them.
     pub fn is_pooled(&self) -> bool {
-        matches!(&self.origin, Origin::Pool(lease) if lease.received.is_some() || !self.is_in_file())
+        matches!(&self.backing, Backing::Pool(lease) if lease.received.is_some() || !self.is_in_file())
     }
 
     /// Fails in a forked child, whose writes to pool memory could reach its parent.
     pub fn check_ours(&self) -> Result<()> {
-        if let Origin::Pool(lease) = &self.origin { lease.check_ours() } else { Ok(()) }
+        if let Backing::Pool(lease) = &self.backing { lease.check_ours() } else { Ok(()) }
     }
 
     /// Keeps the coming writes from forked children. Whoever has the only reference to the buffer
@@ -144,15 +144,15 @@ impl Buffer {
 
     /// Keeps [pointers](Self::pointer) valid, if the memory is of the kind that can be taken back.
     pub fn hold(&self) -> Option<Hold<'_>> {
-        if let Origin::Borrowed(borrowed) = &self.origin { Some(borrowed.hold()) } else { None }
+        if let Backing::Borrowed(borrowed) = &self.backing { Some(borrowed.hold()) } else { None }
     }
 
     /// A pointer to `range` of this buffer. Panics if that is out of bounds.
     pub fn pointer(&self, range: Range<usize>) -> *mut u8 {
         let range = self.within_block(range);
-        match &self.origin {
-            Origin::Borrowed(borrowed) => borrowed.pointer(range),
-            Origin::Pool(Lease { received: Some(received), .. }) => {
+        match &self.backing {
+            Backing::Borrowed(borrowed) => borrowed.pointer(range),
+            Backing::Pool(Lease { received: Some(received), .. }) => {
                 received.as_ptr().wrapping_add(range.start - self.range.start)
             }
             _ => self.block.memory().as_ptr().wrapping_add(range.start),
@@ -171,7 +171,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Origin::Pool(lease) = &self.origin {
+        if let Backing::Pool(lease) = &self.backing {
             lease.end(self.block.id(), self.range.start);
         }
     }
@@ -190,7 +190,7 @@ impl Span {
         assert!(range.start <= range.end && range.end <= buffer.len());
         // Rails must not be sent to the pool's file for a buffer that has left it.
         let buffer = match buffer.private_block() {
-            Some(block) => Arc::new(Buffer::new(block, 0..buffer.len(), Origin::Part(buffer))),
+            Some(block) => Arc::new(Buffer::new(block, 0..buffer.len(), Backing::Part(buffer))),
             None => buffer,
         };
         Self { buffer, range }
@@ -221,7 +221,7 @@ impl Span {
 
     /// Whether only our own CPUs may touch it, and only under a [hold](Self::hold).
     pub fn is_borrowed(&self) -> bool {
-        matches!(self.buffer.origin, Origin::Borrowed(_))
+        matches!(self.buffer.backing, Backing::Borrowed(_))
     }
 
     /// See [`Buffer::hold`].

@@ -1,6 +1,6 @@
 //! Ranks that broadcast among themselves.
 
-use super::{Node, Operation, Origin, operation};
+use super::{JoinRole, Node, Operation, operation};
 use crate::{
     Error, Failed, Rank, Result, TensorSet,
     protocol::{BroadcastRequest, Matching, Members, Outcome},
@@ -40,8 +40,8 @@ impl Node {
 
     /// The group of the processes that started the job, in which [`broadcast`](Self::broadcast) is.
     pub fn world(&self) -> Result<Group> {
-        match &self.0.origin {
-            Origin::Founder(founders) => {
+        match &self.0.role {
+            JoinRole::Founder(founders) => {
                 Ok(Group { node: self.clone(), members: founders.clone() })
             }
             _ => {

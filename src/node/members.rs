@@ -11,11 +11,12 @@ use super::Node;
 use crate::{
     Error, Provider, Rank, Result,
     driver::Driver,
-    protocol::{Member, Members, VERSION},
+    join::JoinRole,
+    protocol::{Member, VERSION},
 };
 
 /// How the hub's news of arrivals reaches a node, without keeping it open.
-pub(crate) struct Door {
+pub(crate) struct Admitter {
     driver: Weak<Driver>,
     pub(super) arrivals: mpsc::Sender<Rank>,
     pub(super) admissions: watch::Sender<()>,
@@ -47,7 +48,7 @@ impl Distance {
     }
 }
 
-impl Door {
+impl Admitter {
     pub(super) fn new(driver: &Arc<Driver>) -> (Self, mpsc::Receiver<Rank>) {
         let (arrivals, queue) = mpsc::channel(crate::limits::RANKS);
         let admissions = watch::Sender::new(());
@@ -65,16 +66,6 @@ impl Door {
             _ => {}
         }
     }
-}
-
-/// How a process came to its job.
-pub(crate) enum Origin {
-    /// It is one of these, who started the job.
-    Founder(Members),
-    /// Rank 0 admitted it to the running job.
-    Latecomer,
-    /// It knows only those that it is told to connect to.
-    Standalone,
 }
 
 /// Processes can join a job that is [elastic](crate::Config::elastic), at any time. Each is a new
@@ -97,11 +88,11 @@ impl Node {
     /// Whether `rank` founded the job before this process came, which was told only of those still
     /// there. An unknown latecomer is another matter, since it may be joining just now.
     pub(crate) fn came_after(&self, rank: Rank) -> bool {
-        matches!(self.0.origin, Origin::Latecomer) && rank < self.world_size()
+        matches!(self.0.role, JoinRole::Latecomer) && rank < self.world_size()
     }
 
     pub(crate) fn is_founder(&self) -> bool {
-        matches!(self.0.origin, Origin::Founder(_))
+        matches!(self.0.role, JoinRole::Founder(_))
     }
 
     pub(crate) fn peer_timeout(&self) -> Duration {

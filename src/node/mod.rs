@@ -3,6 +3,7 @@
 mod bindings;
 pub mod foreign;
 mod group;
+mod joining;
 mod key;
 mod members;
 mod operation;
@@ -13,7 +14,7 @@ use std::{fmt, sync::Arc};
 
 pub use group::Group;
 pub use key::{Key, RequestId};
-pub(crate) use members::{Distance, Door, Origin, Process};
+pub(crate) use members::{Admitter, Distance, Process};
 pub use operation::Operation;
 pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
@@ -21,6 +22,7 @@ pub use version::Version;
 use crate::{
     DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
     driver::{Driver, Parts},
+    join::JoinRole,
     protocol::{Handle, Member, Step},
 };
 
@@ -40,11 +42,11 @@ struct Inner {
     rank: Rank,
     member: Member,
     world_size: u32,
-    origin: Origin,
+    role: JoinRole,
     arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
     admissions: tokio::sync::watch::Sender<()>,
     /// Alive for as long as the hub's news of arrivals can reach this node.
-    door: tokio::sync::mpsc::WeakSender<Rank>,
+    admitter: tokio::sync::mpsc::WeakSender<Rank>,
     report: Report,
 }
 
@@ -62,25 +64,26 @@ impl Node {
     pub(crate) fn start(
         parts: Parts,
         report: Report,
-        (world_size, origin): (u32, Origin),
-    ) -> Result<(Self, Door)> {
+        world_size: u32,
+        role: JoinRole,
+    ) -> Result<(Self, Admitter)> {
         let (rank, member) = (parts.roster.me, parts.roster.member(parts.roster.me).clone());
         let driver = Driver::start(parts)?;
-        let (door, arrivals) = Door::new(&driver);
-        let (arrivals, admissions) = (arrivals.into(), door.admissions.clone());
-        let weak = door.arrivals.downgrade();
+        let (admitter, arrivals) = Admitter::new(&driver);
+        let (arrivals, admissions) = (arrivals.into(), admitter.admissions.clone());
+        let weak = admitter.arrivals.downgrade();
         let inner = Inner {
             driver,
             rank,
             member,
             world_size,
-            origin,
+            role,
             arrivals,
             admissions,
-            door: weak,
+            admitter: weak,
             report,
         };
-        Ok((Self(Arc::new(inner)), door))
+        Ok((Self(Arc::new(inner)), admitter))
     }
 
     fn driver(&self) -> &Driver {

@@ -11,7 +11,7 @@ use super::Node;
 use crate::{
     Error, Failed, Result, Tensor, TensorSet,
     driver::Wait,
-    protocol::{Goods, Handle, Outcome},
+    protocol::{Handle, Outcome, Returned},
 };
 
 /// An operation that has started. Await it for its result.
@@ -122,7 +122,7 @@ impl<T> Future for Operation<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let mut outcome = std::task::ready!(self.poll_outcome(cx));
         self.sent_tag = outcome.tag;
-        if self.spare.is_some() || matches!(outcome.goods, Goods::Pair(..)) {
+        if self.spare.is_some() || matches!(outcome.returned, Returned::Pair(..)) {
             outcome = move_into_place(outcome, self.spare.take());
         }
         Poll::Ready((self.conclude)(outcome, &self.node))
@@ -132,14 +132,14 @@ impl<T> Future for Operation<T> {
 /// A tensor that came elsewhere than to its receive's own is copied here, off the lock.
 #[cold]
 fn move_into_place(outcome: Outcome, spare: Option<Tensor>) -> Outcome {
-    let (result, goods) = outcome.unpack();
-    match (goods, spare) {
-        (Goods::Pair(came, _) | Goods::Tensor(came), Some(mut into))
-        | (Goods::Pair(came, mut into), None) => {
+    let (result, returned) = outcome.unpack();
+    match (returned, spare) {
+        (Returned::Pair(came, _) | Returned::Tensor(came), Some(mut into))
+        | (Returned::Pair(came, mut into), None) => {
             Outcome::new(result.and_then(|()| into.copy_from(&came)), Some(into))
         }
         (_, Some(unused)) => Outcome::new(result, Some(unused)),
-        (goods, None) => Outcome::new(result, goods),
+        (returned, None) => Outcome::new(result, returned),
     }
 }
 
@@ -170,18 +170,18 @@ pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
 
 pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
     match outcome.unpack() {
-        (result, Goods::Tensor(tensor)) => hand_back(result, Some(tensor)),
+        (result, Returned::Tensor(tensor)) => hand_back(result, Some(tensor)),
         (result, _) => hand_back(result, None),
     }
 }
 
 pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<TensorSet>> {
-    let (mut result, goods) = outcome.unpack();
-    let set = match goods {
-        Goods::None | Goods::Tensor(_) | Goods::Pair(..) | Goods::Version(_) => None,
-        Goods::Set(set) => Some(*set),
-        Goods::Filled(filled) if result.is_err() => filled.reclaim(),
-        Goods::Filled(filled) => match filled.finish(&node.driver().pool) {
+    let (mut result, returned) = outcome.unpack();
+    let set = match returned {
+        Returned::None | Returned::Tensor(_) | Returned::Pair(..) | Returned::Version(_) => None,
+        Returned::Set(set) => Some(*set),
+        Returned::Filled(filled) if result.is_err() => filled.reclaim(),
+        Returned::Filled(filled) => match filled.finish(&node.driver().pool) {
             Ok(set) => Some(set),
             Err(error) => {
                 result = Err(error);
@@ -192,9 +192,9 @@ pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<Ten
     hand_back(result, set)
 }
 
-fn hand_back<T>(result: Result<()>, goods: Option<T>) -> Result<T, Failed<T>> {
+fn hand_back<T>(result: Result<()>, returned: Option<T>) -> Result<T, Failed<T>> {
     match result {
-        Ok(()) => Ok(goods.expect("an operation that succeeds has its goods")),
-        Err(error) => Err(Failed { error, returned: goods }),
+        Ok(()) => Ok(returned.expect("an operation that succeeds returns its memory")),
+        Err(error) => Err(Failed { error, returned }),
     }
 }

@@ -8,7 +8,7 @@ use super::{Key, Node, Operation, operation};
 use crate::{
     Error, Failed, Rank, Result, Tensor, limits,
     protocol::{self, Handle, Notification},
-    tensor::Window,
+    tensor::Exposed,
 };
 
 /// What peers may do to a [`Region`].
@@ -169,7 +169,7 @@ impl Node {
         pages
             .remote
             .iter()
-            .try_for_each(|page| Window::check_page(page, region.len, "the region"))?;
+            .try_for_each(|page| Exposed::check_page(page, region.len, "the region"))?;
         pages.check_destinations(is_write)?;
         let access =
             protocol::Access { region: region.number, is_write, ranges: pages.remote.clone() };
@@ -202,7 +202,7 @@ impl Region {
 
     /// Copies `bytes` into a writable region at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Window::check_page(
+        Exposed::check_page(
             &(offset..offset.saturating_add(bytes.len())),
             self.handle.byte_len(),
             "the region",
@@ -226,7 +226,7 @@ impl Region {
         let page = offset..offset.saturating_add(len);
         self.node.driver().try_call(|engine, _| {
             engine
-                .window(self.handle.0.number)
+                .exposed(self.handle.0.number)
                 .pages(&[page], is_sink)
                 .map(|mut page| act(&mut page))
         })
@@ -235,7 +235,7 @@ impl Region {
     /// The region's first byte, for use without a copy. It is valid for as long as `self`, and
     /// peers may be using any page that they have not been told to leave alone.
     pub fn as_ptr(&self) -> Result<*mut u8> {
-        self.node.driver().tell(|engine| engine.window(self.handle.0.number).as_ptr())
+        self.node.driver().tell(|engine| engine.exposed(self.handle.0.number).as_ptr())
     }
 
     /// Makes the handle stale, and returns the tensor when the batches under way have ended. If a

@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Node, Operation, operation};
 use crate::{
     Error, Rank, Result, TensorSet,
-    protocol::{Goods, Lease, Outcome},
+    protocol::{Lease, Outcome, Returned},
 };
 
 /// One whole version of a set of tensors, which this node serves to others for as long as the
@@ -55,7 +55,7 @@ impl Node {
     pub fn fetch(&self, name: &str, version: impl Into<Option<u64>>) -> Operation<Result<Version>> {
         let version = version.into();
         // Any other rank sees arrivals only while it has rank 0 as a peer.
-        let expects_arrivals = self.rank() == 0 && self.0.door.upgrade().is_some();
+        let expects_arrivals = self.rank() == 0 && self.0.admitter.upgrade().is_some();
         Operation::new(
             self,
             self.driver().try_call(|engine, _| engine.fetch(name, version, expects_arrivals)),
@@ -65,9 +65,9 @@ impl Node {
 }
 
 fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
-    let (result, goods) = outcome.unpack();
+    let (result, returned) = outcome.unpack();
     result?;
-    let Goods::Version(lease) = goods else { unreachable!("a fetch ends with a version") };
+    let Returned::Version(lease) = returned else { unreachable!("a fetch ends with a version") };
     let is_intact = digest(&lease.tensors) == lease.digest;
     let version = Version { node: node.clone(), lease: Some(*lease) };
     is_intact.then_some(version).ok_or(Error::Corrupt)

@@ -3,41 +3,23 @@
 //! The [`Engine`] is fed the callers' operations and the rails' events. [`Engine::flush`] is given
 //! the time, and hands the result to a [`Wire`]. From the bottom up:
 //!
-//! - `link`: a reliable `stream` of `frame`s to each peer, over whichever `paths` work;
+//! - `wire`: the messages and frames that peers exchange;
+//! - `link`: a reliable stream of frames to each peer, over whichever paths work;
 //! - `transfer`: bulk data, in chunks, by reading;
-//! - `outbox` and `inbox`: keyed tensors, with `steps` and `requests`;
-//! - `broadcast`, `versions` and `regions`, which differ in who holds a transfer and who pulls.
+//! - `keyed`: sends and receives, matched by key;
+//! - `share`: broadcasts, versions and regions, which differ in who holds a transfer and who pulls;
+//! - `engine`: all of those for one node.
 
 #![forbid(unsafe_code)]
 
-mod broadcast;
 mod engine;
-mod frame;
-mod framing;
-mod header;
-mod inbox;
 mod keyed;
-mod line;
 mod link;
-mod links;
-mod load;
-mod manifest;
-mod names;
 mod ops;
-mod outbox;
-mod parcel;
-mod path;
-mod paths;
-mod queues;
-mod regions;
-mod requests;
-mod ring;
 mod roster;
-mod steps;
+mod share;
 mod sticky;
-mod stream;
 mod transfer;
-mod versions;
 mod wire;
 
 use std::{
@@ -45,39 +27,43 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-pub use broadcast::Matching;
-pub(crate) use broadcast::{Filled, Members, Receipt, Request as BroadcastRequest};
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
-pub(crate) use frame::VERSION;
-pub(crate) use keyed::OwnedKey;
+pub(crate) use keyed::{requests::Ids, steps::Step};
 pub(crate) use link::Flush;
-pub(crate) use ops::{Goods, OpId, Outcome};
-pub(crate) use regions::{Access, Notification};
-pub(crate) use requests::Ids;
+pub(crate) use ops::{OpId, Outcome, Returned};
 pub(crate) use roster::{Member, RailCard, Roster};
-pub(crate) use steps::Step;
+pub use share::broadcast::Matching;
+pub(crate) use share::{
+    broadcast::{Filled, Members, Receipt, Request as BroadcastRequest},
+    regions::{Access, Notification},
+    versions::Lease,
+};
 pub(crate) use sticky::StickyMap;
-pub(crate) use versions::Lease;
-pub(crate) use wire::{Refusal, Remote, Route, Wire};
+pub(crate) use wire::{Refusal, Remote, Route, Wire, frame::VERSION, key::OwnedKey};
 
+use self::{
+    keyed::{inbox::Place, steps::EndedSteps},
+    link::links::Links,
+    wire::frame::TransferId,
+};
 use crate::{Error, Rank, Result, memory::Pool};
 
 /// With a fixed hasher, a seeded simulation repeats itself exactly.
 pub(crate) type Map<K, V> = HashMap<K, V, foldhash::fast::FixedState>;
 
 /// What the state machines of all operations work with.
-struct Common {
+pub(crate) struct Context {
     me: Rank,
-    links: links::Links,
+    links: Links,
     transfers: transfer::Transfers,
     ops: ops::Ops,
     /// Where each receive is, until it is collected.
-    places: slotmap::SecondaryMap<OpId, inbox::Place>,
+    places: slotmap::SecondaryMap<OpId, Place>,
     /// What each operation that sends a caller's memory has borrowed. Ended ones' entries linger.
     loans: slotmap::SecondaryMap<OpId, Loan>,
-    ended: steps::EndedSteps,
+    ended: EndedSteps,
     ids: Arc<Ids>,
     pool: Arc<Pool>,
     spare_buffers: Vec<Vec<u8>>,
@@ -88,13 +74,13 @@ struct Common {
 
 #[derive(Clone, Copy)]
 struct Loan {
-    transfer: frame::TransferId,
+    transfer: TransferId,
     /// For a send, whose outbox has it.
     receiver: Option<Rank>,
 }
 
-impl Common {
-    fn lend(&mut self, op: OpId, transfer: frame::TransferId, receiver: Option<Rank>) {
+impl Context {
+    fn lend(&mut self, op: OpId, transfer: TransferId, receiver: Option<Rank>) {
         self.loans.insert(op, Loan { transfer, receiver });
     }
 

@@ -18,15 +18,15 @@ impl OpId {
 
 /// How an operation ended, and the memory that goes back to its caller either way.
 pub(crate) struct Outcome {
-    /// Boxed, like the large kinds of goods, since a small message moves this many times.
+    /// Boxed, like the large kinds of `Returned`, since a small message moves this many times.
     pub result: Result<(), Box<Error>>,
-    pub goods: Goods,
+    pub returned: Returned,
     /// For a receive that has been collected, its sender's tag.
     pub tag: u8,
 }
 
 #[derive(Default)]
-pub(crate) enum Goods {
+pub(crate) enum Returned {
     #[default]
     None,
     Tensor(Tensor),
@@ -39,26 +39,26 @@ pub(crate) enum Goods {
 }
 
 impl Outcome {
-    pub fn new(result: Result<()>, goods: impl Into<Goods>) -> Self {
-        Self { result: result.map_err(Box::new), goods: goods.into(), tag: 0 }
+    pub fn new(result: Result<()>, returned: impl Into<Returned>) -> Self {
+        Self { result: result.map_err(Box::new), returned: returned.into(), tag: 0 }
     }
 
-    pub fn ok(goods: impl Into<Goods>) -> Self {
-        Self { result: Ok(()), goods: goods.into(), tag: 0 }
+    pub fn ok(returned: impl Into<Returned>) -> Self {
+        Self { result: Ok(()), returned: returned.into(), tag: 0 }
     }
 
-    pub fn failed(error: Error, goods: impl Into<Goods>) -> Self {
-        Self::new(Err(error), goods)
+    pub fn failed(error: Error, returned: impl Into<Returned>) -> Self {
+        Self::new(Err(error), returned)
     }
 
-    pub fn unpack(self) -> (Result<()>, Goods) {
-        (self.result.map_err(|error| *error), self.goods)
+    pub fn unpack(self) -> (Result<()>, Returned) {
+        (self.result.map_err(|error| *error), self.returned)
     }
 }
 
 impl From<Result<()>> for Outcome {
     fn from(result: Result<()>) -> Self {
-        Self::new(result, Goods::None)
+        Self::new(result, Returned::None)
     }
 }
 
@@ -68,28 +68,28 @@ impl From<Error> for Outcome {
     }
 }
 
-impl From<Option<Tensor>> for Goods {
+impl From<Option<Tensor>> for Returned {
     fn from(tensor: Option<Tensor>) -> Self {
         tensor.map_or(Self::None, Self::Tensor)
     }
 }
 
-impl From<Option<TensorSet>> for Goods {
+impl From<Option<TensorSet>> for Returned {
     fn from(set: Option<TensorSet>) -> Self {
         set.map_or(Self::None, |set| Self::Set(set.into()))
     }
 }
 
 enum State {
-    /// With the goods that it will end with, if it has them early.
-    Running(Goods),
+    /// With the memory that it will return, if it has that early.
+    Running(Returned),
     /// Running, though nobody will collect it. It still counts toward the limit.
     Detached,
     Finished(Outcome),
 }
 
 #[derive(Default)]
-pub(super) struct Ops {
+pub(crate) struct Ops {
     states: SlotMap<OpId, State>,
     /// Operations whose callers have yet to be woken.
     pub finished: Vec<OpId>,
@@ -102,12 +102,12 @@ impl Ops {
 
     #[inline]
     pub fn start(&mut self) -> OpId {
-        self.states.insert(State::Running(Goods::None))
+        self.states.insert(State::Running(Returned::None))
     }
 
-    pub fn set_aside(&mut self, op: OpId, goods: Goods) {
+    pub fn set_aside(&mut self, op: OpId, returned: Returned) {
         if let State::Running(aside) = &mut self.states[op] {
-            *aside = goods;
+            *aside = returned;
         }
     }
 
@@ -115,8 +115,8 @@ impl Ops {
     pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
         let (state, mut outcome) = (&mut self.states[op], outcome.into());
         match state {
-            State::Running(aside) if matches!(outcome.goods, Goods::None) => {
-                outcome.goods = std::mem::take(aside);
+            State::Running(aside) if matches!(outcome.returned, Returned::None) => {
+                outcome.returned = std::mem::take(aside);
             }
             State::Running(_) => {}
             State::Detached => return drop(self.states.remove(op)),
@@ -132,7 +132,7 @@ impl Ops {
         match self.states.get(op) {
             Some(State::Finished(_)) => self.remove(op),
             Some(_) => None,
-            None if op == OpId::succeeded() => Some(Outcome::ok(Goods::None)),
+            None if op == OpId::succeeded() => Some(Outcome::ok(Returned::None)),
             None => Some(Error::DuplicateRequest.into()),
         }
     }
@@ -152,9 +152,9 @@ impl Ops {
 
     /// Lets go of the caller's own set, which the operation was going to return.
     pub fn drop_set(&mut self, op: OpId) {
-        if let Some(State::Running(goods) | State::Finished(Outcome { goods, .. })) =
+        if let Some(State::Running(returned) | State::Finished(Outcome { returned, .. })) =
             self.states.get_mut(op)
-            && let Goods::Set(set) = goods
+            && let Returned::Set(set) = returned
         {
             **set = TensorSet::new();
         }

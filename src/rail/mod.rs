@@ -6,6 +6,7 @@
 //! so it is the reader's own rail that knows when its memory is quiet.
 
 mod fabric;
+mod set;
 #[cfg_attr(not(target_os = "linux"), path = "no_shm.rs")]
 mod shm;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use std::time::Duration;
 use crate::memory::Span;
 pub(crate) use crate::protocol::{Refusal, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
+pub(crate) use set::Rails;
 pub(crate) use shm::ShmRail;
 #[cfg(all(any(test, fuzzing), target_os = "linux"))]
 pub use shm::fuzz::{handshake as fuzz_handshake, ring as fuzz_ring};

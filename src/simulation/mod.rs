@@ -8,10 +8,11 @@ mod scale;
 use std::time::Duration;
 
 use crate::{
-    Node, Provider, RailReport, Rank, Report, bootstrap,
+    Node, Provider, RailReport, Rank, Report,
     driver::Parts,
+    join,
+    join::JoinRole,
     memory::{Pool, PoolOptions},
-    node::Origin,
     protocol::{Member, Members, RailCard, Roster},
     rail::{Rail, simulated::Network},
 };
@@ -20,11 +21,11 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn cards(rails: &[Box<dyn Rail>]) -> Vec<RailCard> {
     let report = RailReport { provider: Provider::Efa, nic: None, ip: None };
-    rails.iter().map(|rail| bootstrap::card(&**rail, &report)).collect()
+    rails.iter().map(|rail| join::card(&**rail, &report)).collect()
 }
 
 /// What each rank of a job would have after its join. Ranks have one to three rails.
-fn join(seed: u64, size: u32) -> Vec<Parts> {
+fn joined(seed: u64, size: u32) -> Vec<Parts> {
     let network = Network::new(seed);
     let open = |rank| {
         (0..=(seed + u64::from(rank)) % 3).map(|_| Box::new(network.rail()) as Box<dyn Rail>)
@@ -55,8 +56,8 @@ fn the_simulated_rail_conforms() {
         let run = |parts: Parts| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
-                let origin = Origin::Founder(Members::new(&parts.roster, None, 0..size).unwrap());
-                let (node, _) = Node::start(parts, Report::default(), (size, origin)).unwrap();
+                let role = JoinRole::Founder(Members::new(&parts.roster, None, 0..size).unwrap());
+                let (node, _) = Node::start(parts, Report::default(), size, role).unwrap();
                 conformance::run(&node, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));
@@ -64,7 +65,7 @@ fn the_simulated_rail_conforms() {
             });
         };
         std::thread::scope(|scope| {
-            join(seed, size).into_iter().for_each(|parts| _ = scope.spawn(move || run(parts)));
+            joined(seed, size).into_iter().for_each(|parts| _ = scope.spawn(move || run(parts)));
         });
     }
 }

@@ -1,6 +1,7 @@
 //! Tensors: typed, strided views of memory.
 
 mod dtype;
+mod exposed;
 mod info;
 mod layout;
 mod overlaps;
@@ -8,11 +9,11 @@ mod payload;
 mod repeats;
 mod set;
 mod view;
-mod window;
 
 use std::{fmt, ops::Range, slice, sync::Arc};
 
 pub use dtype::{DType, Element};
+pub(crate) use exposed::Exposed;
 pub(crate) use info::Dims;
 pub use info::TensorInfo;
 use layout::Layout;
@@ -21,7 +22,6 @@ pub use overlaps::Overlaps;
 pub(crate) use payload::Payload;
 pub(crate) use repeats::Repeat;
 pub use set::TensorSet;
-pub(crate) use window::Window;
 
 use crate::{
     Error, Result,

@@ -11,13 +11,13 @@ use crate::{
 /// The bytes of some tensors, each in row-major order, one after another.
 pub(crate) struct Payload {
     tensors: Vec<Tensor>,
-    /// One for each tensor, or for each page of a window.
+    /// One for each tensor, or for each page of an exposed one.
     parts: Vec<Part>,
     /// Whether the tensors were ours alone to write when we took them. If so they do not leave
     /// until they are again, so nobody can hold a reference to their bytes.
     is_sink: bool,
     /// Whether they are memory whose owner keeps using it.
-    is_window: bool,
+    is_exposed: bool,
     /// Tensors that have no bytes in the stream, and get those of another at the end.
     repeats: Vec<(Repeat, Tensor)>,
 }
@@ -47,7 +47,7 @@ impl Payload {
             parts: Part::line_up(tensors.iter().map(|tensor| 0..tensor.byte_len()).enumerate()),
             tensors,
             is_sink: false,
-            is_window: false,
+            is_exposed: false,
             repeats: Vec::new(),
         }
     }
@@ -81,10 +81,10 @@ impl Payload {
         all
     }
 
-    /// Pages of a [`Window`](super::Window), which sees to it that nobody borrows their bytes.
-    pub(super) fn of_window(whole: Tensor, pages: &[Range<usize>], is_sink: bool) -> Self {
+    /// Pages of an [`Exposed`](super::Exposed), which sees to it that nobody borrows their bytes.
+    pub(super) fn of_exposed(whole: Tensor, pages: &[Range<usize>], is_sink: bool) -> Self {
         let parts = Part::line_up(pages.iter().map(|page| (0, page.clone())));
-        Self { parts, is_sink, is_window: true, ..Self::source(vec![whole]) }
+        Self { parts, is_sink, is_exposed: true, ..Self::source(vec![whole]) }
     }
 
     pub fn len(&self) -> usize {
@@ -202,7 +202,7 @@ impl Payload {
     }
 
     pub fn can_move(&self) -> bool {
-        !self.is_window
+        !self.is_exposed
     }
 
     /// Replaces each tensor of a sink that a rail still holds with a copy. Its late reads must be

@@ -7,7 +7,10 @@
 use super::{Engine, Handle};
 use crate::{
     Error, OperationKind, Waiting,
-    protocol::{OpId, Wire, frame::Frame, keyed::Scope},
+    protocol::{
+        OpId, Wire,
+        wire::{frame::Frame, key::Scope},
+    },
 };
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

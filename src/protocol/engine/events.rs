@@ -7,13 +7,15 @@ use crate::{
     Error, Loss, Rank, limits,
     protocol::{
         Access, Flush, Refusal, Route, Wire,
-        frame::{Frame, TransferId, Violation},
-        framing::Splitter,
-        header::Header,
-        keyed::Scope,
-        links::LinkEvent,
-        parcel::Parcel,
+        link::links::LinkEvent,
         transfer::{Notice, Pull},
+        wire::{
+            eager::Eager,
+            frame::{Frame, TransferId, Violation},
+            framing::Splitter,
+            header::Header,
+            key::Scope,
+        },
     },
 };
 
@@ -59,8 +61,8 @@ impl Engine {
         self.react();
         if self.cx.links.open(peer).lost.is_some() {
             Ok(())
-        } else if Parcel::is_one(frame) {
-            self.mailboxes.inbox(peer).handle_parcel(Parcel::decode(frame)?, &mut self.cx)
+        } else if Eager::is_one(frame) {
+            self.mailboxes.inbox(peer).handle_eager(Eager::decode(frame)?, &mut self.cx)
         } else {
             self.handle_frame(peer, frame)
         }
@@ -87,7 +89,7 @@ impl Engine {
             }
 
             Frame::Expect { .. }
-            | Frame::Disown { .. }
+            | Frame::Decline { .. }
             | Frame::Plan { .. }
             | Frame::Bypass { .. }
             | Frame::Report { .. } => {
@@ -108,10 +110,12 @@ impl Engine {
             Frame::Fetch { number, name, version } => {
                 self.versions.handle_fetch(peer, number, name, version, cx);
             }
-            Frame::Lend { number, loan } => {
-                self.versions.handle_lend(peer, number, loan, tail, cx)?
+            Frame::FetchReply { number, info } => {
+                self.versions.handle_fetch_reply(peer, number, info, tail, cx)?
             }
-            Frame::Forgo { number, name } => self.versions.handle_forgo(peer, number, &name),
+            Frame::CancelFetch { number, name } => {
+                self.versions.handle_cancel_fetch(peer, number, &name)
+            }
             Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
 
             Frame::Pull { attempt, range, staged } => {
@@ -182,7 +186,7 @@ impl Engine {
             }
             match self.cx.links.events.pop_front() {
                 Some(LinkEvent::Opened(peer)) => self.greet(peer),
-                Some(LinkEvent::PathFailed(route)) => self.cx.transfers.condemn_reads(route),
+                Some(LinkEvent::PathFailed(route)) => self.cx.transfers.doubt_reads(route),
                 Some(LinkEvent::Lost(peer, cause)) => self.handle_loss(peer, cause),
                 None => return,
             }

@@ -15,12 +15,14 @@ use crate::{
     protocol::{
         Access, BroadcastRequest, Flush, Lease, Matching, Member, Members, OwnedKey, RailCard,
         Refusal, Remote, Roster, Route, Step, Wire,
-        frame::{
-            Attempt, BroadcastId, Descriptor, Frame, GroupId, Loan, Part, Stripe, TransferId, Turn,
-            Verdict, VersionId,
+        wire::{
+            eager::Eager,
+            frame::{
+                Attempt, BroadcastId, Descriptor, Frame, GroupId, Part, Stripe, TransferId, Turn,
+                Verdict, VersionId, VersionInfo,
+            },
+            manifest::Manifest,
         },
-        manifest::Manifest,
-        parcel::Parcel,
     },
 };
 
@@ -151,8 +153,9 @@ impl Script<'_> {
             14 => Frame::Report { id: round, verdict: Verdict::OtherGroup { restarted: rank } },
             15 => Frame::PublisherLost { name: "".into(), publisher: rank, incarnation: number },
             _ => {
-                let loan = Loan { serial, version: 0, digest: blake3::hash(b""), source: rank };
-                Frame::Lend { number: self.number(), loan: is_so.then_some(loan) }
+                let info =
+                    VersionInfo { serial, version: 0, digest: blake3::hash(b""), source: rank };
+                Frame::FetchReply { number: self.number(), info: is_so.then_some(info) }
             }
         }
     }
@@ -247,7 +250,7 @@ impl Actor {
             let tail = Manifest::encode(&TensorSet::from([("", script.tensor())])).ok()?;
             link.push(&script.frame(group), |stream| stream.extend(tail));
         } else {
-            let decodes = |it: &&[u8]| Frame::decode(it).is_ok() || Parcel::decode(it).is_ok();
+            let decodes = |it: &&[u8]| Frame::decode(it).is_ok() || Eager::decode(it).is_ok();
             let frame = Some(script.bytes()).filter(decodes)?;
             link.push_with(|stream| stream.extend(frame));
         }
@@ -323,7 +326,7 @@ mod tests {
     #[test]
     fn a_sender_that_ignores_its_credit_is_lost() {
         let (key, bytes) = (OwnedKey { step: None, name: "".into() }, vec![0u8; 16 << 10]);
-        let push = |link: &mut Link| link.push_parcel(&key, &bytes.clone().into());
+        let push = |link: &mut Link| link.push_eager(&key, &bytes.clone().into());
         let fitting = limits::CREDIT / (bytes.len() + 512);
         assert_eq!(breach(push, fitting), None);
         assert!(breach(push, fitting + 1).unwrap().contains("credit"));
@@ -349,8 +352,8 @@ mod tests {
     #[test]
     fn a_small_tensor_whose_key_is_not_text_loses_its_sender() {
         let named = |byte| {
-            let parcel = [0xff, crate::DType::U8 as u8, 0, 0, 4, byte, 7];
-            breach(|link| link.push_with(|stream| stream.extend(parcel)), 1)
+            let eager = [0xff, crate::DType::U8 as u8, 0, 0, 4, byte, 7];
+            breach(|link| link.push_with(|stream| stream.extend(eager)), 1)
         };
         assert_eq!([b'k', 0xc0].map(named), [None, Some("a key is not text")]);
     }

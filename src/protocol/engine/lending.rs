@@ -6,7 +6,7 @@ use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
     protocol::{Access, Lease, Notification, OpId},
-    tensor::Window,
+    tensor::Exposed,
 };
 
 impl Engine {
@@ -20,8 +20,8 @@ impl Engine {
         self.regions.expose(tensor, is_writable)
     }
 
-    pub fn window(&self, region: u64) -> &Window {
-        self.regions.window(region)
+    pub fn exposed(&self, region: u64) -> &Exposed {
+        self.regions.exposed(region)
     }
 
     pub fn revoke(&mut self, region: u64) -> Handle {
@@ -48,17 +48,17 @@ impl Engine {
         if let Some((key, _)) = &notification {
             self.check_keyed(owner, key).and(self.cx.check_open(key.step, owner))?;
         }
-        // Before the window is opened, so that a refused call keeps its tensor.
+        // Before the tensor is exposed, so that a refused call keeps its tensor.
         let len = tensor.as_ref().map_or(0, Tensor::byte_len);
-        local.iter().try_for_each(|range| Window::check_page(range, len, "the tensor"))?;
-        let window = Window::open(tensor, !access.is_write)?;
+        local.iter().try_for_each(|range| Exposed::check_page(range, len, "the tensor"))?;
+        let exposed = Exposed::open(tensor, !access.is_write)?;
         let op = self.cx.ops.start();
         if local.is_empty() {
-            self.cx.ops.set_aside(op, window.reclaim().filter(|_| !access.is_write).into());
+            self.cx.ops.set_aside(op, exposed.reclaim().filter(|_| !access.is_write).into());
             self.finish_batch(op, owner, notification);
         } else {
-            let payload = window.pages(local, !access.is_write)?;
-            self.regions.start(op, (owner, access), (window, payload), notification, &mut self.cx);
+            let payload = exposed.pages(local, !access.is_write)?;
+            self.regions.start(op, (owner, access), (exposed, payload), notification, &mut self.cx);
         }
         Ok(op.into())
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::Engine;
 use crate::{
     Error, Loss, Rank, Result,
-    protocol::{Flush, Member, Roster, Wire, outbox::Outbox},
+    protocol::{Flush, Member, Roster, Wire, keyed::outbox::Outbox},
 };
 
 impl Engine {
@@ -39,7 +39,7 @@ impl Engine {
             self.flush(now, Flush::Everything, wire);
         }
         // The new process numbers its transfers as the old one did, so none of those may linger.
-        self.cx.transfers.forsake_reads(Duration::ZERO, &mut self.cx.links);
+        self.cx.transfers.expire_reads(Duration::ZERO, &mut self.cx.links);
         self.react();
         let roster = Arc::new(roster);
         wire.renew(rank, roster.clone());

@@ -12,24 +12,26 @@ mod stats;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
-    BroadcastRequest, Common, Goods, Ids, Members, OpId, Outcome, OwnedKey, Roster, Step,
+    BroadcastRequest, Context, Ids, Members, OpId, Outcome, OwnedKey, Returned, Roster, Step,
     StickyMap, Wire,
-    broadcast::Broadcasts,
-    frame::{Frame, TransferId, VersionId},
-    inbox::Inbox,
-    keyed::Scope,
-    links::Links,
-    outbox::{Outbox, Send},
-    regions::Regions,
-    requests::{Live, Request, Requests},
+    keyed::{
+        inbox::Inbox,
+        outbox::{Outbox, Send},
+        requests::{Live, Request, Requests},
+    },
+    link::links::Links,
+    share::{broadcast::Broadcasts, regions::Regions, versions::Versions},
     transfer::Transfers,
-    versions::Versions,
+    wire::{
+        frame::{Frame, TransferId, VersionId},
+        key::Scope,
+    },
 };
 use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
 use close::Closing;
 
 pub(crate) struct Engine {
-    cx: Common,
+    cx: Context,
     mailboxes: Mailboxes,
     broadcasts: Broadcasts,
     regions: Regions,
@@ -102,7 +104,7 @@ impl Mailboxes {
 /// A call that takes memory through `&mut Option` leaves it there if the call is refused.
 impl Engine {
     pub fn new(roster: Arc<Roster>, pool: Arc<Pool>, ids: Arc<Ids>) -> Self {
-        let cx = Common {
+        let cx = Context {
             me: roster.me,
             links: Links::new(roster),
             transfers: Transfers::new(pool.clone()),
@@ -310,7 +312,7 @@ impl Engine {
     }
 
     /// The caller will not collect the operation. Returns the memory that can go back at once.
-    pub fn give_up(&mut self, Handle { op, kind }: Handle, has_waited: bool) -> Goods {
+    pub fn give_up(&mut self, Handle { op, kind }: Handle, has_waited: bool) -> Returned {
         let cx = &mut self.cx;
         match kind {
             // It stays for a retry.
@@ -330,7 +332,7 @@ impl Engine {
                 self.regions.cut_off(region, cx);
             }
         }
-        Goods::None
+        Returned::None
     }
 
     /// The operations that have finished since the last call.

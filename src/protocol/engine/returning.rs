@@ -3,7 +3,7 @@
 use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet,
-    protocol::{Loan, OpId, OwnedKey, Receipt, frame::TransferId, requests::Request},
+    protocol::{Loan, OpId, OwnedKey, Receipt, keyed::requests::Request, wire::frame::TransferId},
     tensor::Payload,
 };
 

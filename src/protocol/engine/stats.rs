@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::{
     Health, PathStats, PeerStats, Rank, Stats,
-    protocol::{link::Link, path::Path},
+    protocol::link::{Link, path::Path},
 };
 
 impl Engine {

@@ -8,8 +8,8 @@ use super::{Notice, Transfer, Transfers, reads::Grant};
 use crate::{
     Rank,
     protocol::{
-        frame::{Attempt, Descriptor, Frame, TransferId, Violation},
-        links::Links,
+        link::links::Links,
+        wire::frame::{Attempt, Descriptor, Frame, TransferId, Violation},
     },
 };
 

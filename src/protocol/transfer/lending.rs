@@ -16,8 +16,8 @@ use crate::{
     memory::Block,
     protocol::{
         Map,
-        frame::{Attempt, Frame, TransferId, Violation},
-        links::Links,
+        link::links::Links,
+        wire::frame::{Attempt, Frame, TransferId, Violation},
     },
     tensor::Payload,
 };

@@ -28,18 +28,18 @@ use slotmap::{DefaultKey, SlotMap};
 
 use super::{
     Map, Wire,
-    frame::{Attempt, Frame, Stripe, TransferId, Violation},
-    links::Links,
+    link::links::Links,
+    wire::frame::{Attempt, Frame, Stripe, TransferId, Violation},
 };
 use crate::{Rank, memory::Pool, tensor::Payload};
 use fetch::Source;
 use lending::Mappings;
 use reads::{Grant, Read};
-pub(super) use serve::Pull;
+pub(crate) use serve::Pull;
 use serve::Reader;
-pub(super) use serve::expose;
+pub(crate) use serve::expose;
 
-pub(super) enum Notice {
+pub(crate) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
     Progress,
     /// A reader is done, with all that it asked for or not.
@@ -72,7 +72,7 @@ struct Lane {
     grants: VecDeque<Grant>,
 }
 
-pub(super) struct Transfers {
+pub(crate) struct Transfers {
     pool: Arc<Pool>,
     pub notices: VecDeque<(TransferId, Notice)>,
     table: Map<TransferId, Transfer>,
@@ -272,7 +272,7 @@ impl Transfers {
         self.mappings.expire(now);
         self.refuse_late_pulls(links);
         self.leave_stalled_peers(elapsed, links);
-        self.forsake_reads(elapsed, links);
+        self.expire_reads(elapsed, links);
     }
 
     fn lane(&mut self, peer: Rank) -> &mut Lane {

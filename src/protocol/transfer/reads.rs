@@ -10,11 +10,8 @@ use crate::{
     memory::Span,
     protocol::{
         Refusal, Remote, Route, Wire,
-        frame::{Attempt, Descriptor, Frame, TransferId},
-        link::Link,
-        links::Links,
-        load::CHUNKS_IN_FLIGHT,
-        path::Path,
+        link::{Link, links::Links, load::CHUNKS_IN_FLIGHT, path::Path},
+        wire::frame::{Attempt, Descriptor, Frame, TransferId},
     },
     tensor::Payload,
 };
@@ -41,7 +38,7 @@ pub(super) struct Read {
     /// Where the bytes land first, unless they go straight into place.
     pub bounce: Option<Tensor>,
     /// How long ago its path failed, if it has, counted in ticks.
-    pub condemned: Option<Duration>,
+    pub doubted_for: Option<Duration>,
     /// Whether its peer is lost. The link's books on it are closed, and may be another process's.
     pub is_orphan: bool,
 }
@@ -103,7 +100,7 @@ impl Transfers {
                 route,
                 range,
                 bounce: bounce.flatten(),
-                condemned: None,
+                doubted_for: None,
                 is_orphan: false,
             };
             let read = self.reads.insert(read);

@@ -15,8 +15,8 @@ use crate::{
     Loss, Rank,
     protocol::{
         Route,
-        frame::{Frame, TransferId},
-        links::Links,
+        link::links::Links,
+        wire::frame::{Frame, TransferId},
     },
 };
 
@@ -39,33 +39,33 @@ impl Transfers {
     /// The next tick forsakes a lost peer's reads. By then most rails have let go of their memory.
     pub(super) fn orphan_reads(&mut self, peer: Rank, links: &Links) {
         for read in self.reads.values_mut().filter(|read| read.route.peer == peer) {
-            (read.is_orphan, read.condemned) = (true, Some(links.timing.verdict));
+            (read.is_orphan, read.doubted_for) = (true, Some(links.timing.verdict));
         }
     }
 
     /// Waits no longer for the transfer's reads from `peer`.
     pub(super) fn give_up_reads(&mut self, id: TransferId, peer: Rank, links: &Links) {
         for read in self.reads.values_mut().filter(|it| it.id == id && it.route.peer == peer) {
-            read.condemned = read.condemned.max(Some(links.timing.verdict));
+            read.doubted_for = read.doubted_for.max(Some(links.timing.verdict));
         }
     }
 
-    pub fn condemn_reads(&mut self, route: Route) {
+    pub fn doubt_reads(&mut self, route: Route) {
         for read in self.reads.values_mut().filter(|read| read.route == route) {
-            read.condemned.get_or_insert_default();
+            read.doubted_for.get_or_insert_default();
         }
     }
 
-    /// Lets `elapsed` pass, and gives up the condemned reads that have had time enough to end.
-    pub fn forsake_reads(&mut self, elapsed: Duration, links: &mut Links) {
+    /// Lets `elapsed` pass, and gives up the doubted_for reads that have had time enough to end.
+    pub fn expire_reads(&mut self, elapsed: Duration, links: &mut Links) {
         let (timing, mut stuck) = (links.timing, BTreeSet::new());
         for read in self.reads.values_mut() {
-            read.condemned = read.condemned.map(|ago| ago + elapsed);
-            if read.condemned >= Some(timing.verdict + timing.peer_timeout) && !read.is_orphan {
+            read.doubted_for = read.doubted_for.map(|ago| ago + elapsed);
+            if read.doubted_for >= Some(timing.verdict + timing.peer_timeout) && !read.is_orphan {
                 let rail = links.roster.far_end(read.route);
                 let why = format!("{rail}: a read into memory that cannot move did not end");
                 links.lose(read.route.peer, Loss::Disconnected(why));
-            } else if read.condemned >= Some(timing.verdict) {
+            } else if read.doubted_for >= Some(timing.verdict) {
                 stuck.insert(read.id);
             }
         }
@@ -78,7 +78,7 @@ impl Transfers {
     /// Forsakes the transfer's stuck reads, unless it must first wait for its others.
     fn move_away(&mut self, id: TransferId, links: &mut Links) {
         let verdict = Some(links.timing.verdict);
-        let is_stuck = |read: &Read| read.id == id && read.condemned >= verdict;
+        let is_stuck = |read: &Read| read.id == id && read.doubted_for >= verdict;
         let in_place = || self.reads.values().filter(|read| read.id == id && read.bounce.is_none());
         let orphan = in_place().find(|read| read.is_orphan).map(|read| read.route.peer);
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
@@ -92,7 +92,7 @@ impl Transfers {
             if !in_place().all(is_stuck) {
                 // One of these may be stuck too, on a path that seems to work.
                 for read in self.reads.values_mut().filter(|read| read.id == id) {
-                    read.condemned.get_or_insert_default();
+                    read.doubted_for.get_or_insert_default();
                 }
                 return self.draining.push(id);
             }

@@ -10,9 +10,8 @@ use crate::{
     memory::Span,
     protocol::{
         Flush, Wire,
-        frame::{Attempt, Descriptor, Frame, TransferId},
-        link::Link,
-        links::Links,
+        link::{Link, links::Links},
+        wire::frame::{Attempt, Descriptor, Frame, TransferId},
     },
     tensor::Payload,
 };
@@ -24,7 +23,7 @@ const STAGED_FRAME: usize = 64 << 10;
 const MIN_READ: usize = 16 << 10;
 /// How long a pull waits for its relay to start before it is sent elsewhere. Short of this,
 /// waiting is better than loading the origin with a second copy.
-const LATENESS: Duration = Duration::from_millis(500);
+const RELAY_START_LIMIT: Duration = Duration::from_millis(500);
 
 pub(super) struct Reader {
     pub attempt: Attempt,
@@ -57,14 +56,14 @@ impl Reader {
 }
 
 /// What remains to be answered of a reader's request.
-pub(in crate::protocol) struct Pull {
+pub(crate) struct Pull {
     pub attempt: Attempt,
     pub range: Range<usize>,
     pub staged: bool,
 }
 
 /// Exposes `span` on each of our rails that may reach the link's peer.
-pub(in crate::protocol) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Descriptor {
+pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Descriptor {
     let mut descriptor = Descriptor::new();
     for route in link.paths.tried.iter().map(|path| path.route) {
         if descriptor.iter().all(|(rail, _)| *rail != route.ours) {
@@ -116,7 +115,8 @@ impl Transfers {
     /// Sends the pulls that have waited too long for us to their next source.
     pub(super) fn refuse_late_pulls(&mut self, links: &mut Links) {
         self.early.retain(|_, early| {
-            for (peer, pull, _) in early.extract_if(.., |(.., since)| self.now >= *since + LATENESS)
+            for (peer, pull, _) in
+                early.extract_if(.., |(.., since)| self.now >= *since + RELAY_START_LIMIT)
             {
                 links.push(peer, &Frame::Refuse { attempt: pull.attempt });
             }

@@ -8,8 +8,8 @@ use super::{Notice, Transfer, Transfers};
 use crate::{
     Rank,
     protocol::{
-        frame::{Descriptor, Stripe, TransferId},
-        links::Links,
+        link::links::Links,
+        wire::frame::{Descriptor, Stripe, TransferId},
     },
 };
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use ofi::Provider;
 
-use super::{FabricRail, route::Traffic};
+use super::{FabricRail, connection::Traffic};
 use crate::rail::{Event, LAST_MESSAGES, Port};
 
 /// A poll of the endpoint reports one failure. This many cover all that a peer can have pending,
@@ -16,9 +16,10 @@ impl FabricRail {
     pub(super) fn start_abandoning(&mut self, port: Port) {
         self.gathered.remove(&port);
         self.doubted.shift_remove(&port);
-        let route = self.route(port);
-        let (was_abandoned, is_reading) = (route.is_abandoned(), route.pending(Traffic::Read) > 0);
-        route.abandon();
+        let connection = self.connection(port);
+        let (was_abandoned, is_reading) =
+            (connection.is_abandoned(), connection.pending(Traffic::Read) > 0);
+        connection.abandon();
         if !was_abandoned && self.provider != Provider::Efa {
             // Memory that waits for a read comes before a last message, which the peer can ask for.
             let now = Instant::now();
@@ -32,11 +33,11 @@ impl FabricRail {
         let now = Instant::now();
         while let Some(index) = self.abandoned.iter().position(|&(_, due)| due <= now) {
             let (port, _) = self.abandoned.swap_remove(index);
-            let route = &mut self.routes[port.0 as usize];
+            let connection = &mut self.connections[port.0 as usize];
             // Closing a queue pair holds up the node for seconds if its packets cannot leave.
-            if self.provider == Provider::Verbs && !route.is_drained() {
+            if self.provider == Provider::Verbs && !connection.is_drained() {
                 self.abandoned.push((port, now + LAST_MESSAGES));
-            } else if route.forget(&mut self.endpoint, self.provider) {
+            } else if connection.forget(&mut self.endpoint, self.provider) {
                 on_event(Event::Forgotten(port));
                 self.drain(port, on_event);
             }
@@ -46,7 +47,7 @@ impl FabricRail {
     /// Takes the failures of what was pending, so that its memory is let go in this poll.
     fn drain(&mut self, port: Port, on_event: &mut dyn FnMut(Event<'_>)) {
         for _ in 0..DRAINING_POLLS {
-            if self.route(port).is_drained() {
+            if self.connection(port).is_drained() {
                 break;
             }
             self.poll_once(on_event);

@@ -4,11 +4,11 @@
 //! has finished with it, and the endpoint is closed before that table is dropped.
 
 mod abandon;
+mod connection;
 mod discovery;
 mod locked;
 mod reads;
 mod registry;
-mod route;
 mod slots;
 #[cfg(test)]
 mod tests;
@@ -28,10 +28,10 @@ use smallvec::SmallVec;
 
 pub(crate) use self::discovery::{FabricNic, Fabrics};
 use self::{
+    connection::{Connection, Traffic},
     locked::{Claim, Unregistered},
     reads::Pieces,
     registry::Registry,
-    route::{Route, Traffic},
     slots::{Slot, Slots},
 };
 use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
@@ -55,7 +55,7 @@ const DEVICE_QUEUES: usize = 512 << 10;
 /// How long to sleep when no descriptor will say that there is work.
 const NAP: Duration = Duration::from_millis(1);
 /// The least time between two searches for dead connections.
-const REVIVAL: Duration = Duration::from_millis(200);
+const SOCKET_SCAN_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An operation, with the memory that the fabric is using for it.
 enum Operation {
@@ -70,7 +70,7 @@ pub(crate) struct FabricRail {
     operations: SlotMap<DefaultKey, Operation>,
     slots: Slots,
     registry: Registry,
-    routes: Vec<Route>,
+    connections: Vec<Connection>,
     /// Short reads that wait for the next poll, so that several can share an operation.
     gathered: HashMap<Port, Pieces>,
     /// Receive buffers that are waiting to be posted again.
@@ -124,7 +124,7 @@ impl FabricRail {
             spare_receives: 0,
             slots,
             registry: Registry::new(domain),
-            routes: Vec::new(),
+            connections: Vec::new(),
             gathered: HashMap::default(),
             completions: Vec::new(),
             doubted: IndexSet::new(),
@@ -142,8 +142,8 @@ impl FabricRail {
         Ok(rail)
     }
 
-    fn route(&mut self, port: Port) -> &mut Route {
-        &mut self.routes[port.0 as usize]
+    fn connection(&mut self, port: Port) -> &mut Connection {
+        &mut self.connections[port.0 as usize]
     }
 
     fn post_receives(&mut self) -> Result<(), ofi::CallError> {
@@ -191,9 +191,9 @@ impl FabricRail {
             && completions.is_empty()
             && let Some(port) = self.doubted.shift_remove_index(0)
         {
-            let route = &mut self.routes[port.0 as usize];
+            let connection = &mut self.connections[port.0 as usize];
             // SAFETY: the poll has found nothing.
-            unsafe { route.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
+            unsafe { connection.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
         }
         for done in completions.drain(..) {
             self.complete(done, on_event);
@@ -221,7 +221,7 @@ impl FabricRail {
             Operation::Send(port, _) => (port, Traffic::Send, SmallVec::new()),
             Operation::Read(port, ref pieces) => (port, Traffic::Read, reads::tokens(pieces)),
         };
-        self.route(port).completed(traffic, done.result.is_ok());
+        self.connection(port).completed(traffic, done.result.is_ok());
         // A message is one packet, so it is over once it has failed. A read that may not be stays in
         // the table, which quarantines its memory.
         if done.result.is_ok() || tokens.is_empty() || self.provider.stops_on_failure() {
@@ -230,10 +230,10 @@ impl FabricRail {
             tokens.into_iter().map(event).for_each(&mut *on_event);
         }
         if let Err(error) = done.result {
-            let route = &mut self.routes[port.0 as usize];
-            route.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
-            let why = route.fail(error);
-            if !route.is_abandoned() {
+            let connection = &mut self.connections[port.0 as usize];
+            connection.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
+            let why = connection.fail(error);
+            if !connection.is_abandoned() {
                 on_event(Event::Broken(port, why));
             }
         }
@@ -241,12 +241,13 @@ impl FabricRail {
 
     #[cold]
     fn report(&mut self, peer: Peer, notice: Notice, on_event: &mut dyn FnMut(Event<'_>)) {
-        let is_its = |route: &Route| route.peer == peer && !route.is_abandoned();
-        let Some(index) = self.routes.iter().position(is_its) else { return };
+        let is_its =
+            |connection: &Connection| connection.peer == peer && !connection.is_abandoned();
+        let Some(index) = self.connections.iter().position(is_its) else { return };
         let port = Port(index as u32);
         match notice {
             Notice::Closed => on_event(Event::Closed(port)),
-            Notice::Refused if self.route(port).note_refusal() => {
+            Notice::Refused if self.connection(port).note_refusal() => {
                 let why = "connection refused: it has exited, or a firewall blocks that port \
                            (RAILCAST_PORTS sets the range)";
                 on_event(Event::NotListening(port, why.into()));
@@ -299,19 +300,19 @@ impl Rail for FabricRail {
             ));
         }
         let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
-        if let Some(index) = self.routes.iter().position(Route::is_vacant) {
-            self.routes[index] = Route::new(peer);
+        if let Some(index) = self.connections.iter().position(Connection::is_vacant) {
+            self.connections[index] = Connection::new(peer);
             return Ok(Port(index as u32));
         }
-        self.routes.push(Route::new(peer));
-        Ok(Port(self.routes.len() as u32 - 1))
+        self.connections.push(Connection::new(peer));
+        Ok(Port(self.connections.len() as u32 - 1))
     }
 
     /// One search serves every port, and takes a few system calls for each open descriptor.
     fn revive(&mut self, port: Port) {
-        self.route(port).doubt();
+        self.connection(port).doubt();
         self.doubted.insert(port);
-        if self.last_revived.elapsed() >= REVIVAL {
+        if self.last_revived.elapsed() >= SOCKET_SCAN_INTERVAL {
             self.endpoint.break_dead_connections();
             self.last_revived = Instant::now();
         }
@@ -328,19 +329,19 @@ impl Rail for FabricRail {
     /// A short message is injected, which spares a completion, and over tcp two system calls. That
     /// hides a failure, which the link finds by itself.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
-        let route = &mut self.routes[to.0 as usize];
-        route.admit(Traffic::Send, self.endpoint.room())?;
-        if message.len() <= self.max_inject && route.is_idle() {
+        let connection = &mut self.connections[to.0 as usize];
+        connection.admit(Traffic::Send, self.endpoint.room())?;
+        if message.len() <= self.max_inject && connection.is_idle() {
             // SAFETY: the peer is this endpoint's.
-            let answer = unsafe { self.endpoint.inject(route.peer, message) };
-            return route.posted(None, answer, &mut self.blocked);
+            let answer = unsafe { self.endpoint.inject(connection.peer, message) };
+            return connection.posted(None, answer, &mut self.blocked);
         }
-        let slot = self.slots.take_filled(message).ok_or_else(|| route.refuse_for_now())?;
+        let slot = self.slots.take_filled(message).ok_or_else(|| connection.refuse_for_now())?;
         let from = self.slots.local(&slot, message.len());
         let key = self.operations.insert(Operation::Send(to, slot));
         // SAFETY: the peer is this endpoint's, and the table keeps the slot until the send is over.
-        let answer = unsafe { self.endpoint.send(route.peer, from, key.data().as_ffi()) };
-        route
+        let answer = unsafe { self.endpoint.send(connection.peer, from, key.data().as_ffi()) };
+        connection
             .posted(Some(Traffic::Send), answer, &mut self.blocked)
             .inspect_err(|_| self.release(key))
     }
@@ -376,16 +377,16 @@ impl Rail for FabricRail {
     }
 
     fn is_sending(&self, port: Port) -> bool {
-        self.routes[port.0 as usize].pending(Traffic::Send) > 0
+        self.connections[port.0 as usize].pending(Traffic::Send) > 0
     }
 
     fn rest(&mut self, watch: &mut Watch) -> Rest {
         // An error will come again at the next poll, which reports it.
         _ = self.post_receives();
-        let needs_polling = |route: &Route| route.needs_polling(self.provider);
+        let needs_polling = |connection: &Connection| connection.needs_polling(self.provider);
         let must_poll = !self.unposted.is_empty()
             || !self.gathered.is_empty()
-            || self.routes.iter().any(needs_polling);
+            || self.connections.iter().any(needs_polling);
         match self.endpoint.prepare_to_wait(&mut watch.0) {
             Wait::Ready => Rest::NotYet,
             Wait::OnDescriptors if !must_poll => Rest::OnWatch,

@@ -7,7 +7,7 @@ use ofi::Provider;
 use slotmap::Key;
 use smallvec::{SmallVec, smallvec};
 
-use super::{FabricRail, Operation, route::Traffic};
+use super::{FabricRail, Operation, connection::Traffic};
 use crate::{
     memory::Span,
     rail::{Event, Port, Refusal, Remote},
@@ -58,7 +58,8 @@ impl FabricRail {
             return Err(Refusal::Unsuitable);
         }
         let piece = Piece { source, into: into.clone(), token };
-        let will_wait = self.can_share(into.len()) && self.route(port).pending(Traffic::Read) > 0;
+        let will_wait =
+            self.can_share(into.len()) && self.connection(port).pending(Traffic::Read) > 0;
         // Earlier pieces go first, or the end of one tensor would come after the next tensor.
         if let Entry::Occupied(earlier) = self.gathered.entry(port)
             && (!will_wait || earlier.get().len() == self.max_pieces)
@@ -81,7 +82,8 @@ impl FabricRail {
         }
         let mut gathered = mem::take(&mut self.gathered);
         gathered.retain(|&port, pieces| {
-            if self.post_read(port, pieces).is_err() && self.route(port).pending(Traffic::Read) == 0
+            if self.post_read(port, pieces).is_err()
+                && self.connection(port).pending(Traffic::Read) == 0
             {
                 tokens(&mem::take(pieces))
                     .into_iter()
@@ -95,8 +97,8 @@ impl FabricRail {
 
     /// Takes the pieces, unless it fails.
     fn post_read(&mut self, port: Port, pieces: &mut Pieces) -> Result<(), Refusal> {
-        let route = &mut self.routes[port.0 as usize];
-        route.admit(Traffic::Read, self.endpoint.room())?;
+        let connection = &mut self.connections[port.0 as usize];
+        connection.admit(Traffic::Read, self.endpoint.room())?;
         let parts = pieces.iter().map(|Piece { source: Remote { key, address }, into, .. }| {
             let (region, start) = (self.registry.registered(into.block()), into.offset());
             (ofi::Remote { key: *key, address: *address }, region.local(start..start + into.len()))
@@ -104,8 +106,8 @@ impl FabricRail {
         let posted = self.operations.try_insert_with_key(|key| {
             // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
             // keeps the spans until the read is over, and so their blocks stay registered.
-            let answer = unsafe { self.endpoint.read(route.peer, parts, key.data().as_ffi()) };
-            route
+            let answer = unsafe { self.endpoint.read(connection.peer, parts, key.data().as_ffi()) };
+            connection
                 .posted(Some(Traffic::Read), answer, &mut self.blocked)
                 .map(|()| Operation::Read(port, Pieces::new()))
         })?;

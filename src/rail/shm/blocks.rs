@@ -30,25 +30,25 @@ pub(super) fn is_file(key: u64) -> bool {
 }
 
 /// Bytes that stay mapped while this value lives.
-pub(super) struct Held<T> {
+pub(super) struct Mapped<T> {
     owner: Arc<T>,
     offset: usize,
 }
 
-impl<T> Held<T> {
+impl<T> Mapped<T> {
     fn new(owner: Arc<T>, owner_len: usize, offset: u64, len: usize) -> Option<Self> {
         let offset = usize::try_from(offset).ok()?;
         (offset.checked_add(len)? <= owner_len).then_some(Self { owner, offset })
     }
 }
 
-impl Held<Memory> {
+impl Mapped<Memory> {
     pub fn as_ptr(&self) -> *const u8 {
         self.owner.as_ptr().wrapping_add(self.offset)
     }
 }
 
-impl Held<SharedMap> {
+impl Mapped<SharedMap> {
     pub fn as_ptr(&self) -> *mut u8 {
         self.owner.as_ptr().wrapping_add(self.offset)
     }
@@ -90,7 +90,7 @@ impl Lent {
     }
 
     /// Finds `len` bytes that the peer asks for, if they lie within a block that it is still lent.
-    pub fn find(&self, place: Remote, len: usize) -> Option<Held<Memory>> {
+    pub fn find(&self, place: Remote, len: usize) -> Option<Mapped<Memory>> {
         let memory = self.blocks.get(&place.key)?.upgrade()?;
         // A file is the pool's, which nobody else can unmap.
         if !is_file(place.key) && !memory.is_lent() {
@@ -98,7 +98,7 @@ impl Lent {
         }
         let base = if is_file(place.key) { 0 } else { memory.as_ptr().addr() as u64 };
         let memory_len = memory.len();
-        Held::new(memory, memory_len, place.address.checked_sub(base)?, len)
+        Mapped::new(memory, memory_len, place.address.checked_sub(base)?, len)
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -122,11 +122,11 @@ impl Lent {
 
 /// One peer's blocks that we have mapped.
 #[derive(Default)]
-pub(super) struct Borrowed {
+pub(super) struct PeerBlocks {
     maps: HashMap<u64, Arc<SharedMap>>,
 }
 
-impl Borrowed {
+impl PeerBlocks {
     /// A block that cannot be mapped stays unknown, so reads from it are staged.
     pub fn map(&mut self, key: u64, file: OwnedFd) {
         if self.maps.len() < MAX_BORROWED {
@@ -141,8 +141,8 @@ impl Borrowed {
         self.maps.remove(&key);
     }
 
-    pub fn find(&self, place: Remote, len: usize) -> Option<Held<SharedMap>> {
+    pub fn find(&self, place: Remote, len: usize) -> Option<Mapped<SharedMap>> {
         let map = self.maps.get(&place.key)?;
-        Held::new(map.clone(), map.len(), place.address, len)
+        Mapped::new(map.clone(), map.len(), place.address, len)
     }
 }

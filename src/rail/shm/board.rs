@@ -47,7 +47,7 @@ pub(super) struct Order {
 }
 
 /// An unclaimed piece as the holder saw it. The order may be torn, but then the claim fails.
-pub(super) struct Opening {
+pub(super) struct OpenPiece {
     pub order: Order,
     pub piece: u32,
     slot: usize,
@@ -98,7 +98,7 @@ impl Board {
 impl Board {
     /// The last open piece of the oldest read. Where first pieces are all that is open, the newest
     /// read's, which the reader would reach last.
-    pub fn opening(&self) -> Option<Opening> {
+    pub fn open_piece(&self) -> Option<OpenPiece> {
         // Every idle poll comes this far. Relaxed: the tickets are loaded again.
         if self.tickets.iter().fold(0, |open, ticket| open | ticket.load(Relaxed)) as Pieces == 0 {
             return None;
@@ -116,20 +116,20 @@ impl Board {
             len: len as usize,
             stream: stream != 0,
         };
-        Some(Opening { order, piece: (ticket as Pieces).ilog2(), slot, ticket })
+        Some(OpenPiece { order, piece: (ticket as Pieces).ilog2(), slot, ticket })
     }
 
     /// Succeeds only if the ticket has not changed, which proves that the order was read whole.
-    pub fn claim(&self, opening: &Opening) -> bool {
-        let claimed = opening.ticket & !(1 << opening.piece);
+    pub fn claim(&self, open_piece: &OpenPiece) -> bool {
+        let claimed = open_piece.ticket & !(1 << open_piece.piece);
         // AcqRel: the order is loaded before this, and the piece is written after.
-        self.tickets[opening.slot]
-            .compare_exchange(opening.ticket, claimed, AcqRel, Relaxed)
+        self.tickets[open_piece.slot]
+            .compare_exchange(open_piece.ticket, claimed, AcqRel, Relaxed)
             .is_ok()
     }
 
-    pub fn finish(&self, opening: &Opening) {
+    pub fn finish(&self, open_piece: &OpenPiece) {
         // Release: publishes the piece's bytes, and that we will write no more of them.
-        self.slots[opening.slot].finished_by_holder.fetch_or(1 << opening.piece, Release);
+        self.slots[open_piece.slot].finished_by_holder.fetch_or(1 << open_piece.piece, Release);
     }
 }

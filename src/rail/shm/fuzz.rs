@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    handshake::{Credentials, Dial, Door},
+    handshake::{Acceptor, Credentials, Dial},
     poller::{Poller, Source},
     ring::{MAX_MESSAGE, Reader, Ring, Writer},
     socket::{self, Name},
@@ -21,10 +21,10 @@ fn try_handshake(input: &[u8]) -> std::io::Result<()> {
     let [name, stranger] = names.map(Name);
     let ours = Credentials { name, job_key: [7; 32] };
 
-    let mut door = Door::new(ours, poller.watch(socket::listen(name)?, Source::Door)?);
+    let mut acceptor = Acceptor::new(ours, poller.watch(socket::listen(name)?, Source::Acceptor)?);
     let caller = socket::connect(name)?;
     rustix::io::write(&caller, input)?;
-    assert!(door.answer(&poller).is_empty());
+    assert!(acceptor.answer(&poller).is_empty());
 
     let (listener, mut dial) = (socket::listen(stranger)?, Dial::default());
     let mut is_linked = || matches!(dial.advance(&ours, (stranger, Port(0)), &poller), Ok(Some(_)));

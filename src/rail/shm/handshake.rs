@@ -32,7 +32,7 @@ impl Credentials {
         hasher.update(&from.0).update(&to.0).finalize()
     }
 
-    /// Answers a hello that the [`Door`] has checked.
+    /// Answers a hello that the [`Acceptor`] has checked.
     pub fn welcome(&self, peer: Name, socket: &Watched) -> io::Result<Segment> {
         let (segment, file) = Segment::create()?;
         let welcome = Packet::Welcome { proof: self.proof("welcome", self.name, peer) };
@@ -42,7 +42,7 @@ impl Credentials {
 }
 
 /// The end that listens.
-pub(super) struct Door {
+pub(super) struct Acceptor {
     pub credentials: Credentials,
     listener: Watched,
     strangers: VecDeque<Watched>,
@@ -50,7 +50,7 @@ pub(super) struct Door {
     pub jammed: bool,
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(credentials: Credentials, listener: Watched) -> Self {
         Self { credentials, listener, strangers: VecDeque::new(), jammed: false }
     }
@@ -81,7 +81,7 @@ impl Door {
         self.jammed = false;
         for _ in 0..MAX_STRANGERS {
             match socket::accept(&self.listener) {
-                Ok(socket) => self.strangers.extend(poller.watch(socket, Source::Door)),
+                Ok(socket) => self.strangers.extend(poller.watch(socket, Source::Acceptor)),
                 Err(error) => {
                     self.jammed = error != Errno::AGAIN;
                     break;

@@ -8,12 +8,12 @@ use rustix::{
 };
 
 use super::{
-    blocks::{Borrowed, Held, Lent, is_file},
-    board::{MAX_READ, Opening, PIECE, piece_range},
+    blocks::{Lent, Mapped, PeerBlocks, is_file},
+    board::{MAX_READ, OpenPiece, PIECE, piece_range},
     copy::copy,
     poller::{Poller, Source, Watched},
     process::{Mark, Process},
-    reads::{Origin, Read, Reads},
+    reads::{Location, Read, Reads},
     ring::{Corrupt, MAX_MESSAGE, Reader, Writer},
     segment::{NEWS, ROOM, Segment},
     socket::{self, Packet, Received},
@@ -45,7 +45,7 @@ pub(super) struct Link {
     /// Whether a read was refused because the peer had not settled.
     awaits_settling: bool,
     lent: Lent,
-    borrowed: Borrowed,
+    peer_blocks: PeerBlocks,
     reads: Reads,
     abandoned: bool,
     /// Why the link must end. Calls are `Busy` until the next turn has delivered the peer's last
@@ -66,7 +66,7 @@ impl Link {
             refused_len: None,
             awaits_settling: false,
             lent,
-            borrowed: Borrowed::default(),
+            peer_blocks: PeerBlocks::default(),
             reads: Reads::default(),
             abandoned: false,
             fault: None,
@@ -118,8 +118,9 @@ impl Link {
         }
         // Loaded first: if the peer had settled before we looked, then waiting would not help.
         let settled = self.segment.theirs().is_settled();
-        let origin = self.locate(source, into.len());
-        let Some(read) = origin.and_then(|origin| Read::start(origin, into, token).ok()) else {
+        let location = self.locate(source, into.len());
+        let Some(read) = location.and_then(|location| Read::start(location, into, token).ok())
+        else {
             self.awaits_settling = !settled;
             return Err(if settled { Refusal::Unsuitable } else { Refusal::Busy });
         };
@@ -133,17 +134,21 @@ impl Link {
         Ok(())
     }
 
-    fn locate(&mut self, source: Remote, len: usize) -> Option<Origin> {
+    fn locate(&mut self, source: Remote, len: usize) -> Option<Location> {
         if !is_file(source.key) {
             let mark = self.segment.theirs().mark();
-            return Some(Origin::Private { process: self.process, mark, address: source.address });
+            return Some(Location::Private {
+                process: self.process,
+                mark,
+                address: source.address,
+            });
         }
-        let mapped = self.borrowed.find(source, len).or_else(|| {
+        let mapped = self.peer_blocks.find(source, len).or_else(|| {
             // The message that named the block has overtaken its descriptor.
             self.receive_packets();
-            self.borrowed.find(source, len)
+            self.peer_blocks.find(source, len)
         });
-        mapped.map(Origin::Mapped)
+        mapped.map(Location::Mapped)
     }
 
     /// Stops all copying in both directions. Messages still pass.
@@ -151,7 +156,7 @@ impl Link {
         self.abandoned = true;
         self.segment.ours().revoke();
         self.reads.withdraw(&self.segment.ours().board);
-        self.borrowed = Borrowed::default();
+        self.peer_blocks = PeerBlocks::default();
     }
 
     /// Delivers messages, then copies up to a chunk. Returns the bytes moved, or why the link must
@@ -203,9 +208,9 @@ impl Link {
         let board = &self.segment.theirs().board;
         let mut copied = 0;
         for _ in 0..MAX_READ / PIECE {
-            let Some((opening, from, to)) = self.next_piece() else { break };
-            if board.claim(&opening) {
-                let range = piece_range(opening.piece, opening.order.len);
+            let Some((open_piece, from, to)) = self.next_piece() else { break };
+            if board.claim(&open_piece) {
+                let range = piece_range(open_piece.piece, open_piece.order.len);
                 let (start, len) = (range.start, range.len());
                 // SAFETY: the range is within the order, which is within both mappings, and the
                 // target is a mapping of its own. The peer keeps it for us until we finish.
@@ -214,10 +219,10 @@ impl Link {
                         from.as_ptr().add(start),
                         to.as_ptr().add(start),
                         len,
-                        opening.order.stream,
+                        open_piece.order.stream,
                     );
                 }
-                board.finish(&opening);
+                board.finish(&open_piece);
                 self.wake_peer(NEWS);
                 copied += len;
             }
@@ -226,11 +231,11 @@ impl Link {
     }
 
     /// A piece that we could copy. One that names unknown memory is left to the reader.
-    fn next_piece(&self) -> Option<(Opening, Held<Memory>, Held<SharedMap>)> {
-        let opening = self.segment.theirs().board.opening()?;
-        let to = self.borrowed.find(opening.order.target, opening.order.len)?;
-        let from = self.lent.find(opening.order.source, opening.order.len)?;
-        Some((opening, from, to))
+    fn next_piece(&self) -> Option<(OpenPiece, Mapped<Memory>, Mapped<SharedMap>)> {
+        let open_piece = self.segment.theirs().board.open_piece()?;
+        let to = self.peer_blocks.find(open_piece.order.target, open_piece.order.len)?;
+        let from = self.lent.find(open_piece.order.source, open_piece.order.len)?;
+        Some((open_piece, from, to))
     }
 
     /// Handles whatever made one of this link's descriptors readable.
@@ -245,9 +250,9 @@ impl Link {
         for count in 0..MAX_PACKETS {
             match socket::receive(&self.socket) {
                 Received::Packet(Packet::Share { key }, Some(file)) if !self.abandoned => {
-                    self.borrowed.map(key, file);
+                    self.peer_blocks.map(key, file);
                 }
-                Received::Packet(Packet::Retire { key }, _) => self.borrowed.unmap(key),
+                Received::Packet(Packet::Retire { key }, _) => self.peer_blocks.unmap(key),
                 Received::Packet(Packet::Share { .. } | Packet::Bell, _) => {}
                 Received::Nothing => return count > 0,
                 Received::Packet(..) | Received::Garbage => self.fail("it sent a bad packet"),

@@ -34,7 +34,7 @@ use rustix::io::Errno;
 use self::{
     blocks::Lent,
     board::MAX_READ,
-    handshake::{Credentials, Dial, Door},
+    handshake::{Acceptor, Credentials, Dial},
     link::Link,
     poller::{Poller, Source, Watched},
     process::MarkPage,
@@ -54,9 +54,9 @@ const RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct ShmRail {
     name: Name,
-    /// The listener, until [`Self::admit`] makes a door of it.
+    /// The listener, until [`Self::admit`] makes an acceptor of it.
     listener: Option<OwnedFd>,
-    door: Option<Door>,
+    acceptor: Option<Acceptor>,
     poller: Poller,
     /// A port is an index here. The place of a peer that is gone and not known goes to the next.
     peers: IndexMap<Name, Peer>,
@@ -91,7 +91,7 @@ impl ShmRail {
         Ok(Self {
             name,
             listener: Some(socket::listen(name)?),
-            door: None,
+            acceptor: None,
             poller: Poller::new()?,
             peers: IndexMap::new(),
             live: VecDeque::new(),
@@ -107,8 +107,8 @@ impl ShmRail {
     /// Starts to accept, and allows connecting to, rails that have the same key. Call it once.
     pub fn admit(&mut self, job_key: [u8; 32]) -> io::Result<()> {
         let listener = self.listener.take().expect("a rail is given one key");
-        let listener = self.poller.watch(listener, Source::Door)?;
-        self.door = Some(Door::new(Credentials { name: self.name, job_key }, listener));
+        let listener = self.poller.watch(listener, Source::Acceptor)?;
+        self.acceptor = Some(Acceptor::new(Credentials { name: self.name, job_key }, listener));
         Ok(())
     }
 
@@ -160,7 +160,7 @@ impl ShmRail {
         for source in self.poller.look() {
             match source {
                 Source::Latch => {}
-                Source::Door => self.answer_door(),
+                Source::Acceptor => self.accept_connections(),
                 Source::Peer(port) => match self.state(port) {
                     State::Linked(link) => link.attend(),
                     _ => self.advance_dial(port),
@@ -178,10 +178,10 @@ impl ShmRail {
         }
     }
 
-    fn answer_door(&mut self) {
-        let Some(door) = &mut self.door else { return };
-        let credentials = door.credentials;
-        for (name, socket) in door.answer(&self.poller) {
+    fn accept_connections(&mut self) {
+        let Some(acceptor) = &mut self.acceptor else { return };
+        let credentials = acceptor.credentials;
+        for (name, socket) in acceptor.answer(&self.poller) {
             let crossed = self.peers.contains_key(&name);
             let port = self.port_of(name);
             match self.state(port) {
@@ -205,10 +205,11 @@ impl ShmRail {
 
     fn advance_dial(&mut self, port: Port) {
         let (&name, peer) = self.peers.get_index_mut(port.0 as usize).expect("a port of this rail");
-        let (State::Dialling { dial, .. }, Some(door)) = (&mut peer.state, &self.door) else {
+        let (State::Dialling { dial, .. }, Some(acceptor)) = (&mut peer.state, &self.acceptor)
+        else {
             return;
         };
-        match dial.advance(&door.credentials, (name, port), &self.poller) {
+        match dial.advance(&acceptor.credentials, (name, port), &self.poller) {
             Ok(Some((socket, segment))) => self.establish(port, socket, segment),
             Ok(None) => {}
             Err(reason) => self.lose(port, reason),
@@ -297,7 +298,7 @@ impl Rail for ShmRail {
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
         let name = Name::parse(address)?;
-        if self.door.is_none() {
+        if self.acceptor.is_none() {
             return Err("the same-host rail has not been given the job's key".into());
         }
         if name == self.name {
@@ -362,7 +363,7 @@ impl Rail for ShmRail {
     fn rest(&mut self, watch: &mut Watch) -> Rest {
         self.forget_retired_blocks();
         let mut idle = self.unreported.is_empty();
-        let mut stalled = self.door.as_ref().is_some_and(|door| door.jammed);
+        let mut stalled = self.acceptor.as_ref().is_some_and(|acceptor| acceptor.jammed);
         for port in &self.live {
             match &mut self.peers[port.0 as usize].state {
                 State::Dialling { dial, .. } => stalled |= dial.is_stalled(),
@@ -390,7 +391,7 @@ impl Drop for ShmRail {
     fn drop(&mut self) {
         // In a forked child, the sockets and segments are still in use by the parent.
         if self.generation.check().is_ok() {
-            self.door.iter().for_each(Door::close);
+            self.acceptor.iter().for_each(Acceptor::close);
             for (_, peer) in self.peers.drain(..) {
                 if let State::Linked(link) = peer.state {
                     link.close();

@@ -23,7 +23,7 @@ const BATCH: usize = 32;
 pub(super) enum Source {
     Latch,
     /// The listener, or a connection that has yet to say hello.
-    Door,
+    Acceptor,
     Peer(Port),
 }
 
@@ -31,7 +31,7 @@ impl Source {
     fn encode(self) -> epoll::EventData {
         epoll::EventData::new_u64(match self {
             Self::Latch => 0,
-            Self::Door => 1,
+            Self::Acceptor => 1,
             Self::Peer(port) => u64::from(port.0) + 2,
         })
     }
@@ -39,7 +39,7 @@ impl Source {
     fn decode(data: epoll::EventData) -> Self {
         match data.u64() {
             0 => Self::Latch,
-            1 => Self::Door,
+            1 => Self::Acceptor,
             other => Self::Peer(Port((other - 2) as u32)),
         }
     }

@@ -5,7 +5,7 @@ use std::io;
 use smallvec::SmallVec;
 
 use super::{
-    blocks::Held,
+    blocks::Mapped,
     board::{Board, Order, PIECE, Pieces, SLOTS, all_pieces, piece_range},
     copy::{copy, should_stream},
     process::{Mark, Process},
@@ -16,13 +16,13 @@ use crate::{
 };
 
 /// Where a read's bytes are.
-pub(super) enum Origin {
-    Mapped(Held<SharedMap>),
+pub(super) enum Location {
+    Mapped(Mapped<SharedMap>),
     Private { process: Process, mark: Mark, address: u64 },
 }
 
 pub(super) struct Read {
-    origin: Origin,
+    location: Location,
     into: Span,
     token: u64,
     /// Where it is posted, if it is.
@@ -39,13 +39,13 @@ pub(super) struct Read {
 }
 
 impl Read {
-    /// `origin` must have as many bytes as `into`. Only trying shows whether private memory may
+    /// `location` must have as many bytes as `into`. Only trying shows whether private memory may
     /// be read, so the first piece of that is copied here.
-    pub fn start(origin: Origin, into: &Span, token: u64) -> io::Result<Self> {
+    pub fn start(location: Location, into: &Span, token: u64) -> io::Result<Self> {
         into.prepare_to_fill();
         let untried = all_pieces(into.len());
         let mut read = Self {
-            origin,
+            location,
             into: into.clone(),
             token,
             slot: None,
@@ -55,7 +55,7 @@ impl Read {
             overtaken: 0,
             has_failed: false,
         };
-        if matches!(read.origin, Origin::Private { .. }) {
+        if matches!(read.location, Location::Private { .. }) {
             read.copy_piece(0)?;
             read.untried = if read.has_failed { 0 } else { untried & !1 };
         }
@@ -79,10 +79,10 @@ impl Read {
     fn copy_piece(&mut self, piece: u32) -> io::Result<usize> {
         let (range, _hold) = (piece_range(piece, self.into.len()), self.into.hold());
         let (to, len) = (self.into.as_ptr().wrapping_add(range.start), range.len());
-        match &self.origin {
+        match &self.location {
             // SAFETY: the range is within the span, which is ours to write, and within the
-            // origin, which is a mapping of its own.
-            Origin::Mapped(from) => unsafe {
+            // location, which is a mapping of its own.
+            Location::Mapped(from) => unsafe {
                 copy(
                     from.as_ptr().add(range.start),
                     to,
@@ -91,7 +91,7 @@ impl Read {
                 );
             },
             // SAFETY: the range is within the span, which is ours to write.
-            Origin::Private { process, mark, address } => unsafe {
+            Location::Private { process, mark, address } => unsafe {
                 let from = address.wrapping_add(range.start as u64);
                 self.has_failed |= process.read(*mark, from, to, len)? < len;
             },
@@ -134,7 +134,7 @@ impl Reads {
         let (len, stream) = (read.into.len(), should_stream(read.into.buffer_len()));
         // A buffer that is used again is filled three times as fast by the core that has it in its
         // cache, so we keep to the first half. With no cache to gain, whoever is free copies.
-        let is_cached = !stream && matches!(read.origin, Origin::Mapped(_)) && len > PIECE;
+        let is_cached = !stream && matches!(read.location, Location::Mapped(_)) && len > PIECE;
         read.shared = read.untried & !if is_cached { all_pieces(len / 2) } else { 0 };
         self.posted += 1;
         board.post(slot, self.posted, Order { source, target, len, stream }, read.shared);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error, Rank, TensorSet,
-    protocol::{BroadcastRequest, Goods, Matching, Outcome},
+    protocol::{BroadcastRequest, Matching, Outcome, Returned},
 };
 
 pub struct Broadcast {
@@ -91,7 +91,7 @@ impl World {
     pub fn check_broadcast(&mut self, process: &Process, number: usize, outcome: Outcome) {
         let Broadcast { root, pattern, ref misfits, .. } = self.broadcasts[number];
         let mut reached = BTreeSet::from_iter((0..self.size()).filter(|_| process.rank == root));
-        let (result, goods) = outcome.unpack();
+        let (result, returned) = outcome.unpack();
         match &result {
             Ok(()) => assert!(!misfits.contains(&process.rank), "a misfit has succeeded"),
             Err(Error::Mismatch(_)) if misfits.contains(&process.rank) => {}
@@ -115,18 +115,18 @@ impl World {
         broadcast.failed.extend((has_failed && process.rank != root).then_some(process.rank));
         assert!(broadcast.reached.is_disjoint(&broadcast.failed), "the root has missed a failure");
 
-        match (result, goods) {
-            (Ok(()), Goods::Filled(filled)) => {
+        match (result, returned) {
+            (Ok(()), Returned::Filled(filled)) => {
                 let tensor = filled.finish(&process.pool).unwrap().swap_remove("w").unwrap();
                 assert_eq!(Pattern::of(&tensor), pattern);
                 self.memory.take_back(tensor);
             }
-            (Err(_), Goods::Filled(filled)) => {
+            (Err(_), Returned::Filled(filled)) => {
                 filled.reclaim().into_iter().flatten().for_each(|(_, t)| self.memory.take_back(t));
             }
             // The root's are among the operations' sources.
-            (_, Goods::Set(_)) if process.rank == root => {}
-            (Err(_), Goods::Set(set)) => {
+            (_, Returned::Set(_)) if process.rank == root => {}
+            (Err(_), Returned::Set(set)) => {
                 set.into_iter().for_each(|(_, t)| self.memory.take_back(t))
             }
             (result, _) => assert!(result.is_err(), "a broadcast has succeeded with no tensors"),

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Rank, Result, Tensor, limits,
-    protocol::{Goods, Outcome, OwnedKey, Step},
+    protocol::{Outcome, OwnedKey, Returned, Step},
 };
 
 pub const STEPS: u64 = 2;
@@ -155,9 +155,9 @@ impl World {
     }
 
     pub fn check_receive(&mut self, process: &mut Process, index: usize, outcome: Outcome) {
-        let tensors = match outcome.goods {
-            Goods::Tensor(tensor) => vec![tensor],
-            Goods::Pair(came, into) => vec![came, into],
+        let tensors = match outcome.returned {
+            Returned::Tensor(tensor) => vec![tensor],
+            Returned::Pair(came, into) => vec![came, into],
             _ => Vec::new(),
         };
         let Receive { origin, rivals, is_draining, is_live, .. } = &process.receives[index];

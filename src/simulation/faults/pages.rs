@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Rank,
-    protocol::{Access, Goods, Outcome},
+    protocol::{Access, Outcome, Returned},
 };
 
 /// Every region starts with this, for peers to read. The rest is blank, for them to write.
@@ -109,9 +109,9 @@ impl World {
     }
 
     pub fn check_read(&mut self, process: &Process, page: Range<usize>, outcome: Outcome) {
-        let (result, goods) = outcome.unpack();
+        let (result, returned) = outcome.unpack();
         self.check_access(process, &result);
-        let Goods::Tensor(tensor) = goods else {
+        let Returned::Tensor(tensor) = returned else {
             return assert!(result.is_err(), "a read has succeeded with no tensor");
         };
         if result.is_ok() {
@@ -122,7 +122,7 @@ impl World {
 
     pub fn check_revocation(&mut self, process: &Process, region: usize, outcome: Outcome) {
         match outcome.unpack() {
-            (Ok(()), Goods::Tensor(tensor)) => {
+            (Ok(()), Returned::Tensor(tensor)) => {
                 for page in self.regions[region].written.iter().chain([&(0..READABLE.len)]) {
                     assert_eq!(Pattern::of_part(&tensor, page.clone()).first, page.start);
                 }

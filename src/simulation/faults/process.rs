@@ -5,10 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{keyed::Receive, memory::Pattern};
 use crate::{
     Rank, Tensor,
-    driver::Rails,
     memory::Pool,
     protocol::{Engine, Handle, Ids, Lease, Members, Roster},
-    rail::Rail,
+    rail::{Rail, Rails},
 };
 
 /// Numbers a world's processes, since several may have one rank in turn. It is also the low byte

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Error, Rank, TensorSet,
-    protocol::{Goods, Outcome},
+    protocol::{Outcome, Returned},
 };
 
 const PUBLISHER: Rank = 0;
@@ -66,7 +66,7 @@ impl World {
 
     pub fn check_fetch(&self, process: &mut Process, number: u64, outcome: Outcome) {
         match outcome.unpack() {
-            (Ok(()), Goods::Version(lease)) => {
+            (Ok(()), Returned::Version(lease)) => {
                 assert_eq!(Pattern::of(&lease.tensors["w"]), self.versions[number as usize]);
                 process.leases.push(*lease);
             }
@@ -78,7 +78,8 @@ impl World {
     }
 
     pub fn check_withdrawal(&mut self, outcome: Outcome) {
-        let is_returned = matches!(outcome.unpack(), (Ok(()), Goods::Set(set)) if set.len() == 1);
+        let is_returned =
+            matches!(outcome.unpack(), (Ok(()), Returned::Set(set)) if set.len() == 1);
         assert!(is_returned, "a withdrawal has not returned its tensors");
     }
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Error, Rank,
     memory::Pool,
-    protocol::{Flush, Goods, Member, Outcome, Roster, Step},
+    protocol::{Flush, Member, Outcome, Returned, Roster, Step},
     rail::{Rail, simulated::Network},
     simulation::{PEER_TIMEOUT, cards},
 };
@@ -319,7 +319,7 @@ impl World {
             self.end_loan(process, index);
         }
         let Pending { handle, task, source, .. } = process.pending.remove(index);
-        if let Goods::Tensor(unused) = process.engine.give_up(handle, has_waited) {
+        if let Returned::Tensor(unused) = process.engine.give_up(handle, has_waited) {
             self.memory.take_back(unused);
         }
         source.into_iter().for_each(|source| self.memory.take_back_when_free(source));

@@ -10,10 +10,9 @@ use memmap2::MmapOptions;
 use super::{PEER_TIMEOUT, cards};
 use crate::{
     DType, Rank, Tensor, TensorSet,
-    driver::Rails,
     memory::{Pool, PoolOptions},
     protocol::{BroadcastRequest, Engine, Flush, Handle, Matching, Member, Members, Roster},
-    rail::Rail,
+    rail::{Rail, Rails},
 };
 use network::{BYTES_PER_SECOND, Network};
 

@@ -11,7 +11,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{ShmRail, State, board::Opening, link::Link, ring::Ring};
+use super::{ShmRail, State, board::OpenPiece, link::Link, ring::Ring};
 use crate::{
     memory::{Buffer, Pool, PoolOptions},
     rail::{
@@ -51,9 +51,9 @@ fn pooled(bytes: &[u8]) -> Arc<Buffer> {
 }
 
 /// Does what a holder has done if it freezes in the middle of a piece.
-fn claim_a_piece(holder: &mut End<ShmRail>) -> Option<Opening> {
+fn claim_a_piece(holder: &mut End<ShmRail>) -> Option<OpenPiece> {
     let board = &link(holder).segment.theirs().board;
-    board.opening().filter(|opening| board.claim(opening))
+    board.open_piece().filter(|open_piece| board.claim(open_piece))
 }
 
 fn wait_until_broken(end: &mut End<ShmRail>) -> String {

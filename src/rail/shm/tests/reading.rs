@@ -88,7 +88,7 @@ fn a_holder_that_polls_first_copies_the_second_half() {
     let target = start_read(&mut reader, &mut holder, &source);
     until(|| {
         holder.poll();
-        link(&mut holder).segment.theirs().board.opening().is_none()
+        link(&mut holder).segment.theirs().board.open_piece().is_none()
     });
     reader.poll();
     assert_eq!(reader.reads, [0]);
@@ -131,7 +131,7 @@ fn a_claim_on_a_read_that_has_since_ended_fails() {
     let (mut reader, mut holder) = linked();
     let source = pooled(&pattern(1, MAX_READ));
     start_read(&mut reader, &mut holder, &source);
-    let stale = link(&mut holder).segment.theirs().board.opening().unwrap();
+    let stale = link(&mut holder).segment.theirs().board.open_piece().unwrap();
     (0..2).for_each(|_half| reader.poll());
     start_read(&mut reader, &mut holder, &source);
     assert!(!link(&mut holder).segment.theirs().board.claim(&stale));

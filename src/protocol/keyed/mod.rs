@@ -1,0 +1,13 @@
+//! Sends and receives, matched by peer and key.
+//!
+//! Each peer has an `outbox` and an `inbox`. Small tensors are sent eagerly, and large ones by
+//! rendezvous. `requests` makes a receive safe to repeat, and `steps` ends many keys at once.
+
+pub(super) mod inbox;
+mod names;
+pub(super) mod outbox;
+mod queues;
+pub(super) mod requests;
+mod ring;
+pub(super) mod steps;
+mod ticket_queue;

@@ -1,0 +1,280 @@
+//! The sender's side of the rendezvous with one peer.
+//!
+//! While credit lasts, a tensor goes out as soon as it is sent: whole if small, as an offer if
+//! large. After that, tensors wait here and the receiver requests them by key, so that an unread
+//! key blocks no other.
+
+use std::collections::BTreeMap;
+
+use super::{
+    queues::Queues,
+    ring::{Admission, Ring},
+};
+use crate::{
+    Error, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    protocol::{
+        Context, OpId, Step, Wire,
+        link::Link,
+        transfer,
+        wire::{
+            eager::is_small,
+            frame::{Descriptor, Frame, TransferId, Violation},
+            key::{KeyRef, OwnedKey, Scope},
+        },
+    },
+    tensor::Payload,
+};
+
+pub(crate) struct Outbox {
+    peer: Rank,
+    /// Negative when requests have been answered beyond it.
+    credit: isize,
+    waiting: Queues<Send>,
+    /// The keys of the waiting tensors, by number, so that new credit goes to the oldest.
+    order: BTreeMap<u64, OwnedKey>,
+    is_starved: bool,
+    /// Requests that have yet to be answered, by id.
+    requests: Queues<()>,
+    /// Made at the first request. Most peers never send one.
+    seen_requests: Option<Ring>,
+    /// Sends whose offers have yet to be taken, by number.
+    offered: BTreeMap<u64, (OwnedKey, OpId)>,
+}
+
+pub(crate) struct Send<T = Tensor> {
+    pub op: OpId,
+    /// Counts this node's sends.
+    pub number: u64,
+    pub tensor: T,
+}
+
+/// What holding a tensor or an offer costs its receiver, in bytes of credit.
+#[inline]
+pub(crate) fn cost(key: KeyRef<'_>, info: &TensorInfo) -> usize {
+    const BOOKKEEPING: usize = 512;
+    BOOKKEEPING + key.name.len() + if is_small(info) { info.byte_len() } else { 0 }
+}
+
+#[inline]
+fn is_affordable(key: &OwnedKey, tensor: &Tensor, credit: isize) -> bool {
+    cost(key.as_ref(), tensor.info()) as isize <= credit
+}
+
+fn fail(op: OpId, key: &OwnedKey, error: Error, cx: &mut Context) {
+    if cx.ops.is_detached(op) && !key.is_internal() && matches!(error, Error::PeerLost { .. }) {
+        cx.undelivered.get_or_insert_with(|| error.clone());
+    }
+    cx.ops.finish(op, error);
+}
+
+impl Outbox {
+    pub fn new(peer: Rank) -> Self {
+        Self {
+            peer,
+            credit: limits::CREDIT as isize,
+            waiting: Queues::default(),
+            order: BTreeMap::new(),
+            is_starved: false,
+            requests: Queues::default(),
+            seen_requests: None,
+            offered: BTreeMap::new(),
+        }
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
+        let keys = self.waiting.keys().chain(self.offered.values().map(|(key, _)| key.parts()));
+        keys.map(|(name, step)| Waiting::new(OperationKind::Send, [self.peer]).under(name, step))
+    }
+
+    /// Whether a tensor need not wait here.
+    #[inline]
+    fn may_go(&mut self, key: &OwnedKey, tensor: &Tensor) -> bool {
+        self.requests.first(key).is_some()
+            || (self.waiting.first(key).is_none() && is_affordable(key, tensor, self.credit))
+    }
+
+    #[inline]
+    fn charge(&mut self, key: &OwnedKey, tensor: &Tensor) {
+        self.credit -= cost(key.as_ref(), tensor.info()) as isize;
+        self.requests.pop(key);
+    }
+
+    /// Sends a tensor if that leaves nothing to wait for, and says whether it has.
+    #[inline]
+    pub fn send_at_once(&mut self, key: &OwnedKey, tensor: &Tensor, link: &mut Link) -> bool {
+        let is_ready = is_small(tensor.info()) && self.may_go(key, tensor);
+        if is_ready {
+            self.charge(key, tensor);
+            link.push_eager(key, tensor);
+        }
+        is_ready
+    }
+
+    pub fn send(
+        &mut self,
+        key: OwnedKey,
+        send: Send<&Tensor>,
+        cx: &mut Context,
+        wire: Option<&mut dyn Wire>,
+    ) {
+        if self.may_go(&key, send.tensor) {
+            // Saying now where a large tensor lies spares its receiver the round trip of a pull.
+            let peer = self.peer;
+            self.dispatch(key, send, cx, |payload, cx| {
+                Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire?))
+            });
+        } else {
+            let Send { op, number, tensor } = send;
+            self.order.insert(number, key.clone());
+            self.waiting.insert(&key, number, Send { op, number, tensor: tensor.clone() });
+            self.announce(cx);
+        }
+    }
+
+    fn dispatch(
+        &mut self,
+        key: OwnedKey,
+        Send { op, number, tensor }: Send<&Tensor>,
+        cx: &mut Context,
+        describe: impl FnOnce(&Payload, &mut Context) -> Option<Descriptor>,
+    ) {
+        self.charge(&key, tensor);
+        if is_small(tensor.info()) {
+            cx.links.open(self.peer).push_eager(&key, tensor);
+            return cx.ops.finish(op, Ok(()));
+        }
+        let info = tensor.info().clone();
+        let payload = Payload::source(vec![tensor.clone()]);
+        let descriptor = describe(&payload, cx).unwrap_or_default();
+        let id = TransferId::Tensor { sender: cx.me, number };
+        cx.transfers.hold(id, payload);
+        cx.transfers.add_reader(
+            id,
+            self.peer,
+            if descriptor.is_empty() { 0 } else { info.byte_len() },
+        );
+        self.offered.insert(number, (key.clone(), op));
+        cx.links.push(self.peer, &Frame::Offer { key, info, number, descriptor });
+    }
+
+    /// Sends the first waiting tensor of `key`, and says whether there was one.
+    fn release(&mut self, key: &OwnedKey, cx: &mut Context) -> bool {
+        let Some((number, Send { op, tensor, .. })) = self.waiting.pop(key) else { return false };
+        self.order.remove(&number);
+        self.dispatch(key.clone(), Send { op, number, tensor: &tensor }, cx, |_, _| None);
+        true
+    }
+
+    /// Tells the receiver whether it must request what it wants, if that has changed.
+    fn announce(&mut self, cx: &mut Context) {
+        if self.is_starved != self.has_waiting() {
+            self.is_starved = self.has_waiting();
+            cx.links.push(self.peer, &Frame::Starved(self.is_starved));
+        }
+    }
+
+    pub fn handle_credit(&mut self, credit: usize, cx: &mut Context) -> Result<(), Violation> {
+        let credit = self.credit.checked_add_unsigned(credit);
+        self.credit = credit.filter(|&c| c <= limits::CREDIT as isize).ok_or("too much credit")?;
+        while let Some(key) = self.order.values().next().cloned()
+            && self
+                .waiting
+                .first(&key)
+                .is_some_and(|send| is_affordable(&key, &send.tensor, self.credit))
+        {
+            self.release(&key, cx);
+        }
+        self.announce(cx);
+        Ok(())
+    }
+
+    pub fn handle_request(
+        &mut self,
+        key: OwnedKey,
+        id: u64,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        // Answering a request twice would part with a tensor that nobody has asked for.
+        if self.seen_requests.get_or_insert_default().admit(id) != Admission::Fresh {
+            tracing::debug!(peer = self.peer, id, "dropped a repeated request");
+            cx.links.open(self.peer).duplicate_requests += 1;
+            return Ok(());
+        }
+        if self.release(&key, cx) {
+            self.announce(cx);
+        } else if cx.is_closing {
+            cx.links.push(self.peer, &Frame::Lacks { key });
+        } else {
+            self.requests.insert(&key, id, ());
+        }
+        (self.requests.len() <= limits::OPERATIONS).then_some(()).ok_or("too many requests")
+    }
+
+    /// We are closing, so a request that has found nothing never will.
+    pub fn refuse_requests(&mut self, cx: &mut Context) {
+        for (key, ..) in self.requests.extract(&Scope::Everything) {
+            cx.links.push(self.peer, &Frame::Lacks { key });
+        }
+    }
+
+    pub fn handle_withdraw(&mut self, key: &OwnedKey, id: u64) {
+        self.requests.remove(key, id);
+    }
+
+    /// The receiver is done with an offer, or lost.
+    pub fn handle_taken(&mut self, number: u64, complete: bool, cx: &mut Context) {
+        // Dropped first, so that the tensor is the caller's alone when the send completes.
+        cx.transfers.take_if_quiet(TransferId::Tensor { sender: cx.me, number });
+        if let Some((key, op)) = self.offered.remove(&number) {
+            // The receiver has the tensor only once our confirmation reaches it.
+            cx.links.open(self.peer).holds_tensors |= complete && !key.is_internal();
+            let declined = || Error::PeerFailed { peer: self.peer, reason: "declined".into() };
+            cx.ops.finish(op, complete.then_some(()).ok_or_else(declined));
+        }
+    }
+
+    /// The tensor of that send, if it waits for credit or a request.
+    pub fn waiting_tensor(&mut self, number: u64) -> Option<&mut Tensor> {
+        Some(&mut self.waiting.get_mut(self.order.get(&number)?, number)?.tensor)
+    }
+
+    /// Has a send go on from a flat `copy` of its tensor, or else fail.
+    pub fn end_loan(&mut self, number: u64, copy: Result<Tensor>, cx: &mut Context) {
+        let id = TransferId::Tensor { sender: cx.me, number };
+        match (self.waiting_tensor(number), copy) {
+            (Some(tensor), Ok(copy)) => *tensor = copy.described_as(tensor.info().clone()),
+            (None, Ok(copy)) => cx.transfers.move_source(id, copy, &mut cx.links),
+            (_, Err(error)) => {
+                cx.undelivered.get_or_insert_with(|| error.clone());
+                cx.transfers.discard(id, &mut cx.links);
+                let waiting = self.order.remove(&number);
+                let waiting = waiting.and_then(|key| self.waiting.remove(&key, number));
+                let offered = self.offered.remove(&number).map(|(_, op)| op);
+                if let Some(op) = waiting.map(|send| send.op).or(offered) {
+                    cx.ops.finish(op, error);
+                }
+                self.announce(cx);
+            }
+        }
+    }
+
+    /// Fails the sends in `scope`, and lets go of their tensors.
+    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Context) {
+        for (key, number, send) in self.waiting.extract(scope) {
+            self.order.remove(&number);
+            fail(send.op, &key, error(key.step), cx);
+        }
+        for (number, (key, op)) in
+            self.offered.extract_if(.., |_, (key, _)| scope.contains(key.step))
+        {
+            cx.transfers.discard(TransferId::Tensor { sender: cx.me, number }, &mut cx.links);
+            fail(op, &key, error(key.step), cx);
+        }
+        self.requests.extract(scope);
+        self.announce(cx);
+    }
+}

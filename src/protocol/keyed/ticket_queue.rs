@@ -1,0 +1,44 @@
+//! Entries in order of their tickets.
+
+use std::collections::{BTreeMap, VecDeque};
+
+/// A sorted map that costs no more than a queue for as long as it is used as one.
+pub(crate) struct TicketQueue<T> {
+    /// Any use but as a queue moves `back` to here, which each entry suffers once at most.
+    front: BTreeMap<u64, T>,
+    back: VecDeque<(u64, T)>,
+}
+
+impl<T> Default for TicketQueue<T> {
+    fn default() -> Self {
+        Self { front: BTreeMap::new(), back: VecDeque::new() }
+    }
+}
+
+impl<T> TicketQueue<T> {
+    pub fn len(&self) -> usize {
+        self.front.len() + self.back.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.back.capacity()
+    }
+
+    pub fn insert(&mut self, ticket: u64, value: T) {
+        let last = self.back.back().map(|(last, _)| last);
+        if last.or_else(|| self.front.keys().next_back()) < Some(&ticket) {
+            self.back.push_back((ticket, value));
+        } else {
+            self.as_map().insert(ticket, value);
+        }
+    }
+
+    pub fn pop_first(&mut self) -> Option<(u64, T)> {
+        if self.front.is_empty() { self.back.pop_front() } else { self.front.pop_first() }
+    }
+
+    pub fn as_map(&mut self) -> &mut BTreeMap<u64, T> {
+        self.front.extend(self.back.drain(..));
+        &mut self.front
+    }
+}

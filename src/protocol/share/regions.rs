@@ -1,0 +1,215 @@
+//! One-sided access: batches of pages to and from a region, with no call by its owner.
+//!
+//! A batch is one transfer. To read, the initiator pulls it from the owner; to write, it has the
+//! owner's node pull it. So the owner checks every range and right itself, and revoking a region
+//! has only its own reads to wait for.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use crate::{
+    Error, OperationKind, Rank, Result, Tensor, Waiting, limits,
+    protocol::{
+        Context, Map, OpId, Outcome, OwnedKey,
+        transfer::Notice,
+        wire::frame::{Descriptor, Frame, TransferId, Violation},
+    },
+    tensor::{Exposed, Payload},
+};
+
+/// The owner's side of a batch.
+pub(crate) struct Access {
+    pub region: u64,
+    pub is_write: bool,
+    pub ranges: Vec<Range<usize>>,
+}
+
+/// A tensor for the owner, sent when all of a batch's bytes have landed.
+pub(crate) type Notification = (OwnedKey, Tensor);
+
+struct Region {
+    exposed: Exposed,
+    batches: usize,
+    revoker: Option<OpId>,
+}
+
+/// A batch that we have started.
+struct Batch {
+    op: OpId,
+    owner: Rank,
+    /// For a read, where the bytes go.
+    into: Option<Exposed>,
+    notification: Option<Notification>,
+}
+
+#[derive(Default)]
+pub(crate) struct Regions {
+    regions: Map<u64, Region>,
+    /// The region of each batch that a peer has started.
+    serving: Map<TransferId, u64>,
+    started: Map<TransferId, Batch>,
+    /// Numbers both regions and batches.
+    count: u64,
+}
+
+/// Adds a batch's transfer, at the end that is to receive its bytes or at the other.
+fn open(id: TransferId, peer: Rank, payload: Payload, is_sink: bool, cx: &mut Context) {
+    if is_sink {
+        let all = 0..payload.len();
+        cx.transfers.expect(id, payload, usize::MAX, &mut cx.links);
+        cx.transfers.fetch(id, peer, all, Descriptor::new(), &mut cx.links);
+    } else {
+        cx.transfers.hold(id, payload);
+        cx.transfers.add_reader(id, peer, 0);
+    }
+}
+
+impl Regions {
+    /// Takes the tensor, unless it fails.
+    pub fn expose(&mut self, tensor: &mut Option<Tensor>, is_writable: bool) -> Result<u64> {
+        Error::check_limit(self.regions.len() + 1, limits::EXPOSURES, "regions")?;
+        let exposed = Exposed::open(tensor, is_writable)?;
+        self.count += 1;
+        self.regions.insert(self.count, Region { exposed, batches: 0, revoker: None });
+        Ok(self.count)
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
+        let revoked = self.regions.iter().filter(|(_, region)| region.revoker.is_some());
+        let revocations = revoked.map(|(number, _)| {
+            let initiators = self.serving.iter().filter_map(|(id, region)| match id {
+                TransferId::Pages { initiator, .. } if region == number => Some(*initiator),
+                _ => None,
+            });
+            Waiting::new(OperationKind::Revoke, BTreeSet::from_iter(initiators))
+        });
+        self.started
+            .values()
+            .map(|batch| Waiting::new(OperationKind::Pages, [batch.owner]))
+            .chain(revocations)
+    }
+
+    pub fn exposed(&self, region: u64) -> &Exposed {
+        &self.regions[&region].exposed
+    }
+
+    /// Refuses new batches, and gives the memory to `revoker` when those under way have ended.
+    pub fn revoke(&mut self, region: u64, revoker: OpId, cx: &mut Context) {
+        let entry = self.regions.get_mut(&region).expect("a region is revoked once");
+        entry.revoker = Some(revoker);
+        self.release(region, 0, cx);
+    }
+
+    fn release(&mut self, region: u64, batches: usize, cx: &mut Context) {
+        let entry = self.regions.get_mut(&region).expect("a region outlives its batches");
+        entry.batches -= batches;
+        if entry.revoker.is_some()
+            && entry.batches == 0
+            && let Some(Region { exposed, revoker: Some(op), .. }) = self.regions.remove(&region)
+        {
+            let returned = |tensor| Outcome::ok(Some(tensor));
+            cx.ops.finish(op, exposed.reclaim().map_or(Error::Shared.into(), returned));
+        }
+    }
+
+    /// Starts a batch of at least one byte. `payload` is our side of it, from `exposed`.
+    pub fn start(
+        &mut self,
+        op: OpId,
+        (owner, access): (Rank, Access),
+        (exposed, payload): (Exposed, Payload),
+        notification: Option<Notification>,
+        cx: &mut Context,
+    ) {
+        self.count += 1;
+        let (number, Access { region, is_write, ranges }) = (self.count, access);
+        let id = TransferId::Pages { initiator: cx.me, number };
+        cx.links.push(owner, &Frame::Access { number, region, is_write, ranges });
+        open(id, owner, payload, !is_write, cx);
+        if is_write {
+            cx.lend(op, id, None);
+        }
+        self.started
+            .insert(id, Batch { op, owner, into: (!is_write).then_some(exposed), notification });
+    }
+
+    pub fn handle_access(
+        &mut self,
+        peer: Rank,
+        number: u64,
+        access: Access,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        let id = TransferId::Pages { initiator: peer, number };
+        let region = self.regions.get_mut(&access.region);
+        let Some(region) = region.filter(|region| region.revoker.is_none() && !cx.is_closing)
+        else {
+            // A read's pull follows, and is refused like that of any transfer which we lack.
+            if access.is_write {
+                cx.links.push(peer, &Frame::Done { id, complete: false });
+            }
+            return Ok(());
+        };
+        let payload = (access.ranges.len() <= limits::PAGES && !cx.transfers.contains(id))
+            .then(|| region.exposed.pages(&access.ranges, access.is_write).ok());
+        let payload = payload.flatten().filter(|payload| payload.len() > 0);
+        open(id, peer, payload.ok_or("a batch is not allowed by its region")?, access.is_write, cx);
+        region.batches += 1;
+        self.serving.insert(id, access.region);
+        Ok(())
+    }
+
+    /// A batch has ended. If it was ours and has succeeded, it is returned for the engine to finish.
+    pub fn handle_notice(
+        &mut self,
+        id: TransferId,
+        notice: Notice,
+        cx: &mut Context,
+    ) -> Option<(OpId, Rank, Option<Notification>)> {
+        let is_complete =
+            matches!(notice, Notice::Progress | Notice::ReaderDone { complete: true, .. });
+        self.end(id, cx);
+        let Batch { op, owner, into, notification } = self.started.remove(&id)?;
+        cx.ops.set_aside(op, into.and_then(Exposed::reclaim).into());
+        if !is_complete {
+            let stale = Err(Error::StaleHandle { peer: owner });
+            cx.ops.finish(op, cx.links.check_staying(owner).and(stale));
+        }
+        is_complete.then_some((op, owner, notification))
+    }
+
+    /// A peer's batch holds up its region's revocation until the last read has ended.
+    fn end(&mut self, id: TransferId, cx: &mut Context) {
+        cx.transfers.discard(id, &mut cx.links);
+        if !cx.transfers.contains(id)
+            && let Some(region) = self.serving.remove(&id)
+        {
+            self.release(region, 1, cx);
+        }
+    }
+
+    /// Fails the batches that peers have under way in a region that is being revoked.
+    pub fn cut_off(&mut self, region: u64, cx: &mut Context) {
+        let batches = self.serving.iter().filter(|(_, of)| **of == region);
+        for id in Vec::from_iter(batches.map(|(&id, _)| id)) {
+            self.end(id, cx);
+        }
+    }
+
+    /// Fails a batch of ours.
+    pub fn fail(&mut self, id: TransferId, error: Error, cx: &mut Context) {
+        if let Some(Batch { op, into, .. }) = self.started.remove(&id) {
+            cx.transfers.discard(id, &mut cx.links);
+            cx.ops.finish(op, Outcome::failed(error, into.and_then(Exposed::reclaim)));
+        }
+    }
+
+    /// Fails every batch, ours and our peers'.
+    pub fn close(&mut self, cx: &mut Context) {
+        for id in Vec::from_iter(self.started.keys().copied()) {
+            self.fail(id, Error::Closed, cx);
+        }
+        for id in Vec::from_iter(self.serving.keys().copied()) {
+            self.end(id, cx);
+        }
+    }
+}

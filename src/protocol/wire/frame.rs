@@ -1,0 +1,317 @@
+//! What peers say to each other.
+//!
+//! A small tensor is a [`Eager`](super::eager::Eager). Anything else is a [`Frame`] in postcard's
+//! encoding, then a tail of raw bytes that only some kinds have.
+
+use std::ops::{Range, RangeInclusive};
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+
+use super::key::OwnedKey;
+use crate::{
+    Rank, TensorInfo, limits,
+    protocol::{Remote, Step},
+    tensor::Repeat,
+};
+
+/// Changes with any release that changes messages, frames or the join.
+pub(crate) const VERSION: u32 = 2;
+
+/// A peer's breach of the protocol.
+pub(crate) type Violation = &'static str;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    /// A large tensor, which stays with its sender until the receiver is `Done` with it.
+    Offer {
+        key: OwnedKey,
+        info: TensorInfo,
+        number: u64,
+        descriptor: Descriptor,
+    },
+    /// Gives back credit, for tensors that were delivered or discarded.
+    Credit(usize),
+    /// Whether tensors are waiting at the sender for lack of credit.
+    Starved(bool),
+    /// Asks a starved sender for one tensor of a key, beyond its credit.
+    Request {
+        key: OwnedKey,
+        id: u64,
+    },
+    /// The answer of a closing sender to a request that it will never fill.
+    Lacks {
+        key: OwnedKey,
+    },
+    /// The request needs no answer any more.
+    Withdraw {
+        key: OwnedKey,
+        id: u64,
+    },
+    EndSteps {
+        steps: RangeInclusive<Step>,
+        reason: String,
+    },
+
+    /// Asks for part of a transfer, as the holder comes to have it. If `staged`, only as `Bytes`.
+    Pull {
+        attempt: Attempt,
+        range: Range<usize>,
+        staged: bool,
+    },
+    /// Says where part of a transfer can be read.
+    Grant {
+        attempt: Attempt,
+        range: Range<usize>,
+        descriptor: Descriptor,
+    },
+    /// Part of a transfer, in the tail. It needs no check, unless a relay is passing it on early.
+    Bytes {
+        attempt: Attempt,
+        offset: usize,
+        is_confirmed: bool,
+    },
+    /// The reader has these bytes, and asks whether their memory is still lent.
+    Check {
+        attempt: Attempt,
+        range: Range<usize>,
+    },
+    /// The answer to a check: the bytes are right.
+    Confirm {
+        attempt: Attempt,
+        range: Range<usize>,
+    },
+    /// The holder will grant and confirm no more in this attempt, but would in another.
+    Recall {
+        attempt: Attempt,
+    },
+    /// The holder will grant and confirm no more of this transfer.
+    Refuse {
+        attempt: Attempt,
+    },
+    /// The reader has no read of this transfer in flight, and will start none.
+    Done {
+        id: TransferId,
+        complete: bool,
+    },
+
+    /// From a rank that has started a broadcast, to the rank that it takes for the root.
+    Expect {
+        id: BroadcastId,
+    },
+    /// From a rank that will send no plan: it is not the root, or it is and has a `failure`.
+    Decline {
+        id: BroadcastId,
+        failure: Option<String>,
+    },
+    /// From the root to each other rank. The tail is the manifest.
+    Plan {
+        id: BroadcastId,
+        chunk: usize,
+        part: Part,
+        repeats: Vec<Repeat>,
+        /// The member whose rank last got a new process, as far as the root knows.
+        restarted: Option<Rank>,
+    },
+    /// From the root: this rank is gone, so do not wait for it to relay.
+    Bypass {
+        id: BroadcastId,
+        rank: Rank,
+    },
+    /// From each other rank to the root.
+    Report {
+        id: BroadcastId,
+        verdict: Verdict,
+    },
+
+    /// Starts the transfer of these ranges of a region: to its owner if `is_write`, else from it.
+    Access {
+        number: u64,
+        region: u64,
+        is_write: bool,
+        ranges: Vec<Range<usize>>,
+    },
+
+    /// The sender is the one to ask for versions of this name.
+    Publishes {
+        name: SmolStr,
+    },
+    /// The sender has lost the process that last announced this name, or been told so.
+    PublisherLost {
+        name: SmolStr,
+        publisher: Rank,
+        incarnation: u64,
+    },
+    /// Asks for a version, or the latest, when there is one.
+    Fetch {
+        number: u64,
+        name: SmolStr,
+        version: Option<u64>,
+    },
+    /// The fetch needs no answer any more.
+    CancelFetch {
+        number: u64,
+        name: SmolStr,
+    },
+    /// The answer to `Fetch`. If the version was found, the tail is the manifest.
+    FetchReply {
+        number: u64,
+        info: Option<VersionInfo>,
+    },
+    /// To the publisher: the sender now has the whole version, or serves it no more.
+    Holds {
+        serial: u64,
+        holds: bool,
+    },
+
+    /// The sender will start nothing more and receive nothing more, but still serves what it sent.
+    Closing,
+    /// The last frame.
+    Bye,
+}
+
+/// Where some bytes can be read, for each of their holder's rails that has exposed them.
+pub(crate) type Descriptor = SmallVec<[(u8, Remote); 1]>;
+
+/// The same on every rank that takes part in a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum TransferId {
+    Tensor { sender: Rank, number: u64 },
+    Broadcast { id: BroadcastId, root: Rank },
+    Pages { initiator: Rank, number: u64 },
+    Version(VersionId),
+}
+
+impl TransferId {
+    /// Whether anyone may pull it from anyone, as opposed to one reader from one holder.
+    pub fn is_relayed(self) -> bool {
+        matches!(self, Self::Broadcast { .. } | Self::Version(_))
+    }
+}
+
+/// One reader's try at a transfer from one holder. Frames of an attempt that has ended are ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Attempt {
+    pub id: TransferId,
+    /// The reader chooses it.
+    pub number: u64,
+}
+
+impl Attempt {
+    /// The attempt that an offer starts.
+    pub fn offered(id: TransferId) -> Self {
+        Self { id, number: 0 }
+    }
+}
+
+/// One publication. The serial is random, so a restarted publisher's are not taken for the old.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct VersionId {
+    pub publisher: Rank,
+    pub serial: u64,
+}
+
+/// A publisher's answer to a fetch.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct VersionInfo {
+    pub serial: u64,
+    pub version: u64,
+    pub digest: blake3::Hash,
+    /// Who is to serve it. The publisher is the last resort.
+    pub source: Rank,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct BroadcastId {
+    pub group: GroupId,
+    pub turn: Turn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct GroupId {
+    /// A hash of its name and ranks.
+    pub label: u64,
+    /// A hash of the incarnations that had those ranks when it was made.
+    pub processes: u64,
+}
+
+impl GroupId {
+    /// The groups with this label.
+    pub fn alike(self) -> RangeInclusive<Self> {
+        Self { processes: 0, ..self }..=Self { processes: u64::MAX, ..self }
+    }
+
+    pub fn broadcasts(self) -> RangeInclusive<BroadcastId> {
+        let at = |turn| BroadcastId { group: self, turn };
+        at(Turn::Nth(0))..=at(Turn::Step(u64::MAX))
+    }
+}
+
+/// Tells a group's broadcasts apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Turn {
+    /// How many with no step the group started before this one.
+    Nth(u64),
+    Step(u64),
+}
+
+impl Turn {
+    pub fn step(self) -> Option<Step> {
+        if let Self::Step(number) = self { Some(Step::callers(number)) } else { None }
+    }
+
+    pub fn is_within(self, steps: &RangeInclusive<Step>) -> bool {
+        self.step().is_some_and(|step| steps.contains(&step))
+    }
+}
+
+/// One rank's part in a broadcast.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub stripes: Vec<Stripe>,
+    /// The ranks that have this one among their sources.
+    pub dependants: Vec<Rank>,
+}
+
+/// Some bytes of a transfer, and whom one rank should ask for it, in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Stripe {
+    pub range: Range<usize>,
+    pub sources: SmallVec<[Rank; 3]>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    Received,
+    WrongRoot,
+    Failed(String),
+    /// The rank made its group on the other side of this member's restart.
+    OtherGroup {
+        restarted: Rank,
+    },
+}
+
+impl Frame {
+    /// The key or name, which its receiver may come to keep.
+    fn name(&self) -> &str {
+        match self {
+            Self::Offer { key, .. } | Self::Request { key, .. } => &key.name,
+            Self::Publishes { name }
+            | Self::PublisherLost { name, .. }
+            | Self::Fetch { name, .. } => name,
+            _ => "",
+        }
+    }
+
+    pub fn encode(&self, stream: &mut Vec<u8>) {
+        *stream = postcard::to_extend(self, std::mem::take(stream)).expect("a vector can grow");
+    }
+
+    /// Returns the tail too.
+    pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8]), Violation> {
+        let decoded = postcard::take_from_bytes::<Self>(bytes);
+        let (frame, tail) = decoded.map_err(|_| "a frame is malformed")?;
+        (frame.name().len() <= limits::TEXT).then_some((frame, tail)).ok_or("a name is too long")
+    }
+}

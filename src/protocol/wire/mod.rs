@@ -1,0 +1,66 @@
+//! What peers exchange, and what the protocol asks of the network in order to exchange it.
+
+pub(super) mod eager;
+pub(super) mod frame;
+pub(super) mod framing;
+pub(super) mod header;
+pub(super) mod key;
+pub(super) mod manifest;
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::Roster;
+use crate::{Rank, memory::Span};
+
+/// One of our rails and one of a peer's, each by its place in its member's list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub peer: Rank,
+    pub ours: u8,
+    pub theirs: u8,
+}
+
+/// Where one rail can read a peer's memory. Adding to `address` moves along that memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Remote {
+    pub key: u64,
+    pub address: u64,
+}
+
+/// Why a message or read was not started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// Not now: a queue is full, or a connection is being made.
+    Busy,
+    /// Not with this memory: the bytes must be staged through messages.
+    Unsuitable,
+    /// Not until a connection that has failed is made again.
+    Broken(String),
+    /// Not until a connection that has ended is made again. That need be no fault.
+    Closed,
+    /// The peer's host keeps refusing connections to that rail.
+    NotListening(String),
+    /// Not to this peer, ever.
+    Dead(String),
+}
+
+/// All of a node's rails, addressed by route. Each method is the rail's of the same name.
+pub(crate) trait Wire {
+    fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal>;
+    fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
+    fn fit_read(&self, _route: Route, len: usize) -> usize {
+        len
+    }
+
+    fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
+    fn is_sending(&self, route: Route) -> bool;
+    fn revive(&mut self, route: Route);
+    fn abandon(&mut self, route: Route);
+    fn take_time_blocked(&mut self) -> Duration {
+        Duration::ZERO
+    }
+    /// Takes a roster in which `peer` is a new process, with new addresses.
+    fn renew(&mut self, peer: Rank, roster: Arc<Roster>);
+}

@@ -1,0 +1,276 @@
+//! What a rail knows about one peer: whether it may be posted to now.
+
+use std::{
+    mem,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use ofi::{CallError, Endpoint, Peer, Provider};
+use parking_lot::Mutex;
+
+use super::locked::Unregistered;
+use crate::rail::Refusal;
+
+/// A peer's sends, and likewise its reads, may take this fraction of the endpoint's free room. A
+/// frozen peer keeps what it took, so each leaves most of the rest for the others.
+const SHARE: usize = 32;
+
+/// Each post to a dead peer is a new attempt to connect, so the pause after a refusal grows: to
+/// this fraction of the time refused so far, which is also the most that it delays a live peer.
+const PAUSE_FRACTION: u32 = 8;
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// A stall that has lasted this long is no ordinary connecting, and can wait for its next retry.
+const CONNECTING: Duration = Duration::from_secs(10);
+/// With verbs 1.17, an attempt on a NIC that does not answer blocks the node for two seconds. That
+/// peer's pause then grows faster and further, and all attempts wait, so that heartbeats can go.
+const BLOCKED: Range<Duration> = Duration::from_millis(1900)..Duration::from_secs(5);
+const MAX_BLOCKED_PAUSE: Duration = Duration::from_secs(60);
+const CONNECT_BACKOFF: Duration = Duration::from_secs(1);
+/// A connection on which nothing completes for this long is replaced. A device acknowledges even for
+/// a process that is busy, and a mistake costs only a retry.
+const STUCK: Duration = Duration::from_secs(2);
+/// Calls must be refused for this long before we believe that nobody listens. Whatever resets a
+/// connection on its way, such as a firewall that is being reloaded, may refuse the next few too.
+const REFUSED: Duration = Duration::from_millis(500);
+
+/// When the last backoff began. It is for all rails, since one's attempt would outlast another's.
+static BACKOFF_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
+#[derive(Clone, Copy)]
+pub(super) enum Traffic {
+    Send,
+    Read,
+}
+
+pub(super) struct Connection {
+    pub peer: Peer,
+    pending: [usize; 2],
+    is_connected: bool,
+    /// Whether it has failed or blocked since it was last connected.
+    is_suspect: bool,
+    /// Whether the provider took the last post.
+    was_accepted: bool,
+    /// Whether all that was pending has failed, and nothing has succeeded since.
+    has_failed: bool,
+    /// Why the peer's address is gone from the endpoint, if it is.
+    lost: Option<String>,
+    /// When the post under way began, if it may have to connect.
+    attempt: Option<Instant>,
+    stall: Option<Stall>,
+    /// Since when the peer has not answered, and nothing that is pending has completed.
+    stuck_since: Option<Instant>,
+    abandoned: bool,
+    is_forgotten: bool,
+}
+
+/// The provider is busy though nothing is pending, so no completion will say when to retry. It is
+/// connecting, perhaps to a peer that is dead.
+#[derive(Clone, Copy)]
+struct Stall {
+    since: Instant,
+    retry_at: Instant,
+    first_refused: Option<Instant>,
+}
+
+impl Connection {
+    pub fn new(peer: Peer) -> Self {
+        Self {
+            peer,
+            pending: [0; 2],
+            is_connected: false,
+            is_suspect: false,
+            was_accepted: false,
+            has_failed: false,
+            lost: None,
+            attempt: None,
+            stall: None,
+            stuck_since: None,
+            abandoned: false,
+            is_forgotten: false,
+        }
+    }
+
+    pub fn pending(&self, traffic: Traffic) -> usize {
+        self.pending[traffic as usize]
+    }
+
+    /// Whether someone is waiting on this peer, with no event certain to wake them.
+    pub fn needs_polling(&self, provider: Provider) -> bool {
+        match self.stall {
+            _ if self.abandoned => false,
+            None => provider.has_silent_timers() && self.pending != [0; 2],
+            Some(stall) => stall.since.elapsed() < CONNECTING,
+        }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned
+    }
+
+    pub fn abandon(&mut self) {
+        self.abandoned = true;
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.pending == [0; 2]
+    }
+
+    /// Removes the peer from the endpoint if that is safe, and says whether the connection is out of use.
+    pub fn forget(&mut self, endpoint: &mut Endpoint, provider: Provider) -> bool {
+        let is_safe = provider == Provider::Tcp || (self.was_accepted && self.is_drained());
+        if is_safe && self.lost.is_none() {
+            // SAFETY: as just checked. With `lost` set, `admit` refuses every post.
+            if let Err(error) = unsafe { endpoint.remove_peer(self.peer) } {
+                tracing::debug!(%error, "cannot remove a lost peer's address");
+            }
+            self.lost = Some("it has been given up on".into());
+        }
+        self.is_forgotten = self.lost.is_some();
+        self.is_forgotten
+    }
+
+    /// Whether another peer can have this connection's port.
+    pub fn is_vacant(&self) -> bool {
+        self.is_forgotten && self.is_drained()
+    }
+
+    /// Says whether to try a post, given the room left in the endpoint.
+    pub fn admit(&mut self, traffic: Traffic, room: usize) -> Result<(), Refusal> {
+        if let Some(why) = &self.lost {
+            return Err(Refusal::Dead(why.clone()));
+        }
+        self.attempt = (!self.is_connected).then(Instant::now);
+        if self.attempt.is_some() && self.attempt < self.next_attempt() {
+            return Err(Refusal::Busy);
+        }
+        (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
+    }
+
+    /// After a backoff others go first, or a few dead peers would keep us from a new, healthy one.
+    fn next_attempt(&self) -> Option<Instant> {
+        let backoff = if self.is_suspect { CONNECT_BACKOFF } else { CONNECT_BACKOFF / 2 };
+        BACKOFF_BEGAN.lock().map(|began| began + backoff).max(self.stall.map(|s| s.retry_at))
+    }
+
+    /// Whether no send is queued, behind which an injected one would wait unseen.
+    pub fn is_idle(&self) -> bool {
+        self.pending(Traffic::Send) == 0
+    }
+
+    /// Takes note of the provider's answer to a post. An injected one will have no completion, and
+    /// so is no `traffic`. A long attempt to connect is added to `blocked`.
+    pub fn posted(
+        &mut self,
+        traffic: Option<Traffic>,
+        answer: Result<(), CallError>,
+        blocked: &mut Duration,
+    ) -> Result<(), Refusal> {
+        self.was_accepted = answer.is_ok();
+        let refusal = match answer {
+            Ok(()) => {
+                traffic.into_iter().for_each(|traffic| self.pending[traffic as usize] += 1);
+                (self.is_connected, self.is_suspect, self.stall) = (true, false, None);
+                return Ok(());
+            }
+            Err(error) if error.is_busy() => self.refuse_for_now(),
+            Err(error) => Refusal::Broken(self.fail(error)),
+        };
+        if let Some(took) =
+            self.attempt.map(|began| began.elapsed()).filter(|t| BLOCKED.contains(t))
+            && let Some(Stall { since, retry_at, .. }) = &mut self.stall
+        {
+            *retry_at += since.elapsed().clamp(took, MAX_BLOCKED_PAUSE);
+            self.is_suspect = true;
+            *BACKOFF_BEGAN.lock() = Some(Instant::now());
+            *blocked += took;
+        }
+        Err(refusal)
+    }
+
+    pub fn refuse_for_now(&mut self) -> Refusal {
+        if self.pending == [0; 2] {
+            self.pause();
+        }
+        Refusal::Busy
+    }
+
+    fn pause(&mut self) {
+        let now = Instant::now();
+        let since = self.stall.map_or(now, |stall| stall.since);
+        let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
+        let first_refused = self.stall.and_then(|stall| stall.first_refused);
+        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at, first_refused }));
+    }
+
+    /// Notes that a call was refused, and says whether that has gone on for long enough to report.
+    pub fn note_refusal(&mut self) -> bool {
+        let Some(stall) = &mut self.stall else { return false };
+        stall.first_refused.get_or_insert_with(Instant::now).elapsed() >= REFUSED
+    }
+
+    pub fn completed(&mut self, traffic: Traffic, is_success: bool) {
+        self.has_failed &= !is_success;
+        self.pending[traffic as usize] -= 1;
+        self.stuck_since = None;
+    }
+
+    /// Has the next post connect again, once all that was pending has failed for a second time.
+    /// The first may be the peer's doing, whose new connection we would then end.
+    pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
+        if self.pending == [0; 2] && mem::replace(&mut self.has_failed, true) && self.was_accepted {
+            // SAFETY: the last post was accepted.
+            unsafe { self.reconnect(endpoint, blocked) };
+        }
+    }
+
+    /// Notes that the peer does not answer.
+    pub fn doubt(&mut self) {
+        if self.pending != [0; 2] {
+            self.stuck_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// A device can retry for ever on a connection that the peer has ended during an outage, and
+    /// meanwhile the provider refuses that peer's new one.
+    ///
+    /// # Safety
+    /// The endpoint's last call must have been a poll that found nothing.
+    pub unsafe fn reconnect_if_stuck(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
+        if self.stuck_since.take_if(|since| since.elapsed() >= STUCK).is_some() {
+            // SAFETY: nothing has completed since an operation was seen pending.
+            unsafe { self.reconnect(endpoint, blocked) };
+            // The failures come only with the next poll, and a post before that may block.
+            self.pause();
+        }
+    }
+
+    /// Closing the old connection waits for packets that cannot leave, which adds to `blocked`.
+    ///
+    /// # Safety
+    /// The connection must be as [`Endpoint::reconnect`] requires.
+    unsafe fn reconnect(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
+        (self.was_accepted, self.has_failed) = (false, false);
+        if !self.abandoned && self.lost.is_none() {
+            let began = Instant::now();
+            // SAFETY: the caller's promise. Without a new peer, `admit` refuses every post.
+            match unsafe { endpoint.reconnect(self.peer) } {
+                Ok(peer) => self.peer = peer,
+                Err(error) => self.lost = Some(error.to_string()),
+            }
+            *blocked += began.elapsed().min(BLOCKED.end);
+        }
+    }
+
+    /// Returns the reason.
+    pub fn fail(&mut self, error: CallError) -> String {
+        self.is_suspect = true;
+        self.pause();
+        // Making a connection locks memory for its queues.
+        match Unregistered::from(error) {
+            over @ Unregistered::OverLimit { .. } => format!("{error}: {over}"),
+            _ => error.to_string(),
+        }
+    }
+}

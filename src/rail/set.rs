@@ -1,0 +1,156 @@
+//! A node's rails, as the protocol's wire.
+
+use std::{sync::Arc, time::Duration};
+
+use foldhash::HashSet;
+
+use super::{Event, Port, Rail, Rest, Watch};
+use crate::{
+    Rank,
+    memory::Span,
+    protocol::{Engine, Map, Refusal, Remote, Roster, Route, StickyMap, Wire},
+};
+
+pub(crate) struct Rails {
+    roster: Arc<Roster>,
+    rails: Vec<Box<dyn Rail>>,
+    /// Peers are made known to a rail at first use, so these grow with the peers in use.
+    ports: StickyMap<Route, Port>,
+    routes: Map<(u8, Port), Route>,
+    /// A peer that wakes is told that it was given up, through a new port that must go in its turn.
+    abandoned: HashSet<Rank>,
+    /// How many messages the rails have accepted.
+    pub sent: u64,
+}
+
+impl Rails {
+    pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
+        let (ports, routes, abandoned) = Default::default();
+        Self { roster, rails, ports, routes, abandoned, sent: 0 }
+    }
+
+    pub fn close(&mut self) {
+        *self = Self::new(self.roster.clone(), Vec::new());
+    }
+
+    fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
+        let rail = self.rails.get_mut(usize::from(route.ours));
+        let rail = &mut **rail.ok_or_else(|| Refusal::Dead("this node is closed".into()))?;
+        if let Some(index) = self.ports.find(&route) {
+            return Ok((rail, self.ports[index]));
+        }
+        let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
+        let port = rail.connect(&card.address).map_err(Refusal::Dead)?;
+        if self.abandoned.contains(&route.peer) {
+            rail.abandon(port);
+        }
+        self.ports.insert(route, port);
+        self.routes.insert((route.ours, port), route);
+        Ok((rail, port))
+    }
+
+    fn post(
+        &mut self,
+        route: Route,
+        post: impl FnOnce(&mut dyn Rail, Port) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let answer = self.resolve(route).and_then(|(rail, port)| post(rail, port));
+        answer.map_err(|refusal| at_far_end(&self.roster, route, refusal))
+    }
+
+    /// Feeds the engine what has happened, and says whether anything has.
+    pub fn poll(&mut self, engine: &mut Engine) -> bool {
+        let mut is_eventful = false;
+        for (index, rail) in (0..).zip(&mut self.rails) {
+            rail.poll(&mut |event| {
+                is_eventful = true;
+                let (port, trouble) = match event {
+                    Event::Message(message) => return engine.handle_message(index, message),
+                    Event::Read(token) => return engine.handle_read(token),
+                    Event::ReadStopped(token) => return engine.handle_read_stopped(token),
+                    Event::Broken(port, why) => (port, Refusal::Broken(why)),
+                    Event::Closed(port) => (port, Refusal::Closed),
+                    Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
+                    Event::Dead(port, why) => (port, Refusal::Dead(why)),
+                    Event::Forgotten(port) => {
+                        if let Some(route) = self.routes.remove(&(index, port)) {
+                            self.ports.swap_remove(&route);
+                        }
+                        return;
+                    }
+                };
+                if let Some(&route) = self.routes.get(&(index, port)) {
+                    engine.handle_trouble(route, at_far_end(&self.roster, route, trouble));
+                }
+            });
+        }
+        is_eventful
+    }
+
+    /// Prepares to sleep: adds what to wait on to `watch`, and returns for how long at most.
+    pub fn rest(&mut self, watch: &mut Watch) -> Duration {
+        let limits = self.rails.iter_mut().map(|rail| match rail.rest(watch) {
+            Rest::NotYet => Duration::ZERO,
+            Rest::For(nap) => nap,
+            Rest::OnWatch => Duration::MAX,
+        });
+        limits.min().unwrap_or(Duration::MAX)
+    }
+}
+
+/// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
+fn at_far_end(roster: &Roster, route: Route, mut refusal: Refusal) -> Refusal {
+    if let Refusal::Broken(why) | Refusal::NotListening(why) | Refusal::Dead(why) = &mut refusal {
+        *why = format!("{}: {why}", roster.far_end(route));
+    }
+    refusal
+}
+
+impl Wire for Rails {
+    fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
+        self.post(route, |rail, port| rail.send(port, message)).map(|()| self.sent += 1)
+    }
+
+    fn expose(&mut self, route: Route, span: &Span) -> Option<Remote> {
+        let (rail, port) = self.resolve(route).ok().filter(|_| !span.is_borrowed())?;
+        rail.expose(port, span)
+    }
+
+    fn fit_read(&self, route: Route, len: usize) -> usize {
+        let port = self.ports.get(&route);
+        port.map_or(len, |&port| self.rails[usize::from(route.ours)].fit_read(port, len))
+    }
+
+    fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        self.post(route, |rail, port| rail.read(port, from, into, token))
+    }
+
+    fn is_sending(&self, route: Route) -> bool {
+        let port = self.ports.get(&route);
+        port.is_some_and(|&port| self.rails[usize::from(route.ours)].is_sending(port))
+    }
+
+    fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
+        self.roster = roster;
+        self.abandoned.remove(&peer);
+        self.ports.retain(|route, _| route.peer != peer);
+        self.routes.retain(|_, route| route.peer != peer);
+    }
+
+    fn revive(&mut self, route: Route) {
+        if let Some(&port) = self.ports.get(&route) {
+            self.rails[usize::from(route.ours)].revive(port);
+        }
+    }
+
+    fn take_time_blocked(&mut self) -> Duration {
+        self.rails.iter_mut().map(|rail| rail.take_time_blocked()).sum()
+    }
+
+    fn abandon(&mut self, route: Route) {
+        self.abandoned.insert(route.peer);
+        if let Some(&port) = self.ports.get(&route) {
+            self.rails[usize::from(route.ours)].abandon(port);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! A tensor whose pages several transfers may use at once.
+
+use std::ops::Range;
+
+use super::{Payload, Tensor};
+use crate::{Error, Result};
+
+/// A contiguous tensor, addressed by byte. If it is writable it was ours alone, and is given back
+/// only when it is again: so in between, nobody holds a reference to its bytes.
+pub(crate) struct Exposed {
+    tensor: Tensor,
+    is_writable: bool,
+}
+
+impl Exposed {
+    /// Takes the tensor, unless it fails.
+    pub fn open(tensor: &mut Option<Tensor>, is_writable: bool) -> Result<Self> {
+        let given = tensor.as_mut().expect("a tensor is given");
+        // Peers may read what nobody has written, so a loan must count all of it as touched.
+        given.buffer.pointer(given.contiguous_range()?);
+        if is_writable {
+            given.check_writable()?;
+        }
+        Ok(Self { tensor: tensor.take().expect("just seen"), is_writable })
+    }
+
+    pub fn len(&self) -> usize {
+        self.tensor.byte_len()
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.tensor.buffer.pointer(self.tensor.layout.start..self.tensor.layout.start)
+    }
+
+    /// The bytes of `ranges`, one after another, to be received if `is_sink` and otherwise sent.
+    pub fn pages(&self, ranges: &[Range<usize>], is_sink: bool) -> Result<Payload> {
+        if is_sink && !self.is_writable {
+            return Err(Error::Invalid("the region is read-only".into()));
+        }
+        ranges.iter().try_for_each(|range| Self::check_page(range, self.len(), "the tensor"))?;
+        if is_sink {
+            self.tensor.buffer.announce_write();
+        }
+        Ok(Payload::of_exposed(self.tensor.clone(), ranges, is_sink))
+    }
+
+    /// The tensor, unless the fabric may still write to it.
+    pub fn reclaim(mut self) -> Option<Tensor> {
+        (!self.is_writable || self.tensor.is_exclusive()).then_some(self.tensor)
+    }
+
+    pub fn check_page(range: &Range<usize>, len: usize, whole: &str) -> Result<()> {
+        if range.start <= range.end && range.end <= len {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("bytes {range:?} lie outside {whole}, which has {len}")))
+    }
+}
