@@ -33,6 +33,7 @@ mod inert;
 mod join;
 mod limits;
 mod memory;
+mod mover;
 mod node;
 mod protocol;
 mod rail;

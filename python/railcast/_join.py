@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     nics: str | Iterable[str] | None
     ports: str | int | range | tuple[int, int] | None
     gpu: int | str | None
+    rail_threads: bool | None
     peer_timeout: float | timedelta | None
     join_timeout: float | timedelta | None
     libfabric: str | os.PathLike[str] | None

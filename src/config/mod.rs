@@ -25,6 +25,7 @@ const ELASTIC: &str = "RAILCAST_ELASTIC";
 const PROVIDER: &str = "RAILCAST_PROVIDER";
 const NICS: &str = "RAILCAST_NICS";
 const PORTS: &str = "RAILCAST_PORTS";
+const RAIL_THREADS: &str = "RAILCAST_RAIL_THREADS";
 pub(crate) const GPU: &str = "RAILCAST_GPU";
 const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
 const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
@@ -55,6 +56,7 @@ pub struct Config {
     provider: Option<Provider>,
     nics: Option<Vec<String>>,
     ports: Option<RangeInclusive<u16>>,
+    rail_threads: Option<bool>,
     gpu: Option<String>,
     peer_timeout: Option<Duration>,
     join_timeout: Option<Duration>,
@@ -77,6 +79,7 @@ pub(crate) struct Settings {
     pub provider: Provider,
     pub nics: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
+    pub rail_threads: Option<bool>,
     pub gpu: Option<String>,
     pub peer_timeout: Duration,
     pub join_timeout: Duration,
@@ -162,6 +165,12 @@ impl Config {
         Self { ports: Some(ports), ..self }
     }
 
+    /// Whether each NIC gets a thread while bulk data streams. By default it does if the rank has
+    /// several NICs, and two more cores than NICs.
+    pub fn rail_threads(self, rail_threads: bool) -> Self {
+        Self { rail_threads: Some(rail_threads), ..self }
+    }
+
     /// The GPU whose nearest NICs are wanted: its index in PCI order, name or PCI address.
     pub fn gpu(self, gpu: impl Into<String>) -> Self {
         Self { gpu: Some(gpu.into()), ..self }
@@ -195,6 +204,7 @@ impl Config {
             "provider" => self.provider(text.parse()?),
             "nics" => self.nics(text.split(',')),
             "ports" => self.ports(ports::parse(text)?),
+            "rail_threads" => self.rail_threads(switch(RAIL_THREADS, text)?),
             "gpu" => self.gpu(text),
             "peer_timeout" => self.peer_timeout(seconds(PEER_TIMEOUT, text)?),
             "join_timeout" => self.join_timeout(seconds(JOIN_TIMEOUT, text)?),
@@ -230,6 +240,7 @@ impl Config {
             (PROVIDER, self.provider.is_none()),
             (NICS, self.nics.is_none()),
             (PORTS, self.ports.is_none()),
+            (RAIL_THREADS, self.rail_threads.is_none()),
             (GPU, self.gpu.is_none()),
             (PEER_TIMEOUT, self.peer_timeout.is_none()),
             (JOIN_TIMEOUT, self.join_timeout.is_none()),
@@ -278,6 +289,7 @@ impl Config {
             provider,
             nics,
             ports: self.ports.map(ports::check).transpose()?,
+            rail_threads: self.rail_threads,
             gpu: self.gpu,
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,

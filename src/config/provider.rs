@@ -35,6 +35,12 @@ impl Provider {
         }
     }
 
+    /// What to add to the address of a rail that never answers.
+    pub(crate) fn if_unreachable(self) -> Option<&'static str> {
+        (self == Self::Tcp)
+            .then_some("which any firewall must pass (RAILCAST_PORTS sets the range)")
+    }
+
     /// The fabrics that this choice allows, the best first.
     pub(crate) fn fabrics(self) -> impl Iterator<Item = (Self, ofi::Provider)> {
         let all = [

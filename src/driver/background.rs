@@ -7,7 +7,7 @@ use std::{
 use topology::CpuList;
 
 use super::{Driver, wake_finished};
-use crate::rail::Watch;
+use crate::{mover::bind_this_thread, rail::Watch};
 
 /// We take over when no task has polled the rails for this long. Until then we keep off their
 /// descriptors, or every message would wake two threads.
@@ -40,9 +40,7 @@ impl Drop for WakeAllOnExit<'_> {
 impl Driver {
     pub(super) fn run_background(&self, bell: &UnixDatagram, cpus: Option<CpuList>) {
         let _wake_all = WakeAllOnExit(self);
-        if let Some(Err(error)) = cpus.as_ref().map(topology::bind_this_thread) {
-            tracing::warn!("the node's thread runs away from its NIC: {error}");
-        }
+        bind_this_thread(cpus.as_ref());
         let mut watch = Watch::default();
         loop {
             let mut core = self.lock();
@@ -55,12 +53,17 @@ impl Driver {
                 (Background::Dozing, TAKEOVER)
             } else {
                 core.poll_rails();
+                if core.has_jobs() {
+                    core.background = Background::Awake;
+                    core = self.step_jobs(core);
+                }
                 core.end_burst();
-                if core.clock.idle() < SPIN || core.engine.is_closed() {
+                if core.clock.idle() < SPIN || core.has_jobs() || core.engine.is_closed() {
                     (Background::Awake, Duration::ZERO)
                 } else {
                     let due = core.engine.deadline(now).saturating_sub(now);
-                    (Background::Asleep, core.rails.rest(&mut watch).min(due))
+                    let are_bytes_moving = core.are_bytes_moving();
+                    (Background::Asleep, core.rails.rest(&mut watch, are_bytes_moving).min(due))
                 }
             };
             core.background = if sleep.is_zero() { Background::Awake } else { state };

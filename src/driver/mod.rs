@@ -2,11 +2,14 @@
 //!
 //! One lock guards the engine and the rails, and whoever holds it makes progress. While a task is
 //! waiting, that is the task itself (`wait`), so a small message crosses no thread. When none is,
-//! it is the node's own thread (`background`), which sleeps on the rails' descriptors.
+//! it is the node's own thread (`background`), which sleeps on the rails' descriptors. Either lets
+//! go of the lock in order to run the engine's `jobs`.
 
 mod background;
 mod clock;
 mod exit;
+mod jobs;
+mod stream;
 mod wait;
 
 use std::{
@@ -28,11 +31,13 @@ use crate::{
     Error, Rank, Result,
     fork::Generation,
     memory::{Deferral, Pool},
+    mover::Copiers,
     protocol::{Engine, Flush, Ids, Map, Member, OpId, Roster},
     rail::{Rail, Rails},
 };
 use background::Background;
 use clock::Clock;
+use stream::Stream;
 pub(crate) use wait::Wait;
 
 /// What a join leaves behind.
@@ -41,8 +46,10 @@ pub(crate) struct Parts {
     /// In the order of our member's cards.
     pub rails: Vec<Box<dyn Rail>>,
     pub pool: Arc<Pool>,
-    /// Where the background thread belongs.
+    /// Where the node's threads belong.
     pub cpus: Option<CpuList>,
+    /// How many threads may copy, beside the one that polls.
+    pub copiers: usize,
     /// Kept until the node closes.
     pub membership: Option<Box<dyn Send>>,
 }
@@ -62,14 +69,16 @@ pub(crate) struct Driver {
 }
 
 struct Core {
-    /// Before the engine, so that the rails are closed before its quarantine is freed.
+    /// Before the engine, so that the rails are closed before the memory that peers read is freed.
     rails: Rails,
     engine: Engine,
+    copiers: Copiers,
     membership: Option<Box<dyn Send>>,
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
     background: Background,
     spinner: wait::Spinner,
     clock: Clock,
+    stream: Stream,
     /// How many operations have been ready at once since the rails were last polled.
     unpolled: u32,
     /// Whether starting an operation has sent a message since anybody last waited.
@@ -97,7 +106,9 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Driver {
-    pub fn start(Parts { roster, rails, pool, cpus, membership }: Parts) -> Result<Arc<Self>> {
+    pub fn start(
+        Parts { roster, rails, pool, cpus, copiers, membership }: Parts,
+    ) -> Result<Arc<Self>> {
         let failed = |error| Error::os("start the node's thread", error);
         let (doorbell, bell) = UnixDatagram::pair().map_err(failed)?;
         doorbell.set_nonblocking(true).and(bell.set_nonblocking(true)).map_err(failed)?;
@@ -105,7 +116,9 @@ impl Driver {
         let core = Mutex::new(Core {
             rails: Rails::new(roster.clone(), rails),
             engine: Engine::new(roster, pool.clone(), ids.clone()),
+            copiers: Copiers::new(copiers, cpus.clone()),
             membership,
+            stream: Stream::default(),
             wakers: Map::default(),
             background: Background::Awake,
             spinner: Default::default(),
@@ -238,7 +251,9 @@ fn wake_parked(mut guard: Locked<'_>) -> bool {
     let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
     let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();
     drop(guard);
-    wakers.into_iter().map(Waker::wake).count() > 0
+    let has_woken = !wakers.is_empty();
+    wakers.into_iter().for_each(Waker::wake);
+    has_woken
 }
 
 impl Core {
@@ -247,14 +262,23 @@ impl Core {
         // Reads are timed, to find how fast each path is.
         let now = if self.engine.has_transfers() { self.clock.read() } else { self.clock.now() };
         self.engine.flush(now, flush, &mut self.rails);
+        if let Some(is_streaming) = self.stream.update(self.are_bytes_moving(), now) {
+            self.rails.set_streaming(is_streaming);
+        }
         if self.engine.is_closed() {
             self.close();
         }
     }
 
+    #[inline]
+    fn are_bytes_moving(&self) -> bool {
+        self.engine.has_transfers() && self.clock.idle() < stream::QUIET
+    }
+
     #[cold]
     fn close(&mut self) {
         self.rails.close();
+        self.copiers = Copiers::new(0, None);
         self.membership = None;
     }
 

@@ -81,7 +81,7 @@ impl Driver {
         let (op, mut core) = (wait.handle.op, self.lock());
         core.unpolled += 1;
         if core.unpolled >= UNPOLLED {
-            self.attend(&mut core, 1);
+            core = self.attend(core, 1);
         }
         if core.is_in_burst {
             core.end_burst();
@@ -128,19 +128,25 @@ impl Driver {
                 core = self.lock();
             }
             spin.get_or_insert_default();
-            self.attend(&mut core, if has_transfers { 1 } else { POLLS });
+            core = self.attend(core, if has_transfers { 1 } else { POLLS });
         }
     }
 
-    /// Polls the rails up to that many times, until something happens.
-    fn attend(&self, core: &mut Core, polls: usize) {
+    /// Polls the rails up to that many times, until something happens, and then steps a job.
+    #[inline]
+    fn attend<'a>(&'a self, mut core: Locked<'a>, polls: usize) -> Locked<'a> {
         if !self.is_attended.load(Relaxed) {
             self.is_attended.store(true, Relaxed);
             // The background thread leaves the clock to us as well.
             core.clock.read();
         }
         core.unpolled = 0;
-        _ = (0..polls).any(|_| core.poll_rails());
+        for _ in 0..polls {
+            if core.poll_rails() {
+                break;
+            }
+        }
+        if core.has_jobs() { self.step_jobs(core) } else { core }
     }
 
     fn park(&self, mut core: Locked<'_>, op: OpId, cx: &Context<'_>) -> Poll<Outcome> {
@@ -170,7 +176,8 @@ impl Driver {
 impl Spinner {
     fn claim(&mut self, op: OpId, is_new: bool) -> bool {
         if self.current != Some(op) && (is_new || self.current.is_none()) {
-            // Each is owed one turn. Otherwise a long wait would be woken after every short one.
+            // Only a new wait hands the role back when it ends. If every wait did, a long one would
+            // be woken after each short one.
             self.previous = self.current.replace(op).filter(|_| is_new);
         }
         self.current == Some(op)

@@ -16,6 +16,9 @@ use crate::{
     rail::{Fabrics, Rail, ShmRail},
 };
 
+/// About as many as it takes to fill the memory bandwidth that one rank can expect.
+const MAX_COPIERS: usize = 4;
+
 /// What this process finds out by itself.
 pub(super) struct Survey {
     pub incarnation: u64,
@@ -61,6 +64,14 @@ impl Survey {
 
     pub fn peer(&self, rank: Rank) -> Peer {
         Peer { rank, package: self.package, gpu: self.gpu.clone() }
+    }
+
+    /// The cores that this process can count on, if `ranks` share the machine.
+    fn cores(&self, ranks: usize) -> usize {
+        let packages = self.topology.packages().iter();
+        let machine: usize = packages.map(|package| package.cpus.iter().count()).sum();
+        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+        allowed.min(machine / ranks.max(1))
     }
 
     pub fn shm_address(&self) -> Result<Vec<u8>, String> {
@@ -112,6 +123,8 @@ impl Draft {
         let site = Arc::new(Site {
             rank: self.settings.rank,
             topology: self.survey.topology.clone(),
+            cores: self.survey.cores(peers.len()),
+            rail_threads: self.settings.rail_threads,
             peers,
             ip,
             named: self.settings.nics.clone(),
@@ -129,7 +142,7 @@ impl Draft {
                 (Ok(_), Some(failure)) => failure,
                 (Ok(opened), None) => {
                     for (rail, described) in opened.rails {
-                        self.rails.push(Box::new(rail));
+                        self.rails.push(rail);
                         self.report.rails.push(described);
                     }
                     self.report.notes.extend(refusals.into_iter().chain(opened.notes));
@@ -166,7 +179,11 @@ impl Draft {
         tracing::info!(rank = roster.me, "joined: {}", self.report);
         let unplaced = PoolOptions { shareable: self.neighbourhood.is_some(), numa_node: None };
         let (pool, cpus) = self.placed.unwrap_or_else(|| (Pool::new(unplaced), None));
-        (Parts { roster, rails: self.rails, pool, cpus, membership }, self.report)
+        let host = roster.member(roster.me).host;
+        let ranks_here = roster.iter().filter(|(_, member)| member.host == host).count();
+        // One core is the caller's, and one polls the node.
+        let copiers = self.survey.cores(ranks_here).saturating_sub(2).min(MAX_COPIERS);
+        (Parts { roster, rails: self.rails, pool, cpus, copiers, membership }, self.report)
     }
 }
 
@@ -190,9 +207,12 @@ pub(crate) fn card(rail: &dyn Rail, report: &RailReport) -> RailCard {
     RailCard {
         provider: report.provider,
         address: rail.address(),
+        nic: report.nic.clone(),
         ip: report.ip,
         label: rail.label().unwrap_or_else(|| report.to_string()),
         max_message: rail.sizes().message,
         max_chunk: rail.sizes().chunk,
+        min_read: rail.sizes().min_read,
+        pins_memory: rail.pins_memory(),
     }
 }

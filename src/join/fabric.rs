@@ -7,7 +7,7 @@ use topology::{CpuList, Nic, PciAddress, Peer, Topology};
 use crate::{
     Provider, RailReport, Rank, limits,
     memory::{Pool, PoolOptions},
-    rail::{FabricNic, FabricRail, Fabrics},
+    rail::{FabricNic, FabricRail, Fabrics, Rail, ThreadedRail},
 };
 
 /// All that the choice depends on.
@@ -23,10 +23,14 @@ pub(super) struct Site {
     /// `RAILCAST_PORTS`.
     pub ports: Option<RangeInclusive<u16>>,
     pub has_neighbours: bool,
+    /// `RAILCAST_RAIL_THREADS`.
+    pub rail_threads: Option<bool>,
+    /// This rank's share of the machine.
+    pub cores: usize,
 }
 
 pub(super) struct Opened {
-    pub rails: Vec<(FabricRail, RailReport)>,
+    pub rails: Vec<(Box<dyn Rail>, RailReport)>,
     pub pool: Arc<Pool>,
     pub cpus: Option<CpuList>,
     pub reason: String,
@@ -49,18 +53,19 @@ impl Site {
             } else {
                 self.pick(&nics).map_err(|why| [&[why], &notes[..]].concat().join("; "))?
             };
-            // On one package there is nowhere better to be.
-            let first = chosen
-                .first()
-                .filter(|_| self.topology.packages().len() > 1)
-                .map(|nic| self.locate(nic));
+            let first = chosen.first().and_then(|nic| self.locate_among_packages(nic));
             let numa_node = first.as_ref().and_then(Nic::numa_node);
             let pool = Pool::new(PoolOptions { shareable: self.has_neighbours, numa_node });
-            let mut rails = Vec::new();
+            let mut rails: Vec<(Box<dyn Rail>, RailReport)> = Vec::new();
             for nic in chosen.iter().take(limits::RAILS - 1) {
                 let report = RailReport { provider, nic: Some(nic.name().into()), ip: nic.ip() };
-                match FabricRail::open(nic, self.ports.clone(), &pool) {
-                    Ok(rail) => rails.push((rail, report)),
+                let cpus =
+                    self.locate_among_packages(nic).and_then(|nic| self.topology.cpus_near(&nic));
+                match FabricRail::open(nic, self.ports.clone(), &pool, cpus.clone()) {
+                    Ok(rail) if self.wants_threads(chosen.len()) => {
+                        rails.push((Box::new(ThreadedRail::new(rail, cpus)), report))
+                    }
+                    Ok(rail) => rails.push((Box::new(rail), report)),
                     Err(why) if is_placed => {
                         tracing::warn!("{why}");
                         notes.push(why);
@@ -74,6 +79,17 @@ impl Site {
             return Ok(Opened { rails, pool, cpus, reason, notes });
         }
         Err(notes.join("; "))
+    }
+
+    /// One rail gains nothing from a thread. More need a core each, beside the caller's and the
+    /// one that polls the node.
+    fn wants_threads(&self, rails: usize) -> bool {
+        self.rail_threads.unwrap_or(rails > 1 && self.cores >= rails + 2)
+    }
+
+    /// On a machine with one package there is nowhere better to be.
+    fn locate_among_packages(&self, nic: &FabricNic) -> Option<Nic> {
+        (self.topology.packages().len() > 1).then(|| self.locate(nic))
     }
 
     fn locate(&self, nic: &FabricNic) -> Nic {

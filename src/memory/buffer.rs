@@ -196,7 +196,12 @@ impl Span {
         Self { buffer, range }
     }
 
-    pub fn block(&self) -> &Block {
+    /// Keeps only the first `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.range.end = self.range.end.min(self.range.start + len);
+    }
+
+    pub fn block(&self) -> &Arc<Block> {
         &self.buffer.block
     }
 

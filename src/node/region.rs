@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Key, Node, Operation, operation};
 use crate::{
     Error, Failed, Rank, Result, Tensor, limits,
-    protocol::{self, Handle, Notification},
-    tensor::Exposed,
+    protocol::{self, Handle, Notification, PageBatch},
+    tensor::{Exposed, Payload, StridedBox},
 };
 
 /// What peers may do to a [`Region`].
@@ -171,13 +171,20 @@ impl Node {
             .iter()
             .try_for_each(|page| Exposed::check_page(page, region.len, "the region"))?;
         pages.check_destinations(is_write)?;
-        let access =
-            protocol::Access { region: region.number, is_write, ranges: pages.remote.clone() };
-        let (owner, notification) =
-            ((region.owner, region.incarnation), pages.notification.clone());
-        self.driver().try_call(|engine, _| {
-            engine.access(owner, access, (tensor, &pages.local), notification)
-        })
+        let len = tensor.as_ref().map_or(0, Tensor::byte_len);
+        pages.local.iter().try_for_each(|page| Exposed::check_page(page, len, "the tensor"))?;
+        let batch = PageBatch {
+            owner: region.owner,
+            incarnation: region.incarnation,
+            access: protocol::Access {
+                region: region.number,
+                is_write,
+                boxes: StridedBox::of_pages(&pages.remote),
+            },
+            local: StridedBox::of_pages(&pages.local),
+            notification: pages.notification.clone(),
+        };
+        self.driver().try_call(|engine, _| engine.access(batch, tensor))
     }
 }
 
@@ -189,47 +196,21 @@ impl Region {
 
     /// Copies the bytes at `offset` out of the region. Bytes that a peer is writing may be torn.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (mut part, pieces) = (Vec::new(), bytes.chunks_mut(Self::PIECE));
-        (offset..).step_by(Self::PIECE).zip(pieces).try_for_each(|(offset, piece)| {
-            self.with_page(offset, piece.len(), false, |page| {
-                page.read(0..piece.len(), &mut part)
-            })?;
-            piece.copy_from_slice(&part);
-            part.clear();
-            Ok(())
-        })
+        self.page(offset, bytes.len(), false)?.read(0, bytes);
+        Ok(())
     }
 
     /// Copies `bytes` into a writable region at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        Exposed::check_page(
-            &(offset..offset.saturating_add(bytes.len())),
-            self.handle.byte_len(),
-            "the region",
-        )?;
-        let mut pieces = (offset..).step_by(Self::PIECE).zip(bytes.chunks(Self::PIECE));
-        pieces.try_for_each(|(offset, piece)| {
-            self.with_page(offset, piece.len(), true, |page| page.write(0, piece))
-        })
+        self.page(offset, bytes.len(), true)?.write(0, bytes);
+        Ok(())
     }
 
-    /// A copy holds the node's lock, so it is made this much at a time.
-    const PIECE: usize = 256 << 10;
-
-    fn with_page(
-        &self,
-        offset: usize,
-        len: usize,
-        is_sink: bool,
-        act: impl FnOnce(&mut crate::tensor::Payload),
-    ) -> Result<()> {
+    fn page(&self, offset: usize, len: usize, is_sink: bool) -> Result<Payload> {
         let page = offset..offset.saturating_add(len);
-        self.node.driver().try_call(|engine, _| {
-            engine
-                .exposed(self.handle.0.number)
-                .pages(&[page], is_sink)
-                .map(|mut page| act(&mut page))
-        })
+        Exposed::check_page(&page, self.handle.byte_len(), "the region")?;
+        let (region, boxes) = (self.handle.0.number, [page.into()]);
+        self.node.driver().try_call(|engine, _| engine.exposed(region).payload(&boxes, is_sink))
     }
 
     /// The region's first byte, for use without a copy. It is valid for as long as `self`, and

@@ -22,10 +22,9 @@ pub struct Version {
 fn digest(tensors: &TensorSet) -> blake3::Hash {
     let mut hasher = blake3::Hasher::new();
     for (_, tensor) in tensors.iter() {
-        match tensor.as_bytes() {
-            Ok(bytes) => hasher.update(bytes),
-            Err(_) => hasher.update(&tensor.to_bytes()),
-        };
+        tensor.for_each_part(|_, part| {
+            hasher.update(part);
+        });
     }
     hasher.finalize()
 }

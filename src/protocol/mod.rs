@@ -1,7 +1,8 @@
 //! The protocol, as state machines with no I/O, clock or `unsafe`.
 //!
 //! The [`Engine`] is fed the callers' operations and the rails' events. [`Engine::flush`] is given
-//! the time, and hands the result to a [`Wire`]. From the bottom up:
+//! the time, and hands the result to a [`Wire`]. Copies that are longer than a frame leave as
+//! [`Job`]s. From the bottom up:
 //!
 //! - `wire`: the messages and frames that peers exchange;
 //! - `link`: a reliable stream of frames to each peer, over whichever paths work;
@@ -13,6 +14,7 @@
 #![forbid(unsafe_code)]
 
 mod engine;
+mod jobs;
 mod keyed;
 mod link;
 mod ops;
@@ -22,14 +24,12 @@ mod sticky;
 mod transfer;
 mod wire;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::AtomicU64},
-};
+use std::{collections::HashMap, sync::Arc};
 
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
+pub(crate) use jobs::Job;
 pub(crate) use keyed::{requests::Ids, steps::Step};
 pub(crate) use link::Flush;
 pub(crate) use ops::{OpId, Outcome, Returned};
@@ -37,11 +37,11 @@ pub(crate) use roster::{Member, RailCard, Roster};
 pub use share::broadcast::Matching;
 pub(crate) use share::{
     broadcast::{Filled, Members, Receipt, Request as BroadcastRequest},
-    regions::{Access, Notification},
+    regions::{Access, Notification, PageBatch},
     versions::Lease,
 };
 pub(crate) use sticky::StickyMap;
-pub(crate) use wire::{Refusal, Remote, Route, Wire, frame::VERSION, key::OwnedKey};
+pub(crate) use wire::{Refusal, Registration, Remote, Route, Wire, frame::VERSION, key::OwnedKey};
 
 use self::{
     keyed::{inbox::Place, steps::EndedSteps},

@@ -29,15 +29,19 @@ pub(crate) struct Member {
 }
 
 /// What peers know of a rail.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RailCard {
     pub provider: Provider,
     pub address: Vec<u8>,
+    /// The NIC's name on its host. The same-host rail has none.
+    pub nic: Option<String>,
     pub ip: Option<IpAddr>,
     /// The rail as a person would name it.
     pub label: String,
     pub max_message: usize,
     pub max_chunk: usize,
+    pub min_read: usize,
+    pub pins_memory: bool,
 }
 
 impl Member {
@@ -96,9 +100,14 @@ impl Roster {
         self.member(a).neighbourhood == self.member(b).neighbourhood
     }
 
-    /// The peer's rail on `route`, as a person would name it.
+    /// The peer's rail on `route`.
+    pub fn card(&self, route: Route) -> &RailCard {
+        &self.member(route.peer).rails[usize::from(route.theirs)]
+    }
+
+    /// That rail as a person would name it.
     pub fn far_end(&self, route: Route) -> &str {
-        &self.member(route.peer).rails[usize::from(route.theirs)].label
+        &self.card(route).label
     }
 
     /// What every message from `from` to `to` carries, and no stranger's or earlier job's does.

@@ -18,8 +18,8 @@ mod watch;
 use std::time::Duration;
 
 use crate::memory::Span;
-pub(crate) use crate::protocol::{Refusal, Remote};
-pub(crate) use fabric::{FabricNic, FabricRail, Fabrics};
+pub(crate) use crate::protocol::{Refusal, Registration, Remote};
+pub(crate) use fabric::{FabricNic, FabricRail, Fabrics, ThreadedRail};
 pub(crate) use set::Rails;
 pub(crate) use shm::ShmRail;
 #[cfg(all(any(test, fuzzing), target_os = "linux"))]
@@ -40,6 +40,8 @@ pub(crate) struct Sizes {
     pub message: usize,
     /// The longest read, in bytes.
     pub chunk: usize,
+    /// The shortest read that costs less than copying its bytes together with others.
+    pub min_read: usize,
 }
 
 /// Something that happened on a rail.
@@ -52,6 +54,10 @@ pub(crate) enum Event<'a> {
     /// The read with this token has failed, will write no more, and its span has been dropped. A
     /// failed read that might still write gets no event of its own.
     ReadStopped(u64),
+    /// Some memory is no longer [pending](Registration::Pending).
+    Registered,
+    /// An attempt to connect has had no answer for so long, and held up the whole rail meanwhile.
+    Blocked(Duration),
     /// A message or read to this port failed. Later ones may succeed.
     Broken(Port, String),
     /// The connection to this port has ended, perhaps with its peer. The next message makes another.
@@ -70,8 +76,10 @@ pub(crate) enum Rest {
     NotYet,
     /// Nothing needs a poll until the watch ends. Cleaning up waits for the protocol's next tick.
     OnWatch,
-    /// The rail cannot say when it has work: poll again after this long.
+    /// Poll again after this long.
     For(Duration),
+    /// The rail cannot say when it has work, and its bytes move only as fast as it is polled.
+    Polled,
 }
 
 /// An endpoint on one NIC. One thread calls it at a time, and no call waits for a peer.
@@ -94,11 +102,6 @@ pub(crate) trait Rail: Send {
     /// should fail what is pending there, and make another.
     fn revive(&mut self, _port: Port) {}
 
-    /// How long the provider has held calls up in trying to connect, since this was last asked.
-    fn take_time_blocked(&mut self) -> Duration {
-        Duration::ZERO
-    }
-
     /// Says that the peer has been given up on. The rail stops our reads from it as soon as it
     /// safely can, and after [`LAST_MESSAGES`] at the latest cuts it off and frees the rest. The port
     /// takes messages until it is [forgotten](Event::Forgotten).
@@ -108,16 +111,33 @@ pub(crate) trait Rail: Send {
     /// what the rail needs to send to others.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal>;
 
-    /// Lets `reader` read `span`, or returns `None` if this memory cannot be read in place. The
-    /// caller keeps the span alive until the reader has finished.
+    /// Whether registering takes time, so that it pays to start early.
+    fn pins_memory(&self) -> bool {
+        false
+    }
+
+    /// Says whether the start of `span` can be exposed and read into. If it has yet to be
+    /// registered, that begins.
+    fn register(&mut self, span: &Span) -> Registration {
+        Registration::Ready(span.len())
+    }
+
+    /// Lets `reader` read the registered part of `span`, or returns `None` if it cannot be read in
+    /// place. The caller keeps the span alive until the reader has finished.
     fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote>;
+
+    /// How much to read at once of a transfer that was `planned` in such chunks, on a path that has
+    /// kept up `speed` bytes a second.
+    fn chunk(&self, planned: usize, _speed: Option<f64>) -> usize {
+        planned
+    }
 
     /// How many of `len` bytes the next read had best take, which is at least one.
     fn fit_read(&self, _from: Port, len: usize) -> usize {
         len
     }
 
-    /// Starts to fill `into` from exposed memory. The span is writable, and nobody holds a Rust
+    /// Starts to fill `into` from exposed memory. The span is registered and writable, and nobody holds a Rust
     /// reference to its bytes. The rail keeps a clone of it for as long as anything might still
     /// write there, which at worst is until the rail itself is dropped.
     ///
@@ -127,6 +147,9 @@ pub(crate) trait Rail: Send {
     /// Makes a bounded amount of progress, which includes serving peers' reads and closing the
     /// registrations of retired blocks.
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>));
+
+    /// Says whether bulk data has been moving for a while, so that a thread for it would pay.
+    fn set_streaming(&mut self, _is_streaming: bool) {}
 
     /// Whether dropping the rail now could lose a message that it accepted for `port`.
     fn is_sending(&self, port: Port) -> bool;

@@ -1,6 +1,6 @@
 //! A node's rails, as the protocol's wire.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 
@@ -8,8 +8,11 @@ use super::{Event, Port, Rail, Rest, Watch};
 use crate::{
     Rank,
     memory::Span,
-    protocol::{Engine, Map, Refusal, Remote, Roster, Route, StickyMap, Wire},
+    protocol::{Engine, Map, Refusal, Registration, Remote, Roster, Route, StickyMap, Wire},
 };
+
+/// How long to sleep on a rail that must be polled, while no bulk data is moving.
+const NAP: Duration = Duration::from_millis(1);
 
 pub(crate) struct Rails {
     roster: Arc<Roster>,
@@ -68,6 +71,16 @@ impl Rails {
                     Event::Message(message) => return engine.handle_message(index, message),
                     Event::Read(token) => return engine.handle_read(token),
                     Event::ReadStopped(token) => return engine.handle_read_stopped(token),
+                    // The engine asks again at its next flush.
+                    Event::Registered => return,
+                    Event::Blocked(waited) => {
+                        for peer in
+                            BTreeSet::from_iter(self.routes.values().map(|route| route.peer))
+                        {
+                            engine.handle_no_answer(peer, waited);
+                        }
+                        return;
+                    }
                     Event::Broken(port, why) => (port, Refusal::Broken(why)),
                     Event::Closed(port) => (port, Refusal::Closed),
                     Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
@@ -87,10 +100,18 @@ impl Rails {
         is_eventful
     }
 
+    pub fn set_streaming(&mut self, is_streaming: bool) {
+        for rail in &mut self.rails {
+            rail.set_streaming(is_streaming);
+        }
+    }
+
     /// Prepares to sleep: adds what to wait on to `watch`, and returns for how long at most.
-    pub fn rest(&mut self, watch: &mut Watch) -> Duration {
+    pub fn rest(&mut self, watch: &mut Watch, are_bytes_moving: bool) -> Duration {
         let limits = self.rails.iter_mut().map(|rail| match rail.rest(watch) {
             Rest::NotYet => Duration::ZERO,
+            Rest::Polled if are_bytes_moving => Duration::ZERO,
+            Rest::Polled => NAP,
             Rest::For(nap) => nap,
             Rest::OnWatch => Duration::MAX,
         });
@@ -108,7 +129,19 @@ fn at_far_end(roster: &Roster, route: Route, mut refusal: Refusal) -> Refusal {
 
 impl Wire for Rails {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
-        self.post(route, |rail, port| rail.send(port, message)).map(|()| self.sent += 1)
+        self.post(route, |rail, port| rail.send(port, message))?;
+        self.sent += 1;
+        Ok(())
+    }
+
+    fn register(&mut self, route: Route, span: &Span) -> Registration {
+        let rail = self.rails.get_mut(usize::from(route.ours));
+        rail.map_or(Registration::Refused, |rail| rail.register(span))
+    }
+
+    fn chunk(&self, route: Route, planned: usize, speed: Option<f64>) -> usize {
+        let rail = self.rails.get(usize::from(route.ours));
+        rail.map_or(planned, |rail| rail.chunk(planned, speed))
     }
 
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote> {
@@ -141,10 +174,6 @@ impl Wire for Rails {
         if let Some(&port) = self.ports.get(&route) {
             self.rails[usize::from(route.ours)].revive(port);
         }
-    }
-
-    fn take_time_blocked(&mut self) -> Duration {
-        self.rails.iter_mut().map(|rail| rail.take_time_blocked()).sum()
     }
 
     fn abandon(&mut self, route: Route) {

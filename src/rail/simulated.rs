@@ -2,16 +2,19 @@
 //!
 //! Messages hold 8 KiB, and arrive in any order or not at all. Reads land in any order, and one
 //! that has failed may land long after. Queues are short, any call may be refused as busy, a read
-//! may be cut short, some memory cannot be registered, and a key outlives its use. EFA's 4 bytes of
-//! completion data need no stand-in, since rails are given none at all.
+//! may be cut short, and a key outlives its use. Memory is registered slowly, in short windows, and
+//! some of it not at all. On some networks a read moves only when its holder is polled.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
-use crate::memory::{Memory, Span};
+use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch};
+use crate::{
+    memory::{Memory, Span},
+    mover::{Lookup, Registry, Window},
+};
 
 const MESSAGE: usize = 8 << 10;
 /// What is on its way arrives within this many polls, unless the way is cut.
@@ -25,6 +28,12 @@ struct State {
     die: Rng,
     /// The longest read.
     chunk: usize,
+    min_read: usize,
+    window: usize,
+    /// The chance that a poll ends the registration under way.
+    registering: f32,
+    /// Whether a read needs a poll by its holder, as EFA's emulated ones do.
+    are_reads_emulated: bool,
     /// How many messages, and how many reads, a rail can have on their way to one peer.
     queue: usize,
     /// The chance that a call is refused for no reason.
@@ -45,7 +54,8 @@ struct State {
 struct Endpoint {
     inbox: Vec<Message>,
     /// By key. None is ever closed, so a late read finds whatever the memory holds by then.
-    regions: Vec<Arc<Memory>>,
+    regions: Vec<(Arc<Memory>, Range<usize>)>,
+    polls: u64,
     /// By address, whether the way from there to here is cut.
     is_cut_from: Vec<bool>,
 }
@@ -62,11 +72,15 @@ struct Read {
     into: Span,
     token: u64,
     delay: u8,
+    /// How often its holder had been polled when it began.
+    holders_polls: Option<u64>,
 }
 
 pub(crate) struct SimulatedRail {
     network: Network,
     address: usize,
+    /// With each region's key.
+    registry: Registry<u64>,
     reads: Vec<Read>,
     /// Reads that have failed, and can land for as long as the rail lives.
     strays: Vec<Read>,
@@ -80,6 +94,10 @@ impl Network {
         let mut die = Rng::with_seed(seed);
         Self(Arc::new(Mutex::new(State {
             chunk: 16 << die.u8(10..15),
+            min_read: die.choice([2 << 10, 16 << 10, 256 << 10]).unwrap(),
+            window: die.choice([50_000, 1 << 20, usize::MAX]).unwrap(),
+            registering: die.choice([0.2, 1.0]).unwrap(),
+            are_reads_emulated: die.bool(),
             queue: 8 << die.u8(..5),
             busy: die.f32() / 3.0,
             loss: 0.0,
@@ -92,10 +110,16 @@ impl Network {
     }
 
     pub fn rail(&self) -> SimulatedRail {
-        let endpoints = &mut self.0.lock().endpoints;
-        endpoints.push(Some(Endpoint::default()));
-        let (address, (reads, strays, broken)) = (endpoints.len() - 1, Default::default());
-        SimulatedRail { network: self.clone(), address, reads, strays, broken }
+        let mut state = self.0.lock();
+        state.endpoints.push(Some(Endpoint::default()));
+        SimulatedRail {
+            network: self.clone(),
+            address: state.endpoints.len() - 1,
+            registry: Registry::new(state.window),
+            reads: Vec::new(),
+            strays: Vec::new(),
+            broken: Vec::new(),
+        }
     }
 
     pub fn set_loss(&self, chance: f32) {
@@ -147,24 +171,15 @@ impl State {
         }
     }
 
-    /// Returns the span's key. Which memory is refused goes by its length, which replays.
-    fn register(&mut self, address: usize, span: &Span) -> Option<u64> {
-        if Rng::with_seed((span.buffer_len() + address) as u64).u8(..8) == 0 {
-            return None;
-        }
-        let (regions, memory) = (&mut self.endpoint(address).regions, span.block().memory());
-        let known = regions.iter().rposition(|region| Arc::ptr_eq(region, memory));
-        Some(known.unwrap_or_else(|| {
-            regions.push(memory.clone());
-            regions.len() - 1
-        }) as u64)
+    fn polls(&self, address: usize) -> Option<u64> {
+        Some(self.endpoints[address].as_ref()?.polls)
     }
 
     /// Copies the first `len` bytes of a read whose holder is alive.
     fn land(&mut self, Read { from, source, into, .. }: &Read, len: usize) {
-        let memory = &self.endpoint(*from).regions[source.key as usize];
-        let start = source.address as usize;
-        assert!(start + into.len() <= memory.len(), "a read leaves its region");
+        let (memory, window) = &self.endpoint(*from).regions[source.key as usize];
+        let start = window.start + source.address as usize;
+        assert!(start + into.len() <= window.end, "a read leaves its region");
         // SAFETY: the source is within memory that the region keeps mapped, and the caller of
         // `read` lets us write the span for as long as we hold it.
         unsafe { memory.as_ptr().add(start).copy_to(into.as_ptr(), len) };
@@ -202,7 +217,9 @@ impl SimulatedRail {
     fn finish_reads(&mut self, state: &mut State, on_event: &mut dyn FnMut(Event<'_>)) {
         for read in take_due(&mut self.reads, |read| &mut read.delay, &mut state.die) {
             let (is_open, token) = (state.is_open_both_ways(self.address, read.from), read.token);
-            if is_open && !state.throw(state.loss) {
+            if is_open && state.are_reads_emulated && state.polls(read.from) == read.holders_polls {
+                self.reads.push(read);
+            } else if is_open && !state.throw(state.loss) {
                 state.land(&read, read.into.len());
                 drop(read);
                 on_event(Event::Read(token));
@@ -222,6 +239,18 @@ impl SimulatedRail {
         }
     }
 
+    fn finish_registering(&mut self, state: &mut State, on_event: &mut dyn FnMut(Event<'_>)) {
+        if state.throw(state.registering)
+            && let Some(window) = self.registry.poll_request()
+        {
+            let Window { memory, range, .. } = &window;
+            let regions = &mut state.endpoint(self.address).regions;
+            regions.push((memory.clone(), range.clone()));
+            self.registry.handle_answer(&window, Some(regions.len() as u64 - 1));
+            on_event(Event::Registered);
+        }
+    }
+
     fn report_failures(&mut self, state: &State, on_event: &mut dyn FnMut(Event<'_>)) {
         for port in self.broken.drain(..) {
             let peer = port.0 as usize;
@@ -237,7 +266,8 @@ impl SimulatedRail {
 
 impl Rail for SimulatedRail {
     fn sizes(&self) -> Sizes {
-        Sizes { message: MESSAGE, chunk: self.network.0.lock().chunk }
+        let State { chunk, min_read, .. } = *self.network.0.lock();
+        Sizes { message: MESSAGE, chunk, min_read }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -262,9 +292,21 @@ impl Rail for SimulatedRail {
         Ok(())
     }
 
+    fn pins_memory(&self) -> bool {
+        true
+    }
+
+    /// Which memory is refused goes by its length, which replays.
+    fn register(&mut self, span: &Span) -> Registration {
+        if Rng::with_seed((span.buffer_len() + self.address) as u64).u8(..8) == 0 {
+            return Registration::Refused;
+        }
+        self.registry.look_up(span).into()
+    }
+
     fn expose(&mut self, _: Port, span: &Span) -> Option<Remote> {
-        let key = self.network.0.lock().register(self.address, span)?;
-        Some(Remote { key, address: span.offset() as u64 })
+        let Lookup::Found { region, range } = self.registry.look_up(span) else { return None };
+        Some(Remote { key: *region, address: range.start as u64 })
     }
 
     fn fit_read(&self, _: Port, len: usize) -> usize {
@@ -273,19 +315,28 @@ impl Rail for SimulatedRail {
     }
 
     fn read(&mut self, port: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
+        assert_eq!(self.register(into), Registration::Ready(into.len()));
         let (state, from) = (&mut *self.network.0.lock(), port.0 as usize);
         assert!(into.len() <= state.chunk);
-        state.register(self.address, into).ok_or(Refusal::Unsuitable)?;
         let queued = self.reads.iter().filter(|read| read.from == from).count();
         state.admit(self.address, from, queued)?;
         let delay = state.die.u8(..MAX_DELAY);
-        self.reads.push(Read { from, source, into: into.clone(), token, delay });
+        self.reads.push(Read {
+            from,
+            source,
+            into: into.clone(),
+            token,
+            delay,
+            holders_polls: state.polls(from),
+        });
         Ok(())
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
         let network = self.network.clone();
         let state = &mut *network.0.lock();
+        state.endpoint(self.address).polls += 1;
+        self.finish_registering(state, on_event);
         self.report_failures(state, on_event);
         if let Some(stray) = state.die.choice(&self.strays).filter(|_| state.throw(0.3)) {
             state.land_in_part(stray, self.address);
@@ -299,7 +350,7 @@ impl Rail for SimulatedRail {
     }
 
     fn rest(&mut self, _: &mut Watch) -> Rest {
-        Rest::For(Duration::from_micros(200))
+        Rest::Polled
     }
 }
 

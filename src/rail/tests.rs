@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Watch};
+use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Watch};
 use crate::memory::{Buffer, Memory, Span};
 
 /// Defines a test for each check. `$open` is called once in each, and returns a function that
@@ -80,6 +80,7 @@ impl<R: Rail> End<R> {
             Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
                 self.broken.push(port);
             }
+            Event::Registered | Event::Blocked(_) => {}
             Event::Closed(port) => self.closed.push(port),
             Event::Forgotten(port) => self.forgotten.push(port),
         });
@@ -89,7 +90,20 @@ impl<R: Rail> End<R> {
         accepted(self.rail.send(self.peer, message))
     }
 
+    fn register(&mut self, span: &Span) {
+        while self.rail.register(span) == Registration::Pending {
+            self.poll();
+            thread::yield_now();
+        }
+    }
+
+    pub fn expose(&mut self, span: &Span) -> Option<Remote> {
+        self.register(span);
+        self.rail.expose(self.peer, span)
+    }
+
     pub fn try_read(&mut self, source: Remote, into: &Span, token: u64) -> bool {
+        self.register(into);
         accepted(self.rail.read(self.peer, source, into, token))
     }
 
@@ -99,6 +113,7 @@ impl<R: Rail> End<R> {
         match self.rail.rest(&mut watch) {
             Rest::NotYet => {}
             Rest::For(nap) => thread::sleep(nap),
+            Rest::Polled => thread::yield_now(),
             Rest::OnWatch => return watch.wait(limit),
         }
         true
@@ -241,7 +256,7 @@ pub(super) fn reads_fill_their_span_and_nothing_else<R: Rail>(open: &impl Fn(usi
     let theirs = pattern(1, SMALL);
     let source = Arc::new(Buffer::whole(Memory::read_only(theirs.clone())));
     let exposed = Span::new(source, SKIPPED..SMALL);
-    let remote = b.rail.expose(b.peer, &exposed).unwrap();
+    let remote = b.expose(&exposed).unwrap();
 
     let (target, mut expected) = (buffer(vec![0; SMALL]), vec![0; SMALL]);
     let longest = a.rail.sizes().chunk.min(SMALL / 2);
@@ -281,7 +296,7 @@ pub(super) fn a_sleeper_wakes_to_connect_receive_and_serve_reads<R: Rail>(
 ) {
     let (mut a, mut b) = pair(open);
     let (source, target) = (whole(&buffer(pattern(1, SMALL))), buffer(vec![0; SMALL]));
-    let remote = b.rail.expose(b.peer, &source).unwrap();
+    let remote = b.expose(&source).unwrap();
     let into = Span::new(target.clone(), 0..a.rail.sizes().chunk.min(SMALL));
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -313,7 +328,8 @@ pub(super) fn an_idle_rail_sleeps<R: Rail>(open: &impl Fn(usize) -> R) {
     let settle = |end: &mut End<R>| {
         until(|| {
             end.poll();
-            matches!(end.rail.rest(&mut Watch::default()), Rest::For(_)) || !end.sleep(A_WHILE)
+            matches!(end.rail.rest(&mut Watch::default()), Rest::For(_) | Rest::Polled)
+                || !end.sleep(A_WHILE)
         });
     };
     let (mut a, mut b) = pair(open);
@@ -332,7 +348,7 @@ pub(super) fn a_freed_block_is_let_go<R: Rail>(open: &impl Fn(usize) -> R) {
     for token in 0..40 {
         let bytes: Arc<[u8]> = pattern(token, SMALL).into();
         let source = whole(&Arc::new(Buffer::whole(Memory::read_only(bytes.clone()))));
-        let remote = b.rail.expose(b.peer, &source).unwrap();
+        let remote = b.expose(&source).unwrap();
         let target = buffer(vec![0; 100]);
         drive(&mut a, &mut b, |a, _| a.try_read(remote, &whole(&target), 0));
         drive(&mut a, &mut b, |a, _| a.reads.pop().is_some());
@@ -357,9 +373,10 @@ pub(super) fn a_read_from_a_dropped_peer_never_completes<R: Rail>(open: &impl Fn
     let (mut a, mut b) = pair(open);
     greet(&mut a, &mut b);
     let (source, target) = (whole(&buffer(pattern(1, 100))), buffer(vec![0; 100]));
-    let remote = b.rail.expose(b.peer, &source).unwrap();
+    let remote = b.expose(&source).unwrap();
     drop(b);
     // A peer may die in silence, so any answer will do.
+    a.register(&whole(&target));
     let _ = a.rail.read(a.peer, remote, &whole(&target), 0);
     for_a_while(|| a.poll());
     assert!(a.reads.is_empty() && a.broken.iter().all(|&port| port == a.peer));
@@ -376,6 +393,7 @@ pub(super) fn a_dead_address_leaves_the_rail_working<R: Rail>(open: &impl Fn(usi
             Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
                 assert_eq!(port, dead);
             }
+            Event::Blocked(_) => {}
             _ => panic!("{event:?}"),
         });
     });

@@ -19,9 +19,14 @@ use crate::{
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn cards(rails: &[Box<dyn Rail>]) -> Vec<RailCard> {
-    let report = RailReport { provider: Provider::Efa, nic: None, ip: None };
-    rails.iter().map(|rail| join::card(&**rail, &report)).collect()
+/// The cards of `rank`'s rails, each on a NIC of its own.
+fn cards(rank: Rank, rails: &[Box<dyn Rail>]) -> Vec<RailCard> {
+    let mut cards = Vec::new();
+    for (index, rail) in rails.iter().enumerate() {
+        let nic = Some(format!("efa{rank:05}-{index}"));
+        cards.push(join::card(&**rail, &RailReport { provider: Provider::Efa, nic, ip: None }));
+    }
+    cards
 }
 
 /// What each rank of a job would have after its join. Ranks have one to three rails.
@@ -35,7 +40,7 @@ fn joined(seed: u64, size: u32) -> Vec<Parts> {
         incarnation: fastrand::Rng::with_seed(seed << 32 | u64::from(rank)).u64(..),
         host: u64::from(rank) / (1 + seed % 4),
         neighbourhood: rank.into(),
-        rails: cards(rails),
+        rails: cards(rank, rails),
         peer_timeout: PEER_TIMEOUT,
         ..Member::default()
     };
@@ -45,6 +50,7 @@ fn joined(seed: u64, size: u32) -> Vec<Parts> {
         rails,
         pool: Pool::new(PoolOptions::default()),
         cpus: None,
+        copiers: me as usize % 3,
         membership: None,
     };
     (0..).zip(rails).map(parts).collect()

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Payload, Tensor};
-use crate::{Error, Result};
+use super::{Payload, StridedBox, Tensor};
+use crate::{Error, Result, limits};
 
 /// A contiguous tensor, addressed by byte. If it is writable it was ours alone, and is given back
 /// only when it is again: so in between, nobody holds a reference to its bytes.
@@ -32,20 +32,26 @@ impl Exposed {
         self.tensor.buffer.pointer(self.tensor.layout.start..self.tensor.layout.start)
     }
 
-    /// The bytes of `ranges`, one after another, to be received if `is_sink` and otherwise sent.
-    pub fn pages(&self, ranges: &[Range<usize>], is_sink: bool) -> Result<Payload> {
+    /// The bytes of `boxes`, one after another, to be received if `is_sink` and otherwise sent.
+    pub fn payload(&self, boxes: &[StridedBox], is_sink: bool) -> Result<Payload> {
         if is_sink && !self.is_writable {
             return Err(Error::Invalid("the region is read-only".into()));
         }
-        ranges.iter().try_for_each(|range| Self::check_page(range, self.len(), "the tensor"))?;
+        let mut pages: usize = 0;
+        for strided in boxes {
+            let extent = strided.extent().unwrap_or(0..usize::MAX);
+            Self::check_page(&extent, self.len(), "the tensor")?;
+            pages = pages.saturating_add(strided.runs());
+        }
+        Error::check_limit(pages, limits::PAGES, "pages in a batch")?;
         if is_sink {
             self.tensor.buffer.announce_write();
         }
-        Ok(Payload::of_exposed(self.tensor.clone(), ranges, is_sink))
+        Ok(Payload::of_exposed(self.tensor.clone(), boxes, is_sink))
     }
 
     /// The tensor, unless the fabric may still write to it.
-    pub fn reclaim(mut self) -> Option<Tensor> {
+    pub fn reclaim(self) -> Option<Tensor> {
         (!self.is_writable || self.tensor.is_exclusive()).then_some(self.tensor)
     }
 

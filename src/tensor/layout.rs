@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{TensorInfo, info::Dims};
+use super::{StridedBox, TensorInfo, boxes::Axis, info::Dims};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -87,16 +87,7 @@ impl Layout {
 
     /// The bytes of the buffer from the lowest element to the highest.
     pub fn extent(&self) -> Range<usize> {
-        if self.is_contiguous() {
-            return self.start..self.start + self.info.byte_len();
-        }
-        let width = self.info.dtype().bits() / 8;
-        let mut extent = self.start..self.start + width;
-        for (size, stride) in self.info.shape().iter().zip(&self.strides) {
-            let reach = (size - 1) * stride.unsigned_abs() * width;
-            if *stride < 0 { extent.start -= reach } else { extent.end += reach }
-        }
-        extent
+        self.to_box().extent().expect("a layout lies within its buffer")
     }
 
     /// Whether an element has that byte of its [extent](Self::extent). It must be injective.
@@ -111,47 +102,24 @@ impl Layout {
         element == 0
     }
 
-    /// Calls `visit` with the parts of the buffer that hold `bytes` of the tensor, where the
-    /// tensor's bytes are counted in row-major order without gaps.
+    /// Where the tensor's bytes lie.
     #[inline]
-    pub fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        assert!(bytes.end <= self.info.byte_len());
+    pub fn to_box(&self) -> StridedBox {
         if self.is_contiguous() {
-            visit(self.start + bytes.start..self.start + bytes.end);
+            (self.start..self.start + self.info.byte_len()).into()
         } else {
-            self.for_each_strided_run(bytes, visit);
+            self.to_strided_box()
         }
     }
 
     #[inline(never)]
-    fn for_each_strided_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+    fn to_strided_box(&self) -> StridedBox {
         let width = self.info.dtype().bits() / 8;
         let (outer, inner) = self.info.shape().split_at(self.inner);
-        let run = inner.iter().product::<usize>() * width;
-        // A dimension of one may have any stride. It wraps here, and is then multiplied by zero.
-        let step = |dim: usize| self.strides[dim].wrapping_mul(width as isize) as usize;
-
-        let mut index: Dims<usize> = Dims::from_elem(0, outer.len());
-        let (mut runs, mut at) = (bytes.start / run, self.start);
-        for dim in (0..outer.len()).rev() {
-            (runs, index[dim]) = (runs / outer[dim], runs % outer[dim]);
-            at = at.wrapping_add(step(dim).wrapping_mul(index[dim]));
-        }
-        let (mut skip, mut left) = (bytes.start % run, bytes.len());
-        while left > 0 {
-            let len = left.min(run - skip);
-            visit(at + skip..at + skip + len);
-            (skip, left) = (0, left - len);
-            for dim in (0..outer.len()).rev() {
-                index[dim] += 1;
-                if index[dim] < outer[dim] {
-                    at = at.wrapping_add(step(dim));
-                    break;
-                }
-                index[dim] = 0;
-                at = at.wrapping_sub(step(dim).wrapping_mul(outer[dim] - 1));
-            }
-        }
+        // A dimension of one may have any stride.
+        let dimensions = outer.iter().zip(&self.strides).filter(|(count, _)| **count > 1);
+        let axes = dimensions.map(|(&count, stride)| Axis { count, step: stride * width as isize });
+        StridedBox::new(self.start, inner.iter().product::<usize>() * width, axes)
     }
 }
 
@@ -186,7 +154,9 @@ mod tests {
             let start = random.usize(..=positions.len());
             let bytes = start..random.usize(start..=positions.len());
             let mut visited = Vec::new();
-            layout.for_each_run(bytes.clone(), |run| visited.extend(run.map(|at| at as isize)));
+            layout
+                .to_box()
+                .for_each_run(bytes.clone(), |run| visited.extend(run.map(|at| at as isize)));
             assert_eq!(visited, positions[bytes]);
             let distinct: std::collections::HashSet<_> = positions.iter().collect();
             assert!(!layout.is_injective() || distinct.len() == positions.len());

@@ -1,5 +1,7 @@
 //! Tensors: typed, strided views of memory.
 
+mod boxes;
+mod copier;
 mod dtype;
 mod exposed;
 mod info;
@@ -8,10 +10,17 @@ mod overlaps;
 mod payload;
 mod repeats;
 mod set;
+mod task;
 mod view;
 
-use std::{fmt, ops::Range, slice, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    slice,
+    sync::{Arc, atomic},
+};
 
+pub(crate) use boxes::StridedBox;
 pub use dtype::{DType, Element};
 pub(crate) use exposed::Exposed;
 pub(crate) use info::Dims;
@@ -22,6 +31,7 @@ pub use overlaps::Overlaps;
 pub(crate) use payload::Payload;
 pub(crate) use repeats::Repeat;
 pub use set::TensorSet;
+pub(crate) use task::{Relocation, Task};
 
 use crate::{
     Error, Result,
@@ -201,8 +211,12 @@ impl Tensor {
         Err(Error::Invalid(format!("{self:?} is not contiguous; copy it with `to_vec`")))
     }
 
-    fn is_exclusive(&mut self) -> bool {
-        Arc::get_mut(&mut self.buffer).is_some()
+    /// Whether nothing else refers to the buffer, of which there are no weak references.
+    fn is_exclusive(&self) -> bool {
+        let is_alone = Arc::strong_count(&self.buffer) == 1;
+        // Acquire: whatever the last other owner did to the bytes comes before our use of them.
+        atomic::fence(atomic::Ordering::Acquire);
+        is_alone
     }
 
     #[inline]
@@ -230,28 +244,23 @@ impl Tensor {
     /// Appends `bytes` of the tensor, counted in row-major order, to `out`.
     #[inline]
     pub(crate) fn gather(&self, bytes: Range<usize>, out: &mut Vec<u8>) {
-        out.reserve(bytes.len());
-        let _hold = self.buffer.hold();
-        self.layout.for_each_run(bytes, |run| {
-            let (len, source) = (run.len(), self.buffer.pointer(run));
-            // SAFETY: the run lies in our buffer, and the runs add up to the room reserved above.
-            unsafe {
-                source.copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), len);
-                out.set_len(out.len() + len);
-            }
-        });
+        copier::append(&self.buffer, &self.layout.to_box(), bytes, out);
     }
 
-    /// Fills `out` with the tensor's bytes from `offset` on, counted in row-major order.
-    fn gather_into(&self, offset: usize, mut out: &mut [u8]) {
+    /// Calls `visit` with the tensor's bytes in row-major order, and with where each part starts.
+    /// Those of a strided tensor pass through one small buffer.
+    pub(crate) fn for_each_part(&self, mut visit: impl FnMut(usize, &[u8])) {
+        const PART: usize = 256 << 10;
         let _hold = self.buffer.hold();
-        self.layout.for_each_run(offset..offset + out.len(), |run| {
-            let part = out.split_off_mut(..run.len()).expect("runs add up to their range");
-            // SAFETY: the run lies in our buffer, and the part is as long and borrowed uniquely.
-            unsafe {
-                self.buffer.pointer(run).copy_to_nonoverlapping(part.as_mut_ptr(), part.len())
-            };
-        });
+        if let Ok(bytes) = self.as_bytes() {
+            return visit(0, bytes);
+        }
+        let mut part = Vec::new();
+        for start in (0..self.byte_len()).step_by(PART) {
+            part.clear();
+            self.gather(start..self.byte_len().min(start + PART), &mut part);
+            visit(start, &part);
+        }
     }
 
     /// Overwrites the whole tensor with `bytes` in row-major order.
@@ -259,7 +268,7 @@ impl Tensor {
     pub(crate) fn fill(&mut self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
         // SAFETY: we borrow the only reference to a writable buffer.
-        unsafe { self.scatter(0, bytes) };
+        unsafe { copier::scatter(bytes, &self.buffer, &self.layout.to_box(), 0) };
         Ok(())
     }
 
@@ -269,11 +278,13 @@ impl Tensor {
         if self.byte_len() != source.byte_len() {
             return Err(Error::Invalid(format!("{self:?} and {source:?} differ in size")));
         }
-        let _hold = source.buffer.hold();
-        match source.as_bytes() {
-            Ok(bytes) => self.fill(bytes),
-            Err(_) => self.fill(&source.to_bytes()),
-        }
+        self.check_writable()?;
+        let to = self.layout.to_box();
+        // SAFETY: we borrow the only reference to a writable buffer.
+        source.for_each_part(|start, part| unsafe {
+            copier::scatter(part, &self.buffer, &to, start)
+        });
+        Ok(())
     }
 
     /// The tensor as [`Self::pooled`] would have made it: a copy, unless it is that already.
@@ -283,20 +294,6 @@ impl Tensor {
         }
         let mut copy = Self::pooled(pool, self.info().clone())?;
         copy.copy_from(&self).map(|()| copy)
-    }
-
-    /// Overwrites the tensor's bytes from `offset` on, counted in row-major order.
-    ///
-    /// # Safety
-    /// The buffer must be writable, and no Rust reference to its bytes may exist.
-    #[inline]
-    unsafe fn scatter(&self, offset: usize, mut bytes: &[u8]) {
-        let _hold = self.buffer.hold();
-        self.layout.for_each_run(offset..offset + bytes.len(), |run| {
-            let part = bytes.split_off(..run.len()).expect("runs add up to their range");
-            // SAFETY: the run lies in our buffer, which the caller lets us write.
-            unsafe { part.as_ptr().copy_to_nonoverlapping(self.buffer.pointer(run), part.len()) };
-        });
     }
 }
 

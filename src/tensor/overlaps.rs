@@ -30,6 +30,7 @@ struct View {
 }
 
 /// Writes each cluster's bytes to a model of its memory, and then sees whether all are still there.
+#[derive(Default)]
 pub(crate) struct OverlapCheck {
     clusters: Vec<Cluster>,
     /// The memory of the last cluster, once that is being checked.
@@ -90,7 +91,9 @@ impl View {
 
     /// Calls `visit` with the addresses that hold `bytes` of the array.
     fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        self.layout.for_each_run(bytes, |run| visit(self.base + run.start..self.base + run.end));
+        self.layout
+            .to_box()
+            .for_each_run(bytes, |run| visit(self.base + run.start..self.base + run.end));
     }
 
     fn covers(&self, address: usize) -> bool {
@@ -105,8 +108,8 @@ impl View {
 }
 
 impl OverlapCheck {
-    pub fn has_begun(&self) -> bool {
-        !self.model.is_empty()
+    pub fn is_empty(&self) -> bool {
+        self.clusters.is_empty()
     }
 
     /// Takes one step, and says whether all is checked. `came` gives the tensor at a place.

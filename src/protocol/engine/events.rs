@@ -6,7 +6,7 @@ use super::Engine;
 use crate::{
     Error, Loss, Rank, limits,
     protocol::{
-        Access, Flush, Refusal, Route, Wire,
+        Access, Flush, Job, Refusal, Route, Wire,
         link::links::LinkEvent,
         transfer::{Notice, Pull},
         wire::{
@@ -95,13 +95,8 @@ impl Engine {
             | Frame::Report { .. } => {
                 self.broadcasts.handle(peer, frame, tail, cx)?;
             }
-            Frame::Access { number, region, is_write, ranges } => {
-                self.regions.handle_access(
-                    peer,
-                    number,
-                    Access { region, is_write, ranges },
-                    cx,
-                )?;
+            Frame::Access { number, region, is_write, boxes } => {
+                self.regions.handle_access(peer, number, Access { region, is_write, boxes }, cx)?;
             }
             Frame::Publishes { name } => self.versions.handle_publishes(peer, name, cx),
             Frame::PublisherLost { name, publisher, incarnation } => {
@@ -118,14 +113,14 @@ impl Engine {
             }
             Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
 
-            Frame::Pull { attempt, range, staged } => {
+            Frame::Pull { attempt, range, is_inline } => {
                 let may_come = match attempt.id {
                     TransferId::Broadcast { id, .. } => self.broadcasts.may_come(id),
                     TransferId::Version(_) => self.versions.is_asking(),
                     TransferId::Tensor { .. } | TransferId::Pages { .. } => false,
                 };
                 let (pull, may_come) =
-                    (Pull { attempt, range, staged }, may_come && !cx.is_closing);
+                    (Pull { attempt, range, is_inline }, may_come && !cx.is_closing);
                 cx.transfers.handle_pull(peer, pull, may_come, &mut cx.links);
             }
             Frame::Recall { attempt } | Frame::Refuse { attempt } => {
@@ -161,6 +156,30 @@ impl Engine {
     pub fn handle_read_stopped(&mut self, token: u64) {
         self.cx.transfers.handle_read_stopped(token, &mut self.cx.links);
         self.react();
+    }
+
+    #[inline]
+    pub fn has_jobs(&self) -> bool {
+        self.cx.transfers.has_jobs()
+    }
+
+    /// The next job, which must come back through [`Self::handle_job`].
+    pub fn poll_job(&mut self) -> Option<Job> {
+        self.cx.transfers.poll_job()
+    }
+
+    /// Takes back a job. If it has steps left, it waits for another turn.
+    pub fn handle_job(&mut self, job: Job) {
+        self.cx.transfers.handle_job(job, &mut self.cx.links);
+        self.react();
+    }
+
+    /// Attempts to connect have gone unanswered for so long. That counts against a peer out of reach.
+    pub fn handle_no_answer(&mut self, peer: Rank, waited: Duration) {
+        let link = self.cx.links.open(peer);
+        if link.lost.is_none() && link.paths.up().next().is_none() {
+            link.silence += waited;
+        }
     }
 
     /// A rail would now refuse this route. The next flush acts on that.
@@ -257,8 +276,7 @@ impl Engine {
     #[inline]
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         // Most calls find nothing.
-        let is_busy = self.cx.is_closing || self.broadcasts.are_comparing();
-        if is_busy || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
+        if self.cx.is_closing || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
             self.work(now, flush, wire);
         }
     }
@@ -268,7 +286,6 @@ impl Engine {
         if let Some(elapsed) = self.cx.links.tick(now, wire) {
             self.tick(now, elapsed);
         }
-        self.broadcasts.advance(&mut self.cx);
         loop {
             self.react();
             self.cx.transfers.advance(now, &mut self.cx.links, wire);

@@ -13,8 +13,8 @@ use crate::{
     Provider, Rank, Tensor, TensorSet,
     memory::{Pool, PoolOptions, Span},
     protocol::{
-        Access, BroadcastRequest, Flush, Lease, Matching, Member, Members, OwnedKey, RailCard,
-        Refusal, Remote, Roster, Route, Step, Wire,
+        Access, BroadcastRequest, Flush, Lease, Matching, Member, Members, OwnedKey, PageBatch,
+        RailCard, Refusal, Registration, Remote, Roster, Route, Step, Wire,
         wire::{
             eager::Eager,
             frame::{
@@ -40,6 +40,18 @@ impl Wire for Mock {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal> {
         self.messages.push_back((route, message.into()));
         Ok(())
+    }
+
+    fn register(&mut self, _: Route, span: &Span) -> Registration {
+        Registration::Ready(span.len())
+    }
+
+    fn chunk(&self, _: Route, planned: usize, _: Option<f64>) -> usize {
+        planned
+    }
+
+    fn fit_read(&self, _: Route, len: usize) -> usize {
+        len
     }
 
     fn expose(&mut self, _: Route, span: &Span) -> Option<Remote> {
@@ -127,8 +139,8 @@ impl Script<'_> {
                 number,
                 descriptor,
             },
-            1 => Frame::Pull { attempt, range, staged: is_so },
-            2 => Frame::Grant { attempt, range, descriptor },
+            1 => Frame::Pull { attempt, range, is_inline: is_so },
+            2 => Frame::Grant { attempt, range, descriptor, is_slot: number == 1 },
             3 => Frame::Bytes { attempt, offset: range.start, is_confirmed: is_so },
             4 => Frame::Refuse { attempt },
             5 => Frame::Done { id, complete: is_so },
@@ -145,7 +157,12 @@ impl Script<'_> {
             }
             7 => Frame::Bypass { id: round, rank },
             8 => Frame::Report { id: round, verdict: Verdict::Received },
-            9 => Frame::Access { number: serial, region: 1, is_write: is_so, ranges: vec![range] },
+            9 => Frame::Access {
+                number: serial,
+                region: 1,
+                is_write: is_so,
+                boxes: vec![range.into()],
+            },
             10 => Frame::Holds { serial, holds: is_so },
             11 => Frame::Check { attempt, range },
             12 => Frame::Confirm { attempt, range },
@@ -153,8 +170,12 @@ impl Script<'_> {
             14 => Frame::Report { id: round, verdict: Verdict::OtherGroup { restarted: rank } },
             15 => Frame::PublisherLost { name: "".into(), publisher: rank, incarnation: number },
             _ => {
-                let info =
-                    VersionInfo { serial, version: 0, digest: blake3::hash(b""), source: rank };
+                let info = VersionInfo {
+                    serial,
+                    version: 0,
+                    digest: blake3::hash(b""),
+                    stripes: vec![Stripe { range, sources: [rank].into_iter().collect() }],
+                };
                 Frame::FetchReply { number: self.number(), info: is_so.then_some(info) }
             }
         }
@@ -166,11 +187,11 @@ impl Actor {
         static POOL: LazyLock<Arc<Pool>> = LazyLock::new(|| Pool::new(PoolOptions::default()));
         let card = RailCard {
             provider: Provider::Tcp,
-            address: Vec::new(),
-            ip: None,
-            label: String::new(),
             max_message: 1024,
             max_chunk: 64 << 10,
+            min_read: 16 << 10,
+            pins_memory: true,
+            ..RailCard::default()
         };
         let member = |rank: Rank| {
             let (id, peer_timeout) = (rank.into(), Duration::from_secs(2));
@@ -213,10 +234,16 @@ impl Actor {
             6 => leases.push(engine.publish(("", peer.into()), &set(tensor), blake3::hash(b""))?),
             7 => handles.push(engine.fetch("", is_given.then_some(peer.into()), false)?),
             8 => {
-                let ranges = Vec::from_iter(std::iter::once(0..REGION));
-                let access = Access { region: 1, is_write: is_given, ranges: ranges.clone() };
-                let local = (&mut Some(vec![0u8; REGION].into()), &ranges[..]);
-                handles.push(engine.access((peer, peer.into()), access, local, None)?);
+                let local = vec![(0..REGION).into()];
+                let access = Access { region: 1, is_write: is_given, boxes: local.clone() };
+                let batch = PageBatch {
+                    owner: peer,
+                    incarnation: peer.into(),
+                    access,
+                    local,
+                    notification: None,
+                };
+                handles.push(engine.access(batch, &mut Some(vec![0u8; REGION].into()))?);
             }
             9 => engine.end_step(Step::callers(0), ""),
             10 => {
@@ -271,6 +298,10 @@ fn settle(actors: &mut [Actor], now: Duration, rounds: u8) {
     for from in (0..rounds).flat_map(|_| 0..RANKS as usize) {
         let Actor { engine, wire, .. } = &mut actors[from];
         wire.reads.drain(..).for_each(|token| engine.handle_read(token));
+        if let Some(job) = engine.poll_job() {
+            job.step();
+            engine.handle_job(job);
+        }
         engine.flush(now, Flush::Everything, wire);
         engine.drain_finished().for_each(drop);
         while deliver(actors, from, |_| ()).is_some() {}

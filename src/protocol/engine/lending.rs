@@ -1,11 +1,9 @@
 //! The callers' side of regions and versions: memory that peers use with no call by its owner.
 
-use std::ops::Range;
-
 use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
-    protocol::{Access, Lease, Notification, OpId},
+    protocol::{Lease, Notification, OpId, PageBatch},
     tensor::Exposed,
 };
 
@@ -30,15 +28,9 @@ impl Engine {
         Handle { op, kind: Kind::Revoke { region } }
     }
 
-    /// Starts a batch between `local` ranges of `tensor` and a region of the process `owner`.
-    /// Takes the tensor, unless it fails.
-    pub fn access(
-        &mut self,
-        (owner, incarnation): (Rank, u64),
-        access: Access,
-        (tensor, local): (&mut Option<Tensor>, &[Range<usize>]),
-        notification: Option<Notification>,
-    ) -> Result<Handle> {
+    /// Starts a batch between `tensor` and a peer's region. Takes the tensor, unless it fails.
+    pub fn access(&mut self, batch: PageBatch, tensor: &mut Option<Tensor>) -> Result<Handle> {
+        let PageBatch { owner, incarnation, access, local, notification } = batch;
         self.check_usable()?;
         self.check_peer(owner)?;
         if self.cx.links.roster.member(owner).incarnation != incarnation {
@@ -48,16 +40,13 @@ impl Engine {
         if let Some((key, _)) = &notification {
             self.check_keyed(owner, key).and(self.cx.check_open(key.step, owner))?;
         }
-        // Before the tensor is exposed, so that a refused call keeps its tensor.
-        let len = tensor.as_ref().map_or(0, Tensor::byte_len);
-        local.iter().try_for_each(|range| Exposed::check_page(range, len, "the tensor"))?;
         let exposed = Exposed::open(tensor, !access.is_write)?;
         let op = self.cx.ops.start();
         if local.is_empty() {
             self.cx.ops.set_aside(op, exposed.reclaim().filter(|_| !access.is_write).into());
             self.finish_batch(op, owner, notification);
         } else {
-            let payload = exposed.pages(local, !access.is_write)?;
+            let payload = exposed.payload(&local, !access.is_write)?;
             self.regions.start(op, (owner, access), (exposed, payload), notification, &mut self.cx);
         }
         Ok(op.into())

@@ -347,7 +347,7 @@ impl Engine {
 
     /// When [`Self::flush`] is next due, if no event comes.
     pub fn deadline(&self, now: Duration) -> Duration {
-        if self.broadcasts.are_comparing() {
+        if self.has_jobs() {
             return now;
         }
         let is_polling = self.cx.transfers.is_refused || self.closing.is_lingering();

@@ -11,3 +11,6 @@ pub(super) mod requests;
 mod ring;
 pub(super) mod steps;
 mod ticket_queue;
+
+// The ring takes its atomics from here, so that a test can give it loom's.
+use std::sync::atomic::AtomicU64;

@@ -15,7 +15,7 @@ use crate::{
     protocol::{
         Context, OpId, Step, Wire,
         link::Link,
-        transfer,
+        transfer::{Exposure, expose},
         wire::{
             eager::is_small,
             frame::{Descriptor, Frame, TransferId, Violation},
@@ -122,11 +122,7 @@ impl Outbox {
         wire: Option<&mut dyn Wire>,
     ) {
         if self.may_go(&key, send.tensor) {
-            // Saying now where a large tensor lies spares its receiver the round trip of a pull.
-            let peer = self.peer;
-            self.dispatch(key, send, cx, |payload, cx| {
-                Some(transfer::expose(cx.links.open(peer), &payload.span(0..payload.len())?, wire?))
-            });
+            self.dispatch(key, send, cx, wire);
         } else {
             let Send { op, number, tensor } = send;
             self.order.insert(number, key.clone());
@@ -140,7 +136,7 @@ impl Outbox {
         key: OwnedKey,
         Send { op, number, tensor }: Send<&Tensor>,
         cx: &mut Context,
-        describe: impl FnOnce(&Payload, &mut Context) -> Option<Descriptor>,
+        wire: Option<&mut dyn Wire>,
     ) {
         self.charge(&key, tensor);
         if is_small(tensor.info()) {
@@ -149,7 +145,13 @@ impl Outbox {
         }
         let info = tensor.info().clone();
         let payload = Payload::source(vec![tensor.clone()]);
-        let descriptor = describe(&payload, cx).unwrap_or_default();
+        // Saying now where a large tensor lies spares its receiver the round trip of a pull.
+        let run = payload.first_run(&(0..payload.len()));
+        let wire = wire.filter(|_| run.len() == payload.len());
+        let descriptor = match wire.map(|wire| expose(cx.links.open(self.peer), &run, wire)) {
+            Some(Exposure::Ready { len, descriptor }) if len == run.len() => descriptor,
+            _ => Descriptor::new(),
+        };
         let id = TransferId::Tensor { sender: cx.me, number };
         cx.transfers.hold(id, payload);
         cx.transfers.add_reader(
@@ -165,7 +167,7 @@ impl Outbox {
     fn release(&mut self, key: &OwnedKey, cx: &mut Context) -> bool {
         let Some((number, Send { op, tensor, .. })) = self.waiting.pop(key) else { return false };
         self.order.remove(&number);
-        self.dispatch(key.clone(), Send { op, number, tensor: &tensor }, cx, |_, _| None);
+        self.dispatch(key.clone(), Send { op, number, tensor: &tensor }, cx, None);
         true
     }
 

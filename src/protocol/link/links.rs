@@ -178,13 +178,10 @@ impl Links {
         let timing = self.timing;
         let gap = now + timing.tick - std::mem::replace(&mut self.next_tick, now + timing.tick);
         let elapsed = gap.min(2 * timing.tick);
-        // But time lost in trying to connect counts against the peers that we cannot reach, or a
-        // dead one would put off its own verdict.
-        let (trying, roster) = (gap.min(elapsed + wire.take_time_blocked()), self.roster.clone());
+        let roster = self.roster.clone();
         for index in 0..self.links.len() {
             let peer = self.links.keys()[index];
             let link = self.open(peer);
-            let elapsed = if link.paths.up().next().is_some() { elapsed } else { trying };
             if let Err(cause) = link.tick(elapsed, timing, &roster, wire) {
                 self.lose(peer, cause);
             }

@@ -84,3 +84,19 @@ impl Load {
         self.stall
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_gives_no_sustained_speed() {
+        let after = |mib: usize| {
+            let mut load = Load::default();
+            load.start(mib << 20, Duration::ZERO);
+            load.finish(mib << 20, Duration::from_secs(1));
+            load.sustained_speed()
+        };
+        assert_eq!([after(1), after(16)], [None, Some(f64::from(16 << 20))]);
+    }
+}

@@ -16,11 +16,6 @@ use crate::{
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
 /// No chunk is shorter than this, however long its pipeline.
 pub(crate) const MIN_CHUNK: usize = 64 << 10;
-/// From this many bytes a second, the system calls of each tcp read take a good part of a core.
-const FAST_TCP: f64 = 500e6;
-/// Chunks are then this many times as long. It is as many as a rail gathers into one operation, so
-/// one that grows too long to be gathered makes no more operations than before.
-const STRETCH: usize = 4;
 
 pub(crate) struct Paths {
     pub tried: Vec<Path>,
@@ -32,7 +27,10 @@ pub(crate) struct Paths {
     control_path: Option<usize>,
     /// The one by which the last message came.
     latest: usize,
-    is_tcp: bool,
+    /// From what length a read costs less than a copy, on all of them.
+    pub min_read: usize,
+    /// Whether any of our rails takes time to register memory.
+    pub pin_memory: bool,
 }
 
 /// Some of our rails and some of the peer's, a bit for each.
@@ -72,17 +70,18 @@ impl Paths {
             max_message: sizes.min().unwrap_or(usize::MAX),
             control_path: None,
             latest: 0,
-            is_tcp: rails(peer).all(|(_, card)| card.provider == Provider::Tcp),
+            min_read: rails(roster.me).map(|(_, card)| card.min_read).max().unwrap_or(1),
+            pin_memory: rails(roster.me).any(|(_, card)| card.pins_memory),
         };
         paths.try_more(Partnered::default());
         paths
     }
 
     /// How much to read at once, of a transfer that was planned in chunks of `planned` bytes.
-    pub fn chunk(&self, planned: usize) -> usize {
-        let is_fast = |path: &Path| path.load.sustained_speed() >= Some(FAST_TCP);
-        let stretch = if self.is_tcp && self.up().any(is_fast) { STRETCH } else { 1 };
-        planned.saturating_mul(stretch).max(MIN_CHUNK)
+    pub fn chunk(&self, planned: usize, wire: &impl Wire) -> usize {
+        let chunks =
+            self.up().map(|path| wire.chunk(path.route, planned, path.load.sustained_speed()));
+        chunks.fold(MIN_CHUNK, usize::max)
     }
 
     /// The rails that have a partner. With no path up, one that has been down for `verdict` does
@@ -203,11 +202,9 @@ impl Paths {
     pub fn far_ends(&self, roster: &Roster) -> String {
         let tried = BTreeSet::from_iter(self.tried.iter().map(|path| roster.far_end(path.route)));
         let list = Vec::from_iter(tried).join(", ");
-        if self.is_tcp {
-            format!("{list}, which any firewall must pass (RAILCAST_PORTS sets the range)")
-        } else {
-            list
-        }
+        let advice =
+            self.tried.first().and_then(|path| roster.card(path.route).provider.if_unreachable());
+        advice.map_or(list.clone(), |advice| format!("{list}, {advice}"))
     }
 
     /// What a rail has reported of a path that has not worked since.
@@ -238,17 +235,11 @@ mod tests {
     use crate::protocol::{Member, Refusal};
 
     fn paths(ours: &[&str], theirs: &[&str]) -> Paths {
-        paths_over(Provider::Tcp, ours, theirs)
-    }
-
-    fn paths_over(provider: Provider, ours: &[&str], theirs: &[&str]) -> Paths {
         let card = |ip: &&str| RailCard {
-            provider,
-            address: Vec::new(),
             ip: ip.parse().ok(),
-            label: String::new(),
             max_message: 256,
             max_chunk: 1,
+            ..RailCard::default()
         };
         let member = |(rank, ips): (Rank, &[&str])| {
             let rails = ips.iter().map(card).collect();
@@ -269,23 +260,6 @@ mod tests {
         let crossed = paths(&["10.0.1.1", "10.0.2.1"], &["10.0.2.2", "10.0.1.2"]);
         assert_eq!(tried(&crossed), [(0, 1), (1, 0)]);
         assert_eq!(tried(&paths(&[""; 3], &[""; 3])), [(0, 0), (1, 1), (2, 2)]);
-    }
-
-    #[test]
-    fn only_tcp_that_has_stayed_fast_reads_longer_chunks() {
-        let after = |provider, mib: usize, millis| {
-            let mut paths = paths_over(provider, &[""], &[""]);
-            let path = paths.heard(Route { peer: 1, ours: 0, theirs: 0 }).unwrap();
-            path.hear(1);
-            path.load.start(mib << 20, Duration::ZERO);
-            path.load.finish(mib << 20, Duration::from_millis(millis));
-            [0, 100_000, usize::MAX].map(|planned| paths.chunk(planned))
-        };
-        let as_planned = [MIN_CHUNK, 100_000, usize::MAX];
-        assert_eq!(after(Provider::Tcp, 16, 16), [MIN_CHUNK, 400_000, usize::MAX]);
-        assert_eq!(after(Provider::Tcp, 16, 160), as_planned, "a slow link");
-        assert_eq!(after(Provider::Tcp, 1, 1), as_planned, "a burst");
-        assert_eq!(after(Provider::Verbs, 16, 16), as_planned);
     }
 
     #[test]

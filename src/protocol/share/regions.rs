@@ -4,7 +4,7 @@
 //! owner's node pull it. So the owner checks every range and right itself, and revoking a region
 //! has only its own reads to wait for.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::collections::BTreeSet;
 
 use crate::{
     Error, OperationKind, Rank, Result, Tensor, Waiting, limits,
@@ -13,14 +13,25 @@ use crate::{
         transfer::Notice,
         wire::frame::{Descriptor, Frame, TransferId, Violation},
     },
-    tensor::{Exposed, Payload},
+    tensor::{Exposed, Payload, StridedBox},
 };
 
 /// The owner's side of a batch.
 pub(crate) struct Access {
     pub region: u64,
     pub is_write: bool,
-    pub ranges: Vec<Range<usize>>,
+    pub boxes: Vec<StridedBox>,
+}
+
+/// A batch as its initiator asks for it.
+pub(crate) struct PageBatch {
+    pub owner: Rank,
+    /// Of the process whose region it is.
+    pub incarnation: u64,
+    pub access: Access,
+    /// The same number of bytes, all within the initiator's tensor.
+    pub local: Vec<StridedBox>,
+    pub notification: Option<Notification>,
 }
 
 /// A tensor for the owner, sent when all of a batch's bytes have landed.
@@ -121,9 +132,9 @@ impl Regions {
         cx: &mut Context,
     ) {
         self.count += 1;
-        let (number, Access { region, is_write, ranges }) = (self.count, access);
+        let (number, Access { region, is_write, boxes }) = (self.count, access);
         let id = TransferId::Pages { initiator: cx.me, number };
-        cx.links.push(owner, &Frame::Access { number, region, is_write, ranges });
+        cx.links.push(owner, &Frame::Access { number, region, is_write, boxes });
         open(id, owner, payload, !is_write, cx);
         if is_write {
             cx.lend(op, id, None);
@@ -149,9 +160,8 @@ impl Regions {
             }
             return Ok(());
         };
-        let payload = (access.ranges.len() <= limits::PAGES && !cx.transfers.contains(id))
-            .then(|| region.exposed.pages(&access.ranges, access.is_write).ok());
-        let payload = payload.flatten().filter(|payload| payload.len() > 0);
+        let payload = region.exposed.payload(&access.boxes, access.is_write).ok();
+        let payload = payload.filter(|payload| payload.len() > 0 && !cx.transfers.contains(id));
         open(id, peer, payload.ok_or("a batch is not allowed by its region")?, access.is_write, cx);
         region.batches += 1;
         self.serving.insert(id, access.region);

@@ -4,7 +4,7 @@ use std::{collections::btree_map::Entry, mem, ops::Range, time::Duration};
 
 use rangemap::RangeSet;
 
-use super::{Notice, Transfer, Transfers, reads::Grant};
+use super::{Notice, Transfer, Transfers, reads::Grant, scatter::Scatter};
 use crate::{
     Rank,
     protocol::{
@@ -16,6 +16,18 @@ use crate::{
 /// We have what has come confirmed after this many bytes, and at the end. So the failure of a
 /// source wastes little more than this, and the frames cost nothing beside the bytes.
 const CHECK_INTERVAL: usize = 16 << 20;
+/// The first check comes sooner. It tells a holder whose rails must be polled that we have begun.
+const FIRST_CHECK: usize = 2 << 20;
+
+/// When bytes that have come are to be checked with their holder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Checking {
+    /// The holder copied them, and has confirmed them in doing so.
+    Never,
+    /// They are from a slot, which the check frees.
+    AtOnce,
+    Batched,
+}
 
 pub(super) struct Source {
     pub attempt: Attempt,
@@ -25,9 +37,15 @@ pub(super) struct Source {
     /// What has arrived since we last sent checks, and how many bytes that is.
     unchecked: RangeSet<usize>,
     unchecked_len: usize,
+    check_after: usize,
     /// What the holder has been asked to confirm, and has yet to.
     checking: RangeSet<usize>,
     pub reads: usize,
+    pub scatters: Vec<Scatter>,
+    /// What came while the transfer was being relocated, and must be asked for again.
+    pub missed: RangeSet<usize>,
+    /// How far the rails have been asked to register the destination.
+    pub registered_until: usize,
     /// How long it has been a source, counted in ticks.
     pub age: Duration,
 }
@@ -51,8 +69,12 @@ impl Source {
             wanted: RangeSet::new(),
             unchecked: RangeSet::new(),
             unchecked_len: 0,
+            check_after: FIRST_CHECK,
             checking: RangeSet::new(),
             reads: 0,
+            scatters: Vec::new(),
+            missed: RangeSet::new(),
+            registered_until: 0,
             age: Duration::ZERO,
         }
     }
@@ -68,6 +90,7 @@ impl Source {
             self.checking.insert(range);
         }
         self.unchecked_len = 0;
+        self.check_after = CHECK_INTERVAL;
     }
 
     /// Wants again what has not been confirmed, and returns that.
@@ -111,10 +134,20 @@ impl Transfers {
         source.state = State::Reading;
         let attempt = source.attempt;
         if offered.is_empty() {
-            links.push(peer, &Frame::Pull { attempt, range, staged: false });
+            links.push(peer, &Frame::Pull { attempt, range, is_inline: false });
         } else {
-            self.lane(peer).grants.push_back(Grant::new(attempt, range, offered));
+            self.queue_grant(peer, Grant::new(attempt, range, offered, Checking::Batched));
         }
+    }
+
+    fn queue_grant(&mut self, peer: Rank, grant: Grant) {
+        let len = self.table[&grant.attempt.id].payload.len();
+        self.lane(peer).grants.push(len, grant);
+    }
+
+    pub(super) fn source(&mut self, id: TransferId, peer: Rank) -> &mut Source {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
+        transfer.sources.get_mut(&peer).expect("a source outlives its reads")
     }
 
     /// The source, if what `peer` says of that attempt still matters.
@@ -149,9 +182,32 @@ impl Transfers {
         attempt: Attempt,
         range: Range<usize>,
         descriptor: Descriptor,
+        is_slot: bool,
     ) -> Result<(), Violation> {
         if self.awaiting(peer, attempt, &range)?.is_some() {
-            self.lane(peer).grants.push_back(Grant::new(attempt, range, descriptor));
+            let checking = if is_slot { Checking::AtOnce } else { Checking::Batched };
+            self.queue_grant(peer, Grant::new(attempt, range, descriptor, checking));
+        }
+        Ok(())
+    }
+
+    /// Takes bytes that have come in a frame.
+    pub(super) fn handle_bytes(
+        &mut self,
+        peer: Rank,
+        attempt: Attempt,
+        offset: usize,
+        bytes: &[u8],
+        checking: Checking,
+        links: &mut Links,
+    ) -> Result<(), Violation> {
+        let range = offset..offset.wrapping_add(bytes.len());
+        let Some(transfer) = self.awaiting(peer, attempt, &range)? else { return Ok(()) };
+        if transfer.relocating.is_some() {
+            self.source(attempt.id, peer).missed.insert(range);
+        } else {
+            transfer.payload.write(offset, bytes);
+            self.arrived(attempt.id, peer, range, checking, links);
         }
         Ok(())
     }
@@ -162,28 +218,25 @@ impl Transfers {
         id: TransferId,
         peer: Rank,
         range: Range<usize>,
-        is_confirmed: bool,
+        checking: Checking,
         links: &mut Links,
     ) {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
         let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
-        if source.state == State::Reading {
-            transfer.have.insert(range.clone());
-            source.wanted.remove(range.clone());
-            if !is_confirmed {
-                source.unchecked_len += range.len();
-                source.unchecked.insert(range);
-            }
-            if source.unchecked_len >= CHECK_INTERVAL {
-                source.send_checks(peer, links);
-            }
-            let is_over = source.wanted.is_empty();
-            self.resume_pulls(id);
-            if !is_over {
-                return;
-            }
+        transfer.have.insert(range.clone());
+        source.wanted.remove(range.clone());
+        if checking != Checking::Never {
+            source.unchecked_len += range.len();
+            source.unchecked.insert(range);
         }
-        self.settle_source(id, peer, links);
+        if checking == Checking::AtOnce || source.unchecked_len >= source.check_after {
+            source.send_checks(peer, links);
+        }
+        let is_over = source.wanted.is_empty();
+        self.resume_pulls(id);
+        if is_over {
+            self.settle_source(id, peer, links);
+        }
     }
 
     pub(super) fn handle_confirm(
@@ -221,6 +274,8 @@ impl Transfers {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
         let source = transfer.sources.get_mut(&peer).expect("it is a source");
         source.state = next;
+        source.scatters.clear();
+        source.missed.clear();
         for range in source.void_unconfirmed() {
             transfer.recall_speculation(&range, links);
             transfer.have.remove(range);
@@ -250,9 +305,10 @@ impl Transfers {
             State::Recalled => {
                 self.attempts += 1;
                 let attempt = Attempt { id, number: self.attempts };
-                (source.attempt, source.state) = (attempt, State::Reading);
+                source.attempt = attempt;
+                source.state = State::Reading;
                 for range in source.wanted.iter().cloned() {
-                    links.push(peer, &Frame::Pull { attempt, range, staged: false });
+                    links.push(peer, &Frame::Pull { attempt, range, is_inline: false });
                 }
             }
             State::Stopped => {

@@ -42,12 +42,13 @@ struct Mapping {
 }
 
 impl Mappings {
-    fn keep(&mut self, reader: Rank, id: TransferId, payload: &Payload) {
-        let mapping = self.by_reader.entry((reader, id)).or_default();
+    fn keep(&mut self, peer: Rank, reader: &Reader, payload: &Payload) {
+        let mapping = self.by_reader.entry((peer, reader.attempt.id)).or_default();
         for block in payload.blocks() {
             block.memory().set_lent(false);
             mapping.blocks.push(block);
         }
+        mapping.blocks.extend(reader.staged.iter().map(|staged| staged.slot.span.block().clone()));
         mapping.len += payload.len();
     }
 
@@ -87,7 +88,9 @@ impl Transfers {
         match self.table.get_mut(&attempt.id) {
             Some(transfer) if transfer.readers.contains_key(&peer) => {
                 transfer.check_range(&range)?;
-                transfer.readers.get_mut(&peer).expect("just found").checks.insert(range);
+                let reader = transfer.readers.get_mut(&peer).expect("just found");
+                reader.release_slots(&range);
+                reader.checks.insert(range);
                 self.answer_checks(attempt.id, peer, links);
             }
             _ => links.push(peer, &Frame::Refuse { attempt }),
@@ -135,7 +138,7 @@ impl Transfers {
         transfer.stalled.retain(|(stalled, _)| *stalled != peer);
         links.push(peer, &Frame::Refuse { attempt: reader.attempt });
         if reader.granted > 0 && !reader.is_done {
-            self.mappings.keep(peer, id, &transfer.payload);
+            self.mappings.keep(peer, &reader, &transfer.payload);
         }
         true
     }
@@ -144,7 +147,7 @@ impl Transfers {
     pub fn move_source(&mut self, id: TransferId, copy: Tensor, links: &mut Links) {
         if self.contains(id) {
             self.recall_grants(id, links);
-            self.table.get_mut(&id).expect("just found").payload.move_to(copy);
+            self.table.get_mut(&id).expect("just found").payload = Payload::source(vec![copy]);
         }
     }
 
@@ -154,7 +157,7 @@ impl Transfers {
         for (&peer, reader) in transfer.readers.iter_mut().filter(|(_, it)| it.granted > 0) {
             reader.recall(peer, links);
             if !reader.is_done {
-                self.mappings.keep(peer, id, &transfer.payload);
+                self.mappings.keep(peer, reader, &transfer.payload);
             }
         }
     }
@@ -179,6 +182,7 @@ impl Transfer {
 
 impl Reader {
     fn recall(&mut self, peer: Rank, links: &mut Links) {
+        self.cancel_gathers();
         if !mem::replace(&mut self.is_recalled, true) {
             links.push(peer, &Frame::Recall { attempt: self.attempt });
         }

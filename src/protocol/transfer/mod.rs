@@ -2,19 +2,26 @@
 //!
 //! A transfer is a stream of bytes that some ranks hold and others fetch; a relay does both. A
 //! reader *pulls* a range, the holder *grants* its parts as it comes to have them, and the reader
-//! reads those in chunks over every path, until it is *done*. A destination that cannot be read
-//! into is copied to from a bounce buffer, and a source that cannot be read is staged through the
-//! link. What was read counts only once the holder *confirms* it: see [`lending`].
+//! reads those in chunks over every path, until it is *done*. What was read counts only once the
+//! holder *confirms* it: see [`lending`].
+//!
+//! Bytes that cannot be read where they lie are gathered into a slot first ([`staging`]), and those
+//! that cannot be read into their place are [`scatter`]ed from one. A few bytes go *inline*, in
+//! frames, as do any that no rail can read at all.
 //!
 //! Keyed tensors and broadcasts differ only in who holds and who pulls. They learn of progress
 //! through [`Notice`]s.
 
+mod fair_queue;
 mod fetch;
 mod lending;
 mod reads;
 mod recovery;
+mod scatter;
 mod serve;
+mod slots;
 mod sources;
+mod staging;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -27,17 +34,25 @@ use rangemap::RangeSet;
 use slotmap::{DefaultKey, SlotMap};
 
 use super::{
-    Map, Wire,
+    Job, Map, Wire,
+    jobs::{JobHandle, Jobs, Purpose},
     link::links::Links,
     wire::frame::{Attempt, Frame, Stripe, TransferId, Violation},
 };
-use crate::{Rank, memory::Pool, tensor::Payload};
-use fetch::Source;
+use crate::{
+    Rank,
+    memory::Pool,
+    tensor::{OverlapCheck, Payload},
+};
+use fair_queue::FairQueue;
+use fetch::{Checking, Source};
 use lending::Mappings;
 use reads::{Grant, Read};
+use recovery::Relocating;
 pub(crate) use serve::Pull;
 use serve::Reader;
-pub(crate) use serve::expose;
+pub(crate) use serve::{Exposure, expose};
+use slots::SlotCount;
 
 pub(crate) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
@@ -62,14 +77,17 @@ struct Transfer {
     readers: BTreeMap<Rank, Reader>,
     /// Pulls that wait for us to have more.
     stalled: Vec<(Rank, Pull)>,
+    relocating: Option<Relocating>,
     is_stopped: bool,
 }
 
-/// The work for one peer, over all transfers, in the order in which it came.
+/// The work for one peer, over all transfers.
 #[derive(Default)]
 struct Lane {
-    pulls: VecDeque<Pull>,
-    grants: VecDeque<Grant>,
+    pulls: FairQueue<Pull>,
+    grants: FairQueue<Grant>,
+    staged_slots: SlotCount,
+    bounce_slots: SlotCount,
 }
 
 pub(crate) struct Transfers {
@@ -94,6 +112,7 @@ pub(crate) struct Transfers {
     /// Whether a rail has refused a read, so that no completion need come to prompt the next.
     pub is_refused: bool,
     mappings: Mappings,
+    jobs: Jobs,
 }
 
 impl Transfers {
@@ -113,6 +132,7 @@ impl Transfers {
             untimed: Vec::new(),
             is_refused: false,
             mappings: Mappings::default(),
+            jobs: Jobs::default(),
         }
     }
 
@@ -138,6 +158,7 @@ impl Transfers {
             stripes,
             readers,
             stalled,
+            relocating: None,
             is_stopped: false,
         };
         self.table.insert(id, transfer);
@@ -193,6 +214,7 @@ impl Transfers {
     pub fn discard(&mut self, id: TransferId, links: &mut Links) -> Option<Payload> {
         let transfer = self.table.get_mut(&id)?;
         transfer.is_stopped = true;
+        transfer.relocating = None;
         let readers = Vec::from_iter(transfer.readers.keys().copied());
         let sources = Vec::from_iter(transfer.sources.keys().copied());
         for peer in readers {
@@ -223,15 +245,12 @@ impl Transfers {
         links: &mut Links,
     ) -> Result<(), Violation> {
         match frame {
-            Frame::Grant { attempt, range, descriptor } => {
-                self.handle_grant(peer, attempt, range, descriptor)?;
+            Frame::Grant { attempt, range, descriptor, is_slot } => {
+                self.handle_grant(peer, attempt, range, descriptor, is_slot)?;
             }
             Frame::Bytes { attempt, offset, is_confirmed } => {
-                let range = offset..offset.wrapping_add(tail.len());
-                if let Some(transfer) = self.awaiting(peer, attempt, &range)? {
-                    transfer.payload.write(offset, tail);
-                    self.arrived(attempt.id, peer, range, is_confirmed, links);
-                }
+                let checking = if is_confirmed { Checking::Never } else { Checking::Batched };
+                self.handle_bytes(peer, attempt, offset, tail, checking, links)?;
             }
             Frame::Check { attempt, range } => self.handle_check(peer, attempt, range, links)?,
             Frame::Confirm { attempt, range } => {
@@ -243,6 +262,33 @@ impl Transfers {
             _ => unreachable!("the engine passes on only the frames of transfers"),
         }
         Ok(())
+    }
+
+    /// Starts a job that checks a [filled](Self::filled) transfer, and ends with a notice.
+    pub(super) fn compare(&mut self, id: TransferId, check: OverlapCheck) -> JobHandle {
+        self.jobs.start(Purpose::Compare(id), self.table[&id].payload.compare_task(check))
+    }
+
+    #[inline]
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.0.is_empty()
+    }
+
+    pub fn poll_job(&mut self) -> Option<Job> {
+        self.jobs.0.pop_front()
+    }
+
+    pub fn handle_job(&mut self, job: Job, links: &mut Links) {
+        if !job.is_over() {
+            self.jobs.0.push_back(job);
+            return;
+        }
+        match job.purpose {
+            Purpose::Gather { id, reader } => self.grant_gathered(id, reader, links),
+            Purpose::Scatter { id, source } => self.finish_scatters(id, source, links),
+            Purpose::Relocate(id) => self.finish_relocating(id, links),
+            Purpose::Compare(id) => self.notify(id, Notice::Progress),
+        }
     }
 
     fn handle_refuse(&mut self, peer: Rank, attempt: Attempt, links: &mut Links) {

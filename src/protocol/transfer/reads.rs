@@ -1,32 +1,41 @@
 //! The one scheduler of reads: it cuts grants into chunks, and spreads those over paths.
 
-use std::{ops::Range, time::Duration};
+use std::{mem, ops::Range, time::Duration};
 
 use slotmap::{DefaultKey, Key, KeyData};
 
-use super::{Transfers, fetch::State};
+use super::{
+    Transfer, Transfers,
+    fair_queue::Progress,
+    fetch::{Checking, State},
+    scatter::BOUNCE_SLOTS,
+    slots::Slot,
+};
 use crate::{
-    DType, Rank, Tensor, TensorInfo,
+    Rank,
     memory::Span,
     protocol::{
-        Refusal, Remote, Route, Wire,
+        Refusal, Registration, Remote, Route, Wire,
         link::{Link, links::Links, load::CHUNKS_IN_FLIGHT, path::Path},
         wire::frame::{Attempt, Descriptor, Frame, TransferId},
     },
-    tensor::Payload,
 };
 
 /// Striping cuts no finer than this: below it, a read costs more than a second path saves.
 const MIN_STRIPE: usize = 128 << 10;
-/// Small enough to be still in the cache when it is copied out.
-const BOUNCE: usize = 256 << 10;
+/// A destination is registered this far ahead of its reads, so that the two overlap. A longer lead
+/// would only make other transfers' registrations wait.
+const REGISTRATION_LEAD: usize = 64 << 20;
+/// Rails register far more than this at a time, so asking at such steps misses nothing.
+const REGISTRATION_STEP: usize = 4 << 20;
 
 /// Bytes that we may read, from `next` on. The descriptor points at `range.start`.
 pub(super) struct Grant {
-    attempt: Attempt,
+    pub attempt: Attempt,
     range: Range<usize>,
     next: usize,
     descriptor: Descriptor,
+    checking: Checking,
     /// Whether a rail has refused to read straight into the destination.
     must_bounce: bool,
 }
@@ -35,18 +44,33 @@ pub(super) struct Read {
     pub id: TransferId,
     pub route: Route,
     pub range: Range<usize>,
+    checking: Checking,
     /// Where the bytes land first, unless they go straight into place.
-    pub bounce: Option<Tensor>,
+    pub bounce: Option<Slot>,
     /// How long ago its path failed, if it has, counted in ticks.
     pub doubted_for: Option<Duration>,
-    /// Whether its peer is lost. The link's books on it are closed, and may be another process's.
+    /// Whether its peer is lost. The link no longer counts it, and may be another process's.
     pub is_orphan: bool,
 }
 
 enum Choice {
     Read(Route, Remote, usize),
     Wait,
-    Stage,
+    Inline,
+}
+
+/// Where a read is to land.
+enum Target {
+    Registered {
+        span: Span,
+        bounce: Option<Slot>,
+    },
+    /// A slot or a registration is missing for now.
+    Later,
+    /// The rail cannot read into the memory that was tried.
+    Unsuitable {
+        was_bounce: bool,
+    },
 }
 
 impl Transfers {
@@ -61,89 +85,143 @@ impl Transfers {
         wire: &mut impl Wire,
     ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
-        while let Some(grant) = lane.grants.front_mut() {
-            let (attempt, id, rest) =
-                (grant.attempt, grant.attempt.id, grant.next..grant.range.end);
-            let fetching = self.table.get_mut(&id).and_then(|transfer| {
-                let source = transfer.sources.get_mut(&peer)?;
-                let is_current = source.attempt == attempt && source.state == State::Reading;
-                is_current.then_some((source, &transfer.payload, transfer.chunk))
-            });
-            let Some((source, payload, chunk)) = fetching.filter(|_| !rest.is_empty()) else {
-                lane.grants.pop_front();
-                continue;
-            };
-            if self.draining.contains(&id) {
-                return;
+        if lane.grants.is_empty() {
+            return;
+        }
+        let mut grants = mem::take(&mut lane.grants);
+        let link = links.open(peer);
+        grants.take_turns(|grant| self.start_read(peer, grant, now, link, wire));
+        self.lanes.get_mut(&peer).expect("just found").grants = grants;
+    }
+
+    fn start_read(
+        &mut self,
+        peer: Rank,
+        grant: &mut Grant,
+        now: Duration,
+        link: &mut Link,
+        wire: &mut impl Wire,
+    ) -> Progress {
+        let Grant { attempt, next, checking, .. } = *grant;
+        let id = attempt.id;
+        let Some(transfer) = self.table.get_mut(&id) else { return Progress::Finished };
+        let Some(source) = transfer.sources.get(&peer) else { return Progress::Finished };
+        if source.attempt != attempt || source.state != State::Reading {
+            return Progress::Finished;
+        }
+        if self.draining.contains(&id) || transfer.relocating.is_some() {
+            return Progress::Blocked;
+        }
+        if link.paths.pin_memory && !grant.must_bounce {
+            transfer.register_ahead(peer, next, link, wire);
+        }
+        let chunk = link.paths.chunk(transfer.chunk, wire);
+        let (route, remote, len) = match grant.choose(link, chunk, now) {
+            Choice::Read(route, remote, len) => (route, remote, len),
+            Choice::Wait => return Progress::Blocked,
+            Choice::Inline => {
+                let range = next..grant.range.end;
+                link.push(&Frame::Pull { attempt, range, is_inline: true }, |_| ());
+                return Progress::Finished;
             }
-            let link = links.open(peer);
-            let chunk = link.paths.chunk(chunk);
-            let longest = if grant.must_bounce { chunk.min(BOUNCE) } else { chunk };
-            let (route, remote, len) = match grant.choose(link, longest, now) {
-                Choice::Read(route, remote, len) => (route, remote, wire.fit_read(route, len)),
-                Choice::Wait => return,
-                Choice::Stage => {
-                    link.push(&Frame::Pull { attempt, range: rest, staged: true }, |_| ());
-                    lane.grants.pop_front();
-                    continue;
-                }
+        };
+        let (span, bounce) = match self.find_target(grant, route, len, link, wire) {
+            Target::Registered { span, bounce } => (span, bounce),
+            Target::Later => return Progress::Blocked,
+            Target::Unsuitable { was_bounce } => return grant.fall_back(route, was_bounce),
+        };
+        let (range, was_bounce) = (next..next + span.len(), bounce.is_some());
+        let read = Read { id, route, range, checking, bounce, doubted_for: None, is_orphan: false };
+        let read = self.reads.insert(read);
+        let path = link.paths.get(route);
+        let Err(refusal) = wire.read(route, remote, &span, token(read)) else {
+            path.load.start(span.len(), now);
+            self.source(id, peer).reads += 1;
+            grant.next += span.len();
+            return if grant.next == grant.range.end {
+                Progress::Finished
+            } else {
+                Progress::Partial
             };
-            let range = rest.start..rest.start + len;
-            let info = || TensorInfo::new(DType::U8, &[len]);
-            let bounce = grant.must_bounce.then(|| Tensor::pooled(&self.pool, info().ok()?).ok());
-            let span = match &bounce {
-                Some(bounce) => bounce.clone().and_then(whole_span),
-                None => payload.span(range.clone()),
-            };
-            let read = Read {
-                id,
-                route,
-                range,
-                bounce: bounce.flatten(),
-                doubted_for: None,
-                is_orphan: false,
-            };
-            let read = self.reads.insert(read);
-            let started = span.ok_or(Refusal::Unsuitable);
-            let Err(refusal) =
-                started.and_then(|span| wire.read(route, remote, &span, token(read)))
-            else {
-                link.paths.get(route).load.start(len, now);
-                source.reads += 1;
-                grant.next += len;
-                continue;
-            };
-            self.reads.remove(read);
-            match refusal {
-                Refusal::Unsuitable if !grant.must_bounce => grant.must_bounce = true,
-                Refusal::Unsuitable => grant.descriptor.retain(|(rail, _)| *rail != route.theirs),
-                Refusal::Busy => {
-                    link.paths.get(route).load.was_refused = true;
-                    return self.is_refused = true;
-                }
-                trouble => link.paths.get(route).refused(trouble),
+        };
+        self.reads.remove(read);
+        match refusal {
+            Refusal::Unsuitable => grant.fall_back(route, was_bounce),
+            Refusal::Busy => {
+                path.load.was_refused = true;
+                self.is_refused = true;
+                Progress::Blocked
+            }
+            trouble => {
+                path.refused(trouble);
+                Progress::Partial
             }
         }
+    }
+
+    /// Registered memory for up to `len` of the grant's next bytes: their place if a read into that
+    /// pays, or else a bounce slot.
+    fn find_target(
+        &self,
+        grant: &Grant,
+        route: Route,
+        len: usize,
+        link: &Link,
+        wire: &mut impl Wire,
+    ) -> Target {
+        let payload = &self.table[&grant.attempt.id].payload;
+        let mut range = grant.next..grant.next + len;
+        let (mut span, mut bounce) = (payload.first_run(&range), None);
+        let is_short = span.len() < len.min(link.paths.min_read);
+        if is_short || grant.must_bounce {
+            if !grant.must_bounce {
+                range.end = payload.next_long_run(&range, link.paths.min_read).unwrap_or(range.end);
+            }
+            let slots = &self.lanes[&route.peer].bounce_slots;
+            if slots.in_use() >= BOUNCE_SLOTS {
+                return Target::Later;
+            }
+            let Some(slot) = slots.allocate(range.len(), &self.pool) else {
+                return Target::Unsuitable { was_bounce: true };
+            };
+            span = slot.span.clone();
+            bounce = Some(slot);
+        }
+        match wire.register(route, &span) {
+            Registration::Ready(registered) => span.truncate(wire.fit_read(route, registered)),
+            Registration::Pending => return Target::Later,
+            Registration::Refused => return Target::Unsuitable { was_bounce: bounce.is_some() },
+        }
+        if let Some(slot) = &mut bounce {
+            slot.span.truncate(span.len());
+        }
+        Target::Registered { span, bounce }
     }
 
     pub fn handle_read(&mut self, token: u64, links: &mut Links) {
         let Some(read) = self.end_read(token) else { return };
-        let Read { id, route, range, bounce, is_orphan, .. } = read;
+        let Read { id, route, range, checking, bounce, is_orphan, .. } = read;
+        let peer = route.peer;
         if !is_orphan {
-            links.open(route.peer).note_read(route, range.len());
+            links.open(peer).note_read(route, range.len());
             self.untimed.push((route, range.len()));
         }
-        if let (Some(bounce), Some(transfer)) = (bounce, self.table.get_mut(&id)) {
-            transfer.payload.write(range.start, bounce.as_bytes().expect("it is contiguous"));
+        if self.source(id, peer).state != State::Reading {
+            drop(bounce);
+            self.settle_source(id, peer, links);
+        } else if self.table[&id].relocating.is_some() {
+            self.source(id, peer).missed.insert(range);
+        } else if let Some(slot) = bounce {
+            self.start_scatter(id, peer, range, slot, checking);
+        } else {
+            self.arrived(id, peer, range, checking, links);
         }
-        self.arrived(id, route.peer, range, false, links);
     }
 
-    /// Takes a read off the books, unless it has been forgotten already.
+    /// Stops counting a read, unless it has been given up already.
     pub(super) fn end_read(&mut self, token: u64) -> Option<Read> {
         let read = self.reads.remove(KeyData::from_ffi(token).into())?;
-        let source = self.table.get_mut(&read.id).and_then(|t| t.sources.get_mut(&read.route.peer));
-        source.expect("a source outlives its reads").reads -= 1;
+        self.source(read.id, read.route.peer).reads -= 1;
         Some(read)
     }
 }
@@ -152,14 +230,46 @@ pub(super) fn token(read: DefaultKey) -> u64 {
     read.data().as_ffi()
 }
 
-fn whole_span(tensor: Tensor) -> Option<Span> {
-    let payload = Payload::source(vec![tensor]);
-    payload.span(0..payload.len())
+impl Transfer {
+    /// Has the link's rails register the place of what `peer` is to supply after `next`.
+    fn register_ahead(&mut self, peer: Rank, next: usize, link: &Link, wire: &mut impl Wire) {
+        let source = self.sources.get_mut(&peer).expect("it has granted some bytes");
+        let Some(wanted) = source.wanted.get(&next) else { return };
+        let mut ahead = source.registered_until.max(next)..wanted.end.min(next + REGISTRATION_LEAD);
+        while !ahead.is_empty() {
+            let run = self.payload.first_run(&(ahead.start..wanted.end));
+            if run.len() < link.paths.min_read {
+                let long = self.payload.next_long_run(&ahead, link.paths.min_read);
+                ahead.start = long.unwrap_or(ahead.end);
+                continue;
+            }
+            for path in link.paths.up() {
+                wire.register(path.route, &run);
+            }
+            ahead.start += run.len().min(REGISTRATION_STEP);
+        }
+        source.registered_until = ahead.start;
+    }
 }
 
 impl Grant {
-    pub fn new(attempt: Attempt, range: Range<usize>, descriptor: Descriptor) -> Self {
-        Self { attempt, next: range.start, range, descriptor, must_bounce: false }
+    pub fn new(
+        attempt: Attempt,
+        range: Range<usize>,
+        descriptor: Descriptor,
+        checking: Checking,
+    ) -> Self {
+        Self { attempt, next: range.start, range, descriptor, checking, must_bounce: false }
+    }
+
+    /// A rail that cannot read into place may read into a slot. One that cannot do that is left out.
+    fn fall_back(&mut self, route: Route, was_bounce: bool) -> Progress {
+        if was_bounce {
+            self.descriptor.retain(|(rail, _)| *rail != route.theirs);
+        } else {
+            self.must_bounce = true;
+        }
+        Progress::Partial
     }
 
     /// Where `path` can read our next byte.
@@ -174,7 +284,7 @@ impl Grant {
         let usable = || link.paths.up().filter_map(|path| Some((path, self.remote(path)?)));
         let (rest, stripes) = (self.range.end - self.next, usable().count());
         if stripes == 0 {
-            return if link.paths.up().next().is_some() { Choice::Stage } else { Choice::Wait };
+            return if link.paths.up().next().is_some() { Choice::Inline } else { Choice::Wait };
         }
         // With several paths, chunks shrink toward the end, so that all finish together.
         let share = if stripes > 1 { rest / (CHUNKS_IN_FLIGHT * stripes) } else { longest };

@@ -4,7 +4,7 @@
 //! known to have stopped may land at any time, and with anything. So the transfer first moves to
 //! new memory, and leaves the old to the rail.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use super::{
     Notice, Transfers,
@@ -12,16 +12,24 @@ use super::{
     reads::{Read, token},
 };
 use crate::{
-    Loss, Rank,
+    Loss, Rank, Result,
     protocol::{
         Route,
+        jobs::{JobHandle, Purpose},
         link::links::Links,
         wire::frame::{Frame, TransferId},
     },
+    tensor::Relocation,
 };
 
+/// A transfer's move to new memory, which a job is copying it to. Nothing is written meanwhile.
+pub(super) struct Relocating {
+    job: JobHandle,
+    relocation: Relocation,
+}
+
 impl Transfers {
-    /// The bytes are staged this time, so that a read which always fails does not go on for ever.
+    /// The bytes come inline this time, so that a read which always fails does not go on for ever.
     pub fn handle_read_stopped(&mut self, token: u64, links: &mut Links) {
         let Some(Read { id, route, range, is_orphan, .. }) = self.end_read(token) else { return };
         if !is_orphan {
@@ -31,15 +39,17 @@ impl Transfers {
         }
         let source = &self.table[&id].sources[&route.peer];
         if source.state == State::Reading {
-            links.push(route.peer, &Frame::Pull { attempt: source.attempt, range, staged: true });
+            links
+                .push(route.peer, &Frame::Pull { attempt: source.attempt, range, is_inline: true });
         }
         self.settle_source(id, route.peer, links);
     }
 
-    /// The next tick forsakes a lost peer's reads. By then most rails have let go of their memory.
+    /// The next tick gives up a lost peer's reads. By then most rails have let go of their memory.
     pub(super) fn orphan_reads(&mut self, peer: Rank, links: &Links) {
         for read in self.reads.values_mut().filter(|read| read.route.peer == peer) {
-            (read.is_orphan, read.doubted_for) = (true, Some(links.timing.verdict));
+            read.is_orphan = true;
+            read.doubted_for = Some(links.timing.verdict);
         }
     }
 
@@ -56,7 +66,7 @@ impl Transfers {
         }
     }
 
-    /// Lets `elapsed` pass, and gives up the doubted_for reads that have had time enough to end.
+    /// Lets `elapsed` pass, and gives up the doubted reads that have had time enough to end.
     pub fn expire_reads(&mut self, elapsed: Duration, links: &mut Links) {
         let (timing, mut stuck) = (links.timing, BTreeSet::new());
         for read in self.reads.values_mut() {
@@ -75,7 +85,7 @@ impl Transfers {
         }
     }
 
-    /// Forsakes the transfer's stuck reads, unless it must first wait for its others.
+    /// Gives up the transfer's stuck reads, unless it must first wait for its others.
     fn move_away(&mut self, id: TransferId, links: &mut Links) {
         let verdict = Some(links.timing.verdict);
         let is_stuck = |read: &Read| read.id == id && read.doubted_for >= verdict;
@@ -83,7 +93,7 @@ impl Transfers {
         let orphan = in_place().find(|read| read.is_orphan).map(|read| read.route.peer);
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
         // A stopped transfer has no more use for its memory, which the rail keeps if it must. But
-        // the owner of a window waits for it, so that is given up only with the peer.
+        // the owner of a region waits for it, so that is given up only with the peer.
         let is_abandoned = transfer.is_stopped && (transfer.payload.can_move() || orphan.is_some());
         if in_place().any(is_stuck) && !is_abandoned {
             if !transfer.payload.can_move() {
@@ -96,20 +106,51 @@ impl Transfers {
                 }
                 return self.draining.push(id);
             }
+            if transfer.relocating.is_some() {
+                return;
+            }
             if transfer.payload.is_quarantined() {
-                self.recall_grants(id, links);
-                let payload = &mut self.table.get_mut(&id).expect("just found").payload;
-                if payload.move_from_quarantine(&self.pool).is_err() {
-                    if let Some(peer) = orphan {
-                        self.notify(id, Notice::Stranded { peer });
-                    }
-                    return;
+                if self.start_relocating(id).is_err()
+                    && let Some(peer) = orphan
+                {
+                    self.notify(id, Notice::Stranded { peer });
                 }
+                return;
             }
         }
-        let stuck = self.reads.iter().filter(|(_, read)| is_stuck(read));
-        for read in Vec::from_iter(stuck.map(|(read, _)| read)) {
+        self.stop_reads(is_stuck, links);
+    }
+
+    /// Treats the `chosen` reads as stopped, whatever their rails may yet say.
+    fn stop_reads(&mut self, chosen: impl Fn(&Read) -> bool, links: &mut Links) {
+        let reads = self.reads.iter().filter(|(_, read)| chosen(read));
+        for read in Vec::from_iter(reads.map(|(read, _)| read)) {
             self.handle_read_stopped(token(read), links);
         }
+    }
+
+    fn start_relocating(&mut self, id: TransferId) -> Result<()> {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
+        let (task, relocation) = transfer.payload.relocation_task(&self.pool)?;
+        for source in transfer.sources.values_mut() {
+            source.missed.extend(source.scatters.drain(..).map(|scatter| scatter.range));
+        }
+        let job = self.jobs.start(Purpose::Relocate(id), task);
+        transfer.relocating = Some(Relocating { job, relocation });
+        Ok(())
+    }
+
+    pub(super) fn finish_relocating(&mut self, id: TransferId, links: &mut Links) {
+        let Some(transfer) = self.table.get_mut(&id) else { return };
+        let Some(done) = transfer.relocating.take_if(|it| it.job.is_finished()) else { return };
+        self.recall_grants(id, links);
+        let transfer = self.table.get_mut(&id).expect("just found");
+        transfer.payload.relocate(done.relocation);
+        for (&peer, source) in &mut transfer.sources {
+            for range in mem::take(&mut source.missed) {
+                links.push(peer, &Frame::Pull { attempt: source.attempt, range, is_inline: true });
+            }
+        }
+        self.stop_reads(|read| read.id == id && read.bounce.is_none(), links);
     }
 }

@@ -1,34 +1,38 @@
 //! The holder's side of a transfer.
 
-use std::{ops::Range, time::Duration};
+use std::{mem, ops::Range, time::Duration};
 
 use rangemap::RangeSet;
 
-use super::{Notice, Transfer, Transfers};
+use super::{
+    Notice, Transfers,
+    fair_queue::Progress,
+    slots::SLOT,
+    staging::{STAGED_SLOTS, Staged},
+};
 use crate::{
-    Loss, Rank,
+    Health, Loss, Rank, limits,
     memory::Span,
     protocol::{
-        Flush, Wire,
+        Flush, Registration, Wire,
+        jobs::Purpose,
         link::{Link, links::Links},
         wire::frame::{Attempt, Descriptor, Frame, TransferId},
     },
-    tensor::Payload,
 };
 
-/// The most bytes staged in one frame, and the backlog at which staging pauses: so about as much
-/// as a control frame can have to wait behind.
-const STAGED_FRAME: usize = 64 << 10;
-/// Anything shorter is staged, since it costs less to copy than to read.
-const MIN_READ: usize = 16 << 10;
+/// The most bytes of a transfer in one frame, and the backlog at which serving pauses: so about as
+/// much as a control frame can have to wait behind.
+const INLINE_FRAME: usize = 64 << 10;
 /// How long a pull waits for its relay to start before it is sent elsewhere. Short of this,
 /// waiting is better than loading the origin with a second copy.
 const RELAY_START_LIMIT: Duration = Duration::from_millis(500);
 
 pub(super) struct Reader {
     pub attempt: Attempt,
-    /// Bytes that it has been allowed to read in place.
+    /// Bytes that it has been, or is about to be, allowed to read.
     pub granted: usize,
+    pub staged: Vec<Staged>,
     /// What we passed on before it was confirmed to us.
     pub speculation: RangeSet<usize>,
     /// What it has asked us to confirm, and we have not.
@@ -46,6 +50,7 @@ impl Reader {
         Self {
             attempt,
             granted: 0,
+            staged: Vec::new(),
             speculation: RangeSet::new(),
             checks: RangeSet::new(),
             is_recalled: false,
@@ -56,21 +61,51 @@ impl Reader {
 }
 
 /// What remains to be answered of a reader's request.
+#[derive(Clone)]
 pub(crate) struct Pull {
     pub attempt: Attempt,
     pub range: Range<usize>,
-    pub staged: bool,
+    /// Whether it wants the bytes in frames.
+    pub is_inline: bool,
 }
 
-/// Exposes `span` on each of our rails that may reach the link's peer.
-pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Descriptor {
-    let mut descriptor = Descriptor::new();
-    for route in link.paths.tried.iter().map(|path| path.route) {
-        if descriptor.iter().all(|(rail, _)| *rail != route.ours) {
-            descriptor.extend(wire.expose(route, span).map(|remote| (route.ours, remote)));
+pub(crate) enum Exposure {
+    /// The first `len` bytes can be read where the descriptor says.
+    Ready {
+        len: usize,
+        descriptor: Descriptor,
+    },
+    /// Ask again after the rails' next event.
+    Registering,
+    Refused,
+}
+
+/// Exposes `span` on each of our rails that may reach the link's peer. They register it together.
+pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure {
+    let (mut len, mut descriptor, mut is_registering) = (span.len(), Descriptor::new(), false);
+    for path in &link.paths.tried {
+        let route = path.route;
+        if descriptor.iter().any(|(rail, _)| *rail == route.ours) {
+            continue;
+        }
+        match wire.register(route, span) {
+            Registration::Ready(registered) => {
+                len = len.min(registered);
+                descriptor.extend(wire.expose(route, span).map(|remote| (route.ours, remote)));
+            }
+            // A device that has failed may take for ever.
+            Registration::Pending if matches!(path.health(), Health::Failed | Health::Dead) => {}
+            Registration::Pending => is_registering = true,
+            Registration::Refused => {}
         }
     }
-    descriptor
+    if is_registering {
+        Exposure::Registering
+    } else if descriptor.is_empty() {
+        Exposure::Refused
+    } else {
+        Exposure::Ready { len, descriptor }
+    }
 }
 
 impl Transfers {
@@ -94,7 +129,10 @@ impl Transfers {
             return links.lose(peer, Loss::Protocol(violation));
         }
         match transfer.readers.get_mut(&peer) {
-            Some(reader) if reader.attempt == attempt => reader.is_done = false,
+            Some(reader) if reader.attempt == attempt => {
+                reader.is_done = false;
+                reader.release_slots(&pull.range);
+            }
             Some(reader) => *reader = Reader::new(attempt),
             None if id.is_relayed() && !transfer.is_stopped => {
                 transfer.readers.insert(peer, Reader::new(attempt));
@@ -102,7 +140,8 @@ impl Transfers {
             }
             None => return links.push(peer, &Frame::Refuse { attempt }),
         }
-        self.lane(peer).pulls.push_back(pull);
+        let len = transfer.payload.len();
+        self.lane(peer).pulls.push(len, pull);
     }
 
     /// The transfer has come, or never will.
@@ -150,8 +189,10 @@ impl Transfers {
 
     /// Puts the pulls that were waiting for more of this transfer back in line.
     pub(super) fn resume_pulls(&mut self, id: TransferId) {
-        while let Some((peer, pull)) = self.table.get_mut(&id).and_then(|t| t.stalled.pop()) {
-            self.lane(peer).pulls.push_back(pull);
+        let Some(transfer) = self.table.get_mut(&id) else { return };
+        let len = transfer.payload.len();
+        for (peer, pull) in mem::take(&mut transfer.stalled) {
+            self.lane(peer).pulls.push(len, pull);
         }
     }
 
@@ -163,91 +204,146 @@ impl Transfers {
         wire: &mut impl Wire,
     ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
-        while let Some(mut pull) = lane.pulls.pop_front() {
-            let Some(transfer) = self.table.get_mut(&pull.attempt.id) else { continue };
-            let is_current =
-                |reader: &Reader| reader.attempt == pull.attempt && !reader.is_recalled;
-            if !transfer.readers.get(&peer).is_some_and(is_current) {
-                continue;
-            }
-            let Some(held) = transfer.have.get(&pull.range.start) else {
-                transfer.stalled.push((peer, pull));
-                continue;
-            };
-            if links.open(peer).outgoing.backlog() >= STAGED_FRAME {
-                links.transmit(now, Flush::FullMessages, wire);
-                if links.open(peer).outgoing.backlog() >= STAGED_FRAME {
-                    return lane.pulls.push_front(pull);
-                }
-            }
-            let ready = pull.range.start..pull.range.end.min(held.end);
-            pull.range.start = transfer.serve(peer, &pull, ready, links.open(peer), wire);
-            if !pull.range.is_empty() {
-                lane.pulls.push_front(pull);
-            }
-        }
+        let mut pulls = mem::take(&mut lane.pulls);
+        pulls.take_turns(|pull| self.serve_pull(peer, pull, now, links, wire));
+        self.lanes.get_mut(&peer).expect("just found").pulls = pulls;
     }
-}
 
-impl Transfer {
-    /// Grants or stages the start of `ready`, and returns where that ends.
-    fn serve(
+    fn serve_pull(
         &mut self,
         peer: Rank,
-        pull: &Pull,
-        ready: Range<usize>,
-        link: &mut Link,
+        pull: &mut Pull,
+        now: Duration,
+        links: &mut Links,
         wire: &mut impl Wire,
-    ) -> usize {
-        let (start, confirmed_end) = (ready.start, self.confirmed_end(&ready));
-        let reader = self.readers.get_mut(&peer).expect("pulls are served to readers");
-        let end = if !pull.staged
-            && let Some(end) = grant(pull.attempt, &self.payload, &ready, link, wire)
-        {
-            reader.granted += end - start;
-            end
+    ) -> Progress {
+        let id = pull.attempt.id;
+        let Some(transfer) = self.table.get_mut(&id) else { return Progress::Finished };
+        let is_current = |reader: &Reader| reader.attempt == pull.attempt && !reader.is_recalled;
+        if !transfer.readers.get(&peer).is_some_and(is_current) {
+            return Progress::Finished;
+        }
+        let Some(held) = transfer.have.get(&pull.range.start) else {
+            transfer.stalled.push((peer, pull.clone()));
+            return Progress::Finished;
+        };
+        let ready = pull.range.start..pull.range.end.min(held.end);
+        let confirmed_end = transfer.confirmed_end(&ready);
+        if links.open(peer).outgoing.backlog() >= INLINE_FRAME {
+            links.transmit(now, Flush::FullMessages, wire);
+            if links.open(peer).outgoing.backlog() >= INLINE_FRAME {
+                return Progress::Blocked;
+            }
+        }
+        let link = links.open(peer);
+        let granted = if pull.is_inline {
+            Served::Unsuitable
         } else {
-            stage(pull.attempt, &self.payload, ready, confirmed_end, link)
+            self.grant(peer, pull.attempt, &ready, link, wire)
+        };
+        let end = match granted {
+            Served::UpTo(end) => end,
+            Served::Later => return Progress::Blocked,
+            Served::Unsuitable => self.send_inline(pull.attempt, &ready, confirmed_end, link),
         };
         if confirmed_end < end {
-            reader.speculation.insert(confirmed_end..end);
+            self.reader(id, peer).speculation.insert(confirmed_end..end);
         }
+        pull.range.start = end;
+        if pull.range.is_empty() { Progress::Finished } else { Progress::Partial }
+    }
+
+    fn reader(&mut self, id: TransferId, peer: Rank) -> &mut Reader {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its readers");
+        transfer.readers.get_mut(&peer).expect("pulls are served to readers")
+    }
+
+    /// Lets `peer` read the start of `ready`: where it lies if that pays, or else from a slot.
+    fn grant(
+        &mut self,
+        peer: Rank,
+        attempt: Attempt,
+        ready: &Range<usize>,
+        link: &mut Link,
+        wire: &mut impl Wire,
+    ) -> Served {
+        let payload = &self.table[&attempt.id].payload;
+        let (run, min_read) = (payload.first_run(ready), link.paths.min_read);
+        let mut end = ready.end.min(ready.start + SLOT);
+        if run.len() < min_read {
+            end = payload.next_long_run(&(ready.start..end), min_read).unwrap_or(end);
+            return self.stage(peer, attempt, ready.start..end, link, wire);
+        }
+        match expose(link, &run, wire) {
+            Exposure::Ready { len, descriptor } => {
+                let range = ready.start..ready.start + len;
+                link.push(&Frame::Grant { attempt, range, descriptor, is_slot: false }, |_| ());
+                self.reader(attempt.id, peer).granted += len;
+                Served::UpTo(ready.start + len)
+            }
+            Exposure::Registering => Served::Later,
+            Exposure::Refused => self.stage(peer, attempt, ready.start..end, link, wire),
+        }
+    }
+
+    /// Starts to gather `range` into a slot, unless it is so short that a frame costs less.
+    fn stage(
+        &mut self,
+        peer: Rank,
+        attempt: Attempt,
+        mut range: Range<usize>,
+        link: &Link,
+        wire: &mut impl Wire,
+    ) -> Served {
+        if range.len() <= limits::SMALL_TENSOR {
+            return Served::Unsuitable;
+        }
+        let slots = &self.lanes[&peer].staged_slots;
+        if slots.in_use() >= STAGED_SLOTS {
+            return Served::Later;
+        }
+        let Some(mut slot) = slots.allocate(range.len(), &self.pool) else {
+            return Served::Unsuitable;
+        };
+        let (len, descriptor) = match expose(link, &slot.span, wire) {
+            Exposure::Ready { len, descriptor } => (len, descriptor),
+            Exposure::Registering => return Served::Later,
+            Exposure::Refused => return Served::Unsuitable,
+        };
+        slot.span.truncate(len);
+        range.end = range.start + len;
+        let id = attempt.id;
+        let task = self.table[&id].payload.gather_task(range.start, slot.span.clone());
+        let job = self.jobs.start(Purpose::Gather { id, reader: peer }, task);
+        let reader = self.reader(id, peer);
+        reader.granted += len;
+        reader.staged.push(Staged::new(range.clone(), slot, job, descriptor));
+        Served::UpTo(range.end)
+    }
+
+    /// Sends the start of `ready` in a frame, and returns where that ends. Short runs share one.
+    fn send_inline(
+        &self,
+        attempt: Attempt,
+        ready: &Range<usize>,
+        confirmed_end: usize,
+        link: &mut Link,
+    ) -> usize {
+        let payload = &self.table[&attempt.id].payload;
+        let most = ready.start..ready.end.min(ready.start + INLINE_FRAME);
+        let end = payload.next_long_run(&most, link.paths.min_read).unwrap_or(most.end);
+        let frame =
+            Frame::Bytes { attempt, offset: most.start, is_confirmed: end <= confirmed_end };
+        link.push(&frame, |tail| payload.append(most.start..end, tail));
         end
     }
 }
 
-/// Grants the first tensor's part of `ready` if that is worth a read, and returns where it ends.
-fn grant(
-    attempt: Attempt,
-    payload: &Payload,
-    ready: &Range<usize>,
-    link: &mut Link,
-    wire: &mut impl Wire,
-) -> Option<usize> {
-    let range = payload.pieces(ready.clone()).next().filter(is_large)?;
-    let descriptor = expose(link, &payload.span(range.clone())?, wire);
-    (!descriptor.is_empty()).then(|| {
-        link.push(&Frame::Grant { attempt, range: range.clone(), descriptor }, |_| ());
-        range.end
-    })
-}
-
-/// Sends the start of `ready` in a frame, and returns where that ends. Small tensors share one.
-fn stage(
-    attempt: Attempt,
-    payload: &Payload,
-    ready: Range<usize>,
-    confirmed_end: usize,
-    link: &mut Link,
-) -> usize {
-    let most = ready.start..ready.end.min(ready.start + STAGED_FRAME);
-    let mut later = payload.pieces(ready).skip(1).take_while(|piece| piece.start < most.end);
-    let end = later.find(is_large).map_or(most.end, |piece| piece.start);
-    let frame = Frame::Bytes { attempt, offset: most.start, is_confirmed: end <= confirmed_end };
-    link.push(&frame, |tail| payload.read(most.start..end, tail));
-    end
-}
-
-fn is_large(piece: &Range<usize>) -> bool {
-    piece.len() >= MIN_READ
+/// What has come of an attempt to grant the start of a range.
+enum Served {
+    UpTo(usize),
+    /// A slot or a registration is missing for now.
+    Later,
+    /// The bytes must go in a frame.
+    Unsuitable,
 }

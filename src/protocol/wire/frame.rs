@@ -13,7 +13,7 @@ use super::key::OwnedKey;
 use crate::{
     Rank, TensorInfo, limits,
     protocol::{Remote, Step},
-    tensor::Repeat,
+    tensor::{Repeat, StridedBox},
 };
 
 /// Changes with any release that changes messages, frames or the join.
@@ -54,17 +54,18 @@ pub(crate) enum Frame {
         reason: String,
     },
 
-    /// Asks for part of a transfer, as the holder comes to have it. If `staged`, only as `Bytes`.
+    /// Asks for part of a transfer, as the holder comes to have it. If inline, only as `Bytes`.
     Pull {
         attempt: Attempt,
         range: Range<usize>,
-        staged: bool,
+        is_inline: bool,
     },
-    /// Says where part of a transfer can be read.
+    /// Says where part of a transfer can be read. A slot is to be checked as soon as it has been.
     Grant {
         attempt: Attempt,
         range: Range<usize>,
         descriptor: Descriptor,
+        is_slot: bool,
     },
     /// Part of a transfer, in the tail. It needs no check, unless a relay is passing it on early.
     Bytes {
@@ -125,12 +126,12 @@ pub(crate) enum Frame {
         verdict: Verdict,
     },
 
-    /// Starts the transfer of these ranges of a region: to its owner if `is_write`, else from it.
+    /// Starts the transfer of these boxes of a region: to its owner if `is_write`, else from it.
     Access {
         number: u64,
         region: u64,
         is_write: bool,
-        ranges: Vec<Range<usize>>,
+        boxes: Vec<StridedBox>,
     },
 
     /// The sender is the one to ask for versions of this name.
@@ -213,13 +214,13 @@ pub(crate) struct VersionId {
 }
 
 /// A publisher's answer to a fetch.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VersionInfo {
     pub serial: u64,
     pub version: u64,
     pub digest: blake3::Hash,
-    /// Who is to serve it. The publisher is the last resort.
-    pub source: Rank,
+    /// Who is to serve it.
+    pub stripes: Vec<Stripe>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ pub(super) mod header;
 pub(super) mod key;
 pub(super) mod manifest;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub(crate) struct Remote {
 pub(crate) enum Refusal {
     /// Not now: a queue is full, or a connection is being made.
     Busy,
-    /// Not with this memory: the bytes must be staged through messages.
+    /// Not with this memory: the bytes must go another way.
     Unsuitable,
     /// Not until a connection that has failed is made again.
     Broken(String),
@@ -46,21 +46,27 @@ pub(crate) enum Refusal {
     Dead(String),
 }
 
+/// Whether a rail can use some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Registration {
+    /// It can use this many of the first bytes, which is at least one.
+    Ready(usize),
+    /// It has begun to register them, and will have an event when it has finished.
+    Pending,
+    Refused,
+}
+
 /// All of a node's rails, addressed by route. Each method is the rail's of the same name.
 pub(crate) trait Wire {
     fn send(&mut self, route: Route, message: &[u8]) -> Result<(), Refusal>;
+    fn register(&mut self, route: Route, span: &Span) -> Registration;
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
-    fn fit_read(&self, _route: Route, len: usize) -> usize {
-        len
-    }
-
+    fn chunk(&self, route: Route, planned: usize, speed: Option<f64>) -> usize;
+    fn fit_read(&self, route: Route, len: usize) -> usize;
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
     fn is_sending(&self, route: Route) -> bool;
     fn revive(&mut self, route: Route);
     fn abandon(&mut self, route: Route);
-    fn take_time_blocked(&mut self) -> Duration {
-        Duration::ZERO
-    }
     /// Takes a roster in which `peer` is a new process, with new addresses.
     fn renew(&mut self, peer: Rank, roster: Arc<Roster>);
 }

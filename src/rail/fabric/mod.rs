@@ -8,10 +8,12 @@ mod connection;
 mod discovery;
 mod locked;
 mod reads;
-mod registry;
+mod registrar;
 mod slots;
+mod tcp;
 #[cfg(test)]
 mod tests;
+mod threaded;
 
 use std::{
     mem,
@@ -23,18 +25,23 @@ use std::{
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use ofi::{Completion, Domain, Endpoint, Notice, Peer, Provider, Wait};
+use parking_lot::Mutex;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use smallvec::SmallVec;
+use topology::CpuList;
 
-pub(crate) use self::discovery::{FabricNic, Fabrics};
 use self::{
     connection::{Connection, Traffic},
     locked::{Claim, Unregistered},
     reads::Pieces,
-    registry::Registry,
+    registrar::Registrar,
     slots::{Slot, Slots},
 };
-use super::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch};
+pub(crate) use self::{
+    discovery::{FabricNic, Fabrics},
+    threaded::ThreadedRail,
+};
+use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch};
 use crate::memory::{Pool, Span};
 
 /// Receives kept posted: one round's worth. Providers hold back what comes beyond that.
@@ -50,6 +57,8 @@ const TRANSMITS: usize = 2048;
 /// Long enough to hide the cost of a read, and short enough for rails to share a tensor evenly.
 /// Soft-RoCE stalls in retries on reads of 8 MiB.
 const CHUNK: usize = 1 << 20;
+/// A NIC reads this much in about the time that it takes to post the read.
+const MIN_RDMA_READ: usize = 2 << 10;
 /// Locked memory set aside for a device's own queues.
 const DEVICE_QUEUES: usize = 512 << 10;
 /// How long to sleep when no descriptor will say that there is work.
@@ -58,6 +67,7 @@ const NAP: Duration = Duration::from_millis(1);
 const SOCKET_SCAN_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An operation, with the memory that the fabric is using for it.
+#[expect(clippy::large_enum_variant, reason = "boxing the pieces would allocate for every read")]
 enum Operation {
     Receive(Slot),
     Send(Port, Slot),
@@ -69,7 +79,8 @@ pub(crate) struct FabricRail {
     endpoint: Endpoint,
     operations: SlotMap<DefaultKey, Operation>,
     slots: Slots,
-    registry: Registry,
+    /// With a lock of its own, so that asking it never waits for a [thread](ThreadedRail)'s poll.
+    registrar: Arc<Mutex<Registrar>>,
     connections: Vec<Connection>,
     /// Short reads that wait for the next poll, so that several can share an operation.
     gathered: HashMap<Port, Pieces>,
@@ -84,24 +95,28 @@ pub(crate) struct FabricRail {
     doubted: IndexSet<Port>,
     /// The ports that are to be forgotten, and when.
     abandoned: Vec<(Port, Instant)>,
-    /// How long attempts to connect have held us up, since the protocol last asked.
+    /// How long attempts to connect have held us up, since the last poll.
     blocked: Duration,
     last_revived: Instant,
     provider: Provider,
     sizes: Sizes,
     max_inject: usize,
     max_pieces: usize,
+    /// Whether its sockets pace their packets.
+    is_paced: bool,
     _providers_share: Claim,
 }
 
 impl FabricRail {
     /// Opens a rail on `nic`, at one of `ports` if they are given, with message buffers from `pool`.
+    /// Its threads belong on `cpus`.
     pub fn open(
         nic: &FabricNic,
         ports: Option<RangeInclusive<u16>>,
         pool: &Arc<Pool>,
+        cpus: Option<CpuList>,
     ) -> Result<Self, String> {
-        Self::try_open(nic, ports, pool)
+        Self::try_open(nic, ports, pool, cpus)
             .map_err(|why| format!("cannot open {} with {}: {why}", nic.name(), nic.provider()))
     }
 
@@ -109,9 +124,11 @@ impl FabricRail {
         nic: &FabricNic,
         ports: Option<RangeInclusive<u16>>,
         pool: &Arc<Pool>,
+        cpus: Option<CpuList>,
     ) -> Result<Self, Box<dyn std::error::Error>> {
         let limits = nic.offer.limits;
-        let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer) };
+        let min_read = if nic.provider() == Provider::Tcp { tcp::MIN_READ } else { MIN_RDMA_READ };
+        let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer), min_read };
         let domain = Domain::open(nic.libfabric, &nic.offer)?;
         let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
@@ -123,7 +140,8 @@ impl FabricRail {
             receives,
             spare_receives: 0,
             slots,
-            registry: Registry::new(domain),
+            registrar: Arc::new(Registrar::new(domain, cpus).into()),
+            is_paced: nic.provider() == Provider::Tcp && *tcp::IS_PACED,
             connections: Vec::new(),
             gathered: HashMap::default(),
             completions: Vec::new(),
@@ -318,10 +336,6 @@ impl Rail for FabricRail {
         }
     }
 
-    fn take_time_blocked(&mut self) -> Duration {
-        mem::take(&mut self.blocked)
-    }
-
     fn abandon(&mut self, port: Port) {
         self.start_abandoning(port);
     }
@@ -346,10 +360,20 @@ impl Rail for FabricRail {
             .inspect_err(|_| self.release(key))
     }
 
+    fn pins_memory(&self) -> bool {
+        self.provider.locks_memory()
+    }
+
+    fn register(&mut self, span: &Span) -> Registration {
+        self.registrar.lock().look_up(span).into()
+    }
+
     fn expose(&mut self, _reader: Port, span: &Span) -> Option<Remote> {
-        let ofi::Remote { key, address } =
-            self.registry.region(span.block())?.remote(span.offset());
-        Some(Remote { key, address })
+        self.registrar.lock().remote(span)
+    }
+
+    fn chunk(&self, planned: usize, speed: Option<f64>) -> usize {
+        if self.provider == Provider::Tcp { tcp::chunk(planned, speed) } else { planned }
     }
 
     fn fit_read(&self, from: Port, len: usize) -> usize {
@@ -369,11 +393,20 @@ impl Rail for FabricRail {
         // The provider may give every receive to its first connections. Nothing is acknowledged
         // meanwhile, so going on while they run out comes to the others' turn.
         let rounds = ROUNDS * (1 + self.spare_receives / RECEIVES);
-        _ = (0..rounds).any(|_| self.poll_once(on_event) < self.receives);
+        for _ in 0..rounds {
+            if self.poll_once(on_event) < self.receives {
+                break;
+            }
+        }
         while let Some((peer, notice)) = self.endpoint.next_notice() {
             self.report(peer, notice, on_event);
         }
-        self.registry.close_retired();
+        if self.registrar.lock().poll() {
+            on_event(Event::Registered);
+        }
+        if !self.blocked.is_zero() {
+            on_event(Event::Blocked(mem::take(&mut self.blocked)));
+        }
     }
 
     fn is_sending(&self, port: Port) -> bool {
@@ -386,11 +419,13 @@ impl Rail for FabricRail {
         let needs_polling = |connection: &Connection| connection.needs_polling(self.provider);
         let must_poll = !self.unposted.is_empty()
             || !self.gathered.is_empty()
+            || self.registrar.lock().is_busy()
             || self.connections.iter().any(needs_polling);
         match self.endpoint.prepare_to_wait(&mut watch.0) {
             Wait::Ready => Rest::NotYet,
             Wait::OnDescriptors if !must_poll => Rest::OnWatch,
-            Wait::OnDescriptors | Wait::Unsupported => Rest::For(NAP),
+            Wait::OnDescriptors => Rest::For(NAP),
+            Wait::Unsupported => Rest::Polled,
         }
     }
 }

@@ -1,25 +1,24 @@
 //! Posts reads. Where the provider can, short ones that follow another share an operation: over
 //! tcp each operation costs four system calls, which is more than copying 32 KiB does.
 
-use std::{collections::hash_map::Entry, mem};
+use std::{collections::hash_map::Entry, mem, ops::Range};
 
-use ofi::Provider;
 use slotmap::Key;
 use smallvec::{SmallVec, smallvec};
 
-use super::{FabricRail, Operation, connection::Traffic};
+use super::{FabricRail, Operation, connection::Traffic, registrar::Region, tcp};
 use crate::{
     memory::Span,
+    mover::Lookup,
     rail::{Event, Port, Refusal, Remote},
 };
-
-/// TCP sends a little less than this at a time, so a multiple of it leaves a few bytes over. If it
-/// paces its packets, as BBR does, those wait for a timer, which can take a fifth of the sender's time.
-const TCP_BATCH: usize = 64 << 10;
 
 pub(super) struct Piece {
     source: Remote,
     into: Span,
+    /// The region of `into`, and where that lies in it.
+    region: Region,
+    range: Range<usize>,
     token: u64,
 }
 
@@ -34,17 +33,17 @@ impl FabricRail {
         self.max_pieces > 1 && len <= self.sizes.chunk / self.max_pieces
     }
 
-    /// Shortens a long read, or the last of a full operation, that would end on a [`TCP_BATCH`].
+    /// Shortens a long read, or the last of a full operation, that would end in a tiny packet.
     pub(super) fn fit(&self, port: Port, len: usize) -> usize {
         let earlier = match self.gathered.get(&port) {
-            _ if self.provider != Provider::Tcp => return len,
+            _ if !self.is_paced => return len,
             _ if !self.can_share(len) => 0,
             Some(pieces) if pieces.len() + 1 == self.max_pieces => {
                 pieces.iter().map(|piece| piece.into.len()).sum()
             }
             _ => return len,
         };
-        if (earlier + len).is_multiple_of(TCP_BATCH) { len - len.min(TCP_BATCH) / 2 } else { len }
+        tcp::avoid_tiny_packet(earlier, len)
     }
 
     pub(super) fn start_read(
@@ -54,10 +53,11 @@ impl FabricRail {
         into: &Span,
         token: u64,
     ) -> Result<(), Refusal> {
-        if into.is_borrowed() || self.registry.region(into.block()).is_none() {
-            return Err(Refusal::Unsuitable);
-        }
-        let piece = Piece { source, into: into.clone(), token };
+        let (region, range) = match self.registrar.lock().look_up(into) {
+            Lookup::Found { region, range } if range.len() == into.len() => (region.clone(), range),
+            _ => return Err(Refusal::Unsuitable),
+        };
+        let piece = Piece { source, into: into.clone(), region, range, token };
         let will_wait =
             self.can_share(into.len()) && self.connection(port).pending(Traffic::Read) > 0;
         // Earlier pieces go first, or the end of one tensor would come after the next tensor.
@@ -65,8 +65,10 @@ impl FabricRail {
             && (!will_wait || earlier.get().len() == self.max_pieces)
         {
             let mut earlier = earlier.remove();
-            let posted = self.post_read(port, &mut earlier);
-            posted.inspect_err(|_| _ = self.gathered.insert(port, earlier))?;
+            if let Err(refusal) = self.post_read(port, &mut earlier) {
+                self.gathered.insert(port, earlier);
+                return Err(refusal);
+            }
         }
         if !will_wait {
             return self.post_read(port, &mut smallvec![piece]);
@@ -99,13 +101,15 @@ impl FabricRail {
     fn post_read(&mut self, port: Port, pieces: &mut Pieces) -> Result<(), Refusal> {
         let connection = &mut self.connections[port.0 as usize];
         connection.admit(Traffic::Read, self.endpoint.room())?;
-        let parts = pieces.iter().map(|Piece { source: Remote { key, address }, into, .. }| {
-            let (region, start) = (self.registry.registered(into.block()), into.offset());
-            (ofi::Remote { key: *key, address: *address }, region.local(start..start + into.len()))
+        let parts = pieces.iter().map(|Piece { source, region, range, .. }| {
+            (
+                ofi::Remote { key: source.key, address: source.address },
+                region.region.local(range.clone()),
+            )
         });
         let posted = self.operations.try_insert_with_key(|key| {
             // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
-            // keeps the spans until the read is over, and so their blocks stay registered.
+            // keeps the spans and their regions until the read is over.
             let answer = unsafe { self.endpoint.read(connection.peer, parts, key.data().as_ffi()) };
             connection
                 .posted(Some(Traffic::Read), answer, &mut self.blocked)

@@ -37,18 +37,57 @@ fn opener() -> impl Fn(usize) -> FabricRail {
     let (nics, pool) = (nics(), Pool::new(PoolOptions::default()));
     move |number| {
         let _held = &turn;
-        FabricRail::open(&nics[number % nics.len()], None, &pool).unwrap()
+        FabricRail::open(&nics[number % nics.len()], None, &pool, None).unwrap()
     }
 }
 
 conformance!(opener());
+
+mod with_a_thread {
+    use super::*;
+    use crate::rail::ThreadedRail;
+
+    fn streaming() -> impl Fn(usize) -> ThreadedRail {
+        let open = opener();
+        move |number| {
+            let mut rail = ThreadedRail::new(open(number), None);
+            rail.set_streaming(true);
+            rail
+        }
+    }
+
+    conformance!(streaming() =>
+        messages_arrive_once_and_whole
+        reads_fill_their_span_and_nothing_else
+        a_sleeper_wakes_to_connect_receive_and_serve_reads
+        a_freed_block_is_let_go
+        a_read_from_a_dropped_peer_never_completes
+    );
+
+    #[test]
+    fn reads_outlast_any_handing_over() {
+        let open = streaming();
+        let (mut a, mut b) = pair(&open);
+        greet(&mut a, &mut b);
+        let source = whole(&buffer(vec![1; 1000]));
+        let remote = b.expose(&source).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for token in 0..300 {
+            a.rail.set_streaming(random.bool());
+            drive(&mut a, &mut b, |a, _| a.try_read(remote, &whole(&buffer(vec![0; 1000])), token));
+            a.poll();
+        }
+        a.rail.set_streaming(false);
+        drive(&mut a, &mut b, |a, _| a.reads.len() == 300);
+    }
+}
 
 #[test]
 fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     let open = opener();
     let (mut a, mut b) = pair(&open);
     let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
-    let remote = b.rail.expose(b.peer, &source).unwrap();
+    let remote = b.expose(&source).unwrap();
     let wrong = Remote { key: remote.key ^ 0x5500, ..remote };
     drive(&mut a, &mut b, |a, _| a.try_read(wrong, &target, 0));
     drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
@@ -75,7 +114,7 @@ fn the_poll_after_abandoning_a_frozen_holder_lets_go_of_our_memory() {
     }
     greet(&mut reader, &mut holder);
     let (source, target) = (whole(&buffer(vec![1; LONG])), buffer(vec![0; LONG]));
-    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    let remote = holder.expose(&source).unwrap();
     assert!((0..3).all(|token| reader.try_read(remote, &whole(&target), token)));
     for _ in 0..3 {
         holder.poll();
@@ -104,7 +143,7 @@ fn an_abandoned_reader_is_served_no_further() {
     }
     greet(&mut reader, &mut holder);
     let (source, target) = (whole(&buffer(vec![1; LONG])), buffer(vec![0; LONG]));
-    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    let remote = holder.expose(&source).unwrap();
     assert!(reader.try_read(remote, &whole(&target), 0));
     holder.poll();
     holder.rail.abandon(holder.peer);
@@ -127,7 +166,7 @@ fn a_read_on_a_connection_that_has_just_ended_is_stopped() {
     }
     greet(&mut reader, &mut holder);
     let (source, target) = (whole(&buffer(vec![1; 1 << 20])), buffer(vec![0; 1 << 20]));
-    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    let remote = holder.expose(&source).unwrap();
     drop(holder);
     // The first request draws a reset, on which the others fail.
     assert!((0..4).all(|token| reader.try_read(remote, &whole(&target), token)));
@@ -154,19 +193,22 @@ fn a_poll_has_no_favourite_among_senders() {
 }
 
 #[test]
-fn over_tcp_a_read_is_cut_where_its_operation_would_end_in_a_tiny_packet() {
+fn only_over_tcp_that_paces_is_a_read_cut_where_its_operation_would_end_in_a_tiny_packet() {
     const KIB: usize = 1 << 10;
     let open = opener();
     let (mut a, mut b) = pair(&open);
     let fitted = |a: &End<FabricRail>, kib| a.rail.fit_read(a.peer, kib * KIB) / KIB;
+    a.rail.is_paced = false;
+    assert_eq!(fitted(&a, 1024), 1024);
     if a.rail.provider != Provider::Tcp {
-        return assert_eq!(fitted(&a, 1024), 1024);
+        return;
     }
+    a.rail.is_paced = true;
     assert_eq!([1024, 1000, 32].map(|kib| fitted(&a, kib)), [992, 1000, 32]);
 
     greet(&mut a, &mut b);
     let source = whole(&buffer(vec![1; 32 * KIB]));
-    let remote = b.rail.expose(b.peer, &source).unwrap();
+    let remote = b.expose(&source).unwrap();
     // The first goes alone, and the others wait for a fourth.
     for token in 0..4 {
         assert_eq!(fitted(&a, 32), 32);
@@ -183,7 +225,7 @@ fn a_long_read_does_not_overtake_a_short_one_that_waits() {
     if a.rail.provider == Provider::Tcp {
         greet(&mut a, &mut b);
         let source = whole(&buffer(vec![1; 500_000]));
-        let remote = b.rail.expose(b.peer, &source).unwrap();
+        let remote = b.expose(&source).unwrap();
         for (token, len) in (0..).zip([500_000, 100, 500_000]) {
             assert!(a.try_read(remote, &whole(&buffer(vec![0; len])), token));
         }
@@ -198,7 +240,7 @@ fn the_keys_that_we_choose_vary_in_every_bit() {
     let (mut a, _b) = pair(&open);
     if a.rail.provider == Provider::Tcp {
         let spans = Vec::from_iter((0..64).map(|_| whole(&buffer(vec![0; 100]))));
-        let keys = Vec::from_iter(spans.iter().map(|s| a.rail.expose(a.peer, s).unwrap().key));
+        let keys = Vec::from_iter(spans.iter().map(|s| a.expose(s).unwrap().key));
         assert_eq!(keys.iter().fold(0, |varied, key| varied | (key ^ keys[0])), u64::MAX);
     }
 }
@@ -221,7 +263,7 @@ fn memory_is_registered_up_to_the_limit_and_messages_still_flow() {
     let open = opener();
     let (mut a, mut b) = pair(&open);
     let spans: Vec<_> = (0..TOTAL / BLOCK).map(|_| whole(&buffer(vec![0; BLOCK]))).collect();
-    let refused = spans.iter().filter(|span| a.rail.expose(a.peer, span).is_none());
+    let refused = spans.iter().filter(|span| a.expose(span).is_none());
     let refused = refused.last();
     match ofi::locked_memory_limit().filter(|_| a.rail.provider.locks_memory()) {
         None => assert!(refused.is_none()),
@@ -231,7 +273,8 @@ fn memory_is_registered_up_to_the_limit_and_messages_still_flow() {
                 a.rail.read(a.peer, anywhere, refused.unwrap(), 0),
                 Err(Refusal::Unsuitable)
             );
-            let third = FabricRail::open(&nics()[0], None, &Pool::new(PoolOptions::default()));
+            let third =
+                FabricRail::open(&nics()[0], None, &Pool::new(PoolOptions::default()), None);
             let why = third.err().unwrap();
             assert!(
                 why.contains(&format!("{} KiB", limit >> 10)) && why.contains("ulimit -l"),

@@ -52,6 +52,9 @@ use crate::{
 /// keeps a sleeper's cost under 1% of a core.
 const RETRY: Duration = Duration::from_millis(10);
 
+/// Below this, the grant and the turn on the board cost more than a second copy.
+const MIN_READ: usize = 16 << 10;
+
 pub(crate) struct ShmRail {
     name: Name,
     /// The listener, until [`Self::admit`] makes an acceptor of it.
@@ -289,7 +292,7 @@ impl ShmRail {
 
 impl Rail for ShmRail {
     fn sizes(&self) -> Sizes {
-        Sizes { message: MAX_MESSAGE, chunk: MAX_READ }
+        Sizes { message: MAX_MESSAGE, chunk: MAX_READ, min_read: MIN_READ }
     }
 
     fn address(&self) -> Vec<u8> {

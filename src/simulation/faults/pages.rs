@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Rank,
-    protocol::{Access, Outcome, Returned},
+    protocol::{Access, Outcome, PageBatch, Returned},
 };
 
 /// Every region starts with this, for peers to read. The rest is blank, for them to write.
@@ -77,12 +77,15 @@ impl World {
             (page.clone(), blank(&process.pool, READABLE.len), Task::ReadPage(page))
         };
         let source = is_write.then(|| tensor.clone());
-        let ranges = Vec::from_iter(std::iter::once(page.start * 8..page.end * 8));
+        let boxes = vec![(page.start * 8..page.end * 8).into()];
         let (ours, theirs) = (process.pid, process.knows(owner.0));
         let (reader, holder) = if is_write { (theirs, ours) } else { (ours, theirs) };
         self.contact.note_pages(reader, holder);
-        let access = Access { region: number, is_write, ranges: ranges.clone() };
-        match process.engine.access(owner, access, (&mut Some(tensor), &ranges), None) {
+        let access = Access { region: number, is_write, boxes: boxes.clone() };
+        let (rank, incarnation) = owner;
+        let batch =
+            PageBatch { owner: rank, incarnation, access, local: boxes, notification: None };
+        match process.engine.access(batch, &mut Some(tensor)) {
             Ok(handle) => process.wait_for(handle, task, Some(owner.0)),
             Err(error) => return self.check_access(process, &Err(error)),
         }

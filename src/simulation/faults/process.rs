@@ -6,7 +6,7 @@ use super::{keyed::Receive, memory::Pattern};
 use crate::{
     Rank, Tensor,
     memory::Pool,
-    protocol::{Engine, Handle, Ids, Lease, Members, Roster},
+    protocol::{Engine, Handle, Ids, Job, Lease, Members, Roster},
     rail::{Rail, Rails},
 };
 
@@ -19,6 +19,8 @@ pub struct Process {
     pub rank: Rank,
     pub rails: Rails,
     pub engine: Engine,
+    /// The jobs that copiers have, each with whether it has had its step.
+    jobs: Vec<(Job, bool)>,
     pub ids: Arc<Ids>,
     pub pool: Arc<Pool>,
     /// Each buffer refers to its pool. This many references are not buffers'.
@@ -75,6 +77,7 @@ impl Process {
             rank,
             rails: Rails::new(roster, rails),
             engine,
+            jobs: Vec::new(),
             ids,
             pool_owners: Arc::strong_count(&pool),
             pool,
@@ -86,6 +89,22 @@ impl Process {
             given_up: BTreeSet::new(),
             leases: Vec::new(),
             region: None,
+        }
+    }
+
+    /// Jobs run in any order, and the engine may hear of each much later.
+    pub fn run_jobs(&mut self, die: &mut fastrand::Rng) {
+        self.jobs.extend(std::iter::from_fn(|| Some((self.engine.poll_job()?, false))));
+        for (job, mut is_stepped) in std::mem::take(&mut self.jobs) {
+            if !is_stepped && die.bool() {
+                job.step();
+                is_stepped = true;
+            }
+            if is_stepped && die.bool() {
+                self.engine.handle_job(job);
+            } else {
+                self.jobs.push((job, is_stepped));
+            }
         }
     }
 

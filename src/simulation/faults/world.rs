@@ -110,7 +110,7 @@ impl World {
             incarnation: self.die.u64(..) << 8 | pid,
             host: self.die.u64(..8),
             neighbourhood: rank.into(),
-            rails: cards(&rails),
+            rails: cards(rank, &rails),
             peer_timeout: PEER_TIMEOUT,
             ..Member::default()
         };
@@ -230,6 +230,7 @@ impl World {
             }
             act(self, &mut process);
             process.rails.poll(&mut process.engine);
+            process.run_jobs(&mut self.die);
             process.engine.flush(self.now, Flush::Everything, &mut process.rails);
             process.engine.drain_finished().for_each(drop);
             self.note_strays();

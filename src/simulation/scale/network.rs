@@ -1,25 +1,34 @@
-//! Hosts around one switch, in virtual time. Reads take as long as their bytes would, and move none.
+//! NICs around one switch, in virtual time. Reads take as long as their bytes would, and move none.
 //!
-//! Each host's link has one queue out and one in, which messages share with bulk data in the order
-//! of coming. That is harsher than a NIC, which lets a short message pass between packets.
+//! Each NIC's link has one queue out and one in, which messages share with bulk data in the order of
+//! coming. That is harsher than a real one, which lets a short message pass between packets. A
+//! same-host rail is a NIC whose bytes take no time.
 
-use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, SlotMap};
 
 use crate::{
     memory::Span,
-    rail::{Event, Port, Rail, Refusal, Remote, Rest, Sizes, Watch},
+    mover::{Registry, Window},
+    rail::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch},
 };
 
 /// 100 Gbit/s each way.
 pub const BYTES_PER_SECOND: u64 = 12_500_000_000;
 const LATENCY: Nanos = 15_000;
+const SAME_HOST_LATENCY: Nanos = 500;
 /// What the fabric adds to each message or read.
 const OVERHEAD: usize = 100;
 /// Those of a fabric rail on EFA.
-const SIZES: Sizes = Sizes { message: 8 << 10, chunk: 1 << 20 };
+const SIZES: Sizes = Sizes { message: 8 << 10, chunk: 1 << 20, min_read: 2 << 10 };
+const WINDOW: usize = 32 << 20;
 
 type Nanos = u64;
 
@@ -29,35 +38,55 @@ pub struct Network(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     now: Nanos,
-    hosts: Vec<Host>,
+    /// How long one NIC takes to pin a gigabyte.
+    pinning: Duration,
+    nics: Vec<Nic>,
+    processes: Vec<Process>,
     agenda: BinaryHeap<Reverse<(Nanos, DefaultKey)>>,
-    happenings: SlotMap<DefaultKey, (usize, Happening)>,
+    happenings: SlotMap<DefaultKey, Happening>,
 }
 
 #[derive(Default)]
-struct Host {
+struct Nic {
+    process: usize,
+    is_same_host: bool,
     sending_until: Nanos,
     receiving_until: Nanos,
+    pinning_until: Nanos,
+    arrived: VecDeque<Packet>,
+}
+
+#[derive(Default)]
+struct Process {
     alarm: Option<Nanos>,
-    arrived: Option<Cargo>,
     usage: Usage,
 }
 
-/// What one host has asked of the network so far.
+/// What one process has asked of the network so far.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub connections: usize,
     pub messages: usize,
+    pub pinned: usize,
 }
 
 enum Happening {
-    /// The cargo has reached the switch, and needs this long on the link to its host.
-    Switched(Cargo, Nanos),
-    Arrived(Cargo),
-    Alarm,
+    /// The packet has reached the switch, and needs `length` on the link to its NIC.
+    Switched {
+        nic: usize,
+        packet: Packet,
+        length: Nanos,
+    },
+    Arrived {
+        nic: usize,
+        packet: Packet,
+    },
+    Alarm {
+        process: usize,
+    },
 }
 
-enum Cargo {
+enum Packet {
     Message(Box<[u8]>),
     /// The NIC answers this by itself.
     Request {
@@ -68,81 +97,105 @@ enum Cargo {
     Data {
         token: u64,
     },
+    Pinned(Window),
 }
 
 pub struct TimedRail {
     network: Network,
-    host: usize,
+    nic: usize,
+    /// A same-host rail has none.
+    registry: Option<Registry<()>>,
 }
 
 impl Network {
-    pub fn new(hosts: usize) -> Self {
-        let hosts = Vec::from_iter((0..hosts).map(|_| Host::default()));
-        Self(Arc::new(Mutex::new(State { hosts, ..State::default() })))
+    pub fn new(processes: usize, pinning: Duration) -> Self {
+        let processes = Vec::from_iter((0..processes).map(|_| Process::default()));
+        Self(Arc::new(Mutex::new(State { processes, pinning, ..State::default() })))
     }
 
-    pub fn rail(&self, host: usize) -> TimedRail {
-        TimedRail { network: self.clone(), host }
+    pub fn rail(&self, process: usize, is_same_host: bool) -> TimedRail {
+        let nics = &mut self.0.lock().nics;
+        nics.push(Nic { process, is_same_host, ..Nic::default() });
+        let registry = (!is_same_host).then(|| Registry::new(WINDOW));
+        TimedRail { network: self.clone(), nic: nics.len() - 1, registry }
     }
 
-    pub fn usage(&self, host: usize) -> Usage {
-        self.0.lock().hosts[host].usage
+    pub fn usage(&self, process: usize) -> Usage {
+        self.0.lock().processes[process].usage
     }
 
-    /// Has [`Self::advance`] stop for `host` no later than `time`.
-    pub fn set_alarm(&self, host: usize, time: Duration) {
+    /// Has [`Self::advance`] stop for `process` no later than `time`.
+    pub fn set_alarm(&self, process: usize, time: Duration) {
         let state = &mut *self.0.lock();
         let time = state.now.max(time.as_nanos() as Nanos);
-        if state.hosts[host].alarm.is_none_or(|alarm| time < alarm) {
-            state.hosts[host].alarm = Some(time);
-            state.schedule(time, host, Happening::Alarm);
+        if state.processes[process].alarm.is_none_or(|alarm| time < alarm) {
+            state.processes[process].alarm = Some(time);
+            state.schedule(time, Happening::Alarm { process });
         }
     }
 
-    /// Lets time pass until some host has work, and returns when and which.
+    /// Lets time pass until some process has work, and returns when and which.
     pub fn advance(&self) -> (Duration, usize) {
         let state = &mut *self.0.lock();
         loop {
-            let Reverse((now, key)) = state.agenda.pop().expect("every host has an alarm");
-            let (host, happening) = state.happenings.remove(key).expect("it happens once");
+            let Reverse((now, key)) = state.agenda.pop().expect("every process has an alarm");
+            let happening = state.happenings.remove(key).expect("it happens once");
             state.now = now;
-            if state.happen(host, happening) {
-                return (Duration::from_nanos(now), host);
+            if let Some(process) = state.happen(happening) {
+                return (Duration::from_nanos(now), process);
             }
         }
     }
 }
 
 impl State {
-    fn schedule(&mut self, time: Nanos, host: usize, happening: Happening) {
-        self.agenda.push(Reverse((time, self.happenings.insert((host, happening)))));
+    fn schedule(&mut self, time: Nanos, happening: Happening) {
+        self.agenda.push(Reverse((time, self.happenings.insert(happening))));
     }
 
-    fn transmit(&mut self, from: usize, to: usize, len: usize, cargo: Cargo) {
+    fn usage(&mut self, nic: usize) -> &mut Usage {
+        &mut self.processes[self.nics[nic].process].usage
+    }
+
+    fn transmit(&mut self, from: usize, nic: usize, len: usize, packet: Packet) {
+        if self.nics[from].is_same_host {
+            return self.schedule(self.now + SAME_HOST_LATENCY, Happening::Arrived { nic, packet });
+        }
         let length = (len + OVERHEAD) as u64 * 1_000_000_000 / BYTES_PER_SECOND;
-        let start = self.now.max(self.hosts[from].sending_until);
-        self.hosts[from].sending_until = start + length;
-        self.schedule(start + LATENCY, to, Happening::Switched(cargo, length));
+        let start = self.now.max(self.nics[from].sending_until);
+        self.nics[from].sending_until = start + length;
+        self.schedule(start + LATENCY, Happening::Switched { nic, packet, length });
     }
 
-    /// Says whether the host's process has to act.
-    fn happen(&mut self, host: usize, happening: Happening) -> bool {
+    fn pin(&mut self, nic: usize, window: Window) {
+        let length = self.pinning.mul_f64(window.range.len() as f64 / 1e9).as_nanos() as Nanos;
+        let end = self.now.max(self.nics[nic].pinning_until) + length;
+        self.nics[nic].pinning_until = end;
+        self.usage(nic).pinned += window.range.len();
+        self.schedule(end, Happening::Arrived { nic, packet: Packet::Pinned(window) });
+    }
+
+    /// Returns the process that has to act, if any.
+    fn happen(&mut self, happening: Happening) -> Option<usize> {
         match happening {
-            Happening::Switched(cargo, length) => {
-                let end = self.now.max(self.hosts[host].receiving_until) + length;
-                self.hosts[host].receiving_until = end;
-                self.schedule(end, host, Happening::Arrived(cargo));
-                false
+            Happening::Switched { nic, packet, length } => {
+                let end = self.now.max(self.nics[nic].receiving_until) + length;
+                self.nics[nic].receiving_until = end;
+                self.schedule(end, Happening::Arrived { nic, packet });
+                None
             }
-            Happening::Arrived(Cargo::Request { reader, len, token }) => {
-                self.transmit(host, reader, len, Cargo::Data { token });
-                false
+            Happening::Arrived { nic, packet: Packet::Request { reader, len, token } } => {
+                self.transmit(nic, reader, len, Packet::Data { token });
+                None
             }
-            Happening::Arrived(cargo) => {
-                self.hosts[host].arrived = Some(cargo);
-                true
+            Happening::Arrived { nic, packet } => {
+                self.nics[nic].arrived.push_back(packet);
+                Some(self.nics[nic].process)
             }
-            Happening::Alarm => self.hosts[host].alarm.take_if(|time| *time == self.now).is_some(),
+            Happening::Alarm { process } => {
+                self.processes[process].alarm.take_if(|time| *time == self.now)?;
+                Some(process)
+            }
         }
     }
 }
@@ -153,19 +206,32 @@ impl Rail for TimedRail {
     }
 
     fn address(&self) -> Vec<u8> {
-        (self.host as u32).to_le_bytes().into()
+        (self.nic as u32).to_le_bytes().into()
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
-        self.network.0.lock().hosts[self.host].usage.connections += 1;
+        self.network.0.lock().usage(self.nic).connections += 1;
         Ok(Port(u32::from_le_bytes(address.try_into().map_err(|_| "a bad address")?)))
     }
 
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
         let mut state = self.network.0.lock();
-        state.hosts[self.host].usage.messages += 1;
-        state.transmit(self.host, to.0 as usize, message.len(), Cargo::Message(message.into()));
+        state.usage(self.nic).messages += 1;
+        state.transmit(self.nic, to.0 as usize, message.len(), Packet::Message(message.into()));
         Ok(())
+    }
+
+    fn pins_memory(&self) -> bool {
+        self.registry.is_some()
+    }
+
+    fn register(&mut self, span: &Span) -> Registration {
+        let Some(registry) = &mut self.registry else { return Registration::Ready(span.len()) };
+        let registration = registry.look_up(span).into();
+        if let Some(window) = registry.poll_request() {
+            self.network.0.lock().pin(self.nic, window);
+        }
+        registration
     }
 
     fn expose(&mut self, _: Port, _: &Span) -> Option<Remote> {
@@ -173,17 +239,21 @@ impl Rail for TimedRail {
     }
 
     fn read(&mut self, from: Port, _: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
-        let request = Cargo::Request { reader: self.host, len: into.len(), token };
-        self.network.0.lock().transmit(self.host, from.0 as usize, 0, request);
+        let request = Packet::Request { reader: self.nic, len: into.len(), token };
+        self.network.0.lock().transmit(self.nic, from.0 as usize, 0, request);
         Ok(())
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
-        let arrived = self.network.0.lock().hosts[self.host].arrived.take();
-        match arrived {
-            Some(Cargo::Message(message)) => on_event(Event::Message(&message)),
-            Some(Cargo::Data { token }) => on_event(Event::Read(token)),
-            Some(Cargo::Request { .. }) | None => {}
+        let arrived = self.network.0.lock().nics[self.nic].arrived.pop_front();
+        match (arrived, &mut self.registry) {
+            (Some(Packet::Message(message)), _) => on_event(Event::Message(&message)),
+            (Some(Packet::Data { token }), _) => on_event(Event::Read(token)),
+            (Some(Packet::Pinned(window)), Some(registry)) => {
+                registry.handle_answer(&window, Some(()));
+                on_event(Event::Registered);
+            }
+            _ => {}
         }
     }
 
@@ -192,6 +262,6 @@ impl Rail for TimedRail {
     }
 
     fn rest(&mut self, _: &mut Watch) -> Rest {
-        unreachable!("the network wakes its hosts")
+        unreachable!("the network wakes its processes")
     }
 }

@@ -13,7 +13,7 @@ mod restarts;
 mod root;
 mod turns;
 
-use std::{collections::BTreeMap, mem, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use postcard::ser_flavors::Size;
 use slotmap::SecondaryMap;
@@ -60,8 +60,6 @@ pub(crate) struct Broadcasts {
     turns: BTreeMap<GroupId, Turns>,
     calls: SecondaryMap<OpId, Call>,
     running: BTreeMap<BroadcastId, (OpId, Role)>,
-    /// Those that have all their bytes, and are comparing some.
-    comparing: Vec<BroadcastId>,
     early: BTreeMap<BroadcastId, Vec<Early>>,
     /// The size of each peer's early frames.
     early_bytes: Map<Rank, usize>,
@@ -237,19 +235,6 @@ impl Broadcasts {
         self.release_all(cx);
     }
 
-    /// Whether [`Self::advance`] has work.
-    #[inline]
-    pub fn are_comparing(&self) -> bool {
-        !self.comparing.is_empty()
-    }
-
-    /// Compares a little more. Heartbeats get their turn in between.
-    pub fn advance(&mut self, cx: &mut Context) {
-        for id in mem::take(&mut self.comparing) {
-            self.update(id, cx, |_, _| ());
-        }
-    }
-
     fn update_all(&mut self, cx: &mut Context, change: impl Fn(&mut Role, &mut Context)) {
         for id in Vec::from_iter(self.running.keys().copied()) {
             self.update(id, cx, &change);
@@ -272,10 +257,6 @@ impl Broadcasts {
         if let Some(outcome) = outcome {
             cx.ops.finish(*op, outcome);
             self.running.remove(&id);
-        } else if matches!(role, Role::Receiver(r) if r.is_comparing())
-            && !self.comparing.contains(&id)
-        {
-            self.comparing.push(id);
         }
     }
 }

@@ -7,8 +7,10 @@ use crate::{
     Error, Rank, Result,
     protocol::{
         Context, Outcome, Returned,
+        jobs::JobHandle,
+        share::plan::check_stripes,
         wire::{
-            frame::{BroadcastId, Frame, Part, Stripe, TransferId, Verdict, Violation},
+            frame::{BroadcastId, Frame, Part, TransferId, Verdict, Violation},
             manifest::Manifest,
         },
     },
@@ -26,8 +28,9 @@ pub(super) struct Receiver {
 enum State {
     /// Waiting for the plan.
     Unplanned(Destination),
-    /// Once the bytes have come, those that share memory are compared.
     Fetching(Manifest, OverlapCheck),
+    /// The bytes have come, and a job compares those that are to share memory.
+    Comparing(Manifest, JobHandle),
     /// We have told the root that we have it all, and serve our readers to their end.
     Reported(Manifest),
 }
@@ -47,11 +50,6 @@ impl Receiver {
 
     pub fn has_reported(&self) -> bool {
         matches!(self.state, State::Reported(_))
-    }
-
-    /// Whether it has work to do with no event to prompt it.
-    pub fn is_comparing(&self) -> bool {
-        matches!(&self.state, State::Fetching(_, check) if check.has_begun())
     }
 
     /// Receives into other tensors, unless it has begun with those that it had.
@@ -85,7 +83,7 @@ impl Receiver {
         let lengths = Vec::from_iter(manifest.iter().map(|(_, info)| info.byte_len()));
         Repeat::are_possible(repeats, &lengths).then_some(()).ok_or("a bad plan")?;
         let repeated: usize = repeats.iter().map(|repeat| lengths[repeat.place]).sum();
-        check_plan(&stripes, manifest.byte_len() - repeated)?;
+        check_stripes(&stripes, manifest.byte_len() - repeated)?;
         // With a link, one that comes late hears that we have left, and need not wait to find out.
         for rank in dependants {
             cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
@@ -115,30 +113,46 @@ impl Receiver {
         self.failure.get_or_insert(error);
     }
 
+    fn report_if_whole(&mut self, cx: &mut Context) {
+        let id = self.transfer();
+        let (manifest, result) = match &mut self.state {
+            State::Fetching(manifest, check) if cx.transfers.filled(id).is_some() => {
+                if !check.is_empty() {
+                    let job = cx.transfers.compare(id, mem::take(check));
+                    self.state = State::Comparing(mem::take(manifest), job);
+                    return;
+                }
+                (manifest, Ok(()))
+            }
+            State::Comparing(manifest, job) => {
+                let Some(result) = job.result() else { return };
+                (manifest, result.clone())
+            }
+            _ => return,
+        };
+        match result {
+            Ok(()) => {
+                self.state = State::Reported(mem::take(manifest));
+                self.report(Verdict::Received, cx);
+            }
+            Err(error) => {
+                self.report(Verdict::Failed(error.to_string()), cx);
+                self.fail(error);
+            }
+        }
+    }
+
     pub fn poll_outcome(&mut self, cx: &mut Context) -> Option<Outcome> {
         let id = self.transfer();
-        if self.failure.is_none()
-            && let State::Fetching(manifest, check) = &mut self.state
-        {
-            let payload = &*cx.transfers.filled(id)?;
-            match check.advance(|place| payload.tensor(place)) {
-                Ok(false) => return None,
-                Ok(true) => {
-                    self.state = State::Reported(mem::take(manifest));
-                    self.report(Verdict::Received, cx);
-                }
-                Err(error) => {
-                    self.report(Verdict::Failed(error.to_string()), cx);
-                    self.fail(error);
-                }
-            }
+        if self.failure.is_none() {
+            self.report_if_whole(cx);
         }
         let root = self.root;
         let filled = |manifest: &mut Manifest, payload| {
             Returned::Filled(Filled::new(mem::take(manifest), payload, root).into())
         };
         match (&mut self.state, self.failure.take()) {
-            (State::Unplanned(_) | State::Fetching(..), None) => None,
+            (State::Unplanned(_) | State::Fetching(..) | State::Comparing(..), None) => None,
             (State::Reported(manifest), None) => {
                 Some(Outcome::ok(filled(manifest, cx.transfers.take_if_quiet(id)?)))
             }
@@ -146,19 +160,19 @@ impl Receiver {
                 cx.transfers.answer_early_pulls(id, &mut cx.links);
                 Some(Outcome::failed(error, destination.tensors.take()))
             }
-            (State::Fetching(manifest, _) | State::Reported(manifest), Some(error)) => {
+            (
+                State::Fetching(manifest, _)
+                | State::Comparing(manifest, _)
+                | State::Reported(manifest),
+                Some(error),
+            ) => {
+                let mut manifest = mem::take(manifest);
+                // This cancels a comparison, which would keep the tensors shared.
+                self.state = State::Reported(Manifest::default());
                 let payload = cx.transfers.discard(id, &mut cx.links);
-                let returned = payload.map(|payload| filled(manifest, payload));
+                let returned = payload.map(|payload| filled(&mut manifest, payload));
                 Some(Outcome::failed(error, returned.unwrap_or_default()))
             }
         }
     }
-}
-
-/// Checks that the stripes tile the bytes.
-fn check_plan(stripes: &[Stripe], bytes: usize) -> Result<(), Violation> {
-    let covered = stripes.iter().try_fold(0, |end, Stripe { range, .. }| {
-        (range.start == end && !range.is_empty()).then_some(range.end)
-    });
-    (covered == Some(bytes)).then_some(()).ok_or("a bad plan")
 }

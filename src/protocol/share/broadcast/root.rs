@@ -7,7 +7,7 @@ use crate::{
     Error, Loss, Rank, Result, TensorSet,
     protocol::{
         Context,
-        share::plan::plan,
+        share::plan::broadcast::plan,
         wire::{
             frame::{BroadcastId, Frame, TransferId, Verdict},
             manifest::Manifest,

@@ -9,8 +9,9 @@ use crate::{
     Error, OperationKind, Rank, Waiting,
     protocol::{
         Context, OpId, Outcome, Returned,
+        share::plan::check_stripes,
         wire::{
-            frame::{Frame, Stripe, TransferId, VersionId, VersionInfo, Violation},
+            frame::{Frame, TransferId, VersionId, VersionInfo, Violation},
             manifest::Manifest,
         },
     },
@@ -112,6 +113,9 @@ impl Versions {
         let id = VersionId { publisher, serial: info.serial };
         let manifest =
             (!self.held.contains_key(&id)).then(|| Manifest::decode(manifest)).transpose()?;
+        if let Some(manifest) = &manifest {
+            check_stripes(&info.stripes, manifest.byte_len())?;
+        }
         // Our last copy may still be being read. The fetch then asks again when that has gone.
         let op = if manifest.is_some() && cx.transfers.contains(TransferId::Version(id)) {
             self.asking.entry(number).and_modify(|asking| asking.publisher = None);
@@ -120,7 +124,7 @@ impl Versions {
             self.asking.remove(&number).map(|asking| asking.op)
         };
         if let (Some(op), Some(manifest)) = (op, manifest)
-            && let Err(error) = self.start_fetching(id, &info, manifest, cx)
+            && let Err(error) = self.start_fetching(id, info, manifest, cx)
         {
             cx.ops.finish(op, error);
         }
@@ -144,24 +148,24 @@ impl Versions {
     fn start_fetching(
         &mut self,
         id: VersionId,
-        info: &VersionInfo,
+        info: VersionInfo,
         manifest: Manifest,
         cx: &mut Context,
     ) -> Result<(), Error> {
         let transfer = TransferId::Version(id);
-        let (payload, range) =
-            (Payload::sink(manifest.allocate(&cx.pool)?), 0..manifest.byte_len());
-        let stripe = (!range.is_empty())
-            .then(|| Stripe { range, sources: [info.source, id.publisher].into_iter().collect() });
+        let payload = Payload::sink(manifest.allocate(&cx.pool)?);
         cx.transfers.expect(transfer, payload, CHUNK, &mut cx.links);
-        cx.transfers.fetch_striped(transfer, Vec::from_iter(stripe), id.publisher, &mut cx.links);
+        cx.transfers.fetch_striped(transfer, info.stripes, id.publisher, &mut cx.links);
         let contents = Contents::Arriving { names: manifest.into_names(), fetchers: Vec::new() };
-        let (VersionInfo { version, digest, .. }, leases, withdrawers) =
-            (*info, Weak::new(), Vec::new());
-        self.held.insert(
-            id,
-            LocalVersion { version, digest, contents, leases, withdrawers, publication: None },
-        );
+        let version = LocalVersion {
+            version: info.version,
+            digest: info.digest,
+            contents,
+            leases: Weak::new(),
+            withdrawers: Vec::new(),
+            publication: None,
+        };
+        self.held.insert(id, version);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Published versions: transfers that anyone can fetch, from anyone who holds them.
 //!
-//! A publisher tells every member which names it has. A fetcher asks it for a version, and is lent
-//! the manifest and a source. Every version is a transfer of its own, so two can never mix. It is
+//! A publisher tells every member which names it has. A fetcher asks it for a version, and is told
+//! the manifest and a plan. Every version is a transfer of its own, so two can never mix. It is
 //! served for as long as a [`Lease`] on it lives.
 
 mod catalogue;
@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 
 use smol_str::SmolStr;
 
+use super::plan::swarm::Swarm;
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
@@ -24,7 +25,7 @@ use crate::{
     },
     tensor::Payload,
 };
-use catalogue::{Catalogue, Holders, Lookup};
+use catalogue::{Catalogue, Lookup};
 use fetch::PendingFetch;
 use publishers::Publisher;
 
@@ -56,7 +57,8 @@ enum Contents {
 struct Publication {
     name: SmolStr,
     manifest: Vec<u8>,
-    holders: Holders,
+    byte_len: usize,
+    swarm: Swarm,
     /// Whether later versions have taken its place. It stays for the fetches that have started.
     is_superseded: bool,
 }
@@ -129,11 +131,13 @@ impl Versions {
 
         let id = VersionId { publisher: cx.me, serial };
         let payload = Payload::source(tensors.iter().map(|(_, tensor)| tensor.clone()).collect());
+        let byte_len = payload.len();
         cx.transfers.hold(TransferId::Version(id), payload);
         let publication = Some(Publication {
             name: name.clone(),
             manifest,
-            holders: Holders::default(),
+            byte_len,
+            swarm: Swarm::default(),
             is_superseded: false,
         });
         let (contents, leases, withdrawers) =
@@ -186,13 +190,13 @@ impl Versions {
                 serial,
                 LocalVersion { version, digest, publication: Some(publication), .. },
             )) => {
-                let source =
-                    (peer != cx.me).then(|| publication.holders.assign(peer, &cx.links.roster));
-                let source = source.flatten().unwrap_or(cx.me);
-                (
-                    Some(VersionInfo { serial, version: *version, digest: *digest, source }),
-                    &publication.manifest[..],
-                )
+                let stripes = if peer == cx.me {
+                    Vec::new()
+                } else {
+                    publication.swarm.plan(peer, publication.byte_len, &cx.links.roster)
+                };
+                let info = VersionInfo { serial, version: *version, digest: *digest, stripes };
+                (Some(info), &publication.manifest[..])
             }
             _ => (None, &[][..]),
         };
@@ -214,7 +218,7 @@ impl Versions {
     pub fn handle_holds(&mut self, peer: Rank, serial: u64, holds: bool, cx: &mut Context) {
         let id = VersionId { publisher: cx.me, serial };
         if let Some(LocalVersion { publication: Some(publication), .. }) = self.held.get_mut(&id) {
-            publication.holders.update(peer, holds);
+            publication.swarm.update(peer, holds);
             self.settle(id, cx);
         }
     }
@@ -299,7 +303,7 @@ impl Versions {
             held.leases.strong_count() == 0 && matches!(held.contents, Contents::Whole(_))
         };
         let Some(held) = self.held.get(&id).filter(is_unleased) else { return };
-        let is_wanted = held.publication.as_ref().is_some_and(|p| p.holders.are_fetching());
+        let is_wanted = held.publication.as_ref().is_some_and(|p| p.swarm.are_fetching());
         let is_patient = held.publication.as_ref().is_some_and(|p| p.is_superseded)
             || held.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
         if !is_patient

@@ -1,0 +1,67 @@
+//! The holder's side of bytes that cannot be read where they lie: strided tensors, runs of tiny
+//! ones, and memory that no rail can expose.
+//!
+//! A job gathers them into a slot, which is granted in their place. The reader checks a slot's bytes
+//! as soon as it has them, and that frees the slot.
+
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::{Transfers, serve::Reader, slots::Slot};
+use crate::{
+    Rank,
+    protocol::{
+        jobs::JobHandle,
+        link::links::Links,
+        wire::frame::{Descriptor, Frame, TransferId},
+    },
+};
+
+/// The slots that one reader can tie up: as many bytes as a path has in flight.
+pub(super) const STAGED_SLOTS: usize = 16;
+
+pub(super) struct Staged {
+    range: Range<usize>,
+    pub slot: Slot,
+    /// Until the slot is granted: the job that fills it, and where it is.
+    gathering: Option<(JobHandle, Descriptor)>,
+    /// What the reader may still want from it.
+    unread: RangeSet<usize>,
+}
+
+impl Staged {
+    pub fn new(range: Range<usize>, slot: Slot, job: JobHandle, descriptor: Descriptor) -> Self {
+        let unread = RangeSet::from_iter([range.clone()]);
+        Self { range, slot, gathering: Some((job, descriptor)), unread }
+    }
+}
+
+impl Reader {
+    /// The reader has these bytes, or has asked for them another way.
+    pub fn release_slots(&mut self, range: &Range<usize>) {
+        self.staged.retain_mut(|staged| {
+            staged.unread.remove(range.clone());
+            !staged.unread.is_empty()
+        });
+    }
+
+    /// Stops copying from the payload. Slots that have been granted stay, as reads may be under way.
+    pub fn cancel_gathers(&mut self) {
+        self.staged.retain(|staged| staged.gathering.is_none());
+    }
+}
+
+impl Transfers {
+    /// Grants the slots that have been filled for `peer`.
+    pub(super) fn grant_gathered(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
+        let Some(transfer) = self.table.get_mut(&id) else { return };
+        let Some(reader) = transfer.readers.get_mut(&peer) else { return };
+        for staged in &mut reader.staged {
+            if let Some((_, descriptor)) = staged.gathering.take_if(|(job, _)| job.is_finished()) {
+                let (attempt, range) = (reader.attempt, staged.range.clone());
+                links.push(peer, &Frame::Grant { attempt, range, descriptor, is_slot: true });
+            }
+        }
+    }
+}

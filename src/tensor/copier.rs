@@ -1,0 +1,90 @@
+//! The one copier: it gathers a box's bytes into flat memory, and scatters flat memory to a box.
+
+use std::ops::Range;
+
+use super::StridedBox;
+use crate::memory::Buffer;
+
+/// Appends these `bytes` of a box in `buffer` to `out`.
+#[inline]
+pub(super) fn append(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, out: &mut Vec<u8>) {
+    let len = bytes.len();
+    out.reserve(len);
+    // SAFETY: there is room for `len` more bytes, all of which the gather writes.
+    unsafe {
+        gather(buffer, from, bytes, out.as_mut_ptr().add(out.len()));
+        out.set_len(out.len() + len);
+    }
+}
+
+/// Copies these `bytes` of a box in `buffer` to `to`.
+///
+/// # Safety
+/// `to` must be valid for as many writes, and lie outside the buffer.
+#[inline]
+pub(super) unsafe fn gather(
+    buffer: &Buffer,
+    from: &StridedBox,
+    bytes: Range<usize>,
+    mut to: *mut u8,
+) {
+    for_each_run(buffer, from, bytes, |run, len| {
+        // SAFETY: the run lies in the buffer, and the runs add up to the room at `to`.
+        unsafe {
+            copy_run(run, to, len);
+            to = to.add(len);
+        }
+    });
+}
+
+/// Overwrites the bytes of a box in `buffer`, from its byte `offset` on.
+///
+/// # Safety
+/// The buffer must be writable, and no Rust reference to its bytes may exist.
+#[inline]
+pub(super) unsafe fn scatter(bytes: &[u8], buffer: &Buffer, to: &StridedBox, offset: usize) {
+    let mut from = bytes.as_ptr();
+    for_each_run(buffer, to, offset..offset + bytes.len(), |run, len| {
+        // SAFETY: the run lies in the buffer, which we may write, and the runs add up to `bytes`.
+        unsafe {
+            copy_run(from, run, len);
+            from = from.add(len);
+        }
+    });
+}
+
+/// Calls `visit` with the start and length of each run, which is valid during that call.
+#[inline]
+fn for_each_run(
+    buffer: &Buffer,
+    strided: &StridedBox,
+    bytes: Range<usize>,
+    mut visit: impl FnMut(*mut u8, usize),
+) {
+    let _hold = buffer.hold();
+    if strided.runs() == 1 {
+        return strided.for_each_run(bytes, |run| visit(buffer.pointer(run.clone()), run.len()));
+    }
+    // One check of the bounds serves all the runs.
+    let extent = strided.extent().expect("a box lies within its buffer");
+    let base = buffer.pointer(extent.clone()).wrapping_sub(extent.start);
+    strided.for_each_run(bytes, |run| visit(base.wrapping_add(run.start), run.len()));
+}
+
+/// The runs of a transposed tensor are single elements, for which a call would be most of the cost.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy_run(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len {
+            1 => from.copy_to_nonoverlapping(to, 1),
+            2 => from.copy_to_nonoverlapping(to, 2),
+            4 => from.copy_to_nonoverlapping(to, 4),
+            8 => from.copy_to_nonoverlapping(to, 8),
+            _ => from.copy_to_nonoverlapping(to, len),
+        }
+    }
+}

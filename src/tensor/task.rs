@@ -1,0 +1,137 @@
+//! Work on a payload's bytes, cut into short steps that any thread can take.
+
+use std::{ops::Range, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::{OverlapCheck, Payload, Tensor, payload::Stream};
+use crate::{
+    Result,
+    memory::{Buffer, Pool, Span},
+};
+
+/// The most bytes that one step of a relocation copies.
+const STEP: usize = 1 << 20;
+
+/// A copy or a comparison that has yet to finish.
+pub(crate) struct Task(Kind);
+
+enum Kind {
+    Gather {
+        from: Arc<Stream>,
+        start: usize,
+        to: Span,
+    },
+    Scatter {
+        from: Span,
+        to: Arc<Stream>,
+        start: usize,
+        /// These keep the tensors from counting as their payload's alone, as a rail's spans do.
+        _buffers: SmallVec<[Arc<Buffer>; 1]>,
+    },
+    /// Whole buffers, from the first of a pair to the second. The last pair has `copied` bytes.
+    Relocate {
+        pairs: Vec<(Arc<Buffer>, Arc<Buffer>)>,
+        copied: usize,
+    },
+    Compare {
+        came: Arc<Stream>,
+        check: OverlapCheck,
+    },
+}
+
+/// The new buffers of some of a payload's tensors, each with that tensor's index.
+pub(crate) struct Relocation(Vec<(usize, Arc<Buffer>)>);
+
+impl Task {
+    /// Takes one step, and says whether that was the last.
+    pub fn step(&mut self) -> Result<bool> {
+        match &mut self.0 {
+            Kind::Gather { from, start, to } => {
+                // SAFETY: the slot is new, and no reader is told of it before this task has ended.
+                let slot = unsafe { std::slice::from_raw_parts_mut(to.as_ptr(), to.len()) };
+                from.gather(*start, slot);
+                Ok(true)
+            }
+            Kind::Scatter { from, to, start, .. } => {
+                // SAFETY: the read into the slot has ended. The tensors were a sink's, and cannot
+                // leave it while we hold their buffers.
+                unsafe {
+                    to.scatter(*start, std::slice::from_raw_parts(from.as_ptr(), from.len()))
+                };
+                Ok(true)
+            }
+            Kind::Relocate { pairs, copied } => {
+                if let Some((old, new)) = pairs.last() {
+                    let range = *copied..old.len().min(*copied + STEP);
+                    copy_between(old, new, range.clone());
+                    *copied = range.end;
+                    if *copied == old.len() {
+                        pairs.pop();
+                        *copied = 0;
+                    }
+                }
+                Ok(pairs.is_empty())
+            }
+            Kind::Compare { came, check } => check.advance(|place| came.tensor(place)),
+        }
+    }
+}
+
+fn copy_between(old: &Buffer, new: &Buffer, range: Range<usize>) {
+    let _hold = old.hold();
+    new.prepare_to_fill(range.clone());
+    // SAFETY: the range is within both buffers, and nothing else uses the new one yet. A late read
+    // changes no byte of the old one that we go on to use.
+    unsafe { old.pointer(range.clone()).copy_to(new.pointer(range.clone()), range.len()) };
+}
+
+impl Payload {
+    /// Fills a new `slot` with the bytes from `start` on.
+    pub fn gather_task(&self, start: usize, slot: Span) -> Task {
+        Task(Kind::Gather { from: self.stream.clone(), start, to: slot })
+    }
+
+    /// Puts the bytes of a `slot` that has been read into in place, from `start` on.
+    pub fn scatter_task(&self, start: usize, slot: Span) -> Task {
+        assert!(self.is_sink);
+        let range = start..start + slot.len();
+        let mut tensors: SmallVec<[usize; 1]> =
+            self.stream.overlapping(&range).map(|part| part.tensor).collect();
+        tensors.dedup();
+        let buffers = tensors.iter().map(|&index| self.stream.tensors[index].buffer.clone());
+        Task(Kind::Scatter {
+            from: slot,
+            to: self.stream.clone(),
+            start,
+            _buffers: buffers.collect(),
+        })
+    }
+
+    /// Fails unless destinations that share memory have been sent the same values there.
+    pub fn compare_task(&self, check: OverlapCheck) -> Task {
+        Task(Kind::Compare { came: self.stream.clone(), check })
+    }
+
+    /// Copies each tensor of a sink that a rail still holds to new memory. Its late reads must be
+    /// of bytes that are missing, and nothing else may write it before [`Self::relocate`].
+    pub fn relocation_task(&self, pool: &Arc<Pool>) -> Result<(Task, Relocation)> {
+        let (mut pairs, mut buffers) = (Vec::new(), Vec::new());
+        for (index, tensor) in self.stream.tensors.iter().enumerate() {
+            if self.is_sink && !tensor.is_exclusive() {
+                let new = Arc::new(pool.alloc(tensor.buffer.len())?);
+                pairs.push((tensor.buffer.clone(), new.clone()));
+                buffers.push((index, new));
+            }
+        }
+        Ok((Task(Kind::Relocate { pairs, copied: 0 }), Relocation(buffers)))
+    }
+
+    /// Goes on in the memory that a finished [relocation task](Self::relocation_task) has filled.
+    pub fn relocate(&mut self, Relocation(buffers): Relocation) {
+        let tensors: &mut [Tensor] = &mut Arc::make_mut(&mut self.stream).tensors;
+        for (index, buffer) in buffers {
+            tensors[index].buffer = buffer;
+        }
+    }
+}
