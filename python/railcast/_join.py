@@ -43,7 +43,7 @@ def join(**settings: Unpack[Settings]) -> Node:
 
     Under a launcher no keyword is needed. Each overrides the `RAILCAST_` variable of its name:
     `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `ports`, `gpu`,
-    `peer_timeout`, `join_timeout` and `libfabric`.
+    `rail_threads`, `peer_timeout`, `join_timeout` and `libfabric`.
 
     `ports` is one port, a `range`, or the first and last as `(7000, 7100)` or `"7000-7100"`.
     """

@@ -63,6 +63,9 @@ pub struct Settings {
     /// The GPU whose nearest NICs are to be used
     #[arg(long)]
     gpu: Option<String>,
+    /// Whether each NIC gets a thread while bulk data streams [default: if there are cores]
+    #[arg(long, value_name = "ON|OFF")]
+    rail_threads: Option<String>,
     /// How long a peer may be silent [default: 10]
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
     pub peer_timeout: Option<String>,
@@ -97,6 +100,7 @@ impl Settings {
             ("nics", self.nics.as_deref()),
             ("ports", self.ports.as_deref()),
             ("gpu", self.gpu.as_deref()),
+            ("rail_threads", self.rail_threads.as_deref()),
             ("peer_timeout", self.peer_timeout.as_deref()),
             ("join_timeout", self.join_timeout.as_deref()),
             ("libfabric", self.libfabric.as_deref()),
