@@ -14,6 +14,13 @@ pub struct Stats {
     pub waiting: Vec<Waiting>,
     /// Bytes that have been taken back, and stay mapped until their readers know that or are lost.
     pub quarantined_bytes: u64,
+    /// How often memory has been registered with a NIC for transfers. Each NIC counts, and over
+    /// RDMA each window of 32 MiB.
+    pub registrations: u64,
+    /// Bytes that are registered for transfers now, counted once for each NIC.
+    pub registered_bytes: u64,
+    /// Bytes that were read into a bounce buffer, and copied from there to their destination.
+    pub bounced_bytes: u64,
 }
 
 /// The link to one peer.

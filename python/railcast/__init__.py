@@ -27,6 +27,7 @@ from ._join import join, join_late, join_torch
 from ._native import RequestId, __version__
 from ._node import Node
 from ._operation import Operation
+from ._registration import Registration
 from ._sharing import Region, Version
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "Operation",
     "PeerLostError",
     "Region",
+    "Registration",
     "RequestError",
     "RequestId",
     "StepEndedError",

@@ -76,6 +76,14 @@ def in_place(array: Array, *, writable: bool) -> View:
     return view
 
 
+def registrable(array: Array) -> tuple[View, bool]:
+    """A view of the array's own bytes, and whether they are writable."""
+    array, kind = _recognise(array)
+    if (view := _view(array, kind)) is None:
+        raise InvalidError("only an array in host memory, in native byte order, can be registered")
+    return view, not isinstance(array, np.ndarray) or array.flags.writeable
+
+
 def watch(array: Array) -> list[Callable[[], None]]:
     """What to call after using a view from `in_place`. It raises if the array has left the view."""
     tensor = _storage.tensor_under(_recognise(array)[0])
@@ -85,9 +93,9 @@ def watch(array: Array) -> list[Callable[[], None]]:
 def wrap(received: _native.Received, *, writable: bool = True) -> Array:
     """The kind of array that was sent, as far as this process has the means."""
     dtype, shape, kind = received.describe()
-    raw, name = np.asarray(received), _dtypes.NAMES[dtype]
     if kind == Kind.BYTES:
-        return raw.tobytes()
+        return received.to_bytes()
+    raw, name = np.asarray(received), _dtypes.NAMES[dtype]
     if name and kind in (Kind.TORCH, Kind.CUDA) and hasattr(torch := _import_torch(), name):
         tensor = as_torch(raw, getattr(torch, name), shape)
         return tensor.cuda() if kind == Kind.CUDA and torch.cuda.is_available() else tensor

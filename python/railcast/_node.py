@@ -18,6 +18,7 @@ from ._errors import InvalidError
 from ._group import Group
 from ._native import RequestId
 from ._operation import Operation, Timeout, returning, run
+from ._registration import Registration
 from ._sets import Arrays
 from ._sharing import Notification, Pages, Region, Version
 from .feed import Feed
@@ -61,7 +62,7 @@ class Node:
         return dict(json.loads(self._native.report()))
 
     def stats(self) -> dict[str, Any]:
-        """The traffic and health of each peer and path, and the operations that are waiting."""
+        """Each peer's and path's traffic and health, what is waiting, and what is registered."""
         return dict(json.loads(self._native.stats()))
 
     def alloc(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Array:
@@ -80,6 +81,21 @@ class Node:
             raise InvalidError(f"no array can have the shape {tuple(sizes)}")
         raw = np.asarray(self._native.alloc(length))
         return _arrays.as_torch(raw, dtype, sizes) if is_torch else np.ndarray(sizes, dtype, raw)
+
+    def register(self, arrays: Arrays, timeout: Timeout = None) -> Registration:
+        """Pins an array, or a dict of them, on every NIC until the result is closed or dropped.
+
+        Meanwhile NICs fill these arrays, and views of them, with no copy. In return, giving up an
+        operation that is filling one waits for its reads in flight: for a round trip, or up to the
+        peer timeout if the sender is frozen or cut off.
+        """
+        registration = self._native.register(_sets.registrables(arrays))
+        try:
+            registration.pin(timeout)
+        except BaseException:
+            registration.close()
+            raise
+        return Registration(registration)
 
     def send(
         self, peer: int, key: str, array: Array, timeout: Timeout = None, *, step: int | None = None

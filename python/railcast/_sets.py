@@ -34,6 +34,11 @@ def sinks(arrays: Arrays) -> tuple[list[tuple[str, View, View | None]], list[Cal
     return views, finishers
 
 
+def registrables(arrays: Arrays) -> list[tuple[View, bool]]:
+    """Views to register, each with whether it is writable."""
+    return [described for _, described in _each(arrays, _arrays.registrable)]
+
+
 def _place(array: Array, view: View) -> View | None:
     """Where a staged array lies, so that one which shares its memory is noticed. It is not read."""
     _, received_at, dtype, shape, _, kind = view

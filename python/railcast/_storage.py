@@ -33,11 +33,11 @@ def hold_tensor(tensor: Tensor, end: int) -> object:
     storage = tensor.untyped_storage()
     if storage.nbytes() < end:
         raise _too_short(storage, end)
-    if not _can_hold():
+    if not (usual_deleter := _usual_deleter()):
         return storage
     if storage.is_shared():
         return _SharedHold.of(storage)
-    return _native.Hold(storage, storage._cdata)
+    return _native.Hold(storage, storage._cdata, usual_deleter)
 
 
 def check_tensor(tensor: Tensor) -> int:
@@ -52,7 +52,10 @@ def check_tensor(tensor: Tensor) -> int:
 
 
 def hold_array(array: NumPyArray, address: int) -> object:
-    """Keeps a NumPy array's bytes, the first of which is at `address`, while the result lives."""
+    """Keeps a NumPy array's bytes, the first of which is at `address`, while the result lives.
+
+    That is the array, or a pair of it and a guard, by which `registration.rs` finds the allocation.
+    """
     root = _root(array)
     # NumPy never resizes an array that has a weak reference, even with `refcheck=False`.
     if root is array:
@@ -182,20 +185,23 @@ def _libc() -> ctypes.CDLL:
 
 
 @functools.cache
-def _can_hold() -> bool:
-    """Whether PyTorch's storages begin as `Hold` expects: with the data, deleter and context."""
+def _usual_deleter() -> int:
+    """The deleter of PyTorch's own allocator, or 0 unless storages begin as `Hold` expects.
+
+    That is with the data, the deleter and its context.
+    """
     torch = sys.modules["torch"]
     probe = torch.UntypedStorage(64, device="cpu")
     data, deleter, context = (ctypes.c_size_t * 5).from_address(probe._cdata)[2:]
     if data == context == probe.data_ptr() and deleter not in (0, data):
-        return True
+        return int(deleter)
     warnings.warn(
         f"railcast cannot keep the memory of PyTorch {torch.__version__}'s tensors:"
         " do not free or move a storage while it is in use",
         RuntimeWarning,
         stacklevel=1,
     )
-    return False
+    return 0
 
 
 class _SharedHold:
@@ -219,5 +225,5 @@ class _SharedHold:
     def _resize(cls, reference: weakref.ref[Any], size: int) -> Any:
         storage: Any = reference()
         if (shared := cls._all.get(storage._cdata)) is not None:
-            shared._holds.append(_native.Hold(storage, storage._cdata))
+            shared._holds.append(_native.Hold(storage, storage._cdata, _usual_deleter()))
         return type(storage).resize_(storage, size)

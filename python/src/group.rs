@@ -12,7 +12,7 @@ use crate::{
     error::OrRaise,
     memory::Received,
     operation::{Operation, Undo},
-    view::{Sink, View, sources, with_sinks},
+    view::{Sink, View, cached_sources, sources, with_sinks},
 };
 
 #[pyclass(frozen)]
@@ -161,7 +161,7 @@ impl Group {
 
     /// As the root.
     fn send(&self, py: Python<'_>, call: Call, arrays: Vec<(String, View)>) -> PyResult<Operation> {
-        let tensors = sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
+        let tensors = cached_sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
         let tensors = (Some(tensors.or_raise()?), Overlaps::default());
         let node = self.node.clone();
         let conclude = move |sent: TensorSet, ()| {

@@ -12,9 +12,11 @@ mod feed;
 mod group;
 mod memory;
 mod node;
+mod numpy;
 mod operation;
 mod owner;
 mod receive;
+mod registration;
 mod sharing;
 mod storage;
 mod view;
@@ -33,6 +35,7 @@ mod _native {
         memory::{Allocation, Received},
         node::{Node, RequestId, join},
         operation::Operation,
+        registration::Registration,
         sharing::{Region, Version},
         storage::Hold,
     };

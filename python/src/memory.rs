@@ -1,15 +1,22 @@
 //! The library's memory, as bytes that NumPy can wrap.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, mem::MaybeUninit, ops::Range, ptr, slice};
 
 use parking_lot::Mutex;
-use pyo3::{prelude::*, types::PyDict};
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyBytes, PyDict},
+};
 use railcast::{
     DType, Tensor, TensorSet,
-    foreign::{self, Lendable},
+    foreign::{self, Lendable, Tracked},
 };
 
-use crate::error::OrRaise;
+use crate::{
+    error::OrRaise,
+    view::{MIN_REGISTERED, SMALL_MESSAGE},
+};
 
 /// By address, so that any view of one is known for what it is. It is used only under the GIL,
 /// which a fork holds.
@@ -21,7 +28,11 @@ pub struct Allocation(Lendable);
 
 /// A contiguous tensor that has come.
 #[pyclass(frozen)]
-pub struct Received(pub Tensor);
+pub struct Received {
+    /// Lets it be passed on many times with one registration. It is dropped first.
+    _tracked: Option<Tracked>,
+    tensor: Tensor,
+}
 
 impl Allocation {
     pub fn new(memory: Lendable) -> Self {
@@ -34,7 +45,10 @@ impl Allocation {
         let allocations = ALLOCATIONS.lock();
         let (base, memory) = allocations.range(..=bytes.addr()).next_back()?;
         let range = bytes.addr() - base..bytes.addr() - base + bytes.len();
-        (range.end <= memory.bytes().len()).then(|| (memory.clone(), range))
+        if range.end > memory.bytes().len() {
+            return None;
+        }
+        Some((memory.clone(), range))
     }
 }
 
@@ -53,8 +67,26 @@ impl Allocation {
 }
 
 impl Received {
+    pub fn new(tensor: Tensor) -> Self {
+        Self::tracked_from(SMALL_MESSAGE + 1, tensor)
+    }
+
     pub fn all(set: TensorSet) -> Vec<(String, Self)> {
-        set.into_iter().map(|(name, tensor)| (name, Self(tensor))).collect()
+        let named = |(name, tensor)| (name, Self::tracked_from(MIN_REGISTERED, tensor));
+        set.into_iter().map(named).collect()
+    }
+
+    /// The tensor is tracked if it has at least `min_len` bytes.
+    fn tracked_from(min_len: usize, tensor: Tensor) -> Self {
+        let mut tracked = None;
+        if tensor.byte_len() >= min_len
+            && let Ok(bytes) = tensor.as_bytes()
+        {
+            // SAFETY: the tensor keeps the bytes and is dropped last. If a fork remaps them, the
+            // library itself tells the cache.
+            tracked = Some(unsafe { Tracked::new(bytes) });
+        }
+        Self { _tracked: tracked, tensor }
     }
 }
 
@@ -62,13 +94,31 @@ impl Received {
 impl Received {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        array_interface(py, foreign::hand_over(&self.0).or_raise()?)
+        array_interface(py, foreign::hand_over(&self.tensor).or_raise()?)
     }
 
     /// Its element type's index, its shape and its tag.
     fn describe(&self) -> (Option<usize>, Vec<usize>, u8) {
-        let dtype = DType::ALL.iter().position(|&dtype| dtype == self.0.dtype());
-        (dtype, self.0.shape().to_vec(), self.0.info().tag())
+        let dtype = DType::ALL.iter().position(|&dtype| dtype == self.tensor.dtype());
+        (dtype, self.tensor.shape().to_vec(), self.tensor.info().tag())
+    }
+
+    /// A copy of its bytes. A large one is made without the GIL.
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let bytes = self.tensor.as_bytes().or_raise()?;
+        if bytes.len() <= SMALL_MESSAGE {
+            return Ok(PyBytes::new(py, bytes).into_any());
+        }
+        // SAFETY: given null, the call makes an object with room for that many bytes. Nobody else
+        // has the object until we have filled it.
+        unsafe {
+            let object = ffi::PyBytes_FromStringAndSize(ptr::null(), bytes.len() as isize);
+            let object = Bound::from_owned_ptr_or_err(py, object)?;
+            let start = ffi::PyBytes_AsString(object.as_ptr()).cast::<MaybeUninit<u8>>();
+            let room = slice::from_raw_parts_mut(start, bytes.len());
+            py.detach(|| bytes.as_ptr().copy_to(room.as_mut_ptr().cast(), bytes.len()));
+            Ok(object)
+        }
     }
 }
 

@@ -18,8 +18,9 @@ use crate::{
     memory::Allocation,
     operation::{Operation, SIGNAL_CHECK, Undo},
     receive::Receive,
+    registration::Registration,
     sharing::{self, Batch, Region, Version},
-    view::{View, sources},
+    view::{SMALL_MESSAGE, View, cached_sources},
 };
 
 /// With the arrivals that interrupted calls have put back.
@@ -47,7 +48,11 @@ impl FromPyObject<'_, '_> for Peer {
 }
 
 pub fn key(name: &str, step: Option<u64>) -> Key {
-    step.into_iter().fold(name.into(), Key::in_step)
+    let key = Key::from(name);
+    match step {
+        Some(step) => key.in_step(step),
+        None => key,
+    }
 }
 
 #[pyfunction]
@@ -59,9 +64,13 @@ pub fn join(
 ) -> PyResult<Node> {
     // SAFETY: the caller has detached the descriptor from its socket.
     let listener = listener.map(|listener| unsafe { TcpListener::from_raw_fd(listener) });
-    let config = listener.into_iter().fold(Config::new(), Config::listener);
-    let config = settings.iter().try_fold(config, |config, (name, text)| config.set(name, text));
-    let config = config.or_raise()?;
+    let mut config = Config::new();
+    if let Some(listener) = listener {
+        config = config.listener(listener);
+    }
+    for (name, text) in &settings {
+        config = config.set(name, text).or_raise()?;
+    }
     py.detach(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let joined = runtime.block_on(async {
@@ -106,6 +115,11 @@ impl Node {
         py.detach(|| Lendable::new(&self.0, len)).map(Allocation::new).or_raise()
     }
 
+    /// Each array comes with whether it is writable.
+    fn register(&self, arrays: Vec<(View, bool)>) -> PyResult<Registration> {
+        Registration::new(&self.0, arrays).or_raise()
+    }
+
     fn send(
         &self,
         py: Python<'_>,
@@ -114,12 +128,15 @@ impl Node {
         step: Option<u64>,
         array: View,
     ) -> PyResult<Operation> {
-        let send = self.0.send(peer.0, key(name, step), &array.source(py).or_raise()?);
+        let is_small = array.byte_len() <= SMALL_MESSAGE;
+        let tensor = if is_small { array.source(py) } else { array.cached_source(py) };
+        let send = self.0.send(peer.0, key(name, step), &tensor.or_raise()?);
         Ok(Operation::sending(send))
     }
 
     fn recv(
         &self,
+        py: Python<'_>,
         peer: Peer,
         name: &str,
         step: Option<u64>,
@@ -129,7 +146,7 @@ impl Node {
         let id = id.map(|RequestId(id)| id);
         let receive = Receive { node: self.0.clone(), peer: peer.0, key: key(name, step), id };
         let operation = match into {
-            Some(into) => receive.start_into(into).or_raise()?,
+            Some(into) => receive.start_into(py, into).or_raise()?,
             None => receive.start(),
         };
         Ok(operation.going_on(id.is_some()))
@@ -171,7 +188,7 @@ impl Node {
         version: u64,
         arrays: Vec<(String, View)>,
     ) -> PyResult<Version> {
-        let tensors = sources(py, arrays).or_raise()?;
+        let tensors = cached_sources(py, arrays).or_raise()?;
         let published = py.detach(|| self.0.publish(name, version, tensors)).or_raise()?;
         Ok(Version(Some((published, self.0.clone()))))
     }

@@ -31,7 +31,7 @@ pub type Undo = Box<dyn FnOnce(Python<'_>) -> railcast::Result<()> + Send>;
 /// A future of the library's. Giving it up drops it, which takes back the arrays that it was lent.
 #[pyclass(frozen)]
 pub struct Operation {
-    /// Takes back the arrays that it sends from. It is dropped first.
+    /// Takes back the arrays that it sends from.
     control: Option<Control>,
     future: Mutex<Option<Running>>,
     /// Once it has ended. An interrupt can still come before the caller has the result.
@@ -50,6 +50,22 @@ pub enum Timeout {
     Seconds(f64),
     #[pyo3(annotation = "timedelta")]
     Delta(#[pyo3(from_py_with = total_seconds)] f64),
+}
+
+/// How long a wait may take.
+pub fn patience(timeout: Option<Timeout>) -> Duration {
+    match timeout {
+        Some(Timeout::Seconds(seconds) | Timeout::Delta(seconds)) => {
+            Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
+        }
+        None => Duration::MAX,
+    }
+}
+
+/// For a destructor that takes arrays back, which can copy them or wait for a NIC.
+pub fn drop_without_gil(value: impl Send) {
+    // Once the interpreter is ending, the closure is dropped unused, and the value with it.
+    Python::try_attach(|py| py.detach(|| drop(value)));
 }
 
 /// Unlike a `Duration`, this can be negative.
@@ -155,10 +171,7 @@ impl Operation {
 #[pymethods]
 impl Operation {
     fn wait(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Py<PyAny>> {
-        let patience = timeout.and_then(|(Timeout::Seconds(seconds) | Timeout::Delta(seconds))| {
-            Duration::try_from_secs_f64(seconds.max(0.0)).ok()
-        });
-        let (start, patience) = (Instant::now(), patience.unwrap_or(Duration::MAX));
+        let (start, patience) = (Instant::now(), patience(timeout));
         let failure = loop {
             let until = Instant::now() + patience.saturating_sub(start.elapsed()).min(SIGNAL_CHECK);
             if let Some(outcome) = py.detach(|| self.poll_until(until)) {
@@ -209,7 +222,29 @@ impl Operation {
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        if let Some(control) = self.control.as_ref().filter(|_| self.is_blocking) {
+        let future = self.future.get_mut().take();
+        let control = self.control.take();
+        // A small send has ended as it started, and has no control.
+        let has_arrays = future.is_some() && (control.is_some() || !self.is_lasting);
+        let ending = Ending { control, _future: future, is_interrupted: self.is_blocking };
+        if has_arrays {
+            drop_without_gil(ending);
+        }
+    }
+}
+
+/// The parts of an operation that is being dropped, in the order in which they must go.
+struct Ending {
+    control: Option<Control>,
+    _future: Option<Running>,
+    is_interrupted: bool,
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        if self.is_interrupted
+            && let Some(control) = &self.control
+        {
             control.interrupt();
         }
     }

@@ -6,7 +6,7 @@ use railcast::{Key, Node, Rank, RequestId, Result, Tensor, foreign};
 use crate::{
     memory::Received,
     operation::{Operation, Undo},
-    view::View,
+    view::{SMALL_MESSAGE, View},
 };
 
 pub struct Receive {
@@ -24,18 +24,21 @@ impl Receive {
         };
         Operation::undoable(async {
             match receive.await {
-                Ok(tensor) => (Ok(Received(tensor.clone())), Some(self.undo(|_| Ok(tensor)))),
+                Ok(tensor) => (Ok(Received::new(tensor.clone())), Some(self.undo(|_| Ok(tensor)))),
                 Err(error) => (Err(error), None),
             }
         })
     }
 
-    pub fn start_into(self, array: View) -> Result<Operation> {
+    pub fn start_into(self, py: Python<'_>, array: View) -> Result<Operation> {
         let (sink, tensor) = array.sink(None)?;
-        let receive = match self.id {
+        let is_small = tensor.byte_len() <= SMALL_MESSAGE;
+        let start = || match self.id {
             Some(id) => self.node.recv_into_as(id, self.peer, &self.key, tensor),
             None => self.node.recv_into(self.peer, &self.key, tensor),
         };
+        // A tensor that an earlier receive gave up may be copied at once.
+        let receive = if is_small { start() } else { py.detach(start) };
         // If these are dropped the operation goes first: memory that this frees need not be copied.
         let lent = (receive, sink);
         Ok(Operation::undoable(async {

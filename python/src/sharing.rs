@@ -6,8 +6,8 @@ use railcast::{Access, Error, Node, Pages, RegionHandle, Result, TensorSet, fore
 use crate::{
     memory::Received,
     node::key,
-    operation::Operation,
-    view::{Sink, View, with_sinks},
+    operation::{Operation, drop_without_gil},
+    view::{SMALL_MESSAGE, Sink, View, with_sinks},
 };
 
 /// A version that this rank serves. Dropping it leaves a published one to the node.
@@ -68,16 +68,23 @@ impl Version {
 
 impl Region {
     pub fn expose(py: Python<'_>, node: &Node, array: View, is_writable: bool) -> Result<Self> {
-        let ((sink, tensor), access) = if is_writable {
-            (
-                array.writable_exposure(py).map(|(sink, tensor)| (Some(sink), tensor))?,
-                Access::ReadWrite,
-            )
+        let (sink, tensor, access) = if is_writable {
+            let (sink, tensor) = array.writable_exposure(py)?;
+            (Some(sink), tensor, Access::ReadWrite)
         } else {
-            (array.exposure(py)?, Access::Read)
+            let (sink, tensor) = array.exposure(py)?;
+            (sink, tensor, Access::Read)
         };
         let region = node.expose(tensor, access)?;
         Ok(Self { handle: region.handle().to_bytes(), exposed: Some((region, sink, node.clone())) })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(exposed) = self.exposed.take() {
+            drop_without_gil(exposed);
+        }
     }
 }
 
@@ -88,22 +95,30 @@ impl Region {
         let lent = with_sinks((region.revoke(), sink));
         Some(Operation::new(async move {
             let (revoked, _sink) = lent.await;
-            let revoked = revoked.map(|tensor| foreign::release(&node, [tensor]));
-            // Taking the array back puts it beyond the reach of a lost peer.
-            revoked.or_else(|e| if let Error::Shared = e { Ok(()) } else { Err(e) })
+            match revoked {
+                Ok(tensor) => foreign::release(&node, [tensor]),
+                // Taking the array back puts it beyond the reach of a lost peer.
+                Err(Error::Shared) => {}
+                Err(error) => return Err(error),
+            }
+            Ok(())
         }))
     }
 }
 
 impl Batch {
     fn parse(&self, py: Python<'_>, node: &Node) -> Result<(RegionHandle, Pages)> {
-        let (Self(handle, triples, notification), mut pages) = (self, Pages::new());
+        let Self(handle, triples, notification) = self;
+        let mut pages = Pages::new();
         for &[local, remote, len] in triples {
             pages.add(local, remote, len);
         }
         if let Some((name, step, array)) = notification {
             // It is sent only at the end, by when the caller may have given up and changed it.
-            pages.notify(key(name, *step), &foreign::copy(node, &array.source(py)?)?);
+            let theirs = array.source(py)?;
+            let copy = || foreign::copy(node, &theirs);
+            let ours = if theirs.byte_len() <= SMALL_MESSAGE { copy() } else { py.detach(copy) };
+            pages.notify(key(name, *step), &ours?);
         }
         Ok((RegionHandle::from_bytes(handle)?, pages))
     }
@@ -111,7 +126,7 @@ impl Batch {
 
 pub fn write_pages(py: Python<'_>, node: &Node, batch: &Batch, array: &View) -> Result<Operation> {
     let (region, pages) = batch.parse(py, node)?;
-    Ok(Operation::sending(node.write_pages(&region, &pages, &array.source(py)?)))
+    Ok(Operation::sending(node.write_pages(&region, &pages, &array.cached_source(py)?)))
 }
 
 pub fn read_pages(py: Python<'_>, node: &Node, batch: &Batch, into: View) -> Result<Operation> {

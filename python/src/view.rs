@@ -12,25 +12,36 @@ use crate::{
     autograd::{self, Fill, ViewOwner},
     memory::Allocation,
     owner::Owner,
+    registration,
 };
+
+/// A keyed tensor of up to this size travels inside a message.
+pub const SMALL_MESSAGE: usize = 32 << 10;
+/// No NIC reads less than this in place, so a shorter array is never registered.
+pub const MIN_REGISTERED: usize = 2 << 10;
 
 /// An array as `_arrays.py` describes it, which vouches that its elements are there for as long as
 /// the owner lives, and writable if it is to be filled.
-#[derive(FromPyObject)]
-pub struct View(
-    /// The owner.
-    ViewOwner,
-    /// The first element's address.
-    usize,
-    /// The element type's index.
-    usize,
-    /// The shape.
-    Vec<usize>,
-    /// The strides in elements, unless it is contiguous.
-    Option<Vec<isize>>,
-    /// The tag.
-    u8,
-);
+pub struct View {
+    owner: ViewOwner,
+    /// Of the first element.
+    address: usize,
+    dtype: DType,
+    shape: Vec<usize>,
+    /// In elements, unless it is contiguous.
+    strides: Option<Vec<isize>>,
+    tag: u8,
+}
+
+impl FromPyObject<'_, '_> for View {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (owner, address, dtype, shape, strides, tag): (_, _, usize, _, _, _) =
+            object.extract()?;
+        Ok(Self { owner, address, dtype: DType::ALL[dtype], shape, strides, tag })
+    }
+}
 
 /// An array that is being filled. Dropping this takes it back.
 pub struct Sink {
@@ -42,13 +53,13 @@ pub struct Sink {
 }
 
 /// An array's bytes, kept alive.
-struct Kept {
+struct OwnedBytes {
     start: usize,
     len: usize,
     _owner: Owner,
 }
 
-impl AsRef<[u8]> for Kept {
+impl AsRef<[u8]> for OwnedBytes {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the view's promise. The library keeps only the address.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.start), self.len) }
@@ -56,85 +67,126 @@ impl AsRef<[u8]> for Kept {
 }
 
 impl View {
-    fn dtype(&self) -> DType {
-        DType::ALL[self.2]
+    pub fn byte_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * (self.dtype.bits() / 8)
     }
 
-    /// The bytes from the lowest element to the highest, and how many elements precede the first.
-    fn extent(&self) -> (*mut [u8], usize) {
-        let Self(_, address, _, shape, strides, _) = self;
-        let (before, after) = match strides {
-            _ if shape.contains(&0) => {
-                return (ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0), 0);
+    /// The bytes from the lowest element to the highest.
+    pub fn extent(&self) -> *mut [u8] {
+        if self.shape.contains(&0) {
+            return ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0);
+        }
+        let (before, after) = self.reach();
+        let width = self.dtype.bits() / 8;
+        let start = ptr::with_exposed_provenance_mut(self.address - before * width);
+        ptr::slice_from_raw_parts_mut(start, (before + after) * width)
+    }
+
+    /// How many elements of the extent precede the first, and how many follow from there on.
+    fn reach(&self) -> (usize, usize) {
+        if self.shape.contains(&0) {
+            return (0, 0);
+        }
+        let Some(strides) = &self.strides else { return (0, self.shape.iter().product()) };
+        let (mut before, mut after) = (0, 1);
+        for (len, stride) in self.shape.iter().zip(strides) {
+            let reach = (len - 1) * stride.unsigned_abs();
+            if *stride < 0 {
+                before += reach;
+            } else {
+                after += reach;
             }
-            None => (0, shape.iter().product()),
-            Some(strides) => {
-                shape.iter().zip(strides).fold((0, 1), |(before, after), (n, step)| {
-                    let reach = (n - 1) * step.unsigned_abs();
-                    if *step < 0 { (before + reach, after) } else { (before, after + reach) }
-                })
-            }
-        };
-        let width = self.dtype().bits() / 8;
-        let start = ptr::with_exposed_provenance_mut(address - before * width);
-        (ptr::slice_from_raw_parts_mut(start, (before + after) * width), before)
+        }
+        (before, after)
     }
 
     /// Gives the extent's bytes the array's type and layout.
     fn lay_out(&self, bytes: Tensor) -> Result<Tensor> {
-        let (Self(_, _, _, shape, strides, tag), dtype) = (self, self.dtype());
-        let tensor = match strides {
-            None => bytes.reinterpret(dtype, shape),
+        let tensor = match &self.strides {
+            None => bytes.reinterpret(self.dtype, &self.shape)?,
             Some(strides) => {
-                let elements = bytes.byte_len() * 8 / dtype.bits();
-                bytes.reinterpret(dtype, &[elements])?.as_strided(shape, strides, self.extent().1)
+                let (before, after) = self.reach();
+                let flat = bytes.reinterpret(self.dtype, &[before + after])?;
+                flat.as_strided(&self.shape, strides, before)?
             }
         };
-        Ok(tensor?.with_tag(*tag))
+        Ok(tensor.with_tag(self.tag))
     }
 
-    /// The array as a tensor to send, which keeps it alive.
+    /// The array as a tensor for our own CPU to copy, which keeps it alive.
     pub fn source(&self, py: Python<'_>) -> Result<Tensor> {
-        let pooled = Allocation::around(self.extent().0).and_then(|(memory, range)| {
-            // SAFETY: it is only sent, and the manual says to leave an array alone meanwhile.
-            unsafe { memory.view(range) }
-        });
-        pooled.map_or_else(|| self.source_by_address(py), |bytes| self.lay_out(bytes))
+        match self.pooled_bytes() {
+            Some(bytes) => self.lay_out(bytes),
+            None => self.source_by_address(py),
+        }
+    }
+
+    /// As [`Self::source`], for peers to read. NICs pin it once, however often it is sent.
+    pub fn cached_source(&self, py: Python<'_>) -> Result<Tensor> {
+        match self.pooled_bytes() {
+            Some(bytes) => self.lay_out(bytes),
+            None => self.cached_source_by_address(py),
+        }
+    }
+
+    fn pooled_bytes(&self) -> Option<Tensor> {
+        let (memory, range) = Allocation::around(self.extent())?;
+        // SAFETY: it is only sent, and the manual says to leave an array alone meanwhile.
+        unsafe { memory.view(range) }
     }
 
     /// As [`Self::source`], but sure to follow the array even if its pages leave the pool.
     pub fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
-        let bytes = self.extent().0;
-        let _owner = Owner::new(self.0.object.clone_ref(py), bytes.len());
-        let kept = Kept { start: bytes.expose_provenance(), len: bytes.len(), _owner };
-        self.lay_out(Tensor::from_owner(kept, DType::U8, &[bytes.len()])?)
+        let bytes = self.owned_bytes(py);
+        let len = bytes.len;
+        self.lay_out(Tensor::from_owner(bytes, DType::U8, &[len])?)
+    }
+
+    fn cached_source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
+        if self.byte_len() < MIN_REGISTERED {
+            return self.source_by_address(py);
+        }
+        if !foreign::is_cached(self.extent())
+            && let Err(error) = registration::track(self.owner.object.bind(py), self.extent())
+        {
+            tracing::debug!(%error, "an array is registered for this call only");
+        }
+        self.lay_out(foreign::source(self.owned_bytes(py))?)
+    }
+
+    fn owned_bytes(&self, py: Python<'_>) -> OwnedBytes {
+        let bytes = self.extent();
+        let _owner = Owner::new(self.owner.object.clone_ref(py), bytes.len());
+        OwnedBytes { start: bytes.expose_provenance(), len: bytes.len(), _owner }
     }
 
     /// Lends the array to be filled: all of it, or only `parts` of its bytes.
     pub fn sink(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
         match self.lend_in_place(parts) {
             Some(lent) => self.on_loan(lent),
-            None => self.sink_by_copy(parts),
+            None => self.sink_by_address(parts),
         }
     }
 
-    /// As [`Self::sink`], but in memory that peers can read, so that this rank can pass it on.
+    /// As [`Self::sink`], but in memory that peers can read, so that this rank can pass it on. A
+    /// registered array is filled in place all the same, and passed on through staging slots.
     pub fn relay_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
         match self.lend_in_place(None) {
             Some(lent) => self.on_loan(lent),
+            None if foreign::is_registered(self.extent()) => self.sink_by_address(None),
             None => self.displaced_sink(node),
         }
     }
 
     /// Pool memory to be filled in the array's place, and copied to it at the end.
     pub fn displaced_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
-        let tensor = foreign::scratch(node, self.dtype(), &self.3)?;
+        let tensor = foreign::scratch(node, self.dtype, &self.shape)?;
         Ok((Sink::new(None, self), tensor))
     }
 
     /// Equal for views of the same elements.
     pub fn identity(&self) -> impl Hash + Eq + use<> {
-        (self.1, self.2, self.3.clone(), self.4.clone())
+        (self.address, self.dtype, self.shape.clone(), self.strides.clone())
     }
 
     /// Lends the array for peers to write, for as long as they like.
@@ -152,26 +204,29 @@ impl View {
         match self.lend_in_place(None) {
             Some(lent) => self.on_loan(lent).map(|(sink, tensor)| (Some(sink), tensor)),
             None => {
-                foreign::prepare_to_expose(self.extent().0)?;
-                Ok((None, self.source_by_address(py)?))
+                foreign::prepare_to_expose(self.extent())?;
+                Ok((None, self.cached_source_by_address(py)?))
             }
         }
     }
 
     fn lend_in_place(&self, parts: Option<&[Range<usize>]>) -> Option<(Loan, Tensor)> {
         // Whoever owns the gaps of a strided array may be writing them.
-        let (memory, range) = Allocation::around(self.extent().0).filter(|_| self.4.is_none())?;
+        if self.strides.is_some() {
+            return None;
+        }
+        let (memory, range) = Allocation::around(self.extent())?;
         let all = 0..range.len();
         // SAFETY: the tensor goes to an operation, and is dropped when that returns it.
         unsafe { memory.lend(range, parts.unwrap_or(slice::from_ref(&all))) }
     }
 
-    fn sink_by_copy(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
-        let bytes = self.extent().0;
+    fn sink_by_address(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
+        let bytes = self.extent();
+        let all = 0..bytes.len();
         // SAFETY: as above, and a sink drops its loan before the array's owner.
-        self.on_loan(unsafe {
-            Loan::new(bytes, parts.unwrap_or(slice::from_ref(&(0..bytes.len()))))
-        }?)
+        let lent = unsafe { Loan::new(bytes, parts.unwrap_or(slice::from_ref(&all)))? };
+        self.on_loan(lent)
     }
 
     fn on_loan(self, (loan, bytes): (Loan, Tensor)) -> Result<(Sink, Tensor)> {
@@ -182,7 +237,7 @@ impl View {
 
 impl Sink {
     fn new(loan: Option<Loan>, mut view: View) -> Self {
-        Self { loan, fill: view.0.fill.take(), view }
+        Self { loan, fill: view.owner.fill.take(), view }
     }
 
     /// Takes the array back with the elements of `filled`, which the operation has returned.
@@ -192,7 +247,7 @@ impl Sink {
             return Ok(self.view);
         }
         drop(self.loan);
-        let (sink, mut ours) = self.view.sink_by_copy(None)?;
+        let (sink, mut ours) = self.view.sink_by_address(None)?;
         ours.copy_from(&filled)?;
         drop(ours);
         Ok(sink.into_view())
@@ -206,6 +261,10 @@ impl Sink {
 
 pub fn sources(py: Python<'_>, views: Vec<(String, View)>) -> Result<TensorSet> {
     views.into_iter().map(|(name, view)| Ok((name, view.source(py)?))).collect()
+}
+
+pub fn cached_sources(py: Python<'_>, views: Vec<(String, View)>) -> Result<TensorSet> {
+    views.into_iter().map(|(name, view)| Ok((name, view.cached_source(py)?))).collect()
 }
 
 /// Awaits `operation`, and then has the `sinks` that it was lent. If it is dropped, the operation

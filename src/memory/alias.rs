@@ -8,7 +8,7 @@ use std::{io, ops::Range, os::fd::BorrowedFd, sync::Arc};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::{HUGE_PAGE, Memory, inheritance};
+use super::{HUGE_PAGE, Memory, cache, inheritance};
 
 pub(crate) struct Alias {
     /// The file lies over this from `skipped` on, and is unmapped with it.
@@ -83,6 +83,7 @@ impl Alias {
         unsafe { mm::mremap_fixed(private.as_mut_ptr().cast(), len, len, flags, ours.cast())? };
         std::mem::forget(private);
         inheritance::forget(ours, len);
+        cache::invalidate(std::ptr::slice_from_raw_parts(ours, len));
         Ok(())
     }
 

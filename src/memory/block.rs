@@ -6,7 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::NonNull,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
@@ -15,7 +15,10 @@ use crossbeam::queue::SegQueue;
 use memmap2::MmapRaw;
 use parking_lot::Mutex;
 
-/// Bytes that stay mapped, at one address, for as long as this value lives.
+use super::cache::Place;
+
+/// Bytes that stay mapped, at one address, for as long as this value lives, unless it is
+/// [unowned](Self::unowned).
 pub(crate) struct Memory {
     /// Relaxed, as a node sets and reads it under its lock.
     is_lent: AtomicBool,
@@ -63,6 +66,13 @@ impl Memory {
         let start = alias.as_ptr().wrapping_add(range.start);
         let start = NonNull::new(start).expect("mappings are not null");
         Self::new(start, range.len(), true, None, alias.clone())
+    }
+
+    /// Bytes that are only to be registered. Nothing reads or writes through this value, and a
+    /// transfer that uses the registration keeps the bytes by other means.
+    pub fn unowned(bytes: *mut [u8], writable: bool) -> Self {
+        let start = NonNull::new(bytes.cast()).expect("allocations are not null");
+        Self::new(start, bytes.len(), writable, None, Arc::new(()))
     }
 
     /// The owner is borrowed once, at its final address, and then left alone until it is dropped.
@@ -136,14 +146,20 @@ pub(crate) type Retired = SegQueue<BlockId>;
 pub(crate) struct Block {
     id: BlockId,
     memory: Arc<Memory>,
-    watchers: Mutex<Vec<Arc<Retired>>>,
+    /// Where rails register these bytes instead, if they lie in a block of the cache.
+    cached: Option<Place>,
+    watchers: Mutex<Vec<Weak<Retired>>>,
 }
 
 impl Block {
     pub fn new(memory: Memory) -> Arc<Self> {
+        Self::registered_at(memory, None)
+    }
+
+    pub(super) fn registered_at(memory: Memory, cached: Option<Place>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let id = BlockId(NEXT.fetch_add(1, Ordering::Relaxed));
-        Arc::new(Self { id, memory: Arc::new(memory), watchers: Mutex::default() })
+        Arc::new(Self { id, memory: Arc::new(memory), cached, watchers: Mutex::default() })
     }
 
     pub fn id(&self) -> BlockId {
@@ -154,16 +170,27 @@ impl Block {
         &self.memory
     }
 
+    /// Where rails register the bytes from `offset` on.
+    pub(super) fn place(self: &Arc<Self>, offset: usize) -> Place {
+        match &self.cached {
+            Some(place) => Place { block: place.block.clone(), offset: place.offset + offset },
+            None => Place { block: self.clone(), offset },
+        }
+    }
+
     /// Asks for this block's id to be pushed to `retired` once the block is out of use. That can
     /// happen on any thread, whereas a registration must be closed by the rail that made it.
     pub fn watch(&self, retired: &Arc<Retired>) {
-        self.watchers.lock().push(retired.clone());
+        let mut watchers = self.watchers.lock();
+        // A block can outlive many nodes.
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(Arc::downgrade(retired));
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        for retired in self.watchers.get_mut() {
+        for retired in self.watchers.get_mut().iter().filter_map(Weak::upgrade) {
             retired.push(self.id);
         }
     }

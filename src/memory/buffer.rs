@@ -7,7 +7,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{Alias, Block, Borrowed, HUGE_PAGE, Hold, Memory, pool::Lease, received::Received};
+use super::{
+    Alias, Block, Borrowed, DmaGuard, HUGE_PAGE, Hold, Memory, cache::Place, pool::Lease,
+    received::Received,
+};
 use crate::{Error, Result};
 
 /// A part of a block that no other buffer overlaps, unless one is a [part](Self::part) of it.
@@ -24,7 +27,7 @@ enum Backing {
     Pool(Lease),
     /// It lies in another buffer, which this keeps.
     Part(Arc<dyn Any + Send + Sync>),
-    /// Its block is empty, since no rail may register or lend these bytes.
+    /// Its block is empty, since no rail may lend these bytes, or register them unasked.
     Borrowed(Arc<Borrowed>),
 }
 
@@ -36,6 +39,12 @@ impl Buffer {
     pub fn whole(memory: Memory) -> Self {
         let range = 0..memory.len();
         Self::new(Block::new(memory), range, Backing::Whole)
+    }
+
+    /// As [`Self::whole`], but rails register it at `place` in the cache, if it has one.
+    pub fn cached(memory: Memory, place: Option<Place>) -> Self {
+        let range = 0..memory.len();
+        Self::new(Block::registered_at(memory, place), range, Backing::Whole)
     }
 
     pub(super) fn pooled(block: Arc<Block>, range: Range<usize>, lease: Lease) -> Self {
@@ -201,6 +210,28 @@ impl Span {
         self.range.end = self.range.end.min(self.range.start + len);
     }
 
+    /// Leaves out the first `len` bytes.
+    pub fn advance(&mut self, len: usize) {
+        self.range.start = self.range.end.min(self.range.start + len);
+    }
+
+    /// Where NICs register the span. Borrowed memory has a place only while they may fill it.
+    pub fn place(&self) -> Option<Place> {
+        match &self.buffer.backing {
+            Backing::Borrowed(borrowed) => borrowed.place(self.range.clone()),
+            _ => Some(self.block().place(self.offset())),
+        }
+    }
+
+    /// What a NIC's read into the span must keep until it has ended. There is none for borrowed
+    /// memory that has been taken back.
+    pub fn begin_dma(&self) -> Option<DmaGuard> {
+        match &self.buffer.backing {
+            Backing::Borrowed(borrowed) => borrowed.begin_dma(self.range.clone()),
+            _ => Some(DmaGuard::default()),
+        }
+    }
+
     pub fn block(&self) -> &Arc<Block> {
         &self.buffer.block
     }
@@ -224,7 +255,7 @@ impl Span {
         self.buffer.prepare_to_fill(self.range.clone());
     }
 
-    /// Whether only our own CPUs may touch it, and only under a [hold](Self::hold).
+    /// Whether no peer may be told of it, and our CPUs may touch it only under a [hold](Self::hold).
     pub fn is_borrowed(&self) -> bool {
         matches!(self.buffer.backing, Backing::Borrowed(_))
     }

@@ -4,6 +4,8 @@
 //! its own writes out of the [`Received`] buffers that the child can read, and reuses no buffer
 //! while a child that inherited it is [alive](Children).
 //!
+//! Both forget the blocks of the registration [cache], whose pages a fork can replace.
+//!
 //! The handlers take no lock of a node or a pool.
 
 use std::{
@@ -19,6 +21,7 @@ use libc::{MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 use rangemap::RangeMap;
 
 use super::{
+    cache::{self, Cache},
     children::{Children, Fork, Forks},
     received::Received,
 };
@@ -35,6 +38,7 @@ struct Registry {
 /// What a fork holds from before the process is copied until after. The parent drops the fields in
 /// this order, since freeing a buffer takes the registry's lock.
 struct Forking {
+    cache: MutexGuard<'static, Cache>,
     registry: MutexGuard<'static, Registry>,
     fork: Fork,
     /// The bytes of the buffers that could not be made private.
@@ -43,7 +47,7 @@ struct Forking {
 }
 
 // The standard library's locks, which a child can release without taking any other. Whoever holds
-// the registry waits for nothing else.
+// the registry waits for nothing but the cache.
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
 static TURN_TO_FORK: Mutex<()> = Mutex::new(());
 
@@ -55,13 +59,18 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// `range` of `file` is mapped at `start`. Both must stay until the mapping is forgotten.
-pub(super) fn copy_on_fork(start: *mut u8, file: BorrowedFd<'_>, range: Range<usize>) {
+/// Installs the handlers, unless that has been done.
+pub(super) fn handle_forks() {
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| {
         // SAFETY: the handlers do not unwind, and the child's waits for nothing.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
+}
+
+/// `range` of `file` is mapped at `start`. Both must stay until the mapping is forgotten.
+pub(super) fn copy_on_fork(start: *mut u8, file: BorrowedFd<'_>, range: Range<usize>) {
+    handle_forks();
     let start = start.addr();
     let mapping = (file.as_raw_fd(), start.wrapping_sub(range.start));
     registry().mappings.insert(start..start + range.len(), mapping);
@@ -104,17 +113,21 @@ extern "C" fn before_fork() {
             copies.push((buffer, bytes));
         }
     }
-    let forking = Forking { registry: registry(), fork, copies, turn };
+    let forking = Forking { registry: registry(), cache: cache::lock(), fork, copies, turn };
     _ = FORKING.try_with(|held| held.replace(Some(forking)));
 }
 
 extern "C" fn in_parent() {
-    _ = FORKING.try_with(RefCell::take);
+    if let Ok(Some(mut forking)) = FORKING.try_with(RefCell::take) {
+        drop(forking.cache.take_blocks());
+    }
 }
 
 extern "C" fn in_child() {
     let Ok(Some(forking)) = FORKING.try_with(RefCell::take) else { return };
-    let Forking { mut registry, fork, copies, turn: _turn } = forking;
+    let Forking { mut cache, mut registry, fork, copies, turn: _turn } = forking;
+    // Dropping a block would tell the parent's rails, whose threads are not here.
+    std::mem::forget(cache.take_blocks());
     // These are the parent's. The mappings become private, and a grandchild inherits them as such.
     let Registry { mappings, opened, children } = std::mem::take(&mut *registry);
     let (access, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE);

@@ -7,11 +7,15 @@
 //! through safe code only while nothing else refers to it, and a rail keeps its span until the
 //! fabric is done. Quarantine is no more than a span that is never let go. Memory that cannot
 //! wait there is [`Borrowed`], or seen by its owner through an [`Alias`].
+//!
+//! A binding makes a new block of a caller's array at each call. The [`cache`] has lasting blocks
+//! that rails register in the place of those.
 
 mod alias;
 mod block;
 mod borrowed;
 mod buffer;
+pub(crate) mod cache;
 mod children;
 mod deferral;
 mod inheritance;
@@ -22,7 +26,7 @@ mod shared;
 
 pub(crate) use alias::Alias;
 pub(crate) use block::{Block, BlockId, Memory, Retired};
-pub(crate) use borrowed::{Borrowed, Hold};
+pub(crate) use borrowed::{Borrowed, DmaGuard, Hold};
 pub(crate) use buffer::{Buffer, Span};
 pub(crate) use deferral::Deferral;
 pub(crate) use pool::{Pool, PoolOptions};

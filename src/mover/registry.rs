@@ -13,7 +13,7 @@ use std::{
 use foldhash::HashMap;
 
 use crate::{
-    memory::{BlockId, Memory, Retired, Span},
+    memory::{BlockId, Memory, Retired, Span, cache::Place},
     protocol::Registration,
 };
 
@@ -35,6 +35,7 @@ enum State<R> {
 }
 
 /// Part of a block that is to be registered.
+#[derive(Clone)]
 pub(crate) struct Window {
     block: BlockId,
     pub memory: Arc<Memory>,
@@ -51,6 +52,13 @@ pub(crate) enum Lookup<'a, R> {
     Refused,
 }
 
+impl Window {
+    pub fn bytes(&self) -> *mut [u8] {
+        let start = self.memory.as_ptr().wrapping_add(self.range.start);
+        std::ptr::slice_from_raw_parts_mut(start, self.range.len())
+    }
+}
+
 impl<R> Registry<R> {
     pub fn new(window_len: usize) -> Self {
         Self {
@@ -64,10 +72,7 @@ impl<R> Registry<R> {
 
     /// Finds the window in which `span` starts, and requests it if it is new.
     pub fn look_up(&mut self, span: &Span) -> Lookup<'_, R> {
-        if span.is_borrowed() {
-            return Lookup::Refused;
-        }
-        let (block, offset) = (span.block(), span.offset());
+        let Some(Place { block, offset }) = span.place() else { return Lookup::Refused };
         let start = offset - offset % self.window_len;
         let end = block.memory().len().min(start.saturating_add(self.window_len));
         let windows = self.blocks.entry(block.id()).or_insert_with(|| {
@@ -93,6 +98,11 @@ impl<R> Registry<R> {
     /// Whether some window has been requested, and has had no answer.
     pub fn has_pending(&self) -> bool {
         self.pending > 0
+    }
+
+    /// Whether the window's block is still in use, as far as the rail has [heard](Self::poll_retired).
+    pub fn wants(&self, window: &Window) -> bool {
+        self.blocks.contains_key(&window.block)
     }
 
     pub fn poll_request(&mut self) -> Option<Window> {

@@ -60,7 +60,9 @@ impl BroadcastReceipt {
     /// There is none for a broadcast that was refused.
     pub fn of(broadcast: &Broadcasting) -> Option<Self> {
         let (node, handle) = (broadcast.node.clone(), broadcast.handle()?);
-        let receipt = node.driver().tell(|engine| engine.receipt(handle)).ok()??;
+        let Ok(Some(receipt)) = node.driver().tell(|engine| engine.receipt(handle)) else {
+            return None;
+        };
         Some(Self { node, receipt })
     }
 

@@ -3,6 +3,9 @@
 //! An operation owns its tensor, and keeps it in quarantine if it must. The owner of a NumPy array
 //! goes on using it whatever became of the operation. So such memory is lent: dropping the
 //! [`Loan`] takes it back, after which nothing writes there, though the transfer goes on.
+//!
+//! Such an array is a new tensor at each call. NICs pin it only once if it is [`Tracked`] or has a
+//! [`Registration`].
 
 use std::{
     fmt,
@@ -16,13 +19,14 @@ use std::{
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-pub use super::bindings::{
-    BroadcastReceipt, Control, broadcast, copy, put_back, refuse_broadcast, sent_tag,
+pub use super::{
+    bindings::{BroadcastReceipt, Control, broadcast, copy, put_back, refuse_broadcast, sent_tag},
+    registration::{Registration, Tracked, is_cached, is_registered, source},
 };
 use crate::{
     DType, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
-    memory::{self, Alias, Borrowed, Buffer, Pool},
+    memory::{self, Alias, Borrowed, Buffer, Pool, Span},
 };
 pub use crate::{protocol::Matching, tensor::Overlaps};
 
@@ -33,7 +37,8 @@ static SPARE_RANGES: AtomicUsize = AtomicUsize::new(MAX_RANGES);
 
 /// Memory that a tensor has the use of, until this is dropped.
 ///
-/// If an operation still has the tensor by then, dropping this copies what was lent.
+/// If an operation still has the tensor by then, dropping this copies what was lent. If the memory
+/// has a [`Registration`], it first waits for the reads that NICs have in flight into it.
 pub struct Loan {
     /// The tensor's memory holds the only other reference.
     lender: Lender,
@@ -72,8 +77,8 @@ struct State {
 impl Loan {
     /// Lends `bytes` as a tensor of `u8`, of which operations may write only `parts`.
     ///
-    /// Only this process's CPUs touch the memory. So what comes over a fabric is copied once more,
-    /// and what is passed on to peers travels in messages.
+    /// What comes over a fabric is copied once more, unless the memory has a [`Registration`].
+    /// What is passed on to peers is always copied first.
     ///
     /// # Safety
     /// The bytes must stay valid and writable until the loan is dropped. Until then the tensor and
@@ -148,9 +153,23 @@ impl Lendable {
     /// # Safety
     /// The tensor must not be written, and no slice of it may be in use while the bytes change.
     pub unsafe fn view(&self, range: Range<usize>) -> Option<Tensor> {
-        self.0.buffer.check_ours().ok()?;
-        let is_pooled = !self.0.state.lock().detached.overlaps(&range);
-        is_pooled.then(|| self.0.tensor(range, self.0.clone()))?
+        if !self.is_in_pool(&range) {
+            return None;
+        }
+        self.0.tensor(range, self.0.clone())
+    }
+
+    /// `range` in the pool's own mapping, unless some of it has left the pool.
+    pub(super) fn pooled_span(&self, range: Range<usize>) -> Option<Span> {
+        if !self.is_in_pool(&range) {
+            return None;
+        }
+        let Pages { buffer, start, .. } = &*self.0;
+        Some(Span::new(buffer.clone(), start + range.start..start + range.end))
+    }
+
+    fn is_in_pool(&self, range: &Range<usize>) -> bool {
+        self.0.buffer.check_ours().is_ok() && !self.0.state.lock().detached.overlaps(range)
     }
 
     /// As [`Loan::new`] for `range`, but peers and the fabric reach the memory directly. `parts`
@@ -167,13 +186,18 @@ impl Lendable {
         range: Range<usize>,
         parts: &[Range<usize>],
     ) -> Option<(Loan, Tensor)> {
-        self.0.buffer.check_ours().ok().and(self.0.alias.as_ref())?;
-        let hold = Arc::new(self.clone());
-        let tensor = self.0.tensor(range.clone(), hold.clone())?;
-        let pages = parts.iter().filter(|part| !part.is_empty()).map(|part| {
-            (part.end <= range.len()).then(|| range.start + part.start..range.start + part.end)
-        });
-        let pages: RangeSet<usize> = pages.collect::<Option<_>>()?;
+        if self.0.buffer.check_ours().is_err() || self.0.alias.is_none() {
+            return None;
+        }
+        let keeper = Arc::new(self.clone());
+        let tensor = self.0.tensor(range.clone(), keeper.clone())?;
+        let mut pages = RangeSet::new();
+        for part in parts.iter().filter(|part| !part.is_empty()) {
+            if part.end > range.len() {
+                return None;
+            }
+            pages.insert(range.start + part.start..range.start + part.end);
+        }
 
         let mut state = self.0.state.lock();
         let is_edge = |at: usize| at.is_multiple_of(rustix::param::page_size()) || at == self.0.len;
@@ -183,7 +207,7 @@ impl Lendable {
         }
         SPARE_RANGES.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(pages.len())).ok()?;
         state.lent.extend(pages.iter().cloned());
-        Some((Loan::of(Lender::Pool(hold), pages), tensor))
+        Some((Loan::of(Lender::Pool(keeper), pages), tensor))
     }
 }
 
@@ -194,7 +218,9 @@ impl Pages {
         range: Range<usize>,
         keeper: Arc<impl Send + Sync + 'static>,
     ) -> Option<Tensor> {
-        (range.start <= range.end && range.end <= self.len).then_some(())?;
+        if range.start > range.end || range.end > self.len {
+            return None;
+        }
         raw(self.buffer.part(self.start + range.start..self.start + range.end, keeper)).ok()
     }
 

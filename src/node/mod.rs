@@ -8,6 +8,7 @@ mod key;
 mod members;
 mod operation;
 mod region;
+mod registration;
 mod version;
 
 use std::{fmt, sync::Arc};
@@ -113,7 +114,13 @@ impl Node {
     /// The traffic and health of each peer and path, and the operations that are waiting. It takes
     /// time in proportion to those, during which the node does nothing else.
     pub fn stats(&self) -> Result<crate::Stats> {
-        self.driver().tell(|engine| engine.stats())
+        self.driver().try_call(|engine, rails| {
+            let registered = rails.registered();
+            let mut stats = engine.stats();
+            stats.registrations = registered.registrations;
+            stats.registered_bytes = registered.bytes;
+            Ok(stats)
+        })
     }
 
     /// A tensor of zeros in the node's pool, which is the fastest memory to send from and receive

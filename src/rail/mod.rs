@@ -44,6 +44,15 @@ pub(crate) struct Sizes {
     pub min_read: usize,
 }
 
+/// What a rail has registered for transfers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Registered {
+    /// How many regions it has ever registered.
+    pub registrations: u64,
+    /// The bytes of those that are in use.
+    pub bytes: u64,
+}
+
 /// Something that happened on a rail.
 #[derive(Debug)]
 pub(crate) enum Event<'a> {
@@ -120,6 +129,10 @@ pub(crate) trait Rail: Send {
     /// registered, that begins.
     fn register(&mut self, span: &Span) -> Registration {
         Registration::Ready(span.len())
+    }
+
+    fn registered(&self) -> Registered {
+        Registered::default()
     }
 
     /// Lets `reader` read the registered part of `span`, or returns `None` if it cannot be read in

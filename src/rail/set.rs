@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 
-use super::{Event, Port, Rail, Rest, Watch};
+use super::{Event, Port, Rail, Registered, Rest, Watch};
 use crate::{
     Rank,
     memory::Span,
@@ -98,6 +98,29 @@ impl Rails {
             });
         }
         is_eventful
+    }
+
+    /// Has every rail register the start of `span`, and says how far the slowest has come.
+    pub fn register_on_all(&mut self, span: &Span) -> Registration {
+        let (mut ready, mut is_pending) = (span.len(), false);
+        for rail in &mut self.rails {
+            match rail.register(span) {
+                Registration::Ready(len) => ready = ready.min(len),
+                Registration::Pending => is_pending = true,
+                Registration::Refused => return Registration::Refused,
+            }
+        }
+        if is_pending { Registration::Pending } else { Registration::Ready(ready) }
+    }
+
+    /// The sum over all rails.
+    pub fn registered(&self) -> Registered {
+        let mut total = Registered::default();
+        for registered in self.rails.iter().map(|rail| rail.registered()) {
+            total.registrations += registered.registrations;
+            total.bytes += registered.bytes;
+        }
+        total
     }
 
     pub fn set_streaming(&mut self, is_streaming: bool) {

@@ -7,6 +7,7 @@ use crate::{
 };
 
 impl Engine {
+    /// The counts of registrations are left at zero, since only the rails have them.
     pub fn stats(&self) -> Stats {
         let links = self.cx.links.by_peer();
         let mut peers = Vec::from_iter(links.map(|(peer, link)| self.peer_stats(peer, link)));
@@ -18,8 +19,14 @@ impl Engine {
             .chain(self.regions.waits())
             .chain(self.versions.waits(&self.cx))
             .chain(self.closing_waits());
-        let quarantined_bytes = self.cx.transfers.quarantined_bytes() as u64;
-        Stats { peers, waiting: waiting.collect(), quarantined_bytes }
+        Stats {
+            peers,
+            waiting: waiting.collect(),
+            quarantined_bytes: self.cx.transfers.quarantined_bytes() as u64,
+            registrations: 0,
+            registered_bytes: 0,
+            bounced_bytes: self.cx.transfers.bounced_bytes,
+        }
     }
 
     fn peer_stats(&self, rank: Rank, link: &Link) -> PeerStats {

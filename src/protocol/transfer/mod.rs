@@ -111,6 +111,8 @@ pub(crate) struct Transfers {
     untimed: Vec<(super::Route, usize)>,
     /// Whether a rail has refused a read, so that no completion need come to prompt the next.
     pub is_refused: bool,
+    /// How many bytes have come through bounce slots.
+    pub bounced_bytes: u64,
     mappings: Mappings,
     jobs: Jobs,
 }
@@ -131,6 +133,7 @@ impl Transfers {
             draining: Vec::new(),
             untimed: Vec::new(),
             is_refused: false,
+            bounced_bytes: 0,
             mappings: Mappings::default(),
             jobs: Jobs::default(),
         }

@@ -40,6 +40,7 @@ impl Transfers {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
         let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
         assert!(source.state == State::Reading, "an attempt that has ended writes nothing");
+        self.bounced_bytes += range.len() as u64;
         let task = transfer.payload.scatter_task(range.start, slot.span.clone());
         let job = self.jobs.start(Purpose::Scatter { id, source: peer }, task);
         source.scatters.push(Scatter { range, checking, job, _slot: slot });

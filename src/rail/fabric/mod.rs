@@ -41,7 +41,7 @@ pub(crate) use self::{
     discovery::{FabricNic, Fabrics},
     threaded::ThreadedRail,
 };
-use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch};
+use super::{Event, Port, Rail, Refusal, Registered, Registration, Remote, Rest, Sizes, Watch};
 use crate::memory::{Pool, Span};
 
 /// Receives kept posted: one round's worth. Providers hold back what comes beyond that.
@@ -366,6 +366,10 @@ impl Rail for FabricRail {
 
     fn register(&mut self, span: &Span) -> Registration {
         self.registrar.lock().look_up(span).into()
+    }
+
+    fn registered(&self) -> Registered {
+        self.registrar.lock().registered()
     }
 
     fn expose(&mut self, _reader: Port, span: &Span) -> Option<Remote> {

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{FabricRail, Operation, connection::Traffic, registrar::Region, tcp};
 use crate::{
-    memory::Span,
+    memory::{DmaGuard, Span},
     mover::Lookup,
     rail::{Event, Port, Refusal, Remote},
 };
@@ -20,6 +20,7 @@ pub(super) struct Piece {
     region: Region,
     range: Range<usize>,
     token: u64,
+    _dma: DmaGuard,
 }
 
 pub(super) type Pieces = SmallVec<[Piece; 4]>;
@@ -57,7 +58,8 @@ impl FabricRail {
             Lookup::Found { region, range } if range.len() == into.len() => (region.clone(), range),
             _ => return Err(Refusal::Unsuitable),
         };
-        let piece = Piece { source, into: into.clone(), region, range, token };
+        let _dma = into.begin_dma().ok_or(Refusal::Unsuitable)?;
+        let piece = Piece { source, into: into.clone(), region, range, token, _dma };
         let will_wait =
             self.can_share(into.len()) && self.connection(port).pending(Traffic::Read) > 0;
         // Earlier pieces go first, or the end of one tensor would come after the next tensor.

@@ -9,9 +9,9 @@ use topology::CpuList;
 
 use super::locked::{Locked, Unregistered};
 use crate::{
-    memory::{Memory, Span},
+    memory::{Memory, Span, cache},
     mover::{Lookup, Registry, Window, Workers},
-    rail::Remote,
+    rail::{Registered, Remote},
 };
 
 /// Pinning this much takes a millisecond or two, which is all that a transfer waits before it
@@ -19,7 +19,7 @@ use crate::{
 const WINDOW: usize = 32 << 20;
 
 /// A registered window. Reads into it share it.
-pub(super) type Region = Arc<Locked<Arc<Memory>>>;
+pub(super) type Region = Arc<Locked<Window>>;
 
 pub(super) struct Registrar {
     /// None where registering pins nothing, and so takes no time.
@@ -29,12 +29,23 @@ pub(super) struct Registrar {
     done: Arc<SegQueue<Done>>,
     /// How many regions the worker has yet to report closed.
     closing: usize,
+    registered: Registered,
 }
 
 /// Memory comes back with these, since its owner's destructor could wait for the worker.
 enum Done {
-    Registered(Window, Option<Region>),
+    Registered(Window, Result<Region, Unregistered>),
+    /// There was no room for the window, so the cache has been emptied.
+    Evicted(Window),
     Closed(Arc<Memory>),
+}
+
+/// What to do if the NIC or the locked-memory limit has no room for a window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum WhenFull {
+    /// Empty the cache, and try once more.
+    Evict,
+    Refuse,
 }
 
 impl Registrar {
@@ -47,6 +58,7 @@ impl Registrar {
             domain,
             done: Arc::default(),
             closing: 0,
+            registered: Registered::default(),
         }
     }
 
@@ -54,17 +66,42 @@ impl Registrar {
     pub fn look_up(&mut self, span: &Span) -> Lookup<'_, Region> {
         self.registry.look_up(span);
         while let Some(window) = self.registry.poll_request() {
-            let Some(worker) = &mut self.worker else {
-                self.registry.handle_answer(&window, register(&self.domain, &window));
-                continue;
-            };
-            let (domain, done) = (self.domain.clone(), self.done.clone());
-            worker.submit(move || {
-                let region = register(&domain, &window);
-                done.push(Done::Registered(window, region));
-            });
+            self.start(window, WhenFull::Evict);
         }
         self.registry.look_up(span)
+    }
+
+    fn start(&mut self, window: Window, when_full: WhenFull) {
+        let Some(worker) = &mut self.worker else {
+            let result = register(&self.domain, &window);
+            return self.finish(&window, result);
+        };
+        let (domain, done) = (self.domain.clone(), self.done.clone());
+        worker.submit(move || match register(&domain, &window) {
+            Err(why) if when_full == WhenFull::Evict && is_lack_of_room(&why) => {
+                cache::evict();
+                done.push(Done::Evicted(window));
+            }
+            result => done.push(Done::Registered(window, result)),
+        });
+    }
+
+    fn finish(&mut self, window: &Window, result: Result<Region, Unregistered>) {
+        match &result {
+            Ok(_) => {
+                self.registered.registrations += 1;
+                self.registered.bytes += window.range.len() as u64;
+            }
+            Err(why) if self.registry.wants(window) => {
+                report(window.range.len(), why);
+                cache::exclude(window.bytes());
+            }
+            // The memory may have been freed before the worker came to it.
+            Err(_) => {}
+        }
+        if let Some(unwanted) = self.registry.handle_answer(window, result.ok()) {
+            self.close(unwanted);
+        }
     }
 
     /// Where peers find the start of `span`, if that is registered.
@@ -72,6 +109,10 @@ impl Registrar {
         let Lookup::Found { region, range } = self.look_up(span) else { return None };
         let ofi::Remote { key, address } = region.region.remote(range.start);
         Some(Remote { key, address })
+    }
+
+    pub fn registered(&self) -> Registered {
+        self.registered
     }
 
     /// Whether the worker has something to report, which only a poll finds.
@@ -82,51 +123,66 @@ impl Registrar {
     /// Closes the regions of freed blocks, and says whether any registration has ended.
     pub fn poll(&mut self) -> bool {
         let mut has_registered = false;
+        self.close_retired();
         while let Some(done) = self.done.pop() {
+            // The worker must close what was evicted before it tries again.
+            self.close_retired();
             match done {
-                Done::Registered(window, region) => {
+                Done::Registered(window, result) => {
                     has_registered = true;
-                    if let Some(unwanted) = self.registry.handle_answer(&window, region) {
-                        self.close(unwanted);
-                    }
+                    self.finish(&window, result);
                 }
+                Done::Evicted(window) => self.start(window, WhenFull::Refuse),
                 Done::Closed(memory) => {
                     self.closing -= 1;
                     drop(memory);
                 }
             }
         }
+        has_registered
+    }
+
+    fn close_retired(&mut self) {
         while let Some(regions) = self.registry.poll_retired() {
             for region in regions {
                 self.close(region);
             }
         }
-        has_registered
     }
 
     fn close(&mut self, region: Region) {
+        self.registered.bytes -= region.owner.range.len() as u64;
         let Some(worker) = &mut self.worker else { return };
         let done = self.done.clone();
         self.closing += 1;
         worker.submit(move || {
-            let memory = region.owner.clone();
+            let memory = region.owner.memory.clone();
             drop(region);
             done.push(Done::Closed(memory));
         });
     }
 }
 
-fn register(domain: &Domain, Window { memory, range, .. }: &Window) -> Option<Region> {
-    let access = if memory.is_writable() {
+fn register(domain: &Domain, window: &Window) -> Result<Region, Unregistered> {
+    let access = if window.memory.is_writable() {
         Access::REMOTE_READ | Access::READ_INTO
     } else {
         Access::REMOTE_READ
     };
-    let start = memory.as_ptr().wrapping_add(range.start);
-    // SAFETY: the window lies in the memory. Its region is closed only after the endpoint, or once
-    // the block is retired. Whoever starts or exposes a transfer keeps the block until it is over.
-    let region = unsafe { Locked::new(domain, memory.clone(), start, range.len(), access) };
-    region.inspect_err(|why| report(range.len(), why)).ok().map(Arc::new)
+    let bytes = window.bytes();
+    // SAFETY: the region is closed only after the endpoint, or once the block is retired. Whoever
+    // starts or exposes a transfer keeps the block and its bytes until that is over. A cached
+    // block's bytes can be freed at other times, which at worst has the kernel refuse this call.
+    let region = unsafe { Locked::new(domain, window.clone(), bytes.cast(), bytes.len(), access) }?;
+    Ok(Arc::new(region))
+}
+
+fn is_lack_of_room(why: &Unregistered) -> bool {
+    match why {
+        Unregistered::OverLimit { .. } => true,
+        Unregistered::Refused(error) => error.is_out_of_memory(),
+        _ => false,
+    }
 }
 
 /// Warns once for each kind of cause, since the same one tends to hit every block.

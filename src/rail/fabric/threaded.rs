@@ -20,7 +20,7 @@ use super::{FabricRail, registrar::Registrar, tcp};
 use crate::{
     memory::Span,
     mover::Workers,
-    rail::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch},
+    rail::{Event, Port, Rail, Refusal, Registered, Registration, Remote, Rest, Sizes, Watch},
 };
 
 pub(crate) struct ThreadedRail {
@@ -192,6 +192,10 @@ impl Rail for ThreadedRail {
 
     fn register(&mut self, span: &Span) -> Registration {
         self.registrar.lock().look_up(span).into()
+    }
+
+    fn registered(&self) -> Registered {
+        self.registrar.lock().registered()
     }
 
     fn expose(&mut self, _reader: Port, span: &Span) -> Option<Remote> {
