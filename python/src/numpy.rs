@@ -65,7 +65,7 @@ pub fn track(array: &Bound<'_, PyAny>, bytes: *const [u8]) -> PyResult<()> {
     // This fails for any other type, and passes over what a subclass calls `nbytes`.
     let len: usize = ndarray.getattr("nbytes")?.call_method1("__get__", (array,))?.extract()?;
     // SAFETY: the object is at least that large, and we hold the GIL.
-    let ArrayObject { data, flags, .. } = unsafe { *array.as_ptr().cast::<ArrayObject>() };
+    let &ArrayObject { data, flags, .. } = unsafe { &*array.as_ptr().cast::<ArrayObject>() };
     // These also show that the fields are where we expect them.
     let has_bytes = data.addr() <= bytes.addr() && bytes.addr() + bytes.len() <= data.addr() + len;
     if !has_bytes || flags & OWNS_DATA == 0 {

@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn taking_back_waits_for_a_read_in_flight_and_keeps_its_bytes() {
-        let mut memory = vec![0u8; 100];
+        let mut memory = [0u8; 100];
         let bytes = &raw mut memory[..];
         let borrowed = Arc::new(Borrowed::new(bytes));
         assert!(borrowed.place(10..20).is_none(), "not registered");
