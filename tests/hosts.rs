@@ -82,6 +82,25 @@ fn a_stream_fails_with_its_peer() {
     });
 }
 
+#[test]
+#[ignore = "./dev test-cluster runs it, with registration slowed"]
+fn pinning_for_longer_than_the_peer_timeout_loses_nobody() {
+    Job::of(3).run(async |node| {
+        let weights = Tensor::from(Vec::from_iter(0..8u64 << 20));
+        let ours = if node.rank() == 0 { weights.clone() } else { vec![0u64; 8 << 20].into() };
+        let start = Instant::now();
+        let got = node.broadcast(0, TensorSet::from([("weights", ours)])).await?;
+        ensure!(start.elapsed() > peer_timeout() && got["weights"] == weights);
+        let peers = node.stats()?.peers;
+        ensure!(peers.iter().all(|peer| matches!(peer.loss, None | Some(Loss::Left))), "{peers:?}");
+        let read: u64 = peers.iter().flat_map(|peer| &peer.paths).map(|path| path.bytes_read).sum();
+        ensure!(node.rank() == 0 || read >= weights.byte_len() as u64, "only {read} were read");
+        // The preloaded library makes this file when it slows a registration.
+        ensure!(Path::new("slowed").exists());
+        Ok(node.close().await?)
+    });
+}
+
 /// They keep every core busy for longer than the peer timeout, from a new root each time.
 #[test]
 #[ignore = "./dev test-cluster runs it, with the machine to itself"]

@@ -1,5 +1,6 @@
 //! `railcast bench`: the median round of each workload, through the public API.
 
+mod overtake;
 mod workload;
 
 use std::time::{Duration, Instant};
@@ -52,6 +53,8 @@ enum Kind {
     Pages,
     /// One tensor to every rank
     Broadcast,
+    /// 1 MiB sent just after 2 GiB, as a share of that one's time. It runs only if it is named
+    Overtake,
 }
 
 #[derive(Serialize)]
@@ -73,6 +76,7 @@ pub async fn run(args: Args) -> Result<()> {
         [] => (*kind == Kind::Broadcast) == (ranks > 2),
         _ => args.workload.contains(kind),
     };
+    let memory = if args.heap { Memory::Heap } else { Memory::Pool };
     let broadcast = Workload::Broadcast { bytes: usize::from(args.broadcast_mib) * MIB };
     let workloads = BETWEEN_TWO.into_iter().chain([(Kind::Broadcast, broadcast)]);
     for (kind, workload) in workloads.filter(|(kind, _)| is_chosen(kind)) {
@@ -80,9 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
             kind == Kind::Broadcast || ranks == 2,
             "only broadcast runs on more than two ranks"
         );
-        let mut rounds =
-            Rounds::new(&node, workload, if args.heap { Memory::Heap } else { Memory::Pool })
-                .await?;
+        let mut rounds = Rounds::new(&node, workload, memory).await?;
         if node.rank() > 0 {
             rounds.follow().await?;
             continue;
@@ -90,8 +92,13 @@ pub async fn run(args: Args) -> Result<()> {
         median_round(&mut rounds, WARM_UP).await?;
         let median = median_round(&mut rounds, MEASURE).await?;
         rounds.finish().await?;
-        let figure = Figure::new(&node, kind, workload, median.as_secs_f64());
-        output::print(&serde_json::to_string(&figure)?, false)?;
+        Figure::of_round(&node, kind, workload, median.as_secs_f64()).print()?;
+    }
+    if args.workload.contains(&Kind::Overtake) {
+        ensure!(ranks == 2, "only broadcast runs on more than two ranks");
+        if let Some(share) = overtake::measure(&node, memory).await? {
+            Figure::new(&node, Kind::Overtake, overtake::SMALL, share, "share").print()?;
+        }
     }
     Ok(node.close().await?)
 }
@@ -111,16 +118,22 @@ async fn median_round(rounds: &mut Rounds, (count, time): (usize, Duration)) -> 
 }
 
 impl Figure {
-    fn new(node: &Node, kind: Kind, workload: Workload, seconds: f64) -> Self {
+    fn of_round(node: &Node, kind: Kind, workload: Workload, seconds: f64) -> Self {
         let (pieces, bytes) = workload.shape();
         let bytes = if kind == Kind::Rate { bytes } else { pieces * bytes };
         let (value, unit) = match kind {
             Kind::Latency => (seconds / 2.0 * 1e6, "us"),
             Kind::Rate => (pieces as f64 / seconds, "messages/s"),
-            Kind::Bandwidth | Kind::Pages | Kind::Broadcast => {
-                (bytes as f64 / seconds / 1e9, "GB/s")
-            }
+            _ => (bytes as f64 / seconds / 1e9, "GB/s"),
         };
+        Self::new(node, kind, bytes, value, unit)
+    }
+
+    fn print(&self) -> Result<()> {
+        output::print(&serde_json::to_string(self)?, false)
+    }
+
+    fn new(node: &Node, kind: Kind, bytes: usize, value: f64, unit: &'static str) -> Self {
         let mut providers =
             Vec::from_iter(node.report().rails.iter().map(|r| r.provider.to_string()));
         providers.dedup();
