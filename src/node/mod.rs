@@ -221,7 +221,7 @@ impl Node {
         into: &mut Option<Tensor>,
     ) -> Result<Handle> {
         let id = id.map(|id| self.counter(id)).transpose()?;
-        self.driver().try_call(|engine, _| engine.recv((peer, &key), id, into))
+        self.driver().try_call(|engine, _| engine.recv(peer, &key, id, into))
     }
 
     fn start_recv_into(

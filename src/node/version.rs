@@ -36,9 +36,8 @@ impl Node {
     /// This reads every byte for a checksum, on the calling thread.
     pub fn publish(&self, name: &str, version: u64, tensors: TensorSet) -> Result<Version> {
         let digest = digest(&tensors);
-        let lease = self
-            .driver()
-            .try_call(|engine, _| engine.publish((name, version), &tensors, digest))?;
+        let lease =
+            self.driver().try_call(|engine, _| engine.publish(name, version, &tensors, digest))?;
         Ok(Version { node: self.clone(), lease: Some(lease) })
     }
 

@@ -38,9 +38,9 @@ impl Closing {
 
     /// What we have said so far.
     pub fn frames(&self) -> impl Iterator<Item = Frame> + use<> {
-        let (phase, frames) =
-            (self.phase, [(Phase::Serving, Frame::Closing), (Phase::SaidGoodbye, Frame::Bye)]);
-        frames.into_iter().filter_map(move |(since, frame)| (phase >= since).then_some(frame))
+        let closing = (self.phase >= Phase::Serving).then_some(Frame::Closing);
+        let bye = (self.phase >= Phase::SaidGoodbye).then_some(Frame::Bye);
+        [closing, bye].into_iter().flatten()
     }
 }
 
@@ -63,11 +63,11 @@ impl Engine {
         self.broadcasts.close(true, &mut self.cx);
     }
 
-    /// The peers that have yet to acknowledge. What they have yet to take are waits of their own.
+    /// The peers that have yet to acknowledge our frames. Untaken sends are reported as sends.
     pub(super) fn closing_waits(&self) -> impl Iterator<Item = Waiting> {
         self.closing.callers.iter().map(|_| {
-            let unsettled = self.cx.links.by_peer().filter(|(_, link)| !link.is_settled());
-            Waiting::new(OperationKind::Close, unsettled.map(|(peer, _)| peer))
+            let unflushed = self.cx.links.by_peer().filter(|(_, link)| !link.is_flushed());
+            Waiting::new(OperationKind::Close, unflushed.map(|(peer, _)| peer))
         })
     }
 
@@ -78,11 +78,12 @@ impl Engine {
     fn stop_receiving(&mut self) {
         if self.closing.phase == Phase::Open {
             self.react();
-            (self.closing.phase, self.cx.is_closing) = (Phase::Serving, true);
+            self.closing.phase = Phase::Serving;
+            self.cx.is_closing = true;
             self.cx.links.push_to_all(&Frame::Closing);
             for (inbox, outbox) in self.mailboxes.0.values_mut() {
                 outbox.refuse_requests(&mut self.cx);
-                inbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.cx);
+                inbox.fail(&Scope::Everything, |_| Error::Closed, &mut self.receives, &mut self.cx);
             }
             self.broadcasts.close(false, &mut self.cx);
             self.regions.close(&mut self.cx);
@@ -103,8 +104,9 @@ impl Engine {
 
     #[cold]
     pub(super) fn finish_closing(&mut self, wire: &impl Wire) {
-        let (closing, links) = (&mut self.closing, &self.cx.links);
-        if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_settled()) {
+        let closing = &mut self.closing;
+        let links = &self.cx.links;
+        if closing.phase == Phase::SaidGoodbye && links.iter().all(|link| link.is_flushed()) {
             closing.phase = Phase::Lingering;
         }
         if closing.phase == Phase::Lingering && !links.iter().any(|link| link.is_lingering(wire)) {

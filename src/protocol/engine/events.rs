@@ -28,7 +28,8 @@ impl Engine {
         let route = Route { peer, ours: rail, theirs: header.rail };
         match link.receive(route, header, body) {
             Ok(true) => {
-                let (has_early, splitter) = (link.incoming.has_early(), take(&mut link.splitter));
+                let has_early = link.incoming.has_early();
+                let splitter = take(&mut link.splitter);
                 if let Err(violation) = self.handle_stream(peer, body, has_early, splitter) {
                     self.cx.links.lose(peer, Loss::Protocol(violation));
                 }
@@ -48,9 +49,9 @@ impl Engine {
         has_early: bool,
         mut splitter: Splitter,
     ) -> Result<(), Violation> {
-        splitter.feed(piece, |frame| self.handle_bytes(peer, frame))?;
+        splitter.push(piece, |frame| self.handle_bytes(peer, frame))?;
         while has_early && let Some(piece) = self.cx.links.open(peer).incoming.next_piece() {
-            splitter.feed(&piece, |frame| self.handle_bytes(peer, frame))?;
+            splitter.push(&piece, |frame| self.handle_bytes(peer, frame))?;
         }
         self.cx.links.open(peer).splitter = splitter;
         Ok(())
@@ -62,7 +63,11 @@ impl Engine {
         if self.cx.links.open(peer).lost.is_some() {
             Ok(())
         } else if Eager::is_one(frame) {
-            self.mailboxes.inbox(peer).handle_eager(Eager::decode(frame)?, &mut self.cx)
+            self.mailboxes.inbox(peer).handle_eager(
+                Eager::decode(frame)?,
+                &mut self.receives,
+                &mut self.cx,
+            )
         } else {
             self.handle_frame(peer, frame)
         }
@@ -71,13 +76,14 @@ impl Engine {
     #[inline(never)]
     fn handle_frame(&mut self, peer: Rank, frame: &[u8]) -> Result<(), Violation> {
         let (frame, tail) = Frame::decode(frame)?;
-        let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
+        let cx = &mut self.cx;
+        let (inbox, outbox) = self.mailboxes.of(peer);
         match frame {
             Frame::Offer { key, info, number, descriptor } => {
-                inbox.handle_offer((key, info), number, descriptor, cx)?;
+                inbox.handle_offer(key, info, number, descriptor, &mut self.receives, cx)?;
             }
-            Frame::Starved(is_starved) => inbox.handle_starved(is_starved, cx),
-            Frame::Lacks { key } => inbox.handle_lacks(&key, cx),
+            Frame::Starved(is_starved) => inbox.handle_starved(is_starved, &mut self.receives, cx),
+            Frame::Lacks { key } => inbox.handle_lacks(&key, &mut self.receives, cx),
             Frame::Credit(credit) => outbox.handle_credit(credit, cx)?,
             Frame::Request { key, id } => outbox.handle_request(key, id, cx)?,
             Frame::Withdraw { key, id } => outbox.handle_withdraw(&key, id),
@@ -119,8 +125,8 @@ impl Engine {
                     TransferId::Version(_) => self.versions.is_asking(),
                     TransferId::Tensor { .. } | TransferId::Pages { .. } => false,
                 };
-                let (pull, may_come) =
-                    (Pull { attempt, range, is_inline }, may_come && !cx.is_closing);
+                let may_come = may_come && !cx.is_closing;
+                let pull = Pull { attempt, range, is_inline };
                 cx.transfers.handle_pull(peer, pull, may_come, &mut cx.links);
             }
             Frame::Recall { attempt } | Frame::Refuse { attempt } => {
@@ -139,7 +145,7 @@ impl Engine {
                 outbox.fail(&Scope::Everything, |_| error.clone(), cx);
                 self.broadcasts.handle_departure(peer, &error, cx);
                 self.versions.handle_departure(peer, &error, cx);
-                inbox.handle_closing(error, cx);
+                inbox.handle_closing(error, &mut self.receives, cx);
             }
             Frame::Bye => cx.links.lose(peer, Loss::Left),
         }
@@ -236,11 +242,16 @@ impl Engine {
                 self.mailboxes.outbox(peer).handle_taken(number, complete, cx);
             }
             (TransferId::Tensor { sender, number }, Notice::Progress) => {
-                self.mailboxes.inbox(sender).handle_arrived(number, Ok(()), cx);
+                self.mailboxes.inbox(sender).handle_arrived(number, Ok(()), &mut self.receives, cx);
             }
             (TransferId::Tensor { number, .. }, Notice::Stranded { peer }) => {
                 let error = cx.blame(peer, "withdrew the tensor");
-                self.mailboxes.inbox(peer).handle_arrived(number, Err(error), cx);
+                self.mailboxes.inbox(peer).handle_arrived(
+                    number,
+                    Err(error),
+                    &mut self.receives,
+                    cx,
+                );
             }
             (TransferId::Tensor { .. }, Notice::Gone) => {}
             (TransferId::Version(id), notice) => self.versions.handle_notice(id, notice, cx),
@@ -254,7 +265,8 @@ impl Engine {
     }
 
     fn handle_loss(&mut self, peer: Rank, cause: Loss) {
-        let (cx, (inbox, outbox)) = (&mut self.cx, self.mailboxes.of(peer));
+        let cx = &mut self.cx;
+        let (inbox, outbox) = self.mailboxes.of(peer);
         let has_left = cause == Loss::Left;
         let error = Error::PeerLost { peer, cause };
         if has_left {
@@ -269,7 +281,7 @@ impl Engine {
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);
         self.broadcasts.handle_departure(peer, &error, cx);
         self.versions.handle_departure(peer, &error, cx);
-        inbox.handle_loss(error, cx);
+        inbox.handle_loss(error, &mut self.receives, cx);
     }
 
     /// Does what is due by `now`, and puts all that it can on the wire.

@@ -18,8 +18,8 @@ use crate::{
         wire::{
             eager::Eager,
             frame::{
-                Attempt, BroadcastId, Descriptor, Frame, GroupId, Part, Stripe, TransferId, Turn,
-                Verdict, VersionId, VersionInfo,
+                Attempt, BroadcastId, BroadcastStatus, Descriptor, Frame, GroupId, Part, Stripe,
+                TransferId, Turn, VersionId, VersionInfo,
             },
             manifest::Manifest,
         },
@@ -156,7 +156,7 @@ impl Script<'_> {
                 }
             }
             7 => Frame::Bypass { id: round, rank },
-            8 => Frame::Report { id: round, verdict: Verdict::Received },
+            8 => Frame::Report { id: round, status: BroadcastStatus::Received },
             9 => Frame::Access {
                 number: serial,
                 region: 1,
@@ -167,7 +167,9 @@ impl Script<'_> {
             11 => Frame::Check { attempt, range },
             12 => Frame::Confirm { attempt, range },
             13 => Frame::Recall { attempt },
-            14 => Frame::Report { id: round, verdict: Verdict::OtherGroup { restarted: rank } },
+            14 => {
+                Frame::Report { id: round, status: BroadcastStatus::OtherGroup { restarted: rank } }
+            }
             15 => Frame::PublisherLost { name: "".into(), publisher: rank, incarnation: number },
             _ => {
                 let info = VersionInfo {
@@ -220,7 +222,7 @@ impl Actor {
         match kind % 16 {
             0 | 1 => handles.push(engine.send(peer, &key, &tensor, wire)?),
             2 | 3 => {
-                handles.push(engine.recv((peer, &key), None, &mut is_given.then_some(tensor))?)
+                handles.push(engine.recv(peer, &key, None, &mut is_given.then_some(tensor))?)
             }
             4 | 5 => {
                 let mut set = (is_given || peer == engine.cx.me).then(|| set(tensor));
@@ -231,7 +233,7 @@ impl Actor {
                     engine.broadcast(BroadcastRequest::new(&group, matching, peer), &mut set)?,
                 );
             }
-            6 => leases.push(engine.publish(("", peer.into()), &set(tensor), blake3::hash(b""))?),
+            6 => leases.push(engine.publish("", peer.into(), &set(tensor), blake3::hash(b""))?),
             7 => handles.push(engine.fetch("", is_given.then_some(peer.into()), false)?),
             8 => {
                 let local = vec![(0..REGION).into()];
@@ -372,7 +374,7 @@ mod tests {
             Frame::Offer { key: key.clone(), info, number: 1, descriptor: Descriptor::new() };
         (0..2).for_each(|_| actors[1].engine.cx.links.push(0, &offer));
         settle(&mut actors, Duration::ZERO, 4);
-        let receives = [(); 2].map(|()| actors[0].engine.recv((1, &key), None, &mut None));
+        let receives = [(); 2].map(|()| actors[0].engine.recv(1, &key, None, &mut None));
         settle(&mut actors, Duration::ZERO, 4);
         for receive in receives {
             let result = actors[0].engine.collect(receive.unwrap()).unwrap().unpack().0;

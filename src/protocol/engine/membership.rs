@@ -33,7 +33,9 @@ impl Engine {
         let mut roster = Roster::clone(self.roster());
         roster.insert(rank, member)?;
         let predecessor = self.roster().get(rank).map(|old| old.incarnation);
-        self.replaced.extend(predecessor);
+        if let Some(predecessor) = predecessor {
+            self.replaced.insert(predecessor);
+        }
         if self.cx.links.is_open(rank) {
             self.cx.links.lose(rank, Loss::Replaced);
             self.flush(now, Flush::Everything, wire);

@@ -2,11 +2,11 @@
 
 mod close;
 mod events;
+mod foreign;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
-mod lending;
 mod membership;
-mod returning;
+mod sharing;
 mod stats;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -15,7 +15,7 @@ use super::{
     BroadcastRequest, Context, Ids, Members, OpId, Outcome, OwnedKey, Returned, Roster, Step,
     StickyMap, Wire,
     keyed::{
-        inbox::Inbox,
+        inbox::{Inbox, Receives},
         outbox::{Outbox, Send},
         requests::{Live, Request, Requests},
     },
@@ -33,10 +33,12 @@ use close::Closing;
 pub(crate) struct Engine {
     cx: Context,
     mailboxes: Mailboxes,
+    receives: Receives,
     broadcasts: Broadcasts,
     regions: Regions,
     versions: Versions,
     requests: Requests,
+    request_ids: Arc<Ids>,
     closing: Closing,
     /// The incarnations that others have replaced. A link to one could not be made anew.
     replaced: BTreeSet<u64>,
@@ -109,24 +111,23 @@ impl Engine {
             links: Links::new(roster),
             transfers: Transfers::new(pool.clone()),
             ops: Default::default(),
-            places: Default::default(),
+
             loans: Default::default(),
             ended: Default::default(),
-            ids,
             pool,
-            spare_buffers: Vec::new(),
             is_closing: false,
             undelivered: None,
         };
-        let (mailboxes, broadcasts, regions, versions, requests, closing) = Default::default();
         Self {
             cx,
-            mailboxes,
-            broadcasts,
-            regions,
-            versions,
-            requests,
-            closing,
+            mailboxes: Mailboxes::default(),
+            receives: Receives::default(),
+            broadcasts: Broadcasts::default(),
+            regions: Regions::default(),
+            versions: Versions::default(),
+            requests: Requests::default(),
+            request_ids: ids,
+            closing: Closing::default(),
             replaced: BTreeSet::new(),
             sends: 0,
         }
@@ -162,14 +163,15 @@ impl Engine {
             return Ok(OpId::succeeded().into());
         }
         let op = self.cx.ops.start();
-        self.enqueue(op, (peer, key.clone()), tensor, Some(wire));
+        self.enqueue(op, peer, key.clone(), tensor, Some(wire));
         Ok(op.into())
     }
 
     fn enqueue(
         &mut self,
         op: OpId,
-        (peer, key): (Rank, OwnedKey),
+        peer: Rank,
+        key: OwnedKey,
         tensor: &Tensor,
         wire: Option<&mut dyn Wire>,
     ) {
@@ -183,15 +185,18 @@ impl Engine {
     #[inline]
     pub fn recv(
         &mut self,
-        (peer, key): (Rank, &OwnedKey),
+        peer: Rank,
+        key: &OwnedKey,
         id: Option<u64>,
         into: &mut Option<Tensor>,
     ) -> Result<Handle> {
         self.check_keyed(peer, key)?;
-        into.as_mut().map_or(Ok(()), Tensor::check_writable)?;
+        if let Some(into) = into {
+            into.check_writable()?;
+        }
         let op = match id {
-            Some(id) => self.recv_named((peer, key), id, into)?,
-            None => self.start_recv((peer, key), self.cx.ids.mint(), into)?,
+            Some(id) => self.recv_named(peer, key, id, into)?,
+            None => self.start_recv(peer, key, self.request_ids.mint(), into)?,
         };
         Ok(Handle { op, kind: Kind::Recv { sender: peer, request: id } })
     }
@@ -199,7 +204,8 @@ impl Engine {
     #[inline(never)]
     fn recv_named(
         &mut self,
-        (peer, key): (Rank, &OwnedKey),
+        peer: Rank,
+        key: &OwnedKey,
         id: u64,
         into: &mut Option<Tensor>,
     ) -> Result<OpId> {
@@ -207,33 +213,39 @@ impl Engine {
         let request = Request { peer, key: key.clone(), into: expected };
         if let Some(op) = self.requests.join(id, &request)? {
             self.cx.links.open(peer).duplicate_requests += 1;
-            self.mailboxes.inbox(peer).retry(op, &mut self.cx);
+            self.mailboxes.inbox(peer).retry(op, &mut self.receives, &mut self.cx);
             return Ok(op);
         }
-        self.start_recv((peer, key), id, into).inspect(|&op| self.requests.keep(id, op, request))
+        let op = self.start_recv(peer, key, id, into)?;
+        self.requests.keep(id, op, request);
+        Ok(op)
     }
 
     #[inline]
     fn start_recv(
         &mut self,
-        (peer, key): (Rank, &OwnedKey),
+        peer: Rank,
+        key: &OwnedKey,
         id: u64,
         into: &mut Option<Tensor>,
     ) -> Result<OpId> {
         self.cx.check_open(key.step, peer)?;
         self.cx.ops.check_room()?;
-        let admission = self.requests.admit(id);
-        admission.inspect_err(|_| self.cx.links.open(peer).duplicate_requests += 1)?;
+        if let Err(error) = self.requests.admit(id) {
+            self.cx.links.open(peer).duplicate_requests += 1;
+            return Err(error);
+        }
         let op = self.cx.ops.start();
-        self.mailboxes.inbox(peer).recv(op, key, into.take(), &mut self.cx);
+        self.mailboxes.inbox(peer).recv(op, key, into.take(), &mut self.receives, &mut self.cx);
         Ok(op)
     }
 
     /// Ends a named request as if it had been an ordinary receive that was given up.
     pub fn cancel(&mut self, id: u64) {
+        // Marking the id as seen keeps a receive that has yet to start from using it.
         _ = self.requests.admit(id);
         if let Some(Live { op, request, .. }) = self.requests.forget(id) {
-            self.mailboxes.inbox(request.peer).give_up(op, &mut self.cx);
+            self.mailboxes.inbox(request.peer).give_up(op, &mut self.receives, &mut self.cx);
             self.cx.ops.finished.push(op);
         }
     }
@@ -273,7 +285,8 @@ impl Engine {
 
     fn handle_end_steps(&mut self, by: Rank, steps: std::ops::RangeInclusive<Step>, reason: &str) {
         self.cx.ended.insert(by, steps.clone(), reason);
-        let (me, scope) = (self.cx.me, Scope::Steps(steps.clone()));
+        let me = self.cx.me;
+        let scope = Scope::Steps(steps.clone());
         let is_affected = |peer| by == me || by == peer;
         let error = |step: Option<Step>| Error::StepEnded {
             step: step.expect("within the scope").number,
@@ -281,15 +294,15 @@ impl Engine {
             reason: reason.into(),
         };
         for (_, (inbox, outbox)) in self.mailboxes.0.iter_mut().filter(|(p, _)| is_affected(**p)) {
-            inbox.fail(&scope, error, &mut self.cx);
+            inbox.fail(&scope, error, &mut self.receives, &mut self.cx);
             outbox.fail(&scope, error, &mut self.cx);
         }
         self.broadcasts.end_steps(by, &steps, error, &mut self.cx);
         for Live { op, request, futures } in self.requests.extract(steps, is_affected) {
             let inbox = self.mailboxes.inbox(request.peer);
-            inbox.revoke(op, error(request.key.step), &mut self.cx);
+            inbox.revoke(op, error(request.key.step), &mut self.receives, &mut self.cx);
             if futures == 0 {
-                inbox.give_up(op, &mut self.cx);
+                inbox.give_up(op, &mut self.receives, &mut self.cx);
             }
         }
     }
@@ -300,7 +313,11 @@ impl Engine {
         let mut outcome = self.cx.ops.collect(handle.op)?;
         match handle.kind {
             Kind::Recv { sender, request } => {
-                outcome.tag = self.mailboxes.inbox(sender).delivered(handle.op, &mut self.cx);
+                outcome.tag = self.mailboxes.inbox(sender).delivered(
+                    handle.op,
+                    &mut self.receives,
+                    &mut self.cx,
+                );
                 if let Some(id) = request {
                     self.requests.forget(id);
                 }
@@ -318,14 +335,14 @@ impl Engine {
             // It stays for a retry.
             Kind::Recv { request: Some(id), .. } if self.requests.leave(id) => {}
             Kind::Recv { sender, .. } => {
-                return self.mailboxes.inbox(sender).give_up(op, cx).into();
+                return self.mailboxes.inbox(sender).give_up(op, &mut self.receives, cx).into();
             }
             Kind::Broadcast => self.broadcasts.give_up(op, has_waited, cx),
             Kind::Lasting => cx.ops.detach(op),
             // The memory is its owner's again from now on, so those who still use it must fail.
             Kind::Withdraw(id) => {
                 cx.ops.detach(op);
-                self.versions.settle(id, cx);
+                self.versions.drop_if_unused(id, cx);
             }
             Kind::Revoke { region } => {
                 cx.ops.detach(op);
@@ -351,10 +368,7 @@ impl Engine {
             return now;
         }
         let is_polling = self.cx.transfers.is_refused || self.closing.is_lingering();
-        self.cx.links.deadline().min(if is_polling {
-            now + Transfers::RETRY
-        } else {
-            Duration::MAX
-        })
+        let deadline = self.cx.links.deadline();
+        if is_polling { deadline.min(now + Transfers::RETRY) } else { deadline }
     }
 }

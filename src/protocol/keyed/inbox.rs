@@ -1,8 +1,9 @@
 //! The receiver's side of the rendezvous with one peer.
-//!
-//! Tensors that no receive wants yet are *held*, and receives that have no tensor yet *wait*; no
-//! key ever has both. A receive that is matched has a *claim* on its tensor until the caller
-//! collects it. If the caller gives up first, the claim puts the tensor back in its old place.
+//! As in MPI, a tensor that no receive wants yet is *unexpected*, and a receive that has no tensor
+//! yet is *posted*. No key ever has both. A matched receive has a *claim* on its tensor until the
+//! caller collects it. If the caller gives up first, the tensor goes back to its old place.
+
+use slotmap::SecondaryMap;
 
 use super::{outbox::cost, queues::Queues};
 use crate::{
@@ -24,10 +25,18 @@ const SPARE_BUFFERS: usize = 256;
 /// Tickets below this count down, for tensors that go back to the head of their key.
 const FIRST_TICKET: u64 = 1 << 62;
 
+/// What all of a node's inboxes share.
+#[derive(Default)]
+pub(crate) struct Receives {
+    /// Where each receive is, until it is collected.
+    places: SecondaryMap<OpId, Place>,
+    spare_buffers: Vec<Vec<u8>>,
+}
+
 pub(crate) struct Inbox {
     peer: Rank,
-    held: Queues<Unexpected>,
-    waiting: Queues<PostedRecv>,
+    unexpected: Queues<Unexpected>,
+    posted: Queues<PostedRecv>,
     /// Where each offered tensor lies, by number, until a receive takes it.
     offers: Map<u64, Descriptor>,
     arriving: Map<u64, Arriving>,
@@ -40,7 +49,7 @@ pub(crate) struct Inbox {
     /// Tickets up to this were put back or are from earlier processes, and cost the sender nothing.
     inherited: u64,
     /// Credit that we have yet to give back.
-    owed: usize,
+    unreturned_credit: usize,
     /// The most credit that the sender can have, and how often it has sent what that did not cover.
     credit: isize,
     overdrafts: u64,
@@ -58,7 +67,7 @@ enum Body {
     /// A small tensor, as it came.
     Bytes(Vec<u8>),
     /// Here, or lost with its sender. A lost tensor keeps its place, to be reported in turn.
-    Settled(Result<Tensor>),
+    Complete(Result<Tensor>),
     Offered {
         number: u64,
     },
@@ -76,7 +85,7 @@ struct PostedRecv {
 }
 
 /// Where a receive is, until it is collected.
-pub(crate) struct Place {
+struct Place {
     key: OwnedKey,
     /// Its own while it waits, and then that of the tensor that it claims.
     ticket: u64,
@@ -84,7 +93,7 @@ pub(crate) struct Place {
 }
 
 enum Stage {
-    Waiting,
+    Posted,
     Arriving { number: u64 },
     Finished(TensorInfo),
 }
@@ -93,21 +102,34 @@ struct Arriving {
     key: OwnedKey,
     ticket: u64,
     info: TensorInfo,
-    waiter: Option<PostedRecv>,
+    recv: Option<PostedRecv>,
 }
 
 /// Fails a receive that has claimed nothing.
 #[cold]
-fn reject(PostedRecv { op, into, .. }: PostedRecv, error: Error, cx: &mut Context) {
-    cx.places.remove(op);
+fn reject(
+    PostedRecv { op, into, .. }: PostedRecv,
+    error: Error,
+    receives: &mut Receives,
+    cx: &mut Context,
+) {
+    receives.places.remove(op);
     cx.ops.finish(op, Outcome::failed(error, into));
 }
 
 /// Finishes a receive with a claim on the tensor of that ticket.
 #[inline]
-fn finish(op: OpId, (ticket, info): (u64, TensorInfo), outcome: Outcome, cx: &mut Context) {
-    let place = &mut cx.places[op];
-    (place.ticket, place.stage) = (ticket, Stage::Finished(info));
+fn finish(
+    op: OpId,
+    ticket: u64,
+    info: TensorInfo,
+    outcome: Outcome,
+    receives: &mut Receives,
+    cx: &mut Context,
+) {
+    let place = &mut receives.places[op];
+    place.ticket = ticket;
+    place.stage = Stage::Finished(info);
     cx.ops.finish(op, outcome);
 }
 
@@ -128,7 +150,7 @@ fn fill(into: Option<Tensor>, info: &TensorInfo, bytes: &[u8], cx: &Context) -> 
 }
 
 /// The outcome of a receive whose tensor has come, perhaps to other memory, or has been lost.
-fn settle(into: Option<Tensor>, tensor: Result<Tensor>) -> Outcome {
+fn arrival_outcome(into: Option<Tensor>, tensor: Result<Tensor>) -> Outcome {
     match (tensor, into) {
         (Ok(tensor), Some(into)) => Outcome::ok(Returned::Pair(tensor, into)),
         (Ok(tensor), None) => Outcome::ok(Some(tensor)),
@@ -140,8 +162,8 @@ impl Inbox {
     pub fn new(peer: Rank) -> Self {
         Self {
             peer,
-            held: Queues::default(),
-            waiting: Queues::default(),
+            unexpected: Queues::default(),
+            posted: Queues::default(),
             offers: Map::default(),
             arriving: Map::default(),
             unrequested: Vec::new(),
@@ -149,7 +171,7 @@ impl Inbox {
             next_ticket: FIRST_TICKET,
             lowest_ticket: FIRST_TICKET,
             inherited: FIRST_TICKET,
-            owed: 0,
+            unreturned_credit: 0,
             credit: limits::CREDIT as isize,
             overdrafts: 0,
             is_sender_starved: false,
@@ -158,12 +180,12 @@ impl Inbox {
     }
 
     pub fn unreceived(&self) -> usize {
-        self.held.len()
+        self.unexpected.len()
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        let arriving = self.arriving.values().filter(|arriving| arriving.waiter.is_some());
-        let keys = self.waiting.keys().chain(arriving.map(|arriving| arriving.key.parts()));
+        let arriving = self.arriving.values().filter(|arriving| arriving.recv.is_some());
+        let keys = self.posted.keys().chain(arriving.map(|arriving| arriving.key.parts()));
         keys.map(|(name, step)| Waiting::new(OperationKind::Recv, [self.peer]).under(name, step))
     }
 
@@ -176,40 +198,49 @@ impl Inbox {
         TransferId::Tensor { sender: self.peer, number }
     }
 
-    pub fn recv(&mut self, op: OpId, key: &OwnedKey, into: Option<Tensor>, cx: &mut Context) {
-        let (ticket, waiter) = (self.ticket(), PostedRecv { op, into, request: None });
-        cx.places.insert(op, Place { key: key.clone(), ticket, stage: Stage::Waiting });
-        if let Some((ticket, held)) = self.held.pop(key) {
-            if let Some(held) = self.pair(key, ticket, held, waiter, cx) {
-                self.held.insert(key, ticket, held);
+    pub fn recv(
+        &mut self,
+        op: OpId,
+        key: &OwnedKey,
+        into: Option<Tensor>,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
+        let ticket = self.ticket();
+        let recv = PostedRecv { op, into, request: None };
+        receives.places.insert(op, Place { key: key.clone(), ticket, stage: Stage::Posted });
+        if let Some((ticket, message)) = self.unexpected.pop(key) {
+            if let Some(message) = self.match_recv(key, ticket, message, recv, receives, cx) {
+                self.unexpected.insert(key, ticket, message);
             }
             return;
         }
-        let limit = Error::check_limit(self.held.len(), limits::OPERATIONS, "unreceived tensors");
+        let limit =
+            Error::check_limit(self.unexpected.len(), limits::OPERATIONS, "unreceived tensors");
         if let Some(error) = self.exhausted().or(limit.as_ref().err()) {
-            return reject(waiter, error.clone(), cx);
+            return reject(recv, error.clone(), receives, cx);
         }
         cx.links.watch(self.peer);
-        self.waiting.insert(key, ticket, waiter);
+        self.posted.insert(key, ticket, recv);
         // Most of these have long finished. Clearing them out now and then keeps the cost linear.
-        if self.unrequested.len() > 2 * self.waiting.len() + 64 {
-            let is_waiting = |place: &Place| matches!(place.stage, Stage::Waiting);
-            self.unrequested.retain(|&op| cx.places.get(op).is_some_and(is_waiting));
+        if self.unrequested.len() > 2 * self.posted.len() + 64 {
+            let is_posted = |place: &Place| matches!(place.stage, Stage::Posted);
+            self.unrequested.retain(|&op| receives.places.get(op).is_some_and(is_posted));
         }
         self.unrequested.push(op);
         if self.is_sender_starved {
-            self.request_waiting(cx);
+            self.request_posted(receives, cx);
         }
     }
 
-    fn request_waiting(&mut self, cx: &mut Context) {
+    fn request_posted(&mut self, receives: &mut Receives, cx: &mut Context) {
         for op in self.unrequested.drain(..) {
-            if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
-                && let Some(waiter) = self.waiting.get_mut(key, *ticket)
+            if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
+                && let Some(recv) = self.posted.get_mut(key, *ticket)
             {
                 // Not the receive's own id, which may be older than the sender's ring can vouch for.
                 self.requests_sent += 1;
-                waiter.request = Some(self.requests_sent);
+                recv.request = Some(self.requests_sent);
                 cx.links
                     .push(self.peer, &Frame::Request { key: key.clone(), id: self.requests_sent });
             }
@@ -217,47 +248,65 @@ impl Inbox {
     }
 
     /// Asks the sender again for a receive that its caller has retried.
-    pub fn retry(&mut self, op: OpId, cx: &mut Context) {
-        if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
+    pub fn retry(&mut self, op: OpId, receives: &mut Receives, cx: &mut Context) {
+        if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
             && let Some(&mut PostedRecv { request: Some(id), .. }) =
-                self.waiting.get_mut(key, *ticket)
+                self.posted.get_mut(key, *ticket)
         {
             cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
         }
     }
 
     #[inline]
-    pub fn handle_eager(&mut self, eager: Eager<'_>, cx: &mut Context) -> Result<(), Violation> {
+    pub fn handle_eager(
+        &mut self,
+        eager: Eager<'_>,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
         let Eager { key, info, bytes } = eager;
         let ticket = self.admit(key, &info)?;
-        let fits =
-            |waiter: &PostedRecv| waiter.into.as_ref().is_none_or(|into| *into.info() == info);
-        let Some((_, waiter)) = self.waiting.pop_if(key, fits) else {
-            return self.keep(Eager { key, info, bytes }, ticket, cx);
+        let fits = |recv: &PostedRecv| recv.into.as_ref().is_none_or(|into| *into.info() == info);
+        let Some((_, recv)) = self.posted.pop_if(key, fits) else {
+            return self.copy_eager(Eager { key, info, bytes }, ticket, receives, cx);
         };
-        self.withdraw(&waiter, cx);
-        let outcome = fill(waiter.into, &info, bytes, cx);
-        finish(waiter.op, (ticket, info), outcome, cx);
+        self.withdraw(&recv, receives, cx);
+        let outcome = fill(recv.into, &info, bytes, cx);
+        finish(recv.op, ticket, info, outcome, receives, cx);
         Ok(())
     }
 
     /// Copies an eager tensor that the first receive of its key, if there is one, cannot take.
     #[inline(never)]
-    fn keep(&mut self, eager: Eager<'_>, ticket: u64, cx: &mut Context) -> Result<(), Violation> {
+    fn copy_eager(
+        &mut self,
+        eager: Eager<'_>,
+        ticket: u64,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
         let key = eager.key.into_owned().ok_or("a key is not text")?;
-        let mut copy = cx.spare_buffers.pop().unwrap_or_default();
+        let mut copy = receives.spare_buffers.pop().unwrap_or_default();
         eager.bytes.clone_into(&mut copy);
         // Credit pays for the bytes and their bookkeeping, not for a large buffer.
         copy.shrink_to(2 * eager.bytes.len().max(128));
-        self.place(&key, ticket, Unexpected { info: eager.info, body: Body::Bytes(copy) }, cx);
+        self.place(
+            &key,
+            ticket,
+            Unexpected { info: eager.info, body: Body::Bytes(copy) },
+            receives,
+            cx,
+        );
         Ok(())
     }
 
     pub fn handle_offer(
         &mut self,
-        (key, info): (OwnedKey, TensorInfo),
+        key: OwnedKey,
+        info: TensorInfo,
         number: u64,
         descriptor: Descriptor,
+        receives: &mut Receives,
         cx: &mut Context,
     ) -> Result<(), Violation> {
         let is_known =
@@ -267,7 +316,7 @@ impl Inbox {
         }
         let ticket = self.admit(key.as_ref(), &info)?;
         self.offers.insert(number, descriptor);
-        self.place(&key, ticket, Unexpected { info, body: Body::Offered { number } }, cx);
+        self.place(&key, ticket, Unexpected { info, body: Body::Offered { number } }, receives, cx);
         Ok(())
     }
 
@@ -292,114 +341,156 @@ impl Inbox {
         Ok(self.ticket())
     }
 
-    /// Gives a tensor to the first receive that can take it, or else holds it.
-    fn place(&mut self, key: &OwnedKey, ticket: u64, mut held: Unexpected, cx: &mut Context) {
-        if cx.check_open(key.step, self.peer).is_err() {
-            return self.discard(key, ticket, held, cx);
-        }
-        while let Some((_, waiter)) = self.waiting.pop(key) {
-            self.withdraw(&waiter, cx);
-            let Some(unmatched) = self.pair(key, ticket, held, waiter, cx) else { return };
-            held = unmatched;
-        }
-        self.held.insert(key, ticket, held);
-    }
-
-    /// Matches a tensor with a receive. If the receive fails, the tensor comes back.
-    fn pair(
+    /// Gives a tensor to the first receive that can take it, or else queues it as unexpected.
+    fn place(
         &mut self,
         key: &OwnedKey,
         ticket: u64,
-        held: Unexpected,
-        mut waiter: PostedRecv,
+        mut message: Unexpected,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
+        if cx.check_open(key.step, self.peer).is_err() {
+            return self.discard(key, ticket, message, cx);
+        }
+        while let Some((_, recv)) = self.posted.pop(key) {
+            self.withdraw(&recv, receives, cx);
+            let Some(unmatched) = self.match_recv(key, ticket, message, recv, receives, cx) else {
+                return;
+            };
+            message = unmatched;
+        }
+        self.unexpected.insert(key, ticket, message);
+    }
+
+    /// Matches a tensor with a receive. If the receive fails, the tensor comes back.
+    fn match_recv(
+        &mut self,
+        key: &OwnedKey,
+        ticket: u64,
+        message: Unexpected,
+        mut recv: PostedRecv,
+        receives: &mut Receives,
         cx: &mut Context,
     ) -> Option<Unexpected> {
-        if let Some(into) = waiter.into.as_ref().filter(|into| *into.info() != held.info) {
-            let (sent, expected) = (Some(held.info.clone()), Some(into.info().clone()));
+        if let Some(into) = recv.into.as_ref().filter(|into| *into.info() != message.info) {
+            let sent = Some(message.info.clone());
+            let expected = Some(into.info().clone());
             let mismatch = Mismatch { peer: self.peer, name: key.name.to_string(), sent, expected };
-            reject(waiter, Error::Mismatch(mismatch.into()), cx);
-            return Some(held);
+            reject(recv, Error::Mismatch(mismatch.into()), receives, cx);
+            return Some(message);
         }
-        let number = match held.body {
+        let number = match message.body {
             Body::Bytes(bytes) => {
-                let outcome = fill(waiter.into, &held.info, &bytes, cx);
-                finish(waiter.op, (ticket, held.info), outcome, cx);
-                cx.spare_buffers.extend((cx.spare_buffers.len() < SPARE_BUFFERS).then_some(bytes));
+                let outcome = fill(recv.into, &message.info, &bytes, cx);
+                finish(recv.op, ticket, message.info, outcome, receives, cx);
+                if receives.spare_buffers.len() < SPARE_BUFFERS {
+                    receives.spare_buffers.push(bytes);
+                }
                 return None;
             }
-            Body::Settled(tensor) => {
-                finish(waiter.op, (ticket, held.info), settle(waiter.into, tensor), cx);
+            Body::Complete(tensor) => {
+                finish(
+                    recv.op,
+                    ticket,
+                    message.info,
+                    arrival_outcome(recv.into, tensor),
+                    receives,
+                    cx,
+                );
                 return None;
             }
             Body::Arriving { number } => number,
             Body::Offered { number } => {
-                let own = waiter.into.take().map(Ok);
-                let into = match own.unwrap_or_else(|| Tensor::pooled(&cx.pool, held.info.clone()))
-                {
+                let into = match recv.into.take() {
+                    Some(own) => Ok(own),
+                    None => Tensor::pooled(&cx.pool, message.info.clone()),
+                };
+                let into = match into {
                     Ok(into) => into,
                     Err(error) => {
-                        reject(waiter, error, cx);
-                        return Some(held);
+                        reject(recv, error, receives, cx);
+                        return Some(message);
                     }
                 };
-                let (id, all) = (self.transfer(number), 0..into.byte_len());
+                let id = self.transfer(number);
+                let all = 0..into.byte_len();
                 cx.transfers.expect(id, Payload::sink(vec![into]), usize::MAX, &mut cx.links);
                 let descriptor = self.offers.remove(&number).expect("it is on offer");
                 cx.transfers.fetch(id, self.peer, all, descriptor, &mut cx.links);
                 number
             }
         };
-        let place = &mut cx.places[waiter.op];
-        (place.ticket, place.stage) = (ticket, Stage::Arriving { number });
-        let arriving = Arriving { key: key.clone(), ticket, info: held.info, waiter: Some(waiter) };
+        let place = &mut receives.places[recv.op];
+        place.ticket = ticket;
+        place.stage = Stage::Arriving { number };
+        let arriving = Arriving { key: key.clone(), ticket, info: message.info, recv: Some(recv) };
         self.arriving.insert(number, arriving);
         None
     }
 
     /// A large tensor has come whole, or with `Err` never will.
-    pub fn handle_arrived(&mut self, number: u64, result: Result<()>, cx: &mut Context) {
-        let Some(Arriving { key, ticket, info, waiter }) = self.arriving.remove(&number) else {
+    pub fn handle_arrived(
+        &mut self,
+        number: u64,
+        result: Result<()>,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
+        let Some(Arriving { key, ticket, info, recv }) = self.arriving.remove(&number) else {
             return;
         };
         let payload = cx.transfers.discard(self.transfer(number), &mut cx.links);
         let mut tensor = payload.and_then(Payload::reclaim).and_then(|mut tensors| tensors.pop());
         let result = result.map(|()| tensor.take().expect("a whole transfer has no reads left"));
-        if let Some(PostedRecv { op, into, .. }) = waiter {
-            finish(op, (ticket, info), settle(into.or(tensor), result), cx);
-        } else if let Some(mut held) = self.held.remove(&key, ticket) {
-            held.body = Body::Settled(result);
-            self.held.insert(&key, ticket, held);
+        if let Some(PostedRecv { op, into, .. }) = recv {
+            finish(op, ticket, info, arrival_outcome(into.or(tensor), result), receives, cx);
+        } else if let Some(mut message) = self.unexpected.remove(&key, ticket) {
+            message.body = Body::Complete(result);
+            self.unexpected.insert(&key, ticket, message);
         }
     }
 
     /// The caller has collected the outcome, so its tensor is delivered. Returns the sender's tag.
     #[inline]
-    pub fn delivered(&mut self, op: OpId, cx: &mut Context) -> u8 {
-        let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &cx.places.remove(op)
+    pub fn delivered(&mut self, op: OpId, receives: &mut Receives, cx: &mut Context) -> u8 {
+        let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &receives.places.remove(op)
         else {
             return 0;
         };
-        self.repay(*ticket, cost(key.as_ref(), info), cx);
+        self.return_credit(*ticket, cost(key.as_ref(), info), cx);
         info.tag()
     }
 
     /// Finishes the receive `op` with a tensor that was delivered, and comes before all others.
-    pub fn put_back(&mut self, op: OpId, key: &OwnedKey, tensor: Tensor, cx: &mut Context) {
+    pub fn put_back(
+        &mut self,
+        op: OpId,
+        key: &OwnedKey,
+        tensor: Tensor,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
         self.lowest_ticket -= 1;
         let stage = Stage::Finished(tensor.info().clone());
-        cx.places.insert(op, Place { key: key.clone(), ticket: self.lowest_ticket, stage });
+        receives.places.insert(op, Place { key: key.clone(), ticket: self.lowest_ticket, stage });
         cx.ops.finish(op, Outcome::ok(Some(tensor)));
     }
 
     /// Undoes a receive, and returns its own tensor if that has not been used.
-    pub fn give_up(&mut self, op: OpId, cx: &mut Context) -> Option<Tensor> {
-        if let Some(Place { key, ticket, stage: Stage::Waiting }) = cx.places.get(op)
-            && let Some(waiter) = self.waiting.remove(key, *ticket)
+    pub fn give_up(
+        &mut self,
+        op: OpId,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) -> Option<Tensor> {
+        if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
+            && let Some(recv) = self.posted.remove(key, *ticket)
         {
-            self.withdraw(&waiter, cx);
-            cx.places.remove(op);
+            self.withdraw(&recv, receives, cx);
+            receives.places.remove(op);
             cx.ops.remove(op);
-            return waiter.into;
+            return recv.into;
         }
         let (tensor, unused) = match cx.ops.remove(op).map(Outcome::unpack) {
             Some((_, Returned::Pair(tensor, into))) => (Some(Ok(tensor)), Some(into)),
@@ -408,34 +499,34 @@ impl Inbox {
             Some((result, _)) => (result.err().map(Err), None),
             None => (None, None),
         };
-        let Some(Place { key, ticket, stage }) = cx.places.remove(op) else { return unused };
-        let (held, unused) = match stage {
+        let Some(Place { key, ticket, stage }) = receives.places.remove(op) else { return unused };
+        let (message, unused) = match stage {
             Stage::Arriving { number } => {
-                let Arriving { info, waiter, .. } = self.arriving.get_mut(&number)?;
+                let Arriving { info, recv, .. } = self.arriving.get_mut(&number)?;
                 (
                     Unexpected { info: info.clone(), body: Body::Arriving { number } },
-                    waiter.take()?.into,
+                    recv.take()?.into,
                 )
             }
-            Stage::Finished(info) => (Unexpected { info, body: Body::Settled(tensor?) }, unused),
-            Stage::Waiting => unreachable!("a receive that waits is in its queue"),
+            Stage::Finished(info) => (Unexpected { info, body: Body::Complete(tensor?) }, unused),
+            Stage::Posted => unreachable!("a receive that waits is in its queue"),
         };
-        self.place(&key, ticket, held, cx);
+        self.place(&key, ticket, message, receives, cx);
         unused
     }
 
     /// Tells the sender that a receive needs no answer any more, if it was asked for one.
     #[inline]
-    fn withdraw(&self, waiter: &PostedRecv, cx: &mut Context) {
-        if let Some(id) = waiter.request {
-            let key = cx.places[waiter.op].key.clone();
+    fn withdraw(&self, recv: &PostedRecv, receives: &mut Receives, cx: &mut Context) {
+        if let Some(id) = recv.request {
+            let key = receives.places[recv.op].key.clone();
             cx.links.push(self.peer, &Frame::Withdraw { key, id });
         }
     }
 
-    fn discard(&mut self, key: &OwnedKey, ticket: u64, held: Unexpected, cx: &mut Context) {
-        match held.body {
-            Body::Bytes(_) | Body::Settled(_) => {}
+    fn discard(&mut self, key: &OwnedKey, ticket: u64, message: Unexpected, cx: &mut Context) {
+        match message.body {
+            Body::Bytes(_) | Body::Complete(_) => {}
             Body::Offered { number } => {
                 self.offers.remove(&number);
                 cx.links
@@ -446,26 +537,29 @@ impl Inbox {
                 cx.transfers.discard(self.transfer(number), &mut cx.links);
             }
         }
-        self.repay(ticket, cost(key.as_ref(), &held.info), cx);
+        self.return_credit(ticket, cost(key.as_ref(), &message.info), cx);
     }
 
     /// Credit goes back in batches, unless the sender is waiting for it.
     #[inline]
-    fn repay(&mut self, ticket: u64, credit: usize, cx: &mut Context) {
-        self.owed += if ticket > self.inherited { credit } else { 0 };
-        if self.owed >= if self.is_sender_starved { 1 } else { limits::CREDIT / 4 } {
-            self.credit += self.owed as isize;
-            cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.owed)));
+    fn return_credit(&mut self, ticket: u64, credit: usize, cx: &mut Context) {
+        if ticket > self.inherited {
+            self.unreturned_credit += credit;
+        }
+        let batch = if self.is_sender_starved { 1 } else { limits::CREDIT / 4 };
+        if self.unreturned_credit >= batch {
+            self.credit += self.unreturned_credit as isize;
+            cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.unreturned_credit)));
         }
     }
 
-    pub fn handle_starved(&mut self, is_starved: bool, cx: &mut Context) {
+    pub fn handle_starved(&mut self, is_starved: bool, receives: &mut Receives, cx: &mut Context) {
         self.is_sender_starved = is_starved;
         if is_starved {
-            self.repay(0, 0, cx);
-            self.request_waiting(cx);
+            self.return_credit(0, 0, cx);
+            self.request_posted(receives, cx);
         } else if let Some(error) = self.exhausted().cloned() {
-            self.fail_waiting(&Scope::Everything, |_| error.clone(), cx);
+            self.fail_posted(&Scope::Everything, |_| error.clone(), receives, cx);
         }
     }
 
@@ -474,66 +568,75 @@ impl Inbox {
     }
 
     /// The sender is closing: it will send only what already waits there.
-    pub fn handle_closing(&mut self, error: Error, cx: &mut Context) {
+    pub fn handle_closing(&mut self, error: Error, receives: &mut Receives, cx: &mut Context) {
         self.end = Some(error);
-        self.handle_starved(self.is_sender_starved, cx);
+        self.handle_starved(self.is_sender_starved, receives, cx);
     }
 
     /// The sender is closing, and has no more of this key.
-    pub fn handle_lacks(&mut self, key: &OwnedKey, cx: &mut Context) {
+    pub fn handle_lacks(&mut self, key: &OwnedKey, receives: &mut Receives, cx: &mut Context) {
         while let Some(error) = self.end.clone()
-            && let Some((_, waiter)) = self.waiting.pop(key)
+            && let Some((_, recv)) = self.posted.pop(key)
         {
-            reject(waiter, error, cx);
+            reject(recv, error, receives, cx);
         }
     }
 
     /// The sender is gone. What has already come can still be received.
-    pub fn handle_loss(&mut self, error: Error, cx: &mut Context) {
-        for held in self.held.values_mut() {
-            if matches!(held.body, Body::Offered { .. }) {
-                held.body = Body::Settled(Err(error.clone()));
+    pub fn handle_loss(&mut self, error: Error, receives: &mut Receives, cx: &mut Context) {
+        for message in self.unexpected.values_mut() {
+            if matches!(message.body, Body::Offered { .. }) {
+                message.body = Body::Complete(Err(error.clone()));
             }
         }
         self.offers = Map::default();
         self.end = Some(error);
-        self.handle_starved(false, cx);
+        self.handle_starved(false, receives, cx);
     }
 
     /// A new process has the lost sender's rank. What the old one left comes first.
     pub fn renew(&mut self) {
-        (self.inherited, self.owed, self.end) = (self.next_ticket, 0, None);
+        self.inherited = self.next_ticket;
+        self.unreturned_credit = 0;
+        self.end = None;
         self.credit = limits::CREDIT as isize;
     }
 
-    fn fail_waiting(
+    fn fail_posted(
         &mut self,
         scope: &Scope,
         error: impl Fn(Option<Step>) -> Error,
+        receives: &mut Receives,
         cx: &mut Context,
     ) {
-        for (key, _, waiter) in self.waiting.extract(scope) {
-            self.withdraw(&waiter, cx);
-            reject(waiter, error(key.step), cx);
+        for (key, _, recv) in self.posted.extract(scope) {
+            self.withdraw(&recv, receives, cx);
+            reject(recv, error(key.step), receives, cx);
         }
     }
 
     /// Fails the unfinished receives in `scope`, and discards the tensors that nobody has claimed.
-    pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Context) {
-        self.fail_waiting(scope, &error, cx);
-        for (key, ticket, held) in self.held.extract(scope) {
-            self.discard(&key, ticket, held, cx);
+    pub fn fail(
+        &mut self,
+        scope: &Scope,
+        error: impl Fn(Option<Step>) -> Error,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
+        self.fail_posted(scope, &error, receives, cx);
+        for (key, ticket, message) in self.unexpected.extract(scope) {
+            self.discard(&key, ticket, message, cx);
         }
         let steps = self.arriving.iter().map(|(&number, arriving)| (number, arriving.key.step));
         for (number, step) in Vec::from_iter(steps.filter(|(_, step)| scope.contains(*step))) {
-            self.handle_arrived(number, Err(error(step)), cx);
+            self.handle_arrived(number, Err(error(step)), receives, cx);
         }
     }
 
     /// Fails a finished receive that has not been collected, and frees its tensor.
-    pub fn revoke(&mut self, op: OpId, error: Error, cx: &mut Context) {
-        if matches!(cx.places.get(op), Some(Place { stage: Stage::Finished(_), .. })) {
-            self.delivered(op, cx);
+    pub fn revoke(&mut self, op: OpId, error: Error, receives: &mut Receives, cx: &mut Context) {
+        if matches!(receives.places.get(op), Some(Place { stage: Stage::Finished(_), .. })) {
+            self.delivered(op, receives, cx);
             cx.ops.overrule(op, error);
         }
     }

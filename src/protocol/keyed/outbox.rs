@@ -213,7 +213,10 @@ impl Outbox {
         } else {
             self.requests.insert(&key, id, ());
         }
-        (self.requests.len() <= limits::OPERATIONS).then_some(()).ok_or("too many requests")
+        if self.requests.len() > limits::OPERATIONS {
+            return Err("too many requests");
+        }
+        Ok(())
     }
 
     /// We are closing, so a request that has found nothing never will.
@@ -235,7 +238,7 @@ impl Outbox {
             // The receiver has the tensor only once our confirmation reaches it.
             cx.links.open(self.peer).holds_tensors |= complete && !key.is_internal();
             let declined = || Error::PeerFailed { peer: self.peer, reason: "declined".into() };
-            cx.ops.finish(op, complete.then_some(()).ok_or_else(declined));
+            cx.ops.finish(op, if complete { Ok(()) } else { Err(declined()) });
         }
     }
 

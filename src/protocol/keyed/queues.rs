@@ -78,7 +78,9 @@ impl<T> Queues<T> {
         if queue.first.as_ref()?.0 == ticket {
             return self.pop(key).map(|(_, value)| value);
         }
-        queue.later.as_mut()?.as_map().remove(&ticket).inspect(|_| self.len -= 1)
+        let value = queue.later.as_mut()?.as_map().remove(&ticket)?;
+        self.len -= 1;
+        Some(value)
     }
 
     #[inline]

@@ -66,7 +66,9 @@ impl Requests {
 
     /// Notes that a future has stopped waiting, and says whether the request is still live.
     pub fn leave(&mut self, id: u64) -> bool {
-        self.live.get_mut(&id).map(|live| live.futures -= 1).is_some()
+        let Some(live) = self.live.get_mut(&id) else { return false };
+        live.futures -= 1;
+        true
     }
 
     /// Fails unless `id` is new.
@@ -79,13 +81,17 @@ impl Requests {
     }
 
     pub fn keep(&mut self, id: u64, op: OpId, request: Request) {
-        self.by_step.extend(request.key.step.map(|step| (step, id)));
+        if let Some(step) = request.key.step {
+            self.by_step.insert((step, id));
+        }
         self.live.insert(id, Live { op, request, futures: 1 });
     }
 
     pub fn forget(&mut self, id: u64) -> Option<Live> {
         let live = self.live.remove(&id)?;
-        live.request.key.step.map(|step| self.by_step.remove(&(step, id)));
+        if let Some(step) = live.request.key.step {
+            self.by_step.remove(&(step, id));
+        }
         Some(live)
     }
 

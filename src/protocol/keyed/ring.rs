@@ -13,7 +13,7 @@
 //! **Progress.** A call repeats only when another has changed the same word, and so admitted an
 //! id. Nobody waits for anybody.
 //!
-//! **Ordering.** A verdict depends on one word alone, and all threads agree on the order of one
+//! **Ordering.** An answer depends on one word alone, and all threads agree on the order of one
 //! word's changes. Since the ring publishes no other memory, `Relaxed` is enough.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -46,8 +46,10 @@ impl<const WORDS: usize> Default for Ring<WORDS> {
 impl<const WORDS: usize> Ring<WORDS> {
     /// Of all the calls with one id, from any threads, at most one gets [`Admission::Fresh`].
     pub fn admit(&self, id: u64) -> Admission {
-        let (block, bit) = (id / IDS_PER_WORD, 1 << (id % IDS_PER_WORD));
-        let (lap, word) = ((block / WORDS as u64) as u32, &self.words[block as usize % WORDS]);
+        let block = id / IDS_PER_WORD;
+        let bit = 1 << (id % IDS_PER_WORD);
+        let lap = (block / WORDS as u64) as u32;
+        let word = &self.words[block as usize % WORDS];
         let mut seen = word.load(Relaxed);
         loop {
             let updated = match lap.wrapping_sub((seen >> 32) as u32).cast_signed() {

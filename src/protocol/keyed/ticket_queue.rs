@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 /// A sorted map that costs no more than a queue for as long as it is used as one.
 pub(crate) struct TicketQueue<T> {
-    /// Any use but as a queue moves `back` to here, which each entry suffers once at most.
+    /// Random access moves all of `back` to here. An entry moves at most once, so that is cheap.
     front: BTreeMap<u64, T>,
     back: VecDeque<(u64, T)>,
 }

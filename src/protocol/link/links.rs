@@ -50,7 +50,8 @@ impl Links {
 
     /// Takes a roster in which `peer` is a new process. Its predecessor must have been lost.
     pub fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
-        (self.timing, self.roster) = (Timing::new(&roster), roster);
+        self.timing = Timing::new(&roster);
+        self.roster = roster;
         self.links.swap_remove(&peer);
         self.retry_at = Duration::MAX;
         self.awake = Vec::from_iter((0..self.links.len()).filter(|&i| self.links[i].is_awake));
@@ -60,11 +61,15 @@ impl Links {
     #[inline]
     pub fn open_stamped(&mut self, peer: Rank, stamp: u64) -> Option<&mut Link> {
         let index = match self.links.find(&peer) {
-            Some(index) => (stamp == self.links[index].link.peers_stamp).then_some(index)?,
+            Some(index) if stamp == self.links[index].link.peers_stamp => index,
+            Some(_) => return None,
             None => {
                 let roster = &self.roster;
                 let is_theirs = roster.is_peer(peer) && stamp == roster.stamp(peer, roster.me);
-                is_theirs.then(|| self.add(peer))?
+                if !is_theirs {
+                    return None;
+                }
+                self.add(peer)
             }
         };
         Some(self.wake(index))
@@ -146,16 +151,16 @@ impl Links {
     /// Whether a peer that we have `needed` for so long has stopped answering. Heartbeats are too
     /// rare to tell that soon, so this probes a peer that has gone quiet.
     pub fn is_stalled(&mut self, peer: Rank, needed: Duration) -> bool {
-        let patience = self.timing.patience;
+        let stall_timeout = self.timing.stall_timeout;
         let link = self.open(peer);
         let silence = link.silence.min(needed);
-        if silence >= patience
+        if silence >= stall_timeout
             && link.lost.is_none()
             && let Some(control_path) = link.paths.control_path()
         {
-            control_path.owe(Kind::Probe);
+            control_path.schedule(Kind::Probe);
         }
-        silence >= 3 * patience
+        silence >= 3 * stall_timeout
     }
 
     pub fn lose(&mut self, peer: Rank, cause: Loss) {
@@ -169,14 +174,15 @@ impl Links {
     /// Sends heartbeats and finds silent peers, if a tick is due. Returns the time that it counts.
     #[inline]
     pub fn tick(&mut self, now: Duration, wire: &mut impl Wire) -> Option<Duration> {
-        (now >= self.next_tick).then(|| self.tick_all(now, wire))
+        if now >= self.next_tick { Some(self.tick_all(now, wire)) } else { None }
     }
 
     #[cold]
     fn tick_all(&mut self, now: Duration, wire: &mut impl Wire) -> Duration {
         // A long gap means that we were the ones not running, and could have heard nobody.
         let timing = self.timing;
-        let gap = now + timing.tick - std::mem::replace(&mut self.next_tick, now + timing.tick);
+        let gap = now + timing.tick - self.next_tick;
+        self.next_tick = now + timing.tick;
         let elapsed = gap.min(2 * timing.tick);
         let roster = self.roster.clone();
         for index in 0..self.links.len() {
@@ -210,14 +216,19 @@ impl Links {
             let (&peer, Entry { link, is_awake }) =
                 self.links.get_index_mut(index).expect("a link");
             let retry_at = link.transmit(now, flush, wire);
-            retry_at.inspect(|&at| self.retry_at = self.retry_at.min(at));
+            if let Some(at) = retry_at {
+                self.retry_at = self.retry_at.min(at);
+            }
             for path in &mut link.paths.tried {
                 if std::mem::take(&mut path.is_newly_failed) {
                     self.events.push_back(LinkEvent::PathFailed(path.route));
                 }
             }
-            if link.paths.are_dead() && link.lost.is_none() {
-                dead.extend(link.paths.trouble().map(|why| (peer, why.clone())));
+            if link.paths.are_dead()
+                && link.lost.is_none()
+                && let Some(why) = link.paths.trouble()
+            {
+                dead.push((peer, why.clone()));
             }
             *is_awake = retry_at.is_some();
             *is_awake

@@ -56,7 +56,8 @@ impl Load {
         if self.reads == 0 {
             self.timed_until = now;
         }
-        (self.bytes, self.reads) = (self.bytes + len, self.reads + 1);
+        self.bytes += len;
+        self.reads += 1;
     }
 
     pub fn finish(&mut self, len: usize, now: Duration) {
@@ -64,12 +65,15 @@ impl Load {
         self.busy += now.saturating_sub(std::mem::replace(&mut self.timed_until, now));
         self.done += len;
         if self.done > MEMORY {
-            (self.done, self.busy) = (self.done / 2, self.busy / 2);
+            self.done /= 2;
+            self.busy /= 2;
         }
     }
 
     pub fn cancel(&mut self, len: usize) {
-        (self.bytes, self.reads, self.stall) = (self.bytes - len, self.reads - 1, Duration::ZERO);
+        self.bytes -= len;
+        self.reads -= 1;
+        self.stall = Duration::ZERO;
     }
 
     /// Counts a stall from now.

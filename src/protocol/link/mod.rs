@@ -33,25 +33,25 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(crate) struct Timing {
     pub tick: Duration,
     pub heartbeat: Duration,
-    /// How long work may stall before its path is doubted, and how long each probe then gets.
-    pub patience: Duration,
+    /// How long work may stall before its path is doubted, and the time between probes.
+    pub stall_timeout: Duration,
     /// How long a path may be doubted, while another works, before it has failed.
-    pub verdict: Duration,
+    pub path_timeout: Duration,
     pub peer_timeout: Duration,
 }
 
 impl Timing {
     pub fn new(roster: &Roster) -> Self {
         let peer_timeout = roster.member(roster.me).peer_timeout;
-        // Members may differ in patience, and heartbeats must satisfy the least patient.
+        // Members' timeouts may differ, and heartbeats must be frequent enough for the shortest.
         let shortest =
             roster.iter().map(|(_, member)| member.peer_timeout).fold(peer_timeout, Duration::min);
-        let patience = (shortest / 8).min(Duration::from_millis(300));
+        let stall_timeout = (shortest / 8).min(Duration::from_millis(300));
         Self {
             tick: (shortest / 20).min(Duration::from_millis(100)),
             heartbeat: shortest / 8,
-            patience,
-            verdict: 4 * patience,
+            stall_timeout,
+            path_timeout: 4 * stall_timeout,
             peer_timeout,
         }
     }
@@ -71,7 +71,7 @@ pub(crate) struct Link {
     /// Whether the rails have yet to hear of the loss.
     is_newly_lost: bool,
     pub is_peer_closing: bool,
-    /// Nothing may follow that: the peer would answer our probes, but acknowledge no more.
+    /// No frame may follow `Bye`, because the peer would answer probes but never acknowledge it.
     has_said_bye: bool,
     stamp: u64,
     pub peers_stamp: u64,
@@ -140,8 +140,8 @@ impl Link {
     }
 
     /// Whether closing need not wait for this peer: it has handled every frame, or never will, or
-    /// is owed no tensor and has most likely exited.
-    pub fn is_settled(&self) -> bool {
+    /// lacks no tensor and has most likely exited.
+    pub fn is_flushed(&self) -> bool {
         let may_work = |path: &Path| matches!(path.health(), Health::Up | Health::Doubted);
         let is_absent = self.silence >= LINGER && !self.paths.tried.iter().any(may_work);
         self.lost.is_some() || self.outgoing.is_drained() || (is_absent && !self.holds_tensors)
@@ -149,7 +149,7 @@ impl Link {
 
     /// Whether closing the rails now would keep something from a peer that may be waiting for it.
     pub fn is_lingering(&self, wire: &impl Wire) -> bool {
-        let sending = |path: &Path| path.next_owed().is_some() || wire.is_sending(path.route);
+        let sending = |path: &Path| path.next_scheduled().is_some() || wire.is_sending(path.route);
         self.lost == Some(Loss::Left) && self.silence < LINGER && self.paths.up().any(sending)
     }
 
@@ -169,17 +169,18 @@ impl Link {
         self.silence = Duration::ZERO;
         match (&self.lost, header.kind) {
             (None, Kind::Reset) => return Err(Loss::GaveUp),
-            (None | Some(Loss::Left), Kind::Probe) => path.owe(Kind::Answer),
+            (None | Some(Loss::Left), Kind::Probe) => path.schedule(Kind::Answer),
             (None, Kind::Answer) => path.confirm(),
             (None, _) | (Some(Loss::Left), _) | (Some(_), Kind::Reset) => {}
-            (Some(_), _) => path.owe(Kind::Reset),
+            (Some(_), _) => path.schedule(Kind::Reset),
         }
         if self.lost.is_some() {
             return Ok(false);
         }
         self.outgoing.acknowledge(header.ack);
         if self.outgoing.is_drained() {
-            (self.holds_tensors, self.is_suspect) = (false, false);
+            self.holds_tensors = false;
+            self.is_suspect = false;
         }
         // Sending again only to a peer that answers spares one that is just slow.
         if header.kind == Kind::Answer && std::mem::take(&mut self.is_suspect) {
@@ -204,7 +205,7 @@ impl Link {
         self.silence += elapsed;
         if self.lost.is_some() {
             if self.silence >= LINGER {
-                self.paths.tried.iter_mut().for_each(Path::settle_all);
+                self.paths.tried.iter_mut().for_each(Path::unschedule_all);
             }
             return Ok(());
         }
@@ -212,13 +213,15 @@ impl Link {
             return Err(self.explain_silence(timing, roster));
         }
         self.since_probe += elapsed;
-        if self.since_probe >= timing.patience {
+        if self.since_probe >= timing.stall_timeout {
             self.since_probe = Duration::ZERO;
-            self.paths.probe(timing.verdict, wire);
+            self.paths.probe(timing.path_timeout, wire);
         }
-        let rival = self.paths.up().next().map(|_| self.silence);
-        self.paths.tried.iter_mut().for_each(|path| path.tick(elapsed, timing, rival));
-        let is_stalled = self.outgoing.tick(elapsed) >= timing.patience;
+        let peer_silence = self.paths.up().next().map(|_| self.silence);
+        for path in &mut self.paths.tried {
+            path.tick(elapsed, timing, peer_silence);
+        }
+        let is_stalled = self.outgoing.tick(elapsed) >= timing.stall_timeout;
         if let Some(control_path) = self.paths.control_path() {
             if is_stalled {
                 self.is_suspect = true;
@@ -228,7 +231,7 @@ impl Link {
             }
         }
         if self.incoming.told != self.incoming.next {
-            self.owe_ack();
+            self.schedule_ack();
         }
         Ok(())
     }
@@ -241,9 +244,9 @@ impl Link {
         }
     }
 
-    fn owe_ack(&mut self) {
+    fn schedule_ack(&mut self) {
         if let Some(path) = self.paths.latest() {
-            path.owe(Kind::Ack);
+            path.schedule(Kind::Ack);
         }
     }
 
@@ -253,15 +256,16 @@ impl Link {
         self.silence = Duration::ZERO;
         let is_ours = matches!(cause, Loss::Silent(_) | Loss::Disconnected(_) | Loss::Protocol(_));
         for path in &mut self.paths.tried {
-            path.settle_all();
+            path.unschedule_all();
             if is_ours && path.health() != Health::Unheard {
-                path.owe(Kind::Reset);
+                path.schedule(Kind::Reset);
             }
         }
         if cause == Loss::Left {
-            self.owe_ack();
+            self.schedule_ack();
         }
-        (self.lost, self.is_newly_lost) = (Some(cause), true);
+        self.lost = Some(cause);
+        self.is_newly_lost = true;
     }
 
     /// Whether a transmission would find nothing to do, as it would after most arrivals.
@@ -283,22 +287,26 @@ impl Link {
         wire: &mut impl Wire,
     ) -> Option<Duration> {
         if std::mem::take(&mut self.is_newly_lost) {
-            self.paths.tried.iter().for_each(|path| wire.abandon(path.route));
+            for path in &self.paths.tried {
+                wire.abandon(path.route);
+            }
         }
-        let (stamp, from, ack) = (self.stamp, self.me, self.incoming.next);
+        let stamp = self.stamp;
+        let from = self.me;
+        let ack = self.incoming.next;
         let header = Header { stamp, from, sequence: 0, ack, kind: Kind::Data, rail: 0 };
         let mut retry_at = self.transmit_stream(header, now, flush, wire);
         if self.incoming.is_ack_due() && self.lost.is_none() {
-            self.owe_ack();
+            self.schedule_ack();
         }
         for path in &mut self.paths.tried {
-            while let Some(kind) = path.next_owed() {
+            while let Some(kind) = path.next_scheduled() {
                 if !path.send(&Header { kind, rail: path.route.ours, ..header }.encode(), now, wire)
                 {
-                    retry_at = retry_at.into_iter().chain([path.retry_at()]).min();
+                    retry_at = Some(retry_at.unwrap_or(Duration::MAX).min(path.retry_at()));
                     break;
                 }
-                path.settle(kind);
+                path.unschedule(kind);
                 self.incoming.told = ack;
             }
         }

@@ -22,7 +22,7 @@ pub(crate) struct Path {
     /// Whether it has failed since the transfers were last told.
     pub is_newly_failed: bool,
     /// The messages of only a header that have yet to go this way, a bit for each kind.
-    owed: u8,
+    scheduled: u8,
     backoff: Backoff,
     pub load: Load,
     pub counts: Counts,
@@ -52,7 +52,7 @@ impl Path {
             trouble: None,
             is_refused: false,
             is_newly_failed: false,
-            owed: 0,
+            scheduled: 0,
             backoff: Backoff::default(),
             load: Load::default(),
             counts: Counts::default(),
@@ -72,11 +72,12 @@ impl Path {
 
     /// Whether it is up, with nothing to send or to report.
     pub fn is_quiet(&self) -> bool {
-        self.is_up() && self.owed == 0 && !self.is_newly_failed
+        self.is_up() && self.scheduled == 0 && !self.is_newly_failed
     }
 
-    fn turn(&mut self, health: Health) {
-        (self.health, self.steady) = (health, Duration::ZERO);
+    fn set_health(&mut self, health: Health) {
+        self.health = health;
+        self.steady = Duration::ZERO;
     }
 
     /// A message came. That brings up a new path, but one that we doubt may work one way only.
@@ -100,15 +101,15 @@ impl Path {
             }
             self.trouble = None;
             self.is_refused = false;
-            self.turn(Health::Up);
+            self.set_health(Health::Up);
         }
     }
 
     /// Doubts a path that is up, unless it has only just proved itself.
     pub fn doubt(&mut self, timing: Timing) {
-        if self.is_up() && self.steady >= timing.patience {
-            self.turn(Health::Doubted);
-            self.owe(Kind::Probe);
+        if self.is_up() && self.steady >= timing.stall_timeout {
+            self.set_health(Health::Doubted);
+            self.schedule(Kind::Probe);
         }
     }
 
@@ -116,11 +117,12 @@ impl Path {
     pub fn fail(&mut self, why: Option<String>) {
         self.is_newly_failed = true;
         if matches!(self.health, Health::Up | Health::Doubted) {
-            let (Route { peer, ours, theirs }, why) = (self.route, why.as_deref());
+            let Route { peer, ours, theirs } = self.route;
+            let why = why.as_deref();
             tracing::warn!(peer, ours, theirs, "a path has failed: {}", why.unwrap_or("no answer"));
             self.counts.failures += 1;
-            self.turn(Health::Failed);
-            self.owe(Kind::Probe);
+            self.set_health(Health::Failed);
+            self.schedule(Kind::Probe);
         }
         self.trouble = self.trouble.take().or(why);
     }
@@ -133,9 +135,9 @@ impl Path {
             // The probe connects again, which shows at once whether the peer is still there.
             Refusal::Closed => {
                 if self.is_up() {
-                    self.turn(Health::Doubted);
+                    self.set_health(Health::Doubted);
                 }
-                self.owe(Kind::Probe);
+                self.schedule(Kind::Probe);
             }
             Refusal::NotListening(why) => {
                 self.fail(Some(why.clone()));
@@ -144,14 +146,16 @@ impl Path {
             }
             Refusal::Dead(why) => {
                 tracing::debug!(peer = self.route.peer, "a path is dead: {why}");
-                (self.trouble, self.owed, self.is_newly_failed) = (Some(why), 0, true);
-                self.turn(Health::Dead);
+                self.trouble = Some(why);
+                self.scheduled = 0;
+                self.is_newly_failed = true;
+                self.set_health(Health::Dead);
             }
         }
     }
 
-    /// Lets `elapsed` pass. If another path is up, `rival` is how long ago the peer was heard.
-    pub fn tick(&mut self, elapsed: Duration, timing: Timing, rival: Option<Duration>) {
+    /// Lets `elapsed` pass. `peer_silence` is how long ago the peer was heard, if any path is up.
+    pub fn tick(&mut self, elapsed: Duration, timing: Timing, peer_silence: Option<Duration>) {
         self.steady += elapsed;
         self.silence += elapsed;
         self.quiet += elapsed;
@@ -161,12 +165,13 @@ impl Path {
                 self.load.reset_stall();
                 self.fail(Some(format!("no read completed for {:?}", timing.peer_timeout)));
             }
-            Health::Up if stall >= timing.patience || self.silence > 2 * timing.heartbeat => {
+            Health::Up if stall >= timing.stall_timeout || self.silence > 2 * timing.heartbeat => {
                 self.doubt(timing);
             }
-            Health::Up if self.quiet >= timing.heartbeat => self.owe(Kind::Ack),
+            Health::Up if self.quiet >= timing.heartbeat => self.schedule(Kind::Ack),
             Health::Doubted
-                if self.steady >= timing.verdict && rival.is_some_and(|ago| ago < self.steady) =>
+                if self.steady >= timing.path_timeout
+                    && peer_silence.is_some_and(|ago| ago < self.steady) =>
             {
                 self.fail(None);
             }
@@ -174,20 +179,23 @@ impl Path {
         }
     }
 
-    pub fn owe(&mut self, kind: Kind) {
-        self.owed |= u8::from(self.health != Health::Dead) << kind as u8;
+    /// Has the next transmission send a message of only a header.
+    pub fn schedule(&mut self, kind: Kind) {
+        if self.health != Health::Dead {
+            self.scheduled |= 1 << kind as u8;
+        }
     }
 
-    pub fn settle(&mut self, kind: Kind) {
-        self.owed &= !(1 << kind as u8);
+    pub fn unschedule(&mut self, kind: Kind) {
+        self.scheduled &= !(1 << kind as u8);
     }
 
-    pub fn settle_all(&mut self) {
-        self.owed = 0;
+    pub fn unschedule_all(&mut self) {
+        self.scheduled = 0;
     }
 
-    pub fn next_owed(&self) -> Option<Kind> {
-        Kind::ALL.get(self.owed.trailing_zeros() as usize).copied()
+    pub fn next_scheduled(&self) -> Option<Kind> {
+        Kind::ALL.get(self.scheduled.trailing_zeros() as usize).copied()
     }
 
     /// Says whether the message went. If not, it can be offered again at [`Self::retry_at`].
@@ -196,10 +204,11 @@ impl Path {
             return false;
         }
         let Err(refusal) = wire.send(self.route, message) else {
-            (self.backoff, self.quiet) = Default::default();
+            self.backoff = Backoff::default();
+            self.quiet = Duration::ZERO;
             self.counts.sent += message.len() as u64;
-            // Every message carries one.
-            self.settle(Kind::Ack);
+            // Every message carries an acknowledgement, so no separate one is needed.
+            self.unschedule(Kind::Ack);
             return true;
         };
         self.backoff.refused(now);

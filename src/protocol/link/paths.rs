@@ -84,13 +84,13 @@ impl Paths {
         chunks.fold(MIN_CHUNK, usize::max)
     }
 
-    /// The rails that have a partner. With no path up, one that has been down for `verdict` does
-    /// not count: each end may have lost another rail, which leaves only a pair that is untried.
-    fn partnered(&self, verdict: Duration) -> Partnered {
+    /// The rails that have a partner. With no path up, one that has been down for `path_timeout`
+    /// does not count: each end may have lost another rail, which leaves only an untried pair.
+    fn partnered(&self, path_timeout: Duration) -> Partnered {
         let is_any_up = self.up().next().is_some();
         let working = |path: &&Path| match path.health() {
             Health::Up => true,
-            Health::Doubted | Health::Failed => is_any_up || path.steady < verdict,
+            Health::Doubted | Health::Failed => is_any_up || path.steady < path_timeout,
             Health::Unheard | Health::Dead => false,
         };
         self.tried
@@ -108,7 +108,7 @@ impl Paths {
                 if is_useful {
                     partnered = partnered.with(route);
                     let mut path = Path::new(route, max_chunk);
-                    path.owe(Kind::Probe);
+                    path.schedule(Kind::Probe);
                     self.tried.push(path);
                 }
                 !is_useful
@@ -117,17 +117,17 @@ impl Paths {
     }
 
     /// Probes again wherever an answer is missing, and tries more pairs.
-    pub fn probe(&mut self, verdict: Duration, wire: &mut impl Wire) {
-        let partnered = self.partnered(verdict);
+    pub fn probe(&mut self, path_timeout: Duration, wire: &mut impl Wire) {
+        let partnered = self.partnered(path_timeout);
         for path in &mut self.tried {
             match path.health() {
                 Health::Up | Health::Dead => {}
                 Health::Unheard if is_past_probe_limit(path) && partnered.lacks(path.route) < 2 => {
-                    path.settle(Kind::Probe);
+                    path.unschedule(Kind::Probe);
                 }
                 Health::Unheard | Health::Doubted | Health::Failed => {
                     wire.revive(path.route);
-                    path.owe(Kind::Probe);
+                    path.schedule(Kind::Probe);
                 }
             }
         }
@@ -136,11 +136,15 @@ impl Paths {
 
     /// The path of a message that came by `route`.
     pub fn heard(&mut self, route: Route) -> Option<&mut Path> {
-        self.latest = self.tried.iter().position(|path| path.route == route).or_else(|| {
-            let index = self.untried.iter().position(|(untried, _)| *untried == route)?;
-            self.tried.push(Path::new(route, self.untried.remove(index).1));
-            Some(self.tried.len() - 1)
-        })?;
+        self.latest = match self.tried.iter().position(|path| path.route == route) {
+            Some(index) => index,
+            None => {
+                let index = self.untried.iter().position(|(untried, _)| *untried == route)?;
+                let (_, max_chunk) = self.untried.remove(index);
+                self.tried.push(Path::new(route, max_chunk));
+                self.tried.len() - 1
+            }
+        };
         Some(&mut self.tried[self.latest])
     }
 
@@ -162,9 +166,11 @@ impl Paths {
     pub fn choose_control_path(&mut self) -> bool {
         let is_needed =
             self.control_path.is_none_or(|control_path| !self.tried[control_path].is_up());
-        let choice = is_needed.then(|| self.tried.iter().position(Path::is_up)).flatten();
-        self.control_path = choice.or(self.control_path);
-        choice.is_some()
+        if is_needed && let Some(up) = self.tried.iter().position(Path::is_up) {
+            self.control_path = Some(up);
+            return true;
+        }
+        false
     }
 
     pub fn control_path(&mut self) -> Option<&mut Path> {
@@ -184,7 +190,7 @@ impl Paths {
     }
 
     /// Whether the peer's host refuses connections to every rail that might reach it. A rail that
-    /// is only silent may be slow or cut off for now, so it leaves the verdict to the peer timeout.
+    /// is only silent may be slow or cut off for now, so only the peer timeout can decide.
     fn are_refused(&self) -> bool {
         if self.up().next().is_some() || !self.tried.iter().any(|path| path.is_refused) {
             return false;

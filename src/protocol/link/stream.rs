@@ -22,7 +22,7 @@ pub(crate) struct Outgoing {
     /// How many of those have gone since the last rewind, and where the next one starts.
     sent: usize,
     cursor: usize,
-    /// How long the peer has owed an acknowledgement and given none, counted in ticks.
+    /// How long we have waited for an acknowledgement, counted in ticks.
     stall: Duration,
 }
 
@@ -73,7 +73,8 @@ impl Outgoing {
         room: usize,
         send: impl FnOnce(&[u8]) -> bool,
     ) -> bool {
-        let (start, first_cut) = (self.cursor, self.ends.get(self.sent).copied());
+        let start = self.cursor;
+        let first_cut = self.ends.get(self.sent).copied();
         let end = first_cut.unwrap_or(self.bytes.len().min(start + room));
         let header = Header { sequence: self.acked.wrapping_add(self.sent as u32), ..header };
         let message = &mut self.bytes[start - Header::LEN..end];
@@ -82,7 +83,8 @@ impl Outgoing {
         let has_gone = send(message);
         message[..Header::LEN].copy_from_slice(&covered);
         if has_gone {
-            (self.sent, self.cursor) = (self.sent + 1, end);
+            self.sent += 1;
+            self.cursor = end;
             if first_cut.is_none() {
                 self.ends.push_back(end);
             }
@@ -97,12 +99,16 @@ impl Outgoing {
         if count == 0 || count > self.ends.len() {
             return;
         }
-        (self.start, self.acked, self.stall) = (self.ends[count - 1], ack, Duration::ZERO);
+        self.start = self.ends[count - 1];
+        self.acked = ack;
+        self.stall = Duration::ZERO;
         if self.is_drained() {
             // The usual case when messages take turns, and much the quicker.
             self.bytes.truncate(Header::LEN);
             self.ends.clear();
-            (self.start, self.cursor, self.sent) = (Header::LEN, Header::LEN, 0);
+            self.start = Header::LEN;
+            self.cursor = Header::LEN;
+            self.sent = 0;
         } else {
             self.forget(count);
         }
@@ -112,24 +118,33 @@ impl Outgoing {
     #[inline(never)]
     fn forget(&mut self, count: usize) {
         self.ends.drain(..count);
-        (self.sent, self.cursor) = (self.sent.saturating_sub(count), self.cursor.max(self.start));
+        self.sent = self.sent.saturating_sub(count);
+        self.cursor = self.cursor.max(self.start);
         // Moving the rest forward only when it is the smaller part keeps the cost linear.
-        let (done, rest) = (self.start - Header::LEN, self.bytes.len() - self.start);
+        let done = self.start - Header::LEN;
+        let rest = self.bytes.len() - self.start;
         if done > rest {
             self.bytes.drain(Header::LEN..self.start);
-            self.ends.iter_mut().for_each(|end| *end -= done);
-            (self.start, self.cursor) = (Header::LEN, self.cursor - done);
+            for end in &mut self.ends {
+                *end -= done;
+            }
+            self.start = Header::LEN;
+            self.cursor -= done;
         }
     }
 
     /// Has every message in flight sent again.
     pub fn rewind(&mut self) {
-        (self.sent, self.cursor, self.stall) = (0, self.start, Duration::ZERO);
+        self.sent = 0;
+        self.cursor = self.start;
+        self.stall = Duration::ZERO;
     }
 
     /// Lets `elapsed` pass, and returns how long the stream has been stalled.
     pub fn tick(&mut self, elapsed: Duration) -> Duration {
-        self.stall += if self.is_drained() { Duration::ZERO } else { elapsed };
+        if !self.is_drained() {
+            self.stall += elapsed;
+        }
         self.stall
     }
 
@@ -184,7 +199,9 @@ impl Incoming {
 
     /// The next piece of the stream, if it came early.
     pub fn next_piece(&mut self) -> Option<Vec<u8>> {
-        self.early.remove(&self.next).inspect(|_| self.next = self.next.wrapping_add(1))
+        let piece = self.early.remove(&self.next)?;
+        self.next = self.next.wrapping_add(1);
+        Some(piece)
     }
 
     /// Most acknowledgements ride on replies. A one-way stream needs some of its own to keep moving.

@@ -126,13 +126,15 @@ impl Regions {
     pub fn start(
         &mut self,
         op: OpId,
-        (owner, access): (Rank, Access),
-        (exposed, payload): (Exposed, Payload),
-        notification: Option<Notification>,
+        batch: PageBatch,
+        exposed: Exposed,
+        payload: Payload,
         cx: &mut Context,
     ) {
         self.count += 1;
-        let (number, Access { region, is_write, boxes }) = (self.count, access);
+        let number = self.count;
+        let PageBatch { owner, access, notification, .. } = batch;
+        let Access { region, is_write, boxes } = access;
         let id = TransferId::Pages { initiator: cx.me, number };
         cx.links.push(owner, &Frame::Access { number, region, is_write, boxes });
         open(id, owner, payload, !is_write, cx);

@@ -49,14 +49,14 @@ impl Transfers {
     pub(super) fn orphan_reads(&mut self, peer: Rank, links: &Links) {
         for read in self.reads.values_mut().filter(|read| read.route.peer == peer) {
             read.is_orphan = true;
-            read.doubted_for = Some(links.timing.verdict);
+            read.doubted_for = Some(links.timing.path_timeout);
         }
     }
 
     /// Waits no longer for the transfer's reads from `peer`.
     pub(super) fn give_up_reads(&mut self, id: TransferId, peer: Rank, links: &Links) {
         for read in self.reads.values_mut().filter(|it| it.id == id && it.route.peer == peer) {
-            read.doubted_for = read.doubted_for.max(Some(links.timing.verdict));
+            read.doubted_for = read.doubted_for.max(Some(links.timing.path_timeout));
         }
     }
 
@@ -71,11 +71,13 @@ impl Transfers {
         let (timing, mut stuck) = (links.timing, BTreeSet::new());
         for read in self.reads.values_mut() {
             read.doubted_for = read.doubted_for.map(|ago| ago + elapsed);
-            if read.doubted_for >= Some(timing.verdict + timing.peer_timeout) && !read.is_orphan {
+            if read.doubted_for >= Some(timing.path_timeout + timing.peer_timeout)
+                && !read.is_orphan
+            {
                 let rail = links.roster.far_end(read.route);
                 let why = format!("{rail}: a read into memory that cannot move did not end");
                 links.lose(read.route.peer, Loss::Disconnected(why));
-            } else if read.doubted_for >= Some(timing.verdict) {
+            } else if read.doubted_for >= Some(timing.path_timeout) {
                 stuck.insert(read.id);
             }
         }
@@ -87,7 +89,7 @@ impl Transfers {
 
     /// Gives up the transfer's stuck reads, unless it must first wait for its others.
     fn move_away(&mut self, id: TransferId, links: &mut Links) {
-        let verdict = Some(links.timing.verdict);
+        let verdict = Some(links.timing.path_timeout);
         let is_stuck = |read: &Read| read.id == id && read.doubted_for >= verdict;
         let in_place = || self.reads.values().filter(|read| read.id == id && read.bounce.is_none());
         let orphan = in_place().find(|read| read.is_orphan).map(|read| read.route.peer);

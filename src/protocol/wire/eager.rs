@@ -5,9 +5,9 @@
 
 use super::{
     frame::Violation,
-    key::{KeyRef, OwnedKey},
+    key::{KeyRef, OwnedKey, Step},
 };
-use crate::{DType, Tensor, TensorInfo, limits, protocol::Step, tensor::Dims};
+use crate::{DType, Tensor, TensorInfo, limits, tensor::Dims};
 
 /// The first byte of an eager tensor, which that of no other frame can be.
 const KIND: u8 = 0xff;
@@ -28,7 +28,8 @@ pub(crate) fn is_small(info: &TensorInfo) -> bool {
 impl<'a> Eager<'a> {
     #[inline]
     pub fn encode(key: &OwnedKey, tensor: &Tensor, stream: &mut Vec<u8>) {
-        let (KeyRef { step, name }, info) = (key.as_ref(), tensor.info());
+        let KeyRef { step, name } = key.as_ref();
+        let info = tensor.info();
         stream.extend_from_slice(&[KIND, info.dtype() as u8, info.tag(), info.shape().len() as u8]);
         let flags =
             step.map_or(0, |step| HAS_STEP | if step.is_internal { IS_INTERNAL } else { 0 });
@@ -37,7 +38,9 @@ impl<'a> Eager<'a> {
         if let Some(step) = step {
             put(stream, step.number);
         }
-        info.shape().iter().for_each(|&size| put(stream, size as u64));
+        for &size in info.shape().iter() {
+            put(stream, size as u64);
+        }
         tensor.gather(0..info.byte_len(), stream);
     }
 
@@ -50,7 +53,8 @@ impl<'a> Eager<'a> {
         const MALFORMED: Violation = "a small tensor is malformed";
         let (&[_, dtype, tag, dims], mut rest) = frame.split_first_chunk().ok_or(MALFORMED)?;
         let both = take(&mut rest).ok_or(MALFORMED)?;
-        let (name_len, is_internal) = (both >> 2, both & IS_INTERNAL != 0);
+        let name_len = both >> 2;
+        let is_internal = both & IS_INTERNAL != 0;
         if name_len > limits::TEXT as u64 {
             return Err("a name is too long");
         }
@@ -85,7 +89,8 @@ fn put(stream: &mut Vec<u8>, mut number: u64) {
 
 #[inline]
 fn take(bytes: &mut &[u8]) -> Option<u64> {
-    let (mut number, mut shift) = (0, 0);
+    let mut number = 0;
+    let mut shift = 0;
     loop {
         let byte = *bytes.split_off_first()?;
         number |= u64::from(byte & 0x7f).checked_shl(shift)?;

@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
-use super::key::OwnedKey;
+use super::{
+    Remote,
+    key::{OwnedKey, Step},
+};
 use crate::{
     Rank, TensorInfo, limits,
-    protocol::{Remote, Step},
     tensor::{Repeat, StridedBox},
 };
 
@@ -123,7 +125,7 @@ pub(crate) enum Frame {
     /// From each other rank to the root.
     Report {
         id: BroadcastId,
-        verdict: Verdict,
+        status: BroadcastStatus,
     },
 
     /// Starts the transfer of these boxes of a region: to its owner if `is_write`, else from it.
@@ -283,7 +285,7 @@ pub(crate) struct Stripe {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Verdict {
+pub(crate) enum BroadcastStatus {
     Received,
     WrongRoot,
     Failed(String),
@@ -313,6 +315,9 @@ impl Frame {
     pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8]), Violation> {
         let decoded = postcard::take_from_bytes::<Self>(bytes);
         let (frame, tail) = decoded.map_err(|_| "a frame is malformed")?;
-        (frame.name().len() <= limits::TEXT).then_some((frame, tail)).ok_or("a name is too long")
+        if frame.name().len() > limits::TEXT {
+            return Err("a name is too long");
+        }
+        Ok((frame, tail))
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Splitter {
 
 impl Splitter {
     #[inline]
-    pub fn feed(
+    pub fn push(
         &mut self,
         mut piece: &[u8],
         mut handle: impl FnMut(&[u8]) -> Result<(), Violation>,
@@ -75,12 +75,12 @@ mod tests {
         for cut in 1..=stream.len() {
             let (mut splitter, mut seen) = (Splitter::default(), 0);
             for piece in stream.chunks(cut) {
-                let fed = splitter.feed(piece, |frame| {
+                let pushed = splitter.push(piece, |frame| {
                     assert_eq!(frame, vec![seen as u8; seen]);
                     seen += 1;
                     Ok(())
                 });
-                assert_eq!(fed, Ok(()));
+                assert_eq!(pushed, Ok(()));
             }
             assert_eq!(seen, 40);
         }
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_length_past_the_limit_is_refused_before_it_is_allocated() {
-        let fed = Splitter::default().feed(&[0xff; 4], |_| Ok(()));
-        assert_eq!(fed, Err("a frame is too long"));
+        let pushed = Splitter::default().push(&[0xff; 4], |_| Ok(()));
+        assert_eq!(pushed, Err("a frame is too long"));
     }
 }

@@ -2,10 +2,42 @@
 
 use std::ops::RangeInclusive;
 
+use rangemap::StepLite;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::protocol::Step;
+/// What keys and broadcasts can belong to, and end with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Step {
+    /// The library's own layers have steps apart from their callers', so that none is reserved.
+    pub is_internal: bool,
+    pub number: u64,
+}
+
+impl Step {
+    pub const ALL: RangeInclusive<Self> = Self::callers(0)..=Self::internal(u64::MAX);
+
+    pub const fn callers(number: u64) -> Self {
+        Self { is_internal: false, number }
+    }
+
+    pub const fn internal(number: u64) -> Self {
+        Self { is_internal: true, number }
+    }
+}
+
+/// The internal steps follow the callers'.
+impl StepLite for Step {
+    fn add_one(&self) -> Self {
+        let (number, has_wrapped) = self.number.overflowing_add(1);
+        Self { is_internal: self.is_internal ^ has_wrapped, number }
+    }
+
+    fn sub_one(&self) -> Self {
+        let (number, has_wrapped) = self.number.overflowing_sub(1);
+        Self { is_internal: self.is_internal ^ has_wrapped, number }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct OwnedKey {
@@ -13,7 +45,7 @@ pub(crate) struct OwnedKey {
     pub name: SmolStr,
 }
 
-/// A key where it lies. Its name is text only if it matches an [`OwnedKey`]'s, or can be made one.
+/// A key that borrows from a received frame. Its name has not been checked to be UTF-8.
 #[derive(Clone, Copy)]
 pub(crate) struct KeyRef<'a> {
     pub step: Option<Step>,
@@ -37,7 +69,7 @@ impl OwnedKey {
         (&self.name, self.step.map(|step| step.number))
     }
 
-    /// Whether it is the library's own, as a feed's is. Whoever uses one reports its losses.
+    /// Whether a layer of the library uses it. That layer reports lost tensors, so `close` does not.
     pub fn is_internal(&self) -> bool {
         self.step.is_some_and(|step| step.is_internal)
     }

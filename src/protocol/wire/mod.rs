@@ -6,12 +6,13 @@ pub(super) mod framing;
 pub(super) mod header;
 pub(super) mod key;
 pub(super) mod manifest;
+pub(super) mod roster;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Roster;
+use self::roster::Roster;
 use crate::{Rank, memory::Span};
 
 /// One of our rails and one of a peer's, each by its place in its member's list.

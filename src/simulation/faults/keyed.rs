@@ -54,7 +54,7 @@ impl Process {
     }
 
     fn receive(&mut self, origin: Origin, id: Option<u64>, mut into: Option<Tensor>) -> Result<()> {
-        let handle = self.engine.recv((origin.0, &origin.1), id, &mut into)?;
+        let handle = self.engine.recv(origin.0, &origin.1, id, &mut into)?;
         self.wait_for(handle, Task::Receive(self.receives.len()), Some(origin.0));
         let rivals = self.live_receives(&origin);
         self.receives.push(Receive { origin, id, rivals, is_draining: false, is_live: true });
@@ -128,7 +128,7 @@ impl World {
     pub fn repeat_a_receive(&mut self, process: &mut Process) {
         let Some(index) = self.any_named_receive(process) else { return };
         let Receive { ref origin, id, is_live, .. } = process.receives[index];
-        match process.engine.recv((origin.0, &origin.1), id, &mut None) {
+        match process.engine.recv(origin.0, &origin.1, id, &mut None) {
             Ok(handle) => {
                 assert!(is_live, "a request that had ended was admitted again");
                 process.wait_for(handle, Task::Receive(index), Some(origin.0));

@@ -21,7 +21,7 @@ impl World {
         let (number, len) = (self.versions.len() as u64, self.any_len() * 2);
         let pattern = self.memory.new_pattern(len);
         let set = TensorSet::from([("w", pattern.tensor(&process.pool))]);
-        match process.engine.publish((NAME, number), &set, blake3::hash(&[])) {
+        match process.engine.publish(NAME, number, &set, blake3::hash(&[])) {
             Ok(lease) => process.leases.push(lease),
             Err(error) => return self.check_error(process, &error),
         }

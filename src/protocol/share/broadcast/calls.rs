@@ -3,8 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::{
-    Broadcasts, Filled, Members, Role,
-    filled::Destination,
+    Broadcasts, Members, Role,
     receiver::Receiver,
     root::Root,
     turns::{Match, Matching},
@@ -12,8 +11,9 @@ use super::{
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
-        Context, OpId, Outcome, Returned, Step,
-        wire::frame::{BroadcastId, Frame, Verdict},
+        Context, Filled, OpId, Outcome, Returned, Step,
+        ops::filled::Destination,
+        wire::frame::{BroadcastId, BroadcastStatus, Frame},
     },
     tensor::Overlaps,
 };
@@ -57,14 +57,23 @@ impl Broadcasts {
         tensors: &mut Option<TensorSet>,
         cx: &mut Context,
     ) -> Result<OpId> {
-        let (group, root) = (request.group, request.root);
+        let group = request.group;
+        let root = request.root;
         let id = match self.find(&request, cx)? {
             Match::New(turn) => BroadcastId { group: group.id, turn },
-            Match::Repeat(op) => return self.repeat(op, request, tensors, cx).map(|()| op),
+            Match::Repeat(op) => {
+                self.repeat(op, request, tensors, cx)?;
+                return Ok(op);
+            }
         };
         self.take_turn(id, cx);
-        let role = self.role(id, request, tensors, cx);
-        let role = role.inspect_err(|error| self.tell_refusal(id, group, root, error, cx))?;
+        let role = match self.role(id, request, tensors, cx) {
+            Ok(role) => role,
+            Err(error) => {
+                self.tell_refusal(id, group, root, &error, cx);
+                return Err(error);
+            }
+        };
         let op = cx.ops.start();
         self.calls.insert(op, Call { receipt: Receipt { id, root }, futures: 1, repeat: None });
         if let Role::Root(root) = &role {
@@ -111,7 +120,9 @@ impl Broadcasts {
                 unwanted.extend(turns.all_given_up());
             }
         }
-        unwanted.into_iter().for_each(|op| self.release(op, cx));
+        for op in unwanted {
+            self.release(op, cx);
+        }
     }
 
     fn role(
@@ -153,7 +164,7 @@ impl Broadcasts {
                 }
             }
         } else if group.check(root, &cx.links.roster).is_ok() {
-            cx.links.push(root, &Frame::Report { id, verdict: Verdict::Failed(why) });
+            cx.links.push(root, &Frame::Report { id, status: BroadcastStatus::Failed(why) });
         }
         self.replay(id, cx);
     }
@@ -230,7 +241,9 @@ impl Broadcasts {
     /// Lets the group's next call be a new broadcast. Says whether one had been given up.
     pub fn skip(&mut self, group: &Members, cx: &mut Context) -> bool {
         let earliest = self.turns.get(&group.id).and_then(|turns| turns.earliest_given_up());
-        earliest.map(|op| self.release(op, cx)).is_some()
+        let Some(op) = earliest else { return false };
+        self.release(op, cx);
+        true
     }
 
     /// Nobody will repeat this call. It goes on, since other ranks count on it.

@@ -6,7 +6,7 @@
 //! therefore holds the data until every rank has reported.
 
 mod calls;
-mod filled;
+
 mod members;
 mod receiver;
 mod restarts;
@@ -23,12 +23,12 @@ use crate::{
     protocol::{
         Context, Map, OpId, Step,
         transfer::Notice,
-        wire::frame::{BroadcastId, Frame, GroupId, Verdict, Violation},
+        wire::frame::{BroadcastId, BroadcastStatus, Frame, GroupId, Violation},
     },
 };
 use calls::Call;
 pub(crate) use calls::{Receipt, Request};
-pub(crate) use filled::Filled;
+
 pub(crate) use members::Members;
 use receiver::Receiver;
 use root::Root;
@@ -101,7 +101,7 @@ impl Broadcasts {
             (Frame::Plan { chunk, part, repeats, .. }, Some(Role::Receiver(r)))
                 if r.root == peer =>
             {
-                r.handle_plan(chunk, part, (tail, &repeats), cx)?;
+                r.handle_plan(chunk, part, tail, &repeats, cx)?;
             }
             (Frame::Decline { failure, .. }, Some(Role::Receiver(r))) if r.root == peer => {
                 let failed = |reason| Error::PeerFailed { peer, reason };
@@ -110,15 +110,15 @@ impl Broadcasts {
             (Frame::Bypass { rank, .. }, Some(Role::Receiver(r))) if r.root == peer => {
                 cx.transfers.bypass(r.transfer(), rank, &mut cx.links);
             }
-            (Frame::Report { verdict, .. }, Some(Role::Root(root))) => {
-                root.handle_report(peer, verdict, cx);
+            (Frame::Report { status, .. }, Some(Role::Root(root))) => {
+                root.handle_report(peer, status, cx);
             }
             (Frame::Expect { .. }, Some(Role::Root(_))) => {}
             // Our `Closing` is the answer to these.
             (Frame::Expect { .. } | Frame::Plan { .. }, _) if cx.is_closing => {}
             (Frame::Expect { .. }, _) => cx.links.push(peer, &Frame::Decline { id, failure: None }),
             (Frame::Plan { .. }, _) => {
-                cx.links.push(peer, &Frame::Report { id, verdict: Verdict::WrongRoot });
+                cx.links.push(peer, &Frame::Report { id, status: BroadcastStatus::WrongRoot });
             }
             _ => {}
         }
@@ -169,8 +169,8 @@ impl Broadcasts {
         self.update(id, cx, |role, cx| {
             if let (Role::Receiver(receiver), Notice::Stranded { .. }) = (role, notice) {
                 let error = cx.blame(receiver.root, "gave up the broadcast");
-                let verdict = Verdict::Failed(error.to_string());
-                cx.links.push(receiver.root, &Frame::Report { id, verdict });
+                let status = BroadcastStatus::Failed(error.to_string());
+                cx.links.push(receiver.root, &Frame::Report { id, status });
                 receiver.fail(error);
             }
         });

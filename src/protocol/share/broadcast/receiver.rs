@@ -2,15 +2,16 @@
 
 use std::mem;
 
-use super::{Filled, Members, filled::Destination};
+use super::Members;
 use crate::{
     Error, Rank, Result,
     protocol::{
-        Context, Outcome, Returned,
+        Context, Filled, Outcome, Returned,
         jobs::JobHandle,
+        ops::filled::Destination,
         share::plan::check_stripes,
         wire::{
-            frame::{BroadcastId, Frame, Part, TransferId, Verdict, Violation},
+            frame::{BroadcastId, BroadcastStatus, Frame, Part, TransferId, Violation},
             manifest::Manifest,
         },
     },
@@ -75,23 +76,29 @@ impl Receiver {
         &mut self,
         chunk: usize,
         Part { stripes, dependants }: Part,
-        (manifest, repeats): (&[u8], &[Repeat]),
+        manifest: &[u8],
+        repeats: &[Repeat],
         cx: &mut Context,
     ) -> Result<(), Violation> {
         let State::Unplanned(destination) = &mut self.state else { return Err("a second plan") };
         let manifest = Manifest::decode(manifest)?;
         let lengths = Vec::from_iter(manifest.iter().map(|(_, info)| info.byte_len()));
-        Repeat::are_possible(repeats, &lengths).then_some(()).ok_or("a bad plan")?;
+        if !Repeat::are_possible(repeats, &lengths) {
+            return Err("a bad plan");
+        }
         let repeated: usize = repeats.iter().map(|repeat| lengths[repeat.place]).sum();
         check_stripes(&stripes, manifest.byte_len() - repeated)?;
-        // With a link, one that comes late hears that we have left, and need not wait to find out.
+        // A dependant that starts late needs a link to hear that we have left, or it would time out.
         for rank in dependants {
-            cx.links.roster.is_peer(rank).then(|| cx.links.open(rank)).ok_or("a bad plan")?;
+            if !cx.links.roster.is_peer(rank) {
+                return Err("a bad plan");
+            }
+            cx.links.open(rank);
         }
         let tensors = match destination.arrange(&manifest, self.root, &cx.pool) {
             Ok(tensors) => tensors,
             Err(error) => {
-                self.report(Verdict::Failed(error.to_string()), cx);
+                self.report(BroadcastStatus::Failed(error.to_string()), cx);
                 self.fail(error);
                 return Ok(());
             }
@@ -105,8 +112,8 @@ impl Receiver {
         Ok(())
     }
 
-    fn report(&self, verdict: Verdict, cx: &mut Context) {
-        cx.links.push(self.root, &Frame::Report { id: self.id, verdict });
+    fn report(&self, status: BroadcastStatus, cx: &mut Context) {
+        cx.links.push(self.root, &Frame::Report { id: self.id, status });
     }
 
     pub fn fail(&mut self, error: Error) {
@@ -133,10 +140,10 @@ impl Receiver {
         match result {
             Ok(()) => {
                 self.state = State::Reported(mem::take(manifest));
-                self.report(Verdict::Received, cx);
+                self.report(BroadcastStatus::Received, cx);
             }
             Err(error) => {
-                self.report(Verdict::Failed(error.to_string()), cx);
+                self.report(BroadcastStatus::Failed(error.to_string()), cx);
                 self.fail(error);
             }
         }

@@ -12,7 +12,7 @@ use crate::{
     Error, Loss, Rank,
     protocol::{
         Context,
-        wire::frame::{BroadcastId, Frame, GroupId, Turn, Verdict},
+        wire::frame::{BroadcastId, BroadcastStatus, Frame, GroupId, Turn},
     },
 };
 
@@ -48,7 +48,8 @@ impl Broadcasts {
     pub(super) fn reconcile(&mut self, label: u64, cx: &mut Context) {
         while let Some((ours, theirs)) = self.find_conflict(label) {
             let Some((_, Role::Receiver(receiver))) = self.running.get(&ours) else { return };
-            let (root, known) = (receiver.root, self.last_restarted(&receiver.group));
+            let root = receiver.root;
+            let known = self.last_restarted(&receiver.group);
             let told = self.take_early(theirs).into_iter().find_map(|early| match early.frame {
                 Frame::Plan { restarted, .. } => restarted,
                 _ => None,
@@ -56,8 +57,8 @@ impl Broadcasts {
             let restarted = told.or(known).unwrap_or(cx.me);
             self.turns.entry(theirs.group).or_default().take(theirs.turn);
             self.turns.entry(ours.group).or_default().put_back(ours.turn);
-            let verdict = Verdict::OtherGroup { restarted };
-            cx.links.push(root, &Frame::Report { id: theirs, verdict });
+            let status = BroadcastStatus::OtherGroup { restarted };
+            cx.links.push(root, &Frame::Report { id: theirs, status });
             self.update(ours, cx, |role, _| {
                 if let Role::Receiver(receiver) = role {
                     receiver.fail(Error::PeerLost { peer: restarted, cause: Loss::Replaced });

@@ -9,7 +9,7 @@ use crate::{
         Context,
         share::plan::broadcast::plan,
         wire::{
-            frame::{BroadcastId, Frame, TransferId, Verdict},
+            frame::{BroadcastId, BroadcastStatus, Frame, TransferId},
             manifest::Manifest,
         },
     },
@@ -36,12 +36,15 @@ impl Root {
         restarted: Option<Rank>,
         cx: &mut Context,
     ) -> Result<Self> {
-        let (manifest, roster) = (Manifest::encode(set)?, cx.links.roster.clone());
+        let manifest = Manifest::encode(set)?;
+        let roster = cx.links.roster.clone();
         let all = Vec::from_iter(set.iter().map(|(_, tensor)| tensor.clone()));
         let repeats = Repeat::find(&all);
         let payload = Payload::source(all).without(&repeats);
         // Ranks that are known to be gone are left out, so that nobody waits for them to relay.
-        let (me, mut ranks, mut failures) = (cx.me, Vec::new(), Vec::new());
+        let me = cx.me;
+        let mut ranks = Vec::new();
+        let mut failures = Vec::new();
         let mut replaced = Vec::new();
         for &rank in group.ranks.iter() {
             let mut standing = group.check(rank, &roster);
@@ -56,8 +59,8 @@ impl Root {
             }
         }
         let plan = plan(&roster, &ranks, me, payload.len());
-        let (transfer, unreported) =
-            (TransferId::Broadcast { id, root: me }, plan.parts.keys().copied().collect());
+        let transfer = TransferId::Broadcast { id, root: me };
+        let unreported = plan.parts.keys().copied().collect();
         cx.transfers.hold(transfer, payload);
         let mut dependants = BTreeMap::new();
         for (rank, part) in plan.parts {
@@ -69,25 +72,27 @@ impl Root {
         Ok(Self { id, transfer, dependants, unreported, replaced, failures, abort_reason: None })
     }
 
-    pub fn handle_report(&mut self, peer: Rank, verdict: Verdict, cx: &mut Context) {
-        let result = match verdict {
-            Verdict::Received => Ok(()),
-            Verdict::WrongRoot => Err(Error::WrongRoot { root: cx.me, peer }),
-            Verdict::Failed(reason) => Err(Error::PeerFailed { peer, reason }),
-            Verdict::OtherGroup { restarted } => {
+    pub fn handle_report(&mut self, peer: Rank, status: BroadcastStatus, cx: &mut Context) {
+        let result = match status {
+            BroadcastStatus::Received => Ok(()),
+            BroadcastStatus::WrongRoot => Err(Error::WrongRoot { root: cx.me, peer }),
+            BroadcastStatus::Failed(reason) => Err(Error::PeerFailed { peer, reason }),
+            BroadcastStatus::OtherGroup { restarted } => {
                 // The new processes are in that other group too, and would wait for us there.
                 let failure = Some("it made the group before this rank was restarted".into());
                 let frame = Frame::Decline { id: self.id, failure };
-                self.replaced.drain(..).for_each(|rank| cx.links.push(rank, &frame));
+                for rank in self.replaced.drain(..) {
+                    cx.links.push(rank, &frame);
+                }
                 Err(Error::PeerLost { peer: restarted, cause: Loss::Replaced })
             }
         };
-        self.settle(peer, result);
+        self.record_result(peer, result);
     }
 
-    /// Those who were to fetch from a rank that has gone may have no link to hear that by.
+    /// Tells the dependants of a rank that has gone, since they may have no link to it yet.
     pub fn handle_departure(&mut self, rank: Rank, error: &Error, cx: &mut Context) {
-        self.settle(rank, Err(error.clone()));
+        self.record_result(rank, Err(error.clone()));
         for dependant in self.dependants.remove(&rank).unwrap_or_default() {
             if self.unreported.contains(&dependant) {
                 cx.links.push(dependant, &Frame::Bypass { id: self.id, rank });
@@ -96,17 +101,21 @@ impl Root {
     }
 
     /// Records a rank's outcome. Only its first counts.
-    fn settle(&mut self, rank: Rank, result: Result<()>) {
-        if self.unreported.remove(&rank) {
-            self.failures.extend(result.err().map(|error| (rank, error)));
+    fn record_result(&mut self, rank: Rank, result: Result<()>) {
+        if self.unreported.remove(&rank)
+            && let Err(error) = result
+        {
+            self.failures.push((rank, error));
         }
     }
 
     pub fn abort(&mut self, error: Error, cx: &mut Context) {
-        // Our goodbye, or the end of the step, tells them of those.
+        // The receivers learn of these two errors from the frames `Closing` and `EndSteps`.
         if !matches!(error, Error::Closed | Error::StepEnded { .. }) {
             let frame = Frame::Decline { id: self.id, failure: Some(error.to_string()) };
-            self.unreported.iter().for_each(|&rank| cx.links.push(rank, &frame));
+            for &rank in &self.unreported {
+                cx.links.push(rank, &frame);
+            }
         }
         self.abort_reason = Some(error);
     }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Lease;
-use crate::Rank;
+use crate::{Rank, protocol::Lease};
 
 /// One name's versions.
 #[derive(Default)]
@@ -14,8 +13,14 @@ pub(super) struct Catalogue {
     pub detached: BTreeMap<u64, Lease>,
     /// The highest that has ever been published.
     pub highest: Option<u64>,
-    /// Fetches of a version that is still to come, as (fetcher, number, version).
-    pub waiting: Vec<(Rank, u64, Option<u64>)>,
+    /// Fetches of a version that is still to come.
+    pub waiting: Vec<WaitingFetch>,
+}
+
+pub(super) struct WaitingFetch {
+    pub peer: Rank,
+    pub number: u64,
+    pub version: Option<u64>,
 }
 
 pub(super) enum Lookup {

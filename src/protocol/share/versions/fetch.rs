@@ -58,8 +58,8 @@ impl Versions {
         let asking = self.asking.values().map(|asking| {
             Waiting::new(OperationKind::Fetch, asking.publisher).under(&asking.name, None)
         });
-        let arriving = self.held.iter().filter_map(|(&id, held)| {
-            let Contents::Arriving { fetchers, .. } = &held.contents else { return None };
+        let arriving = self.local.iter().filter_map(|(&id, local)| {
+            let Contents::Arriving { fetchers, .. } = &local.contents else { return None };
             let sources = cx.transfers.partners(TransferId::Version(id));
             Some(vec![Waiting::new(OperationKind::Fetch, sources); fetchers.len()])
         });
@@ -68,7 +68,9 @@ impl Versions {
 
     fn ask(&mut self, number: u64, cx: &mut Context) {
         let asking = self.asking.get_mut(&number).expect("it has yet to ask");
-        let (op, name, version) = (asking.op, asking.name.clone(), asking.version);
+        let op = asking.op;
+        let name = asking.name.clone();
+        let version = asking.version;
         let publisher = match self.publishers.get(&name) {
             Some(publisher) => publisher.check(cx),
             None => match publishers::listen(cx) {
@@ -105,14 +107,15 @@ impl Versions {
     ) -> Result<(), Violation> {
         let Some(info) = info else {
             if let Some(PendingFetch { op, name, version, .. }) = self.asking.remove(&number) {
-                let (name, version) = (name.into(), version.unwrap_or_default());
+                let name = name.into();
+                let version = version.unwrap_or_default();
                 cx.ops.finish(op, Error::NoSuchVersion { publisher, name, version });
             }
             return Ok(());
         };
         let id = VersionId { publisher, serial: info.serial };
         let manifest =
-            (!self.held.contains_key(&id)).then(|| Manifest::decode(manifest)).transpose()?;
+            if self.local.contains_key(&id) { None } else { Some(Manifest::decode(manifest)?) };
         if let Some(manifest) = &manifest {
             check_stripes(&info.stripes, manifest.byte_len())?;
         }
@@ -128,14 +131,18 @@ impl Versions {
         {
             cx.ops.finish(op, error);
         }
-        let holds = match self.held.get_mut(&id) {
+        let holds = match self.local.get_mut(&id) {
             None => false,
             Some(LocalVersion { contents: Contents::Arriving { fetchers, .. }, .. }) => {
-                fetchers.extend(op);
+                if let Some(op) = op {
+                    fetchers.push(op);
+                }
                 return Ok(());
             }
-            Some(held) => {
-                op.into_iter().for_each(|op| held.hand_to(op, id, cx));
+            Some(local) => {
+                if let Some(op) = op {
+                    local.hand_to(op, id, cx);
+                }
                 true
             }
         };
@@ -165,23 +172,25 @@ impl Versions {
             withdrawers: Vec::new(),
             publication: None,
         };
-        self.held.insert(id, version);
+        self.local.insert(id, version);
         Ok(())
     }
 
     /// Gives a version to those who wait for it, if it has just become whole.
     pub(super) fn deliver(&mut self, id: VersionId, cx: &mut Context) {
-        let Some(held) = self.held.get_mut(&id) else { return };
-        let Contents::Arriving { names, fetchers } = &mut held.contents else { return };
+        let Some(local) = self.local.get_mut(&id) else { return };
+        let Contents::Arriving { names, fetchers } = &mut local.contents else { return };
         let tensors = match cx.transfers.filled(TransferId::Version(id)).map(Payload::freeze) {
             None => return,
             Some(Err(error)) => return self.drop_version(id, error, cx),
             Some(Ok(tensors)) => names.drain(..).zip(tensors.iter().cloned()).collect(),
         };
         let fetchers = std::mem::take(fetchers);
-        held.contents = Contents::Whole(tensors);
+        local.contents = Contents::Whole(tensors);
         cx.links.push(id.publisher, &Frame::Holds { serial: id.serial, holds: true });
-        fetchers.into_iter().for_each(|op| held.hand_to(op, id, cx));
+        for op in fetchers {
+            local.hand_to(op, id, cx);
+        }
     }
 }
 
@@ -190,6 +199,8 @@ impl LocalVersion {
         let lease = self.lease(id).expect("it is whole");
         cx.ops.finish(op, Outcome::ok(Returned::Version(lease.into())));
         // The version is wanted again, so a withdrawal has nothing to wait for.
-        self.withdrawers.drain(..).for_each(|op| cx.ops.finish(op, Ok(())));
+        for op in self.withdrawers.drain(..) {
+            cx.ops.finish(op, Ok(()));
+        }
     }
 }

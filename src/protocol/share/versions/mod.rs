@@ -16,7 +16,7 @@ use super::plan::swarm::Swarm;
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
-        Context, Map, OpId,
+        Context, Lease, Map, OpId,
         transfer::Notice,
         wire::{
             frame::{Frame, TransferId, VersionId, VersionInfo},
@@ -25,18 +25,9 @@ use crate::{
     },
     tensor::Payload,
 };
-use catalogue::{Catalogue, Lookup};
+use catalogue::{Catalogue, Lookup, WaitingFetch};
 use fetch::PendingFetch;
 use publishers::Publisher;
-
-/// A caller's hold on a whole version.
-pub(crate) struct Lease {
-    id: VersionId,
-    pub version: u64,
-    pub digest: blake3::Hash,
-    pub tensors: TensorSet,
-    _hold: Arc<()>,
-}
 
 /// A version that we have, or are fetching.
 struct LocalVersion {
@@ -65,25 +56,13 @@ struct Publication {
 
 #[derive(Default)]
 pub(crate) struct Versions {
-    held: Map<VersionId, LocalVersion>,
+    local: Map<VersionId, LocalVersion>,
     catalogues: Map<SmolStr, Catalogue>,
     /// Who last announced each name.
     publishers: Map<SmolStr, Publisher>,
     asking: Map<u64, PendingFetch>,
     /// Numbers fetches and publications.
     count: u64,
-}
-
-impl Lease {
-    pub fn publisher(&self) -> Rank {
-        self.id.publisher
-    }
-
-    /// Gives up the hold. Only the engine may: were there a moment between this and a withdrawal,
-    /// the version would be taken for dropped, and its readers failed.
-    pub(in crate::protocol) fn end(self) -> (VersionId, TensorSet) {
-        (self.id, self.tensors)
-    }
 }
 
 impl LocalVersion {
@@ -104,12 +83,13 @@ impl LocalVersion {
 impl Versions {
     pub fn publish(
         &mut self,
-        (name, version): (SmolStr, u64),
+        name: SmolStr,
+        version: u64,
         tensors: &TensorSet,
         digest: blake3::Hash,
         cx: &mut Context,
     ) -> Result<Lease> {
-        Error::check_limit(self.held.len() + 1, limits::EXPOSURES, "versions")?;
+        Error::check_limit(self.local.len() + 1, limits::EXPOSURES, "versions")?;
         let is_new = !self.catalogues.contains_key(&name);
         Error::check_limit(
             self.catalogues.len() + usize::from(is_new),
@@ -140,10 +120,15 @@ impl Versions {
             swarm: Swarm::default(),
             is_superseded: false,
         });
-        let (contents, leases, withdrawers) =
-            (Contents::Whole(tensors.clone()), Weak::new(), Vec::new());
-        let held = LocalVersion { version, digest, contents, leases, withdrawers, publication };
-        let lease = self.held.entry(id).or_insert(held).lease(id).expect("it is whole");
+        let local = LocalVersion {
+            version,
+            digest,
+            contents: Contents::Whole(tensors.clone()),
+            leases: Weak::new(),
+            withdrawers: Vec::new(),
+            publication,
+        };
+        let lease = self.local.entry(id).or_insert(local).lease(id).expect("it is whole");
 
         if self.publishers.get(&name).is_none_or(|publisher| publisher.rank != cx.me) {
             let roster = cx.links.roster.clone();
@@ -152,7 +137,7 @@ impl Versions {
             }
             self.handle_publishes(cx.me, name.clone(), cx);
         }
-        for (peer, number, version) in waiting {
+        for WaitingFetch { peer, number, version } in waiting {
             self.handle_fetch(peer, number, name.clone(), version, cx);
         }
         Ok(lease)
@@ -178,12 +163,13 @@ impl Versions {
             _ if cx.is_closing => return,
             Some((Lookup::Found(serial), _)) => Some(serial),
             Some((Lookup::NotYet, catalogue)) => {
-                return catalogue.waiting.push((peer, number, version));
+                catalogue.waiting.push(WaitingFetch { peer, number, version });
+                return;
             }
             Some((Lookup::Gone, _)) | None => None,
         };
         let found = serial.and_then(|serial| {
-            Some((serial, self.held.get_mut(&VersionId { publisher: cx.me, serial })?))
+            Some((serial, self.local.get_mut(&VersionId { publisher: cx.me, serial })?))
         });
         let (info, manifest) = match found {
             Some((
@@ -211,15 +197,15 @@ impl Versions {
 
     pub fn handle_cancel_fetch(&mut self, peer: Rank, number: u64, name: &str) {
         if let Some(catalogue) = self.catalogues.get_mut(name) {
-            catalogue.waiting.retain(|waiting| (waiting.0, waiting.1) != (peer, number));
+            catalogue.waiting.retain(|waiting| waiting.peer != peer || waiting.number != number);
         }
     }
 
     pub fn handle_holds(&mut self, peer: Rank, serial: u64, holds: bool, cx: &mut Context) {
         let id = VersionId { publisher: cx.me, serial };
-        if let Some(LocalVersion { publication: Some(publication), .. }) = self.held.get_mut(&id) {
+        if let Some(LocalVersion { publication: Some(publication), .. }) = self.local.get_mut(&id) {
             publication.swarm.update(peer, holds);
-            self.settle(id, cx);
+            self.drop_if_unused(id, cx);
         }
     }
 
@@ -232,7 +218,7 @@ impl Versions {
             self.ask_all(|_| true, cx);
         }
         self.deliver(id, cx);
-        self.settle(id, cx);
+        self.drop_if_unused(id, cx);
     }
 
     /// The peer is closing or lost, so it will neither lend, nor serve, nor finish a fetch.
@@ -241,20 +227,20 @@ impl Versions {
             cx.ops.finish(asking.op, error.clone());
         }
         self.lose_publisher(peer, cx);
-        self.catalogues
-            .values_mut()
-            .for_each(|c| c.waiting.retain(|(fetcher, ..)| *fetcher != peer));
-        for id in Vec::from_iter(self.held.keys().copied().filter(|id| id.publisher == cx.me)) {
+        for catalogue in self.catalogues.values_mut() {
+            catalogue.waiting.retain(|waiting| waiting.peer != peer);
+        }
+        for id in Vec::from_iter(self.local.keys().copied().filter(|id| id.publisher == cx.me)) {
             self.handle_holds(peer, id.serial, false, cx);
         }
     }
 
     /// Holds a lease in its caller's place, until enough later ones of its name have come here too.
     pub fn detach(&mut self, lease: Lease, cx: &mut Context) {
-        let publication = self.held.get(&lease.id).and_then(|held| held.publication.as_ref());
+        let publication = self.local.get(&lease.id).and_then(|local| local.publication.as_ref());
         let Some(Publication { name, .. }) = publication else {
             let (id, _) = lease.end();
-            return self.settle(id, cx);
+            return self.drop_if_unused(id, cx);
         };
         let detached = &mut self.catalogues.get_mut(name).expect("names stay").detached;
         detached.insert(lease.version, lease);
@@ -263,30 +249,30 @@ impl Versions {
         {
             let (id, _) = oldest.end();
             if let Some(LocalVersion { publication: Some(publication), leases, .. }) =
-                self.held.get_mut(&id)
+                self.local.get_mut(&id)
                 && leases.strong_count() == 0
             {
                 publication.is_superseded = true;
                 self.unlist(id, cx);
-                self.settle(id, cx);
+                self.drop_if_unused(id, cx);
             }
         }
     }
 
     /// A lease has been given up. If it was the last, `op` finishes once the version's readers have.
     pub fn withdraw(&mut self, id: VersionId, op: OpId, cx: &mut Context) {
-        let Some(held) = self.held.get_mut(&id).filter(|held| held.leases.strong_count() == 0)
+        let Some(local) = self.local.get_mut(&id).filter(|local| local.leases.strong_count() == 0)
         else {
             return cx.ops.finish(op, Ok(()));
         };
-        held.withdrawers.push(op);
+        local.withdrawers.push(op);
         self.unlist(id, cx);
-        self.settle(id, cx);
+        self.drop_if_unused(id, cx);
     }
 
     /// Sees to it that no new fetcher is sent to us.
     fn unlist(&mut self, id: VersionId, cx: &mut Context) {
-        match self.held.get(&id) {
+        match self.local.get(&id) {
             Some(LocalVersion { publication: Some(Publication { name, .. }), version, .. }) => {
                 self.catalogues.get_mut(name).expect("names stay").versions.remove(version);
             }
@@ -298,15 +284,15 @@ impl Versions {
     }
 
     /// Ends a version that has no lease, if nothing is left to wait for.
-    pub fn settle(&mut self, id: VersionId, cx: &mut Context) {
-        let is_unleased = |held: &&LocalVersion| {
-            held.leases.strong_count() == 0 && matches!(held.contents, Contents::Whole(_))
+    pub fn drop_if_unused(&mut self, id: VersionId, cx: &mut Context) {
+        let is_unleased = |local: &&LocalVersion| {
+            local.leases.strong_count() == 0 && matches!(local.contents, Contents::Whole(_))
         };
-        let Some(held) = self.held.get(&id).filter(is_unleased) else { return };
-        let is_wanted = held.publication.as_ref().is_some_and(|p| p.swarm.are_fetching());
-        let is_patient = held.publication.as_ref().is_some_and(|p| p.is_superseded)
-            || held.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
-        if !is_patient
+        let Some(local) = self.local.get(&id).filter(is_unleased) else { return };
+        let is_wanted = local.publication.as_ref().is_some_and(|p| p.swarm.are_fetching());
+        let waits_for_readers = local.publication.as_ref().is_some_and(|p| p.is_superseded)
+            || local.withdrawers.iter().any(|&op| !cx.ops.is_detached(op));
+        if !waits_for_readers
             || (!is_wanted && cx.transfers.take_if_quiet(TransferId::Version(id)).is_some())
         {
             self.drop_version(id, Error::Closed, cx);
@@ -316,14 +302,18 @@ impl Versions {
     /// Stops serving and fetching a version at once. Its fetchers get `error`.
     fn drop_version(&mut self, id: VersionId, error: Error, cx: &mut Context) {
         self.unlist(id, cx);
-        let Some(LocalVersion { contents, withdrawers, .. }) = self.held.remove(&id) else {
+        let Some(LocalVersion { contents, withdrawers, .. }) = self.local.remove(&id) else {
             return;
         };
         cx.transfers.discard(TransferId::Version(id), &mut cx.links);
         if let Contents::Arriving { fetchers, .. } = contents {
-            fetchers.into_iter().for_each(|op| cx.ops.finish(op, error.clone()));
+            for op in fetchers {
+                cx.ops.finish(op, error.clone());
+            }
         }
-        withdrawers.into_iter().for_each(|op| cx.ops.finish(op, Ok(())));
+        for op in withdrawers {
+            cx.ops.finish(op, Ok(()));
+        }
     }
 
     /// Clears away what callers have dropped without a word: fetches, and leases never collected.
@@ -340,15 +330,19 @@ impl Versions {
                 None => {}
             }
         }
-        for id in Vec::from_iter(self.held.keys().copied()) {
-            self.settle(id, cx);
+        for id in Vec::from_iter(self.local.keys().copied()) {
+            self.drop_if_unused(id, cx);
         }
     }
 
     pub fn close(&mut self, cx: &mut Context) {
-        self.catalogues.values_mut().for_each(|catalogue| catalogue.detached.clear());
-        self.asking.drain().for_each(|(_, asking)| cx.ops.finish(asking.op, Error::Closed));
-        for id in Vec::from_iter(self.held.keys().copied()) {
+        for catalogue in self.catalogues.values_mut() {
+            catalogue.detached.clear();
+        }
+        for (_, asking) in self.asking.drain() {
+            cx.ops.finish(asking.op, Error::Closed);
+        }
+        for id in Vec::from_iter(self.local.keys().copied()) {
             self.drop_version(id, Error::Closed, cx);
         }
     }

@@ -30,7 +30,9 @@ impl Publisher {
     }
 
     fn loss(&self, name: &SmolStr) -> Frame {
-        let (name, publisher, incarnation) = (name.clone(), self.rank, self.incarnation);
+        let name = name.clone();
+        let publisher = self.rank;
+        let incarnation = self.incarnation;
         Frame::PublisherLost { name, publisher, incarnation }
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 
 /// What a receiver brings to a broadcast.
 #[derive(Default)]
-pub(super) struct Destination {
+pub(in crate::protocol) struct Destination {
     /// With none, it gets new ones.
     pub tensors: Option<TensorSet>,
     pub overlaps: Overlaps,
@@ -64,16 +64,16 @@ impl Destination {
 }
 
 impl Filled {
-    pub(super) fn new(manifest: Manifest, payload: Payload, root: Rank) -> Self {
+    pub(in crate::protocol) fn new(manifest: Manifest, payload: Payload, root: Rank) -> Self {
         Self { manifest, payload, root, repeat: None }
     }
 
-    pub(super) fn of_set(set: TensorSet, root: Rank) -> Self {
+    pub(in crate::protocol) fn of_set(set: TensorSet, root: Rank) -> Self {
         let manifest = Manifest::of(&set);
         Self::new(manifest, Payload::source(set.into_iter().map(|(_, it)| it).collect()), root)
     }
 
-    pub(super) fn redirect(&mut self, repeat: Destination) {
+    pub(in crate::protocol) fn redirect(&mut self, repeat: Destination) {
         self.repeat = Some(repeat);
     }
 

@@ -69,8 +69,9 @@ impl Engine {
         tensor: Tensor,
     ) -> Result<(), Error> {
         self.cx.check_open(key.step, peer)?;
-        let (op, into) = (self.cx.ops.start(), Some(tensor.info().clone()));
-        self.mailboxes.inbox(peer).put_back(op, key, tensor, &mut self.cx);
+        let op = self.cx.ops.start();
+        let into = Some(tensor.info().clone());
+        self.mailboxes.inbox(peer).put_back(op, key, tensor, &mut self.receives, &mut self.cx);
         if let Some(id) = id {
             self.requests.keep(id, op, Request { peer, key: key.clone(), into });
         }

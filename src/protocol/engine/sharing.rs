@@ -9,7 +9,8 @@ use crate::{
 
 impl Engine {
     fn check_usable(&self) -> Result<()> {
-        self.cx.check_open(None, self.cx.me).and(self.cx.ops.check_room())
+        self.cx.check_open(None, self.cx.me)?;
+        self.cx.ops.check_room()
     }
 
     /// Takes the tensor, unless it fails.
@@ -30,24 +31,26 @@ impl Engine {
 
     /// Starts a batch between `tensor` and a peer's region. Takes the tensor, unless it fails.
     pub fn access(&mut self, batch: PageBatch, tensor: &mut Option<Tensor>) -> Result<Handle> {
-        let PageBatch { owner, incarnation, access, local, notification } = batch;
+        let owner = batch.owner;
+        let is_read = !batch.access.is_write;
         self.check_usable()?;
         self.check_peer(owner)?;
-        if self.cx.links.roster.member(owner).incarnation != incarnation {
+        if self.cx.links.roster.member(owner).incarnation != batch.incarnation {
             return Err(Error::StaleHandle { peer: owner });
         }
         self.cx.links.check_staying(owner)?;
-        if let Some((key, _)) = &notification {
-            self.check_keyed(owner, key).and(self.cx.check_open(key.step, owner))?;
+        if let Some((key, _)) = &batch.notification {
+            self.check_keyed(owner, key)?;
+            self.cx.check_open(key.step, owner)?;
         }
-        let exposed = Exposed::open(tensor, !access.is_write)?;
+        let exposed = Exposed::open(tensor, is_read)?;
         let op = self.cx.ops.start();
-        if local.is_empty() {
-            self.cx.ops.set_aside(op, exposed.reclaim().filter(|_| !access.is_write).into());
-            self.finish_batch(op, owner, notification);
+        if batch.local.is_empty() {
+            self.cx.ops.set_aside(op, exposed.reclaim().filter(|_| is_read).into());
+            self.finish_batch(op, owner, batch.notification);
         } else {
-            let payload = exposed.payload(&local, !access.is_write)?;
-            self.regions.start(op, (owner, access), (exposed, payload), notification, &mut self.cx);
+            let payload = exposed.payload(&batch.local, is_read)?;
+            self.regions.start(op, batch, exposed, payload, &mut self.cx);
         }
         Ok(op.into())
     }
@@ -61,20 +64,21 @@ impl Engine {
     ) {
         let Some((key, tensor)) = notification else { return self.cx.ops.finish(op, Ok(())) };
         match self.cx.check_open(key.step, owner).and(self.cx.links.check_staying(owner)) {
-            Ok(()) => self.enqueue(op, (owner, key), &tensor, None),
+            Ok(()) => self.enqueue(op, owner, key, &tensor, None),
             Err(error) => self.cx.ops.finish(op, error),
         }
     }
 
     pub fn publish(
         &mut self,
-        (name, version): (&str, u64),
+        name: &str,
+        version: u64,
         tensors: &TensorSet,
         digest: blake3::Hash,
     ) -> Result<Lease> {
         self.check_usable()?;
         Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
-        self.versions.publish((name.into(), version), tensors, digest, &mut self.cx)
+        self.versions.publish(name.into(), version, tensors, digest, &mut self.cx)
     }
 
     /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
@@ -108,6 +112,6 @@ impl Engine {
     /// Ends the lease, and waits for no reader.
     pub fn release_version(&mut self, lease: Lease) {
         let (id, _) = lease.end();
-        self.versions.settle(id, &mut self.cx);
+        self.versions.drop_if_unused(id, &mut self.cx);
     }
 }

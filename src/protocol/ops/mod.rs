@@ -1,9 +1,13 @@
 //! The table of operations. Each finishes exactly once, and then waits here to be collected.
 
+pub(super) mod filled;
+mod lease;
+
 use slotmap::SlotMap;
 
-use super::{Filled, Lease};
 use crate::{Error, Result, Tensor, TensorSet, limits};
+pub(crate) use filled::Filled;
+pub(crate) use lease::Lease;
 
 slotmap::new_key_type! {
     pub(crate) struct OpId;
@@ -113,13 +117,17 @@ impl Ops {
 
     #[inline]
     pub fn finish(&mut self, op: OpId, outcome: impl Into<Outcome>) {
-        let (state, mut outcome) = (&mut self.states[op], outcome.into());
+        let state = &mut self.states[op];
+        let mut outcome = outcome.into();
         match state {
             State::Running(aside) if matches!(outcome.returned, Returned::None) => {
                 outcome.returned = std::mem::take(aside);
             }
             State::Running(_) => {}
-            State::Detached => return drop(self.states.remove(op)),
+            State::Detached => {
+                self.states.remove(op);
+                return;
+            }
             State::Finished(_) => unreachable!("an operation finishes once"),
         }
         *state = State::Finished(outcome);
@@ -172,7 +180,9 @@ impl Ops {
     pub fn detach(&mut self, op: OpId) {
         match self.states.get_mut(op) {
             Some(running @ State::Running(_)) => *running = State::Detached,
-            _ => _ = self.states.remove(op),
+            _ => {
+                self.states.remove(op);
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
-//! A map for keys that come in runs, as one message looks its peer up many times.
+//! The protocol's hash maps.
 
 use std::{
     borrow::Borrow,
+    collections::HashMap,
     hash::Hash,
     ops::{Deref, DerefMut},
 };
@@ -9,7 +10,11 @@ use std::{
 use foldhash::fast::FixedState;
 use indexmap::IndexMap;
 
-/// It finds the key that it last found without hashing.
+/// With a fixed hasher, a seeded simulation repeats itself exactly.
+pub(crate) type Map<K, V> = HashMap<K, V, FixedState>;
+
+/// A map that finds the key that it last found without hashing, because one message looks its
+/// peer up many times.
 pub(crate) struct StickyMap<K, V> {
     map: IndexMap<K, V, FixedState>,
     latest: usize,
@@ -33,7 +38,8 @@ impl<K: Eq + Hash, V> StickyMap<K, V> {
     where
         K: Borrow<Q>,
     {
-        self.map.get_index_of(key).inspect(|&index| self.latest = index)
+        self.latest = self.map.get_index_of(key)?;
+        Some(self.latest)
     }
 
     #[inline]

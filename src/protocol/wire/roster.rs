@@ -55,8 +55,11 @@ impl Roster {
     /// `members` must include `me`.
     pub fn new(me: Rank, members: impl IntoIterator<Item = (Rank, Member)>) -> Result<Self> {
         let mut roster = Self { me, members: Vec::new() };
-        members.into_iter().try_for_each(|(rank, member)| roster.insert(rank, member))?;
-        roster.check(me).map(|()| roster)
+        for (rank, member) in members {
+            roster.insert(rank, member)?;
+        }
+        roster.check(me)?;
+        Ok(roster)
     }
 
     pub fn insert(&mut self, rank: Rank, mut member: Member) -> Result<()> {
@@ -67,7 +70,9 @@ impl Roster {
             return Err(Error::Invalid(format!("rank {rank} has described itself wrongly")));
         }
         // Its labels end up in our errors, and its timeout paces our heartbeats.
-        member.rails.iter_mut().for_each(|card| card.label = inert(&card.label));
+        for card in &mut member.rails {
+            card.label = inert(&card.label);
+        }
         member.peer_timeout = member.peer_timeout.max(limits::MIN_TIMEOUT);
         self.members.resize(self.members.len().max(rank + 1), None);
         self.members[rank] = Some(member.into());
