@@ -2,7 +2,7 @@
 
 use std::{fs, net::IpAddr};
 
-use super::{ADDR, Venue, bad, number};
+use super::{ADDR, HubAddress, bad, number};
 use crate::{Rank, Result, digest::digest};
 
 /// Looks up an environment variable.
@@ -14,19 +14,25 @@ struct Launcher {
     size: Option<&'static str>,
     /// What tells it from another launcher with the same variables.
     mark: Option<&'static str>,
-    /// The job's venue, given its size, if the launcher says enough.
-    venue: fn(Variables<'_>, u32) -> Option<Venue>,
+    /// The job's hub address, given its size, if the launcher says enough.
+    hub_address: fn(Variables<'_>, u32) -> Option<HubAddress>,
 }
 
 /// Launchers nest, so those that are usually inside others come first.
 const LAUNCHERS: [Launcher; 7] = [
-    Launcher { name: "torchrun", rank: "RANK", size: Some("WORLD_SIZE"), mark: None, venue: torch },
+    Launcher {
+        name: "torchrun",
+        rank: "RANK",
+        size: Some("WORLD_SIZE"),
+        mark: None,
+        hub_address: torch,
+    },
     Launcher {
         name: "Open MPI",
         rank: "OMPI_COMM_WORLD_RANK",
         size: Some("OMPI_COMM_WORLD_SIZE"),
         mark: None,
-        venue: open_mpi,
+        hub_address: open_mpi,
     },
     // `srun --mpi=pmi2` sets PMI's variables too.
     Launcher {
@@ -34,7 +40,7 @@ const LAUNCHERS: [Launcher; 7] = [
         rank: "PMI_RANK",
         size: Some("PMI_SIZE"),
         mark: Some("MPI_LOCALNRANKS"),
-        venue: mpich,
+        hub_address: mpich,
     },
     // A batch shell has a rank but no peers, which is why the step's size is asked for.
     Launcher {
@@ -42,28 +48,28 @@ const LAUNCHERS: [Launcher; 7] = [
         rank: "SLURM_PROCID",
         size: Some("SLURM_STEP_NUM_TASKS"),
         mark: None,
-        venue: slurm,
+        hub_address: slurm,
     },
     Launcher {
         name: "PMI",
         rank: "PMI_RANK",
         size: Some("PMI_SIZE"),
         mark: None,
-        venue: |_, _| None,
+        hub_address: |_, _| None,
     },
     Launcher {
         name: "LeaderWorkerSet",
         rank: "LWS_WORKER_INDEX",
         size: Some("LWS_GROUP_SIZE"),
         mark: None,
-        venue: |variable, _| Some(pod(variable("LWS_LEADER_ADDRESS")?)),
+        hub_address: |variable, _| Some(pod(variable("LWS_LEADER_ADDRESS")?)),
     },
     Launcher {
         name: "an indexed Job with no subdomain",
         rank: "JOB_COMPLETION_INDEX",
         size: None,
         mark: None,
-        venue: |variable, _| {
+        hub_address: |variable, _| {
             let hosts = fs::read_to_string("/etc/hosts").ok()?;
             first_pod(&variable("HOSTNAME")?, &hosts).map(pod)
         },
@@ -94,13 +100,13 @@ impl<'a> Launch<'a> {
         self.number(self.launcher.size.ok_or_else(unsaid)?)
     }
 
-    pub fn venue(&self, size: u32) -> Result<Venue> {
+    pub fn hub_address(&self, size: u32) -> Result<HubAddress> {
         let name = self.launcher.name;
         // Several such jobs could be running, and would be taken for one.
         let why = if self.size().is_ok_and(|launched| launched != size) {
             format!("this job has other ranks than those that {name} started")
-        } else if let Some(venue) = (self.launcher.venue)(self.variable, size) {
-            return Ok(venue);
+        } else if let Some(hub_address) = (self.launcher.hub_address)(self.variable, size) {
+            return Ok(hub_address);
         } else {
             format!("the ranks may be on several hosts, and {name} has not said which is rank 0's")
         };
@@ -113,28 +119,28 @@ impl<'a> Launch<'a> {
 }
 
 /// torchrun, or whatever else sets the variables of torch.distributed. Its store has `MASTER_PORT`.
-fn torch(variable: Variables<'_>, size: u32) -> Option<Venue> {
+fn torch(variable: Variables<'_>, size: u32) -> Option<HubAddress> {
     let host = variable("MASTER_PORT").and(variable("MASTER_ADDR"))?;
     let host = host.trim().trim_matches(['[', ']']).to_lowercase();
     let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let names = ["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
     Some(if is(variable, "LOCAL_WORLD_SIZE", size).unwrap_or(is_loopback) {
-        Venue::Here { job: job(variable, &names) }
+        HubAddress::Local { job: job(variable, &names) }
     } else {
         // Each host counts only the restarts that it has caused, so hosts do not agree on that.
-        Venue::On { host, job: job(variable, &names[..2]) }
+        HubAddress::OnHost { host, job: job(variable, &names[..2]) }
     })
 }
 
-fn open_mpi(variable: Variables<'_>, size: u32) -> Option<Venue> {
+fn open_mpi(variable: Variables<'_>, size: u32) -> Option<HubAddress> {
     // Open MPI 4 has 16 bits to tell jobs apart, but each job's server has a port of its own.
     let job = job(variable, &["PMIX_NAMESPACE", "PMIX_SERVER_URI2"]);
     variable("PMIX_NAMESPACE")?;
-    is(variable, "OMPI_COMM_WORLD_LOCAL_SIZE", size)?.then_some(Venue::Here { job })
+    is(variable, "OMPI_COMM_WORLD_LOCAL_SIZE", size)?.then_some(HubAddress::Local { job })
 }
 
 /// Hydra gives a job no name, so it goes by the process that started its ranks.
-fn mpich(variable: Variables<'_>, size: u32) -> Option<Venue> {
+fn mpich(variable: Variables<'_>, size: u32) -> Option<HubAddress> {
     let is_in_a_rank = |pid: &u32| {
         let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         variables.split(|&byte| byte == 0).any(|entry| entry.starts_with(b"MPI_LOCALNRANKS="))
@@ -145,21 +151,21 @@ fn mpich(variable: Variables<'_>, size: u32) -> Option<Venue> {
     };
     let mut ancestors = std::iter::successors(Some(std::os::unix::process::parent_id()), parent);
     let proxy = ancestors.find(|pid| !is_in_a_rank(pid)).filter(|&pid| pid > 1)?;
-    is(variable, "MPI_LOCALNRANKS", size)?.then_some(Venue::Here { job: proxy.into() })
+    is(variable, "MPI_LOCALNRANKS", size)?.then_some(HubAddress::Local { job: proxy.into() })
 }
 
-fn slurm(variable: Variables<'_>, _: u32) -> Option<Venue> {
+fn slurm(variable: Variables<'_>, _: u32) -> Option<HubAddress> {
     let job = job(variable, &["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     Some(if is(variable, "SLURM_STEP_NUM_NODES", 1)? {
-        Venue::Here { job }
+        HubAddress::Local { job }
     } else {
-        Venue::On { host: first_node(variable("SLURM_STEP_NODELIST")?.trim())?, job }
+        HubAddress::OnHost { host: first_node(variable("SLURM_STEP_NODELIST")?.trim())?, job }
     })
 }
 
-fn pod(host: String) -> Venue {
+fn pod(host: String) -> HubAddress {
     let host = host.trim().to_lowercase();
-    Venue::On { job: digest(&host), host }
+    HubAddress::OnHost { job: digest(&host), host }
 }
 
 /// Whether a variable holds `value`, if it is set.

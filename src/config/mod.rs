@@ -1,18 +1,18 @@
 //! Settings: from the program, then from `RAILCAST_*` variables, then from the launcher.
 
+mod hub_address;
 mod launcher;
 mod path;
 mod ports;
 mod provider;
 #[cfg(test)]
 mod tests;
-mod venue;
 
 use std::{fmt, net::TcpListener, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
+pub(crate) use hub_address::HubAddress;
 use launcher::Launch;
 pub use provider::Provider;
-pub(crate) use venue::Venue;
 
 use crate::{Error, Rank, Result, limits};
 
@@ -69,12 +69,12 @@ pub(crate) struct Settings {
     pub rank: Rank,
     pub world_size: u32,
     /// A job of one needs none, unless others are to find it.
-    pub venue: Option<Venue>,
+    pub hub_address: Option<HubAddress>,
     pub listener: Option<Arc<TcpListener>>,
     pub token: Option<Token>,
     pub no_auth: bool,
     pub is_elastic: bool,
-    /// If so, the rank and size are for the running job to say.
+    /// Whether the running job will assign the rank and size.
     pub is_late: bool,
     pub provider: Provider,
     pub nics: Vec<String>,
@@ -129,7 +129,8 @@ impl Config {
         Self { listener: Some(Arc::new(listener)), ..self }
     }
 
-    /// The job's secret, which every rank must hold. It is needed beyond loopback, and between users.
+    /// The job's secret, which every rank must hold. It is needed beyond loopback, and between
+    /// users.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(Token(token.into())), ..self }
     }
@@ -142,8 +143,9 @@ impl Config {
     /// Whether processes may join after the start: new ones by [`join_late`](Self::join_late), and
     /// a restarted rank by joining as it did before. All founding ranks must say the same.
     ///
-    /// With no address, the node starts alone under any rank, to [`Node::connect`](crate::Node::connect) to others. For
-    /// tcp it then needs [`nics`](Self::nics) to be reached from beyond loopback.
+    /// With no address, the node starts alone under any rank, to
+    /// [`Node::connect`](crate::Node::connect) to others. For tcp it then needs
+    /// [`nics`](Self::nics) to be reached from beyond loopback.
     pub fn elastic(self, elastic: bool) -> Self {
         Self { elastic: Some(elastic), ..self }
     }
@@ -257,10 +259,12 @@ impl Config {
             return Err(Error::Invalid("only rank 0 can be given a listener".into()));
         }
         let is_elastic = self.elastic.unwrap_or(false);
-        let venue = match (self.addr.as_deref().map(Venue::parse).transpose()?, launch) {
-            (Some(venue), _) => (world_size > 1 || is_elastic || self.is_late).then_some(venue),
+        let hub_address = match (self.addr.as_deref().map(HubAddress::parse).transpose()?, launch) {
+            (Some(hub_address), _) => {
+                (world_size > 1 || is_elastic || self.is_late).then_some(hub_address)
+            }
             (None, _) if world_size == 1 && !self.is_late => None,
-            (None, Some(launch)) if !self.is_late => Some(launch.venue(world_size)?),
+            (None, Some(launch)) if !self.is_late => Some(launch.hub_address(world_size)?),
             (None, _) => return Err(bad(ADDR, "set it to the host:port where rank 0 listens")),
         };
         let mut nics: Vec<String> = Vec::new();
@@ -277,7 +281,7 @@ impl Config {
         let settings = Settings {
             rank,
             world_size,
-            venue,
+            hub_address,
             listener: self.listener,
             token: self
                 .token
@@ -295,23 +299,33 @@ impl Config {
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
             libfabric: libfabric.map_err(|error| bad(LIBFABRIC, error.to_string()))?,
         };
-        // Every rank can see this coming, so none need wait for a rank 0 that has given up.
-        if matches!(settings.venue, Some(Venue::On { .. })) && !settings.may_expose() {
+        // Rank 0 would refuse to listen. Every rank checks, so that none waits for it in vain.
+        if matches!(settings.hub_address, Some(HubAddress::OnHost { .. })) && !settings.may_expose()
+        {
             return Err(token_needed());
         }
         Ok(settings)
     }
 
     fn rank_and_size(&self, launch: Option<&Launch<'_>>) -> Result<(Rank, u32)> {
-        let size = self.world_size.map(Ok).or(launch.map(Launch::size)).unwrap_or(Ok(1))?;
+        let size = match (self.world_size, launch) {
+            (Some(size), _) => size,
+            (None, Some(launch)) => launch.size()?,
+            (None, None) => 1,
+        };
         if !(1..=limits::RANKS).contains(&(size as usize)) {
             return Err(bad(WORLD_SIZE, format!("{size} is not from 1 to {}", limits::RANKS)));
         }
         let is_standalone = self.elastic == Some(true) && self.addr.is_none();
-        // A process that is told to run alone is not the launcher's rank of anything.
+        // A process that is told to run alone ignores the rank that the launcher gave it.
         let launch = launch.filter(|_| size > 1 || is_standalone);
-        let rank = self.rank.map(Ok).or(launch.map(Launch::rank)).transpose()?;
-        match rank.or((size == 1).then_some(0)) {
+        let rank = match (self.rank, launch) {
+            (Some(rank), _) => Some(rank),
+            (None, Some(launch)) => Some(launch.rank()?),
+            (None, None) if size == 1 => Some(0),
+            (None, None) => None,
+        };
+        match rank {
             Some(rank) if rank < size || (is_standalone && (rank as usize) < limits::RANKS) => {
                 Ok((rank, size))
             }
@@ -354,8 +368,8 @@ fn seconds(name: &'static str, text: &str) -> Result<Duration> {
 
 fn timeout(name: &'static str, given: Option<Duration>, default: u64) -> Result<Duration> {
     let timeout = given.unwrap_or(Duration::from_secs(default));
-    let is_sane = (limits::MIN_TIMEOUT..=MAX_TIMEOUT).contains(&timeout);
-    is_sane
-        .then_some(timeout)
-        .ok_or_else(|| bad(name, format!("{timeout:?} is not from 0.1 s to a year")))
+    if !(limits::MIN_TIMEOUT..=MAX_TIMEOUT).contains(&timeout) {
+        return Err(bad(name, format!("{timeout:?} is not from 0.1 s to a year")));
+    }
+    Ok(timeout)
 }

@@ -22,7 +22,8 @@ pub(crate) struct Unexpanded {
     reason: String,
 }
 
-/// Expands `$NAME` and `${NAME}`, then `{rank}` if there is a `rank`, then a leading `~` or `~user`.
+/// Expands `$NAME` and `${NAME}`, then `{rank}` if there is a `rank`, then a leading `~` or
+/// `~user`.
 ///
 /// What looks like one of those and is left over is a mistake, unless a file has that very name.
 pub(crate) fn expand(path: &Path, rank: Option<u32>) -> Result<PathBuf, Unexpanded> {
@@ -111,7 +112,8 @@ fn expand_home(text: &[u8]) -> Result<Vec<u8>, String> {
 
 fn home_of(user: &[u8]) -> Option<PathBuf> {
     let user = CString::new(user).ok()?;
-    let (mut entry, mut found) = (MaybeUninit::uninit(), ptr::null_mut());
+    let mut entry = MaybeUninit::uninit();
+    let mut found = ptr::null_mut();
     let mut text = vec![0; MAX_USER_ENTRY];
     // SAFETY: `text` has the length given. `found` is then null or points to `entry`, whose strings
     // lie in `text` and end in a zero. Both outlive the copy.

@@ -20,7 +20,8 @@ pub(super) fn parse(text: &str) -> Result<RangeInclusive<u16>> {
 }
 
 pub(super) fn check(ports: RangeInclusive<u16>) -> Result<RangeInclusive<u16>> {
-    let (first, last) = (*ports.start(), *ports.end());
+    let first = *ports.start();
+    let last = *ports.end();
     if first > last {
         return Err(bad(PORTS, format!("{first}-{last} is empty; put the lower port first")));
     }

@@ -24,7 +24,7 @@ fn case_and_spaces_do_not_matter() {
     ];
     let settings = resolve(Config::new(), &variables).unwrap();
     assert_eq!((settings.rank, settings.world_size, settings.provider), (1, 2, Provider::Tcp));
-    assert_eq!(settings.venue, Some(Venue::At { host: "::1".into(), port: 7100 }));
+    assert_eq!(settings.hub_address, Some(HubAddress::Explicit { host: "::1".into(), port: 7100 }));
     assert_eq!(settings.nics, ["eth0", "eth1"]);
     assert_eq!((settings.no_auth, settings.peer_timeout.as_millis()), (true, 2500));
 }
@@ -45,9 +45,9 @@ fn the_program_beats_a_variable_and_that_the_innermost_launcher() {
 }
 
 /// Where a process meets the others, given variables such as `A=1 B=2`.
-fn venue(variables: &str) -> Result<Venue> {
+fn hub_address(variables: &str) -> Result<HubAddress> {
     let pairs = variables.split_whitespace().rev().map(|pair| pair.split_once('=').unwrap());
-    resolve(Config::new(), &Vec::from_iter(pairs)).map(|settings| settings.venue.unwrap())
+    resolve(Config::new(), &Vec::from_iter(pairs)).map(|settings| settings.hub_address.unwrap())
 }
 
 const TORCHRUN: &str = "RANK=1 WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500";
@@ -70,7 +70,7 @@ fn the_innermost_launcher_says_where_rank_0_is() {
         ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1".into(), "127.0.0.1"),
     ];
     for (variables, host) in cases {
-        assert_eq!(venue(&variables).unwrap().host(), host, "{variables}");
+        assert_eq!(hub_address(&variables).unwrap().host(), host, "{variables}");
     }
 }
 
@@ -86,7 +86,7 @@ fn what_a_launcher_leaves_open_is_asked_for_by_name() {
         ("JOB_COMPLETION_INDEX=0 RAILCAST_WORLD_SIZE=2".into(), ADDR),
     ];
     for (variables, wanted) in cases {
-        let error = venue(&variables).unwrap_err();
+        let error = hub_address(&variables).unwrap_err();
         assert!(matches!(error, Error::Setting { name, .. } if name == wanted), "{error}");
     }
 }
@@ -103,7 +103,8 @@ fn jobs_differ_but_the_ranks_of_one_agree() {
         (SLURM, "SLURM_STEP_ID=1", false),
     ];
     for (variables, change, is_same) in cases {
-        let [a, b] = ["", change].map(|more| venue(&format!("{variables} {more}")).unwrap().job());
+        let [a, b] =
+            ["", change].map(|more| hub_address(&format!("{variables} {more}")).unwrap().job());
         assert_eq!(a == b, is_same, "{change}");
     }
 }

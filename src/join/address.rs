@@ -1,4 +1,4 @@
-//! Listening at a job's venue, and connecting to it.
+//! Listening at a job's hub address, and connecting to it.
 
 use std::{
     io,
@@ -14,13 +14,13 @@ use tokio::{
 
 use super::{
     blocking,
-    channel::{self, HANDSHAKE, Pass, Rejection, Side},
-    signpost::{self, Directions},
-    user::{self, Outsider},
+    channel::{self, Credentials, HANDSHAKE, Rejection, Side},
+    discovery::{self, HubInfo},
+    user::{self, UserError},
 };
 use crate::{
     Error, Result,
-    config::{self, Settings, Venue},
+    config::{self, HubAddress, Settings},
 };
 
 /// An address that swallows connections must not keep us from the name's next one.
@@ -29,13 +29,16 @@ const BACKLOG: u32 = 4096;
 
 /// Listens where other ranks will look. The outer error is final, whereas the inner may pass: a
 /// pod's name can be slow to resolve.
-pub(super) async fn listen(venue: &Venue, settings: &Settings) -> Result<io::Result<TcpListener>> {
+pub(super) async fn listen(
+    hub_address: &HubAddress,
+    settings: &Settings,
+) -> Result<io::Result<TcpListener>> {
     if let Some(given) = &settings.listener {
         let failed = |error| Error::os("listen on the socket given", error);
         check_exposure(given.local_addr().map_err(failed)?.ip(), settings)?;
         return adopt(given).map(Ok).map_err(failed);
     }
-    let host = venue.host();
+    let host = hub_address.host();
     let named = match lookup_host((host, 0)).await {
         // IPv4 first, since a name that has both is more often reached by that.
         Ok(addresses) => addresses.min_by_key(SocketAddr::is_ipv6),
@@ -45,31 +48,32 @@ pub(super) async fn listen(venue: &Venue, settings: &Settings) -> Result<io::Res
     check_exposure(address.ip(), settings)?;
     // Many hosts resolve their own name to loopback, and others resolve it to something else.
     let is_own_name = host != "localhost" && host.parse::<IpAddr>().is_err();
-    let is_for_others = matches!(venue, Venue::On { .. }) || (is_own_name && settings.may_expose());
+    let is_for_others =
+        matches!(hub_address, HubAddress::OnHost { .. }) || (is_own_name && settings.may_expose());
     if is_for_others && address.ip().is_loopback() {
         let [v4, v6] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         address.set_ip(if address.is_ipv4() { v4 } else { v6 });
     }
     let mut error = io::Error::from(io::ErrorKind::AddrInUse);
-    for port in venue.ports() {
+    for port in hub_address.ports() {
         address.set_port(port);
         match bind(address) {
             Ok(listener) => return Ok(Ok(listener)),
             Err(refusal) => error = refusal,
         }
     }
-    let hint = match (error.kind(), venue) {
-        (_, Venue::On { .. }) => "; set RAILCAST_ADDR to a free port on rank 0's host",
+    let hint = match (error.kind(), hub_address) {
+        (_, HubAddress::OnHost { .. }) => "; set RAILCAST_ADDR to a free port on rank 0's host",
         (io::ErrorKind::AddrInUse, _) => "; is another rank 0 there?",
         (io::ErrorKind::AddrNotAvailable, _) => "; rank 0 must run on that host",
         _ => "",
     };
-    Err(Error::Join(format!("rank 0 cannot listen at {venue}: {error}{hint}")))
+    Err(Error::Join(format!("rank 0 cannot listen at {hub_address}: {error}{hint}")))
 }
 
 fn check_exposure(ip: IpAddr, settings: &Settings) -> Result<()> {
     let is_safe = settings.may_expose() || ip.to_canonical().is_loopback();
-    is_safe.then_some(()).ok_or_else(config::token_needed)
+    if is_safe { Ok(()) } else { Err(config::token_needed()) }
 }
 
 fn adopt(given: &TcpListener) -> io::Result<TcpListener> {
@@ -85,26 +89,31 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)?.into_std()
 }
 
-/// What a process shows at `venue`. A token that was set beats one that was posted.
-pub(super) fn pass(venue: &Venue, settings: &Settings, posted: Option<Directions>) -> Pass {
-    let token = settings.token.clone().or(posted.as_ref().map(Directions::token));
-    Pass { token, job: venue.job() }
+/// What a process authenticates with. A token that was set wins over one that rank 0 has posted.
+pub(super) fn credentials(
+    hub_address: &HubAddress,
+    settings: &Settings,
+    posted: Option<HubInfo>,
+) -> Credentials {
+    let token = settings.token.clone().or(posted.as_ref().map(HubInfo::token));
+    Credentials { token, job: hub_address.job() }
 }
 
 /// With no token the handshake proves nothing, so each end asks the system who the other is.
-pub(super) fn is_for_one_user(pass: &Pass, settings: &Settings) -> bool {
-    pass.token.is_none() && !settings.no_auth
+pub(super) fn is_for_one_user(credentials: &Credentials, settings: &Settings) -> bool {
+    credentials.token.is_none() && !settings.no_auth
 }
 
 /// Another user may have taken the port first. Beyond loopback there is nobody to ask, and only a
 /// hub that lets anyone join listens there without a token.
 async fn check_hub_user(stream: &TcpStream) -> Result<(), Rejection> {
-    let (ours, hub) = (stream.local_addr()?, stream.peer_addr()?);
+    let ours = stream.local_addr()?;
+    let hub = stream.peer_addr()?;
     if !hub.ip().to_canonical().is_loopback() {
         return Ok(());
     }
     match blocking(move || user::check_tcp(ours, hub)).await {
-        Err(Outsider::Unknown) if has_ended(stream) => {
+        Err(UserError::Unknown) if has_ended(stream) => {
             Err(io::Error::from(io::ErrorKind::ConnectionReset).into())
         }
         checked => checked.map_err(Rejection::User),
@@ -120,38 +129,44 @@ fn has_ended(stream: &TcpStream) -> bool {
 
 /// A connection to the job's hub on which both ends have proven themselves, and with what.
 pub(super) async fn reach(
-    venue: &Venue,
+    hub_address: &HubAddress,
     settings: &Settings,
     version: u32,
-) -> Result<(TcpStream, Pass), Rejection> {
-    let posted = match *venue {
-        Venue::Here { job } => Some(signpost::ask(job).await?),
+) -> Result<(TcpStream, Credentials), Rejection> {
+    let posted = match *hub_address {
+        HubAddress::Local { job } => Some(discovery::ask(job).await?),
         _ => None,
     };
-    let (pass, mut first_failure) = (pass(venue, settings, posted), None);
-    for port in posted.map_or(venue.ports(), |posted| posted.port..=posted.port) {
+    let credentials = credentials(hub_address, settings, posted);
+    let mut first_failure = None;
+    for port in posted.map_or(hub_address.ports(), |posted| posted.port..=posted.port) {
         let attempt = async {
-            let mut stream = connect(venue.host(), port).await?;
-            let proven =
-                channel::authenticate(&mut stream, Side::Rank, &pass, port, version..=version);
+            let mut stream = connect(hub_address.host(), port).await?;
+            let proven = channel::authenticate(
+                &mut stream,
+                Side::Rank,
+                &credentials,
+                port,
+                version..=version,
+            );
             timeout(HANDSHAKE, proven).await.map_err(io::Error::from)??;
-            if is_for_one_user(&pass, settings) {
+            if is_for_one_user(&credentials, settings) {
                 check_hub_user(&stream).await?;
             }
             Ok(stream)
         };
         let failure = match attempt.await {
-            Ok(stream) => return Ok((stream, pass)),
+            Ok(stream) => return Ok((stream, credentials)),
             Err(Rejection::Io(error)) => error,
             // A port that we chose may be somebody else's, in which case rank 0 takes the next.
-            Err(why @ (Rejection::Stranger | Rejection::OtherJob)) if pass.job.is_some() => {
+            Err(why @ (Rejection::Stranger | Rejection::OtherJob)) if credentials.job.is_some() => {
                 io::Error::other(why)
             }
             Err(why) => return Err(why),
         };
         first_failure.get_or_insert(failure);
     }
-    Err(first_failure.expect("a venue has a port").into())
+    Err(first_failure.expect("an address has a port").into())
 }
 
 async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
@@ -159,9 +174,15 @@ async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     for address in lookup_host((host, port)).await? {
         match timeout(CONNECT, TcpStream::connect(address)).await.map_err(io::Error::from).flatten()
         {
-            // With nobody listening yet, the kernel can pick that very port and connect it to itself.
-            Ok(stream) if stream.local_addr()? == address => _ = stream.set_zero_linger(),
-            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            // With nobody listening yet, the kernel can pick that very port and connect it to
+            // itself.
+            Ok(stream) if stream.local_addr()? == address => {
+                _ = stream.set_zero_linger();
+            }
+            Ok(stream) => {
+                stream.set_nodelay(true)?;
+                return Ok(stream);
+            }
             Err(error) => failure = error,
         }
     }

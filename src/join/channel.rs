@@ -1,9 +1,8 @@
 //! An authenticated connection between a rank and the hub.
 //!
 //! Each side sends its protocol version, its job and a nonce, then proves that it holds the token
-//! with a keyed hash of both nonces and the hub's job.
-//! The caller proves first, so that a stranger who connects
-//! learns nothing to test guesses against.
+//! with a keyed hash of both nonces and the hub's job. The caller proves first, so that a stranger
+//! who connects learns nothing to test guesses against.
 //!
 //! A founder of another version must end the join at once, and a stranger who claims one must not.
 //! So the newer end goes through the handshake in the older one's version, only to refuse it. That
@@ -14,7 +13,7 @@ use std::{io, ops::RangeInclusive, time::Duration};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::user::Outsider;
+use super::user::UserError;
 use crate::{
     Provider, Rank,
     config::{Settings, Token},
@@ -32,7 +31,7 @@ const SAME_RELEASE: &str = "run the same release of railcast everywhere";
 
 /// What the two ends of a connection must have in common.
 #[derive(Clone)]
-pub(super) struct Pass {
+pub(super) struct Credentials {
     pub token: Option<Token>,
     /// The launcher's job. A rank that was given an address has none, and joins the job there.
     pub job: Option<u64>,
@@ -40,30 +39,35 @@ pub(super) struct Pass {
 
 /// The settings on which the founders of a job must agree.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Terms {
+pub(super) struct JobParameters {
     pub world_size: u32,
     pub provider: Provider,
     pub is_elastic: bool,
 }
 
-impl Terms {
+impl JobParameters {
     pub fn of(&Settings { world_size, provider, is_elastic, .. }: &Settings) -> Self {
         Self { world_size, provider, is_elastic }
     }
 
-    /// The first way in which `rank`'s terms do not fit these, which are rank 0's.
+    /// The first way in which `rank`'s parameters do not fit these, which are rank 0's.
     pub fn difference(&self, theirs: &Self, rank: Rank) -> Option<String> {
-        let values = |terms: &Self| {
-            [terms.world_size.to_string(), terms.provider.to_string(), terms.is_elastic.to_string()]
-        };
-        let mut all =
-            ["WORLD_SIZE", "PROVIDER", "ELASTIC"].into_iter().zip(values(theirs)).zip(values(self));
-        let differing =
-            all.find(|((_, theirs), ours)| theirs != ours).map(|((name, theirs), ours)| {
-                format!("RAILCAST_{name} is {theirs} on rank {rank}, but {ours} on rank 0")
-            });
-        differing.or((rank >= self.world_size)
-            .then(|| format!("rank {rank} is not below RAILCAST_WORLD_SIZE")))
+        let settings = [
+            ("WORLD_SIZE", theirs.world_size.to_string(), self.world_size.to_string()),
+            ("PROVIDER", theirs.provider.to_string(), self.provider.to_string()),
+            ("ELASTIC", theirs.is_elastic.to_string(), self.is_elastic.to_string()),
+        ];
+        for (name, theirs, ours) in settings {
+            if theirs != ours {
+                return Some(format!(
+                    "RAILCAST_{name} is {theirs} on rank {rank}, but {ours} on rank 0"
+                ));
+            }
+        }
+        if rank >= self.world_size {
+            return Some(format!("rank {rank} is not below RAILCAST_WORLD_SIZE"));
+        }
+        None
     }
 }
 
@@ -71,9 +75,9 @@ impl Terms {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Call {
     /// With no rank, asks for one in a job that is running.
-    Hello { rank: Option<Rank>, terms: Terms },
-    /// This rank's part of the current round. The last word is what peers are to know of it.
-    Say { word: Vec<u8>, is_last: bool },
+    Hello { rank: Option<Rank>, parameters: JobParameters },
+    /// This rank's part of the current all-gather. In the last round it is the rank's `Member`.
+    Contribute { payload: Vec<u8>, is_last: bool },
     /// This rank cannot go on, so the job cannot.
     Fail(String),
     /// This rank's time is up. It asks whom it was waiting for.
@@ -93,13 +97,13 @@ pub(super) enum Answer {
     Taken,
     /// The job there cannot take this rank now: it is still starting, or is an earlier one.
     Later,
-    /// The job is running. The directory has the last word of each member that is still there.
+    /// The job is running. The directory has the `Member` of each rank that is still there.
     Welcome {
         rank: Rank,
         world_size: u32,
         directory: Vec<(Rank, Vec<u8>)>,
     },
-    /// The last word of a member that has just joined.
+    /// The `Member` of a rank that has just joined.
     Arrived(Rank, Vec<u8>),
     /// Asks a latecomer to show that it is not frozen.
     Ping,
@@ -123,7 +127,7 @@ pub(super) enum Rejection {
         "{0}, and with no token a job on loopback is for one user; give both ends the same \
          RAILCAST_TOKEN, or both RAILCAST_NO_AUTH=1 to let anyone join"
     )]
-    User(Outsider),
+    User(UserError),
 }
 
 /// Why `who` cannot join a hub of another version.
@@ -151,28 +155,31 @@ pub(super) fn derive_key(token: Option<&Token>, purpose: &str, salt: &[u8]) -> b
     blake3::keyed_hash(&blake3::derive_key(purpose, token.as_bytes()), salt)
 }
 
-/// `port` is the hub's, as this end sees it. A launcher's job has several, so it is told from the
-/// same job at another: or whoever held the first could pass a rank's proof on to the second.
+/// `port` is the hub's, as this end sees it. A launcher's job may use any of several, so the proof
+/// covers the port. Otherwise whoever held one could pass a rank's proof on to the hub at another.
 ///
 /// Returns the one of `versions` that the other end speaks. Only the hub may allow several.
 pub(super) async fn authenticate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     side: Side,
-    Pass { token, job }: &Pass,
+    Credentials { token, job }: &Credentials,
     port: u16,
     versions: RangeInclusive<u32>,
 ) -> Result<u32, Rejection> {
     let our_job = job.map_or(0, |job| job ^ u64::from(port)).to_le_bytes();
-    let (ours, token) = (random::<32>()?, token.as_ref());
+    let ours = random::<32>()?;
+    let token = token.as_ref();
     let greeting = |version: u32| [&MAGIC[..], &version.to_le_bytes(), &our_job, &ours].concat();
-    let (oldest, newest) = (*versions.start(), *versions.end());
+    let oldest = *versions.start();
+    let newest = *versions.end();
     if oldest == newest {
         stream.write_all(&greeting(newest)).await?;
     }
     if read_array(stream).await? != MAGIC {
         return Err(Rejection::Stranger);
     }
-    let (version, their_job) = (stream.read_u32_le().await?, read_array(stream).await?);
+    let version = stream.read_u32_le().await?;
+    let their_job = read_array(stream).await?;
     if oldest != newest {
         stream.write_all(&greeting(version.clamp(oldest, newest))).await?;
     }
@@ -197,14 +204,15 @@ pub(super) async fn authenticate(
         stream.write_all(if is_proven { hub_proof.as_bytes() } else { &[0; 32] }).await?;
         is_proven
     };
-    is_proven.then_some(version).ok_or(Rejection::Token)
+    if is_proven { Ok(version) } else { Err(Rejection::Token) }
 }
 
 async fn read_array<const LEN: usize>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<[u8; LEN]> {
     let mut bytes = [0; LEN];
-    stream.read_exact(&mut bytes).await.map(|_| bytes)
+    stream.read_exact(&mut bytes).await?;
+    Ok(bytes)
 }
 
 pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
@@ -224,7 +232,8 @@ pub(super) async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
     limit: u64,
 ) -> io::Result<T> {
-    let (len, mut bytes) = (stream.read_u64_le().await?, Vec::new());
+    let len = stream.read_u64_le().await?;
+    let mut bytes = Vec::new();
     if len > limit {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
     }
@@ -238,14 +247,14 @@ mod tests {
 
     /// What a rank that dialled `port` makes of a hub that listens at 7000.
     async fn dial(port: u16) -> Result<u32, Rejection> {
-        let pass = Pass { token: Some(Token("secret".into())), job: Some(42) };
+        let credentials = Credentials { token: Some(Token("secret".into())), job: Some(42) };
         let (mut near, mut far) = tokio::io::duplex(256);
         let rank = async {
-            let proven = authenticate(&mut near, Side::Rank, &pass, port, 1..=1).await;
+            let proven = authenticate(&mut near, Side::Rank, &credentials, port, 1..=1).await;
             drop(near);
             proven
         };
-        tokio::join!(rank, authenticate(&mut far, Side::Hub, &pass, 7000, 1..=1)).0
+        tokio::join!(rank, authenticate(&mut far, Side::Hub, &credentials, 7000, 1..=1)).0
     }
 
     #[tokio::test]

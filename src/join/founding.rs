@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use topology::Peer;
 
 use super::{
-    draft::{Draft, Survey, check_buffers},
+    builder::{HostInfo, NodeBuilder, check_buffers},
     rounds::{Ends, Rounds},
 };
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
 
 /// What a rank says in the first round.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Introduction {
+pub(super) struct RankInfo {
     incarnation: u64,
     machine: String,
     peer: Peer,
@@ -24,32 +24,33 @@ pub(super) struct Introduction {
 
 /// What a rank says in the second round.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Reach {
+pub(super) struct Reachability {
     /// The ranks whose same-host rails it could connect to, and itself, in order.
     neighbours: Vec<Rank>,
     /// Whether it needs a fabric even if all are neighbours.
     wants_fabric: bool,
 }
 
-impl Reach {
+impl Reachability {
     /// The neighbours of `rank`, if they all name the same ones. They normally do, and where they
     /// disagree, none uses shm.
-    pub fn closed_circle(all: &[Self], rank: Rank) -> Option<&[Rank]> {
-        let circle = &all[rank as usize].neighbours;
-        let agrees = |&rank: &Rank| all.get(rank as usize).is_some_and(|r| r.neighbours == *circle);
-        (circle.contains(&rank) && circle.iter().all(agrees)).then_some(circle)
+    pub fn clique(all: &[Self], rank: Rank) -> Option<&[Rank]> {
+        let clique = &all[rank as usize].neighbours;
+        let agrees = |&rank: &Rank| all.get(rank as usize).is_some_and(|r| r.neighbours == *clique);
+        (clique.contains(&rank) && clique.iter().all(agrees)).then_some(clique)
     }
 }
 
-impl Introduction {
-    pub fn new(survey: &Survey, rank: Rank) -> Self {
-        let (incarnation, machine) = (survey.incarnation, survey.machine.clone());
+impl RankInfo {
+    pub fn new(host_info: &HostInfo, rank: Rank) -> Self {
+        let incarnation = host_info.incarnation;
+        let machine = host_info.machine.clone();
         Self {
             incarnation,
             machine,
-            peer: survey.peer(rank),
+            peer: host_info.peer(rank),
             ends: Ends::LOOPBACK,
-            shm: survey.shm_address(),
+            shm: host_info.shm_address(),
         }
     }
 
@@ -59,40 +60,42 @@ impl Introduction {
 }
 
 pub(super) async fn join(
-    draft: &mut Draft,
-    all: &[Introduction],
+    builder: &mut NodeBuilder,
+    all: &[RankInfo],
     rounds: &mut Rounds,
 ) -> Result<Roster> {
-    let settings = draft.settings.clone();
+    let settings = builder.settings.clone();
     let ours = &all[settings.rank as usize];
-    let neighbours = probe_neighbours(&settings, all, &mut draft.report.notes);
+    let neighbours = probe_neighbours(&settings, all, &mut builder.report.notes);
     let neighbours = rounds.share_failure(neighbours).await?;
     // A NIC or library that was named must not go unchecked, and latecomers may be anywhere.
     let wants_fabric = !settings.nics.is_empty()
         || settings.libfabric.is_some()
         || rounds.is_open_to_other_hosts(&settings);
-    let reaches = rounds.exchange(Reach { neighbours, wants_fabric }).await?;
+    let reachabilities = rounds.all_gather(Reachability { neighbours, wants_fabric }).await?;
 
-    let circle = Reach::closed_circle(&reaches, settings.rank);
-    if let Some(circle) = circle.filter(|circle| circle.len() > 1 || settings.is_elastic) {
-        let opened = draft.open_shm(all[0].incarnation, all[circle[0] as usize].incarnation);
+    let clique = Reachability::clique(&reachabilities, settings.rank);
+    if let Some(clique) = clique.filter(|clique| clique.len() > 1 || settings.is_elastic) {
+        let opened = builder.open_shm(all[0].incarnation, all[clique[0] as usize].incarnation);
         rounds.share_failure(opened).await?;
     }
-    let is_needed = |reach: &Reach| reach.wants_fabric || reach.neighbours.len() < all.len();
+    let is_needed = |reach: &Reachability| reach.wants_fabric || reach.neighbours.len() < all.len();
     if settings.provider != Provider::Shm
-        && (settings.provider != Provider::Auto || reaches.iter().any(is_needed))
+        && (settings.provider != Provider::Auto || reachabilities.iter().any(is_needed))
     {
         let peers = (0..)
             .zip(all)
             .filter(|(_, other)| other.machine == ours.machine)
             .map(|(rank, other)| Peer { rank, ..other.peer.clone() });
-        draft
+        builder
             .open_fabric(settings.provider, peers.collect(), outward_ip(all, ours), rounds)
             .await?;
     }
-    let members = rounds.conclude(draft.member(outward_ip(all, ours))).await?;
+    let members = rounds.last_round(builder.member(outward_ip(all, ours))).await?;
     let roster = Roster::new(settings.rank, (0..).zip(members))?;
-    roster.iter().try_for_each(|(rank, member)| check_buffers(roster.member(0), rank, member))?;
+    for (rank, member) in roster.iter() {
+        check_buffers(roster.member(0), rank, member)?;
+    }
     Ok(roster)
 }
 
@@ -100,13 +103,14 @@ pub(super) async fn join(
 /// can have one, and two containers on one host can be walled off from each other.
 fn probe_neighbours(
     settings: &Settings,
-    all: &[Introduction],
+    all: &[RankInfo],
     notes: &mut Vec<String>,
 ) -> Result<Vec<Rank>> {
     if !matches!(settings.provider, Provider::Auto | Provider::Shm) {
         return Ok(vec![settings.rank]);
     }
-    let (ours, mut neighbours) = (&all[settings.rank as usize], Vec::new());
+    let ours = &all[settings.rank as usize];
+    let mut neighbours = Vec::new();
     for (rank, theirs) in (0..).zip(all) {
         let is_here = theirs.machine == ours.machine;
         let probed = if rank == settings.rank {
@@ -119,7 +123,8 @@ fn probe_neighbours(
         match probed.map_err(|why| format!("shm cannot reach rank {rank}: {}", inert(&why))) {
             Ok(()) => neighbours.push(rank),
             Err(why) if settings.provider == Provider::Shm => return Err(Error::Unavailable(why)),
-            Err(why) => notes.extend(is_here.then_some(why)),
+            Err(why) if is_here => notes.push(why),
+            Err(_) => {}
         }
     }
     Ok(neighbours)
@@ -127,7 +132,7 @@ fn probe_neighbours(
 
 /// Our address on the network that joins the ranks. Ranks on the hub's own host may have reached
 /// it by loopback, and then take the address at which the others found it.
-fn outward_ip(all: &[Introduction], ours: &Introduction) -> std::net::IpAddr {
+fn outward_ip(all: &[RankInfo], ours: &RankInfo) -> std::net::IpAddr {
     let mut candidates = [ours.ends.rank].into_iter().chain(all.iter().map(|other| other.ends.hub));
     candidates.find(|ip| !ip.is_loopback()).unwrap_or(ours.ends.rank)
 }

@@ -8,9 +8,9 @@ use std::{
 use tokio::sync::mpsc;
 
 use super::{
-    channel::{self, Answer, Call, MAX_ANSWER, MAX_CALL, Pass, Side, Terms},
-    founding::{Introduction, Reach},
-    meeting::Meeting,
+    channel::{self, Answer, Call, Credentials, JobParameters, MAX_ANSWER, MAX_CALL, Side},
+    founding::{RankInfo, Reachability},
+    hub_state::HubState,
 };
 use crate::{
     Provider, Rank,
@@ -22,21 +22,23 @@ const RANKS: u32 = 3;
 
 /// Gives `input` to each end of the handshake, to the hub as calls, and to a rank as an answer.
 pub fn join(input: &[u8]) {
-    let pass = Pass { token: Some(Token("unguessed".into())), job: None };
+    let credentials = Credentials { token: Some(Token("unguessed".into())), job: None };
     for side in [Side::Hub, Side::Rank] {
         let mut stream = tokio::io::join(input, tokio::io::sink());
         let oldest = if side == Side::Hub { 0 } else { VERSION };
         assert!(
-            at_once(channel::authenticate(&mut stream, side, &pass, 0, oldest..=VERSION)).is_err()
+            at_once(channel::authenticate(&mut stream, side, &credentials, 0, oldest..=VERSION))
+                .is_err()
         );
     }
     _ = at_once(channel::read::<Call>(&mut { input }, MAX_CALL));
     _ = at_once(channel::read::<Answer>(&mut { input }, MAX_ANSWER));
     [false, true].into_iter().for_each(|is_elastic| call_hub(input, is_elastic));
 
-    _ = postcard::from_bytes::<Vec<Introduction>>(input);
-    if let Ok(reaches) = postcard::from_bytes::<Vec<Reach>>(input) {
-        (0..reaches.len() as Rank).for_each(|rank| _ = Reach::closed_circle(&reaches, rank));
+    _ = postcard::from_bytes::<Vec<RankInfo>>(input);
+    if let Ok(reachabilities) = postcard::from_bytes::<Vec<Reachability>>(input) {
+        (0..reachabilities.len() as Rank)
+            .for_each(|rank| _ = Reachability::clique(&reachabilities, rank));
     }
     if let Ok(members) = postcard::from_bytes::<Vec<(Rank, Member)>>(input) {
         _ = Roster::new(0, members);
@@ -45,17 +47,17 @@ pub fn join(input: &[u8]) {
 
 /// Each item is one of a few connections, and its call, or none if it hangs up.
 fn call_hub(mut input: &[u8], is_elastic: bool) {
-    let terms = Terms { world_size: RANKS, provider: Provider::Auto, is_elastic };
-    let (mut meeting, mut admitted) = (Meeting::new(terms), [None; 5]);
-    let (outbox, _answers) = mpsc::unbounded_channel();
+    let parameters = JobParameters { world_size: RANKS, provider: Provider::Auto, is_elastic };
+    let (mut state, mut admitted) = (HubState::new(parameters), [None; 5]);
+    let (sender, _answers) = mpsc::unbounded_channel();
     while let Ok(((connection, call), rest)) = postcard::take_from_bytes::<(u8, _)>(input) {
         let admitted = &mut admitted[usize::from(connection % 5)];
         match (*admitted, call) {
-            (None, Some(Call::Hello { rank, terms })) => {
-                *admitted = meeting.admit(rank, terms, &outbox);
+            (None, Some(Call::Hello { rank, parameters })) => {
+                *admitted = state.admit(rank, parameters, &sender);
             }
-            (Some(rank), Some(call)) => meeting.hear(rank, call),
-            _ => admitted.take().into_iter().for_each(|rank| meeting.leave(rank)),
+            (Some(rank), Some(call)) => state.handle_call(rank, call),
+            _ => admitted.take().into_iter().for_each(|rank| state.leave(rank)),
         }
         input = rest;
     }

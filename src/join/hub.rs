@@ -26,19 +26,22 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, HANDSHAKE, MAX_CALL, Pass, Rejection, Side, Terms},
-    meeting::{Meeting, Outbox},
-    signpost::Signpost,
+    channel::{
+        self, Answer, Call, Credentials, HANDSHAKE, JobParameters, MAX_CALL, Rejection, Side,
+    },
+    discovery::DiscoverySocket,
+    hub_state::{AnswerSender, HubState},
     user,
 };
 use crate::{
     Rank,
-    config::{Settings, Venue},
+    config::{HubAddress, Settings},
     protocol::VERSION,
 };
 
 /// Connections that have yet to prove themselves, beyond one for each founder. Past that the
-/// oldest is dropped, so that idle ones cannot use up the process's descriptors. A rank tries again.
+/// oldest is dropped, so that idle ones cannot use up the process's descriptors. A rank tries
+/// again.
 const STRANGERS: usize = 128;
 /// How long a hub whose job has failed stays to tell the ranks that are still starting.
 const LINGER: Duration = Duration::from_secs(3);
@@ -54,69 +57,83 @@ pub(super) const PAUSE: Duration = Duration::from_millis(10);
 pub(super) struct Hub {
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<()>>,
-    signpost: Option<AbortHandle>,
+    discovery: Option<AbortHandle>,
 }
 
 /// What all connections share.
 struct Shared {
-    pass: Pass,
+    credentials: Credentials,
     is_for_one_user: bool,
     /// How long a latecomer may be silent while it opens its rails.
     enrol_timeout: Duration,
     /// How long it may be silent after that.
     ping_timeout: Duration,
-    meeting: Mutex<Meeting>,
+    state: Mutex<HubState>,
 }
 
 impl Hub {
     pub fn start(
         listener: std::net::TcpListener,
-        venue: &Venue,
+        hub_address: &HubAddress,
         settings: &Settings,
     ) -> io::Result<Self> {
-        let signpost = match *venue {
-            Venue::Here { job } => Some(Signpost::put_up(job, listener.local_addr()?.port())?),
+        let discovery = match *hub_address {
+            HubAddress::Local { job } => {
+                Some(DiscoverySocket::bind(job, listener.local_addr()?.port())?)
+            }
             _ => None,
         };
-        let pass = address::pass(venue, settings, signpost.as_ref().map(|post| post.directions));
+        let credentials = address::credentials(
+            hub_address,
+            settings,
+            discovery.as_ref().map(|socket| socket.hub_info),
+        );
         let shared = Arc::new(Shared {
-            is_for_one_user: address::is_for_one_user(&pass, settings),
-            pass,
+            is_for_one_user: address::is_for_one_user(&credentials, settings),
+            credentials,
             enrol_timeout: settings.join_timeout.max(HANDSHAKE),
             ping_timeout: settings.peer_timeout.max(MIN_PING_TIMEOUT),
-            meeting: Mutex::new(Meeting::new(Terms::of(settings))),
+            state: Mutex::new(HubState::new(JobParameters::of(settings))),
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let _context = runtime.enter();
             TcpListener::from_std(listener)?
         };
-        let signpost = signpost.map(|signpost| runtime.spawn(signpost.serve()).abort_handle());
-        let ((stop, stopped), room) =
-            (oneshot::channel(), settings.world_size as usize + STRANGERS);
+        let discovery = discovery.map(|discovery| runtime.spawn(discovery.serve()).abort_handle());
+        let (stop, stopped) = oneshot::channel();
+        let room = settings.world_size as usize + STRANGERS;
         let thread = std::thread::Builder::new().name("railcast-hub".into()).spawn(move || {
             runtime.block_on(async {
+                let stop_when_told = async {
+                    _ = stopped.await;
+                    linger(&shared.state).await;
+                };
                 tokio::select! {
                     () = accept(&listener, room, &shared) => {}
-                    () = async { _ = stopped.await; linger(&shared.meeting).await } => {}
+                    () = stop_when_told => {}
                 }
             });
             // Closing would not free the port while a forked child has a copy.
             _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
         })?;
-        Ok(Self { stop: Some(stop), thread: Some(thread), signpost })
+        Ok(Self { stop: Some(stop), thread: Some(thread), discovery })
     }
 
     /// Frees the job's name on this host, so that its ranks can found another job beside it.
-    pub fn take_down_signpost(&self) {
-        self.signpost.iter().for_each(AbortHandle::abort);
+    pub fn stop_discovery(&self) {
+        if let Some(discovery) = &self.discovery {
+            discovery.abort();
+        }
     }
 }
 
 impl Drop for Hub {
     fn drop(&mut self) {
         self.stop = None;
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
     }
 }
 
@@ -166,10 +183,15 @@ async fn authenticate(
     // This comes first, as a caller that refuses us hangs up, and then has no user.
     let user = if shared.is_for_one_user { user::check_tcp(ours, from) } else { Ok(()) };
     // A job that is running waits for nobody, so an older caller has nothing to prove.
-    let oldest = if shared.meeting.lock().is_running() { VERSION } else { 0 };
-    let version =
-        channel::authenticate(stream, Side::Hub, &shared.pass, ours.port(), oldest..=VERSION)
-            .await?;
+    let oldest = if shared.state.lock().is_running() { VERSION } else { 0 };
+    let version = channel::authenticate(
+        stream,
+        Side::Hub,
+        &shared.credentials,
+        ours.port(),
+        oldest..=VERSION,
+    )
+    .await?;
     let Err(why) = user.map_err(Rejection::User) else { return Ok(version) };
     let refusal = Answer::Failed(format!("rank 0 has turned this process away: {why}"));
     _ = channel::write(stream, &channel::encode(&refusal)).await;
@@ -178,10 +200,10 @@ async fn authenticate(
     Err(why)
 }
 
-/// Waits until every rank has been given the hub's last word.
-async fn linger(meeting: &Mutex<Meeting>) {
+/// Waits until every rank has been sent the hub's last answer.
+async fn linger(state: &Mutex<HubState>) {
     let all_know = async {
-        while meeting.lock().is_owing() {
+        while state.lock().has_unsent() {
             sleep(PAUSE).await;
         }
     };
@@ -190,18 +212,18 @@ async fn linger(meeting: &Mutex<Meeting>) {
 
 /// Serves a connection that has been proven, until it ends.
 async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
-    let meeting = &shared.meeting;
+    let state = &shared.state;
     let (mut reader, mut writer) = stream.into_split();
     let hello = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await;
-    let Ok(Ok(Call::Hello { rank, terms })) = hello else { return };
-    let (outbox, mut answers) = mpsc::unbounded_channel();
+    let Ok(Ok(Call::Hello { rank, parameters })) = hello else { return };
+    let (sender, mut answers) = mpsc::unbounded_channel();
     let admitted = if version == VERSION {
-        meeting.lock().admit(rank, terms, &outbox)
+        state.lock().admit(rank, parameters, &sender)
     } else {
         tracing::warn!("turned away a caller: {}", Rejection::Version(version));
         let who = rank.map_or("this process".into(), |rank| format!("rank {rank}"));
         let why = channel::version_difference(&who, version, VERSION);
-        meeting.lock().refuse(rank, why, &outbox);
+        state.lock().refuse(rank, why, &sender);
         None
     };
     let has_spoken = AtomicBool::new(false);
@@ -210,7 +232,7 @@ async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
         while let Ok(call) = channel::read(&mut reader, MAX_CALL).await {
             has_spoken.store(true, Ordering::Relaxed);
             if let Some(rank) = admitted {
-                meeting.lock().hear(rank, call);
+                state.lock().handle_call(rank, call);
             }
         }
     };
@@ -224,32 +246,41 @@ async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
             None => sleep(HANDSHAKE).await,
             // Founders are few, and keep their ranks for as long as they live.
             Some(_) if rank.is_some() => pending().await,
-            Some(late) => wait_for_silence(late, &has_spoken, &outbox, shared).await,
+            Some(late) => wait_for_silence(late, &has_spoken, &sender, shared).await,
         }
     };
     tokio::select! { () = listen => {} () = speak => {} () = expire => {} }
     if let Some(rank) = admitted {
-        meeting.lock().leave(rank);
+        state.lock().leave(rank);
     }
 }
 
 /// Pings a latecomer until it is found frozen. Its kernel would keep the connection for ever, and
 /// any number of latecomers may come.
-async fn wait_for_silence(rank: Rank, has_spoken: &AtomicBool, outbox: &Outbox, shared: &Shared) {
-    let (interval, mut silence) = (shared.ping_timeout / PINGS, Duration::ZERO);
+async fn wait_for_silence(
+    rank: Rank,
+    has_spoken: &AtomicBool,
+    sender: &AnswerSender,
+    shared: &Shared,
+) {
+    let interval = shared.ping_timeout / PINGS;
+    let mut silence = Duration::ZERO;
     loop {
         sleep(interval).await;
-        // Intervals are counted, so that time during which we did not run counts against nobody.
+        // Counting intervals, not reading the clock, keeps a pause of ours from looking like
+        // theirs.
         silence += interval;
         if has_spoken.swap(false, Ordering::Relaxed) {
             silence = Duration::ZERO;
         }
-        let is_enrolled = shared.meeting.lock().is_enrolled(rank);
-        if silence >= if is_enrolled { shared.ping_timeout } else { shared.enrol_timeout } {
-            return tracing::info!("dropped rank {rank}, which was silent for {silence:?}");
+        let is_enrolled = shared.state.lock().is_enrolled(rank);
+        let limit = if is_enrolled { shared.ping_timeout } else { shared.enrol_timeout };
+        if silence >= limit {
+            tracing::info!("dropped rank {rank}, which was silent for {silence:?}");
+            return;
         }
         if is_enrolled {
-            _ = outbox.send(channel::encode(&Answer::Ping).into());
+            _ = sender.send(channel::encode(&Answer::Ping).into());
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use super::{
-    draft::{Draft, check_buffers},
+    builder::{NodeBuilder, check_buffers},
     rounds::Rounds,
 };
 use crate::{
@@ -14,12 +14,12 @@ use crate::{
 
 /// Opens rails like those of the job's `members`, whose own choices stay as they are.
 pub(super) async fn join(
-    draft: &mut Draft,
+    builder: &mut NodeBuilder,
     mut members: Vec<(Rank, Member)>,
     ip: IpAddr,
     rounds: &mut Rounds,
 ) -> Result<Roster> {
-    let settings = Arc::clone(&draft.settings);
+    let settings = Arc::clone(&builder.settings);
     let first = members.first().map(|(_, first)| first);
     let fabric =
         first.map_or(Some(settings.provider), Member::fabric).filter(|&p| p != Provider::Shm);
@@ -28,32 +28,35 @@ pub(super) async fn join(
 
     let mut is_beside_all = false;
     if let Some(first) =
-        first.filter(|first| has_shm(first).is_some() && draft.survey.shm_address().is_ok())
+        first.filter(|first| has_shm(first).is_some() && builder.host_info.shm_address().is_ok())
     {
         let is_neighbour = |member: &&Member| {
             has_shm(member).is_some_and(|card| ShmRail::probe(&card.address).is_ok())
         };
         let neighbour = members.iter().map(|(_, member)| member).find(is_neighbour);
         let neighbourhood =
-            neighbour.map_or(draft.survey.incarnation, |member| member.neighbourhood);
+            neighbour.map_or(builder.host_info.incarnation, |member| member.neighbourhood);
         is_beside_all = members.iter().all(|(_, member)| member.neighbourhood == neighbourhood);
-        draft.open_shm(first.incarnation, neighbourhood)?;
+        builder.open_shm(first.incarnation, neighbourhood)?;
     }
     match fabric.filter(|&fabric| [Provider::Auto, fabric].contains(&settings.provider)) {
         Some(fabric) => {
-            let peers = vec![draft.survey.peer(settings.rank)];
-            draft.open_fabric(fabric, peers, ip, &mut Rounds::alone()).await?;
+            let peers = vec![builder.host_info.peer(settings.rank)];
+            builder.open_fabric(fabric, peers, ip, &mut Rounds::alone()).await?;
         }
         None if is_beside_all => {}
         None => {
-            let (ours, theirs) = (settings.provider, fabric.unwrap_or(Provider::Shm));
+            let ours = settings.provider;
+            let theirs = fabric.unwrap_or(Provider::Shm);
             return Err(Error::Unavailable(format!(
                 "{ours} cannot reach the job's ranks, which use {theirs}"
             )));
         }
     }
-    let ours = draft.member(ip);
-    members.first().map_or(Ok(()), |(_, first)| check_buffers(first, settings.rank, &ours))?;
+    let ours = builder.member(ip);
+    if let Some((_, first)) = members.first() {
+        check_buffers(first, settings.rank, &ours)?;
+    }
     rounds.enrol(&ours).await?;
     members.push((settings.rank, ours));
     Roster::new(settings.rank, members)

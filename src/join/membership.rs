@@ -24,10 +24,10 @@ impl Drop for Membership {
     }
 }
 
-/// The hub's word of who has arrived.
-pub(crate) struct News(pub TcpStream);
+/// The hub's announcements of new members.
+pub(crate) struct Arrivals(pub TcpStream);
 
-impl News {
+impl Arrivals {
     /// Passes each arrival to `admit`, on a thread that ends with the membership or the hub.
     pub fn follow(mut self, admit: impl Fn(Rank, Member) + Send + 'static) -> Result<()> {
         let follow = move || {
@@ -57,7 +57,8 @@ impl News {
     }
 
     fn read(&mut self) -> Option<Answer> {
-        let (mut len, mut bytes) = ([0; 8], Vec::new());
+        let mut len = [0; 8];
+        let mut bytes = Vec::new();
         self.0.read_exact(&mut len).ok()?;
         (&self.0).take(u64::from_le_bytes(len).min(MAX_ANSWER)).read_to_end(&mut bytes).ok()?;
         postcard::from_bytes(&bytes).ok()

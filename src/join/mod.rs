@@ -11,26 +11,26 @@
 //! transfer depends on the hub.
 
 mod address;
+mod builder;
 mod channel;
-mod draft;
+mod discovery;
 mod fabric;
 mod founding;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod hub;
+mod hub_state;
 mod late;
-mod meeting;
 mod membership;
 mod rounds;
-mod signpost;
 mod user;
 
 use crate::{Error, Report, Result, config::Settings, driver::Parts, protocol::Members};
 #[cfg(test)]
-pub(crate) use draft::card;
-use draft::{Draft, Survey};
-use founding::Introduction;
-use membership::News;
+pub(crate) use builder::card;
+use builder::{HostInfo, NodeBuilder};
+use founding::RankInfo;
+use membership::Arrivals;
 use rounds::{Entry, Rounds};
 
 /// All that a node starts from.
@@ -39,8 +39,8 @@ pub(crate) struct Joined {
     pub report: Report,
     pub world_size: u32,
     pub role: JoinRole,
-    /// In an elastic job, the hub's word of later members.
-    pub arrivals: Option<News>,
+    /// In an elastic job, the hub's announcements of later members.
+    pub arrivals: Option<Arrivals>,
 }
 
 /// How a process came to its job.
@@ -54,36 +54,39 @@ pub(crate) enum JoinRole {
 }
 
 pub(crate) async fn run(mut settings: Settings) -> Result<Joined> {
-    let for_survey = settings.clone();
-    let survey = blocking(move || Survey::take(&for_survey)).await;
+    let for_discovery = settings.clone();
+    let host_info = blocking(move || HostInfo::discover(&for_discovery)).await;
     // A rank that cannot join still goes to the hub, so that the others need not wait for it.
-    let ours = survey
+    let ours = host_info
         .as_ref()
-        .map(|survey| Introduction::new(survey, settings.rank))
+        .map(|host_info| RankInfo::new(host_info, settings.rank))
         .map_err(Error::clone);
     let introduce = |ends| ours.clone().map(|ours| ours.at(ends));
     let (mut rounds, entry) = Rounds::enter(&settings, introduce).await?;
     settings.token = rounds.token.take();
 
     if let Entry::Late { rank, world_size, .. } = entry {
-        (settings.rank, settings.world_size) = (rank, world_size);
+        settings.rank = rank;
+        settings.world_size = world_size;
     }
-    let (world_size, is_elastic) = (settings.world_size, settings.is_elastic || settings.is_late);
-    let late = if settings.venue.is_some() { JoinRole::Latecomer } else { JoinRole::Standalone };
-    let mut draft = Draft::new(settings, survey?);
+    let world_size = settings.world_size;
+    let is_elastic = settings.is_elastic || settings.is_late;
+    let late =
+        if settings.hub_address.is_some() { JoinRole::Latecomer } else { JoinRole::Standalone };
+    let mut builder = NodeBuilder::new(settings, host_info?);
     let (roster, role) = match entry {
         Entry::Founding(all) => {
-            let roster = founding::join(&mut draft, &all, &mut rounds).await?;
+            let roster = founding::join(&mut builder, &all, &mut rounds).await?;
             let founders = Members::new(&roster, None, 0..world_size)?;
             (roster, JoinRole::Founder(founders))
         }
         Entry::Late { members, ip, .. } => {
-            (late::join(&mut draft, members, ip, &mut rounds).await?, late)
+            (late::join(&mut builder, members, ip, &mut rounds).await?, late)
         }
     };
-    let (membership, news) = rounds.into_membership(is_elastic)?;
-    let (parts, report) = draft.finish(roster, membership.map(|kept| Box::new(kept) as _));
-    Ok(Joined { parts, report, world_size, role, arrivals: news })
+    let (membership, arrivals) = rounds.into_membership(is_elastic)?;
+    let (parts, report) = builder.finish(roster, membership.map(|kept| Box::new(kept) as _));
+    Ok(Joined { parts, report, world_size, role, arrivals })
 }
 
 /// Loading libfabric and opening devices take long enough to hold up an executor.

@@ -1,4 +1,4 @@
-//! A rank's side of the join: rounds in which everybody tells everybody.
+//! A rank's side of the join: a series of all-gathers through the hub.
 
 use std::{
     io,
@@ -14,13 +14,13 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, HANDSHAKE, MAX_ANSWER, Rejection, Terms},
+    channel::{self, Answer, Call, HANDSHAKE, JobParameters, MAX_ANSWER, Rejection},
     hub::Hub,
-    membership::{Membership, News},
+    membership::{Arrivals, Membership},
 };
 use crate::{
     Error, Rank, Result,
-    config::{Settings, Token, Venue},
+    config::{HubAddress, Settings, Token},
     inert::inert,
     protocol::{Member, VERSION},
 };
@@ -58,59 +58,68 @@ pub(super) struct Rounds {
     /// The token that the hub has accepted.
     pub token: Option<Token>,
     world_size: u32,
-    patience: Duration,
+    join_timeout: Duration,
     deadline: Instant,
 }
 
 /// Why an attempt to enter has failed.
-enum Setback {
-    Final(Error),
+enum AttemptError {
+    Fatal(Error),
     Taken,
-    Passing(String),
+    Transient(String),
 }
 
 impl Rounds {
-    /// Rounds in which nobody else has a say.
+    /// Rounds of this rank alone.
     pub fn alone() -> Self {
-        let (patience, deadline) = (Duration::ZERO, Instant::now());
-        Self { stream: None, hub: None, token: None, world_size: 1, patience, deadline }
+        let join_timeout = Duration::ZERO;
+        let deadline = Instant::now();
+        Self { stream: None, hub: None, token: None, world_size: 1, join_timeout, deadline }
     }
 
-    /// Enters the job's first round, trying until the hub is there. `word` is what this rank says
-    /// in it, given the ends of its connection, or why the rank cannot join.
+    /// Enters the job's first round, trying until the hub is there. `payload` is what this rank
+    /// says in it, given the ends of its connection, or why the rank cannot join.
     pub async fn enter<T: Serialize + DeserializeOwned>(
         settings: &Settings,
-        word: impl Fn(Ends) -> Result<T>,
+        payload: impl Fn(Ends) -> Result<T>,
     ) -> Result<(Self, Entry<T>)> {
-        let (start, patience) = (Instant::now(), settings.join_timeout);
-        let (token, world_size) = (settings.token.clone(), settings.world_size);
-        let mut rounds =
-            Self { token, world_size, patience, deadline: start + patience, ..Self::alone() };
-        let Some(venue) = &settings.venue else {
-            let (word, rank) = (word(Ends::LOOPBACK)?, settings.rank);
+        let start = Instant::now();
+        let join_timeout = settings.join_timeout;
+        let token = settings.token.clone();
+        let world_size = settings.world_size;
+        let mut rounds = Self {
+            token,
+            world_size,
+            join_timeout,
+            deadline: start + join_timeout,
+            ..Self::alone()
+        };
+        let Some(hub_address) = &settings.hub_address else {
+            let payload = payload(Ends::LOOPBACK)?;
+            let rank = settings.rank;
             let standalone =
                 Entry::Late { rank, world_size, members: Vec::new(), ip: Ends::LOOPBACK.rank };
-            return Ok((
-                rounds,
-                if settings.is_elastic { standalone } else { Entry::Founding(vec![word]) },
-            ));
+            let entry =
+                if settings.is_elastic { standalone } else { Entry::Founding(vec![payload]) };
+            return Ok((rounds, entry));
         };
         let mut taken_since = None;
         loop {
-            let why = match rounds.try_enter(venue, settings, &word).await {
+            let why = match rounds.try_enter(hub_address, settings, &payload).await {
                 Ok(entry) => {
-                    rounds
-                        .hub
-                        .iter()
-                        .filter(|_| !settings.is_elastic)
-                        .for_each(Hub::take_down_signpost);
+                    if !settings.is_elastic
+                        && let Some(hub) = &rounds.hub
+                    {
+                        hub.stop_discovery();
+                    }
                     return Ok((rounds, entry));
                 }
-                Err(Setback::Final(error)) => return Err(error),
-                Err(Setback::Passing(why)) => why,
-                Err(Setback::Taken) => {
+                Err(AttemptError::Fatal(error)) => return Err(error),
+                Err(AttemptError::Transient(why)) => why,
+                Err(AttemptError::Taken) => {
                     let why = format!("rank {} is claimed by another process", settings.rank);
-                    // A rank that returns may have to wait for the hub to give up on a crashed host.
+                    // A rank that returns may have to wait for the hub to give up on a crashed
+                    // host.
                     let waited = taken_since.get_or_insert_with(Instant::now).elapsed();
                     if waited > GRACE && !settings.is_elastic {
                         return Err(Error::Join(why));
@@ -120,10 +129,10 @@ impl Rounds {
             };
             sleep((start.elapsed() / 10).clamp(MIN_PAUSE, MAX_PAUSE)).await;
             if Instant::now() >= rounds.deadline {
-                let detail = format!("{venue}: {why}");
+                let detail = format!("{hub_address}: {why}");
                 return Err(Error::JoinTimeout {
                     missing: vec![0],
-                    after: patience,
+                    after: join_timeout,
                     detail: Some(detail),
                 });
             }
@@ -132,42 +141,44 @@ impl Rounds {
 
     async fn try_enter<T: Serialize + DeserializeOwned>(
         &mut self,
-        venue: &Venue,
+        hub_address: &HubAddress,
         settings: &Settings,
-        word: impl Fn(Ends) -> Result<T>,
-    ) -> Result<Entry<T>, Setback> {
+        payload: impl Fn(Ends) -> Result<T>,
+    ) -> Result<Entry<T>, AttemptError> {
         let rank = (!settings.is_late).then_some(settings.rank);
         if rank == Some(0) && self.hub.is_none() {
-            let hub = Hub::start(address::listen(venue, settings).await??, venue, settings);
+            let attempt = address::listen(hub_address, settings).await?;
+            let hub = Hub::start(attempt?, hub_address, settings);
             self.hub = Some(hub.map_err(|error| Error::os("start the job's hub", error))?);
         }
         self.stream = None;
-        let reached = timeout_at(self.deadline, address::reach(venue, settings, VERSION)).await;
-        let (stream, pass) = match reached.map_err(io::Error::from)? {
+        let reached =
+            timeout_at(self.deadline, address::reach(hub_address, settings, VERSION)).await;
+        let (stream, credentials) = match reached.map_err(io::Error::from)? {
             Ok(reached) => reached,
             Err(Rejection::Io(error)) => return Err(error.into()),
             Err(why) => {
                 if let Rejection::Version(older @ ..VERSION) = why
                     && rank.is_some()
                 {
-                    _ = timeout(HANDSHAKE, self.fail_older_job(venue, settings, older)).await;
+                    _ = timeout(HANDSHAKE, self.fail_older_job(hub_address, settings, older)).await;
                 }
-                return Err(Error::Join(format!("rank 0 at {venue}: {why}")).into());
+                return Err(Error::Join(format!("rank 0 at {hub_address}: {why}")).into());
             }
         };
-        self.token = pass.token;
+        self.token = credentials.token;
         let stream = self.stream.insert(stream);
         let [ours, hub] =
             [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
-        self.call(&Call::Hello { rank, terms: Terms::of(settings) }).await?;
-        let word = self.share_failure(word(Ends { rank: ours, hub })).await?;
-        match self.ask(&word, false).await? {
-            Answer::Taken => Err(Setback::Taken),
-            Answer::Later => {
-                Err(Setback::Passing("the job there is still starting, or an earlier one".into()))
-            }
+        self.call(&Call::Hello { rank, parameters: JobParameters::of(settings) }).await?;
+        let payload = self.share_failure(payload(Ends { rank: ours, hub })).await?;
+        match self.ask(&payload, false).await? {
+            Answer::Taken => Err(AttemptError::Taken),
+            Answer::Later => Err(AttemptError::Transient(
+                "the job there is still starting, or an earlier one".into(),
+            )),
             Answer::Welcome { rank, world_size, directory } => {
-                let members = directory.iter().map(|(rank, word)| Ok((*rank, decode(word)?)));
+                let members = directory.iter().map(|(rank, payload)| Ok((*rank, decode(payload)?)));
                 Ok(Entry::Late {
                     rank,
                     world_size,
@@ -175,20 +186,24 @@ impl Rounds {
                     ip: ours,
                 })
             }
-            answer => Ok(Entry::Founding(self.words(answer)?)),
+            answer => Ok(Entry::Founding(self.payloads(answer)?)),
         }
     }
 
     /// Tells a hub of an older `version`, in that version, so that its ranks need not wait for us.
     async fn fail_older_job(
         &mut self,
-        venue: &Venue,
+        hub_address: &HubAddress,
         settings: &Settings,
         version: u32,
     ) -> Result<(), Rejection> {
-        let (stream, _) = address::reach(venue, settings, version).await?;
+        let (stream, _) = address::reach(hub_address, settings, version).await?;
         self.stream = Some(stream);
-        self.call(&Call::Hello { rank: Some(settings.rank), terms: Terms::of(settings) }).await?;
+        self.call(&Call::Hello {
+            rank: Some(settings.rank),
+            parameters: JobParameters::of(settings),
+        })
+        .await?;
         let why = channel::version_difference("it", VERSION, version);
         self.call(&Call::Fail(why)).await?;
         // Leaving before the hub has heard would look like a crash.
@@ -196,34 +211,37 @@ impl Rounds {
         Ok(())
     }
 
-    /// Says `word`, and returns what every rank has said, in order of rank.
-    pub async fn exchange<T: Serialize + DeserializeOwned>(&mut self, word: T) -> Result<Vec<T>> {
-        self.round(word, false).await
+    /// Returns every rank's `payload`, in order of rank.
+    pub async fn all_gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        payload: T,
+    ) -> Result<Vec<T>> {
+        self.round(payload, false).await
     }
 
     /// The last round, after which the job is running.
-    pub async fn conclude(&mut self, ours: Member) -> Result<Vec<Member>> {
+    pub async fn last_round(&mut self, ours: Member) -> Result<Vec<Member>> {
         self.round(ours, true).await
     }
 
     async fn round<T: Serialize + DeserializeOwned>(
         &mut self,
-        word: T,
+        payload: T,
         is_last: bool,
     ) -> Result<Vec<T>> {
         if self.stream.is_none() {
-            return Ok(vec![word]);
+            return Ok(vec![payload]);
         }
         // Everybody is here now, so a rank that came just in time gets its time again.
-        self.deadline = Instant::now() + self.patience;
-        let answer = self.ask(&word, is_last).await.map_err(gone)?;
-        self.words(answer)
+        self.deadline = Instant::now() + self.join_timeout;
+        let answer = self.ask(&payload, is_last).await.map_err(gone)?;
+        self.payloads(answer)
     }
 
     /// Has the hub of a running job, if there is one, introduce us to its members.
     pub async fn enrol(&mut self, ours: &Member) -> Result<()> {
         if self.stream.is_some() {
-            self.call(&Call::Say { word: channel::encode(ours), is_last: true })
+            self.call(&Call::Contribute { payload: channel::encode(ours), is_last: true })
                 .await
                 .map_err(gone)?;
         }
@@ -249,13 +267,17 @@ impl Rounds {
 
     /// What must be kept for as long as this process holds its rank, and in an elastic job where
     /// to hear of arrivals.
-    pub fn into_membership(self, is_elastic: bool) -> Result<(Option<Membership>, Option<News>)> {
+    pub fn into_membership(
+        self,
+        is_elastic: bool,
+    ) -> Result<(Option<Membership>, Option<Arrivals>)> {
         let Some(stream) = self.stream else { return Ok((None, None)) };
         let failed = |error| Error::os("keep the connection to rank 0", error);
         let stream = stream.into_std().map_err(failed)?;
         stream.set_nonblocking(false).map_err(failed)?;
-        let news = is_elastic.then(|| stream.try_clone().map(News)).transpose().map_err(failed)?;
-        Ok((Some(Membership { stream, _hub: self.hub }), news))
+        let arrivals =
+            if is_elastic { Some(Arrivals(stream.try_clone().map_err(failed)?)) } else { None };
+        Ok((Some(Membership { stream, _hub: self.hub }), arrivals))
     }
 
     fn stream(&mut self) -> io::Result<&mut TcpStream> {
@@ -270,9 +292,9 @@ impl Rounds {
         channel::read(self.stream()?, MAX_ANSWER).await
     }
 
-    async fn ask(&mut self, word: &impl Serialize, is_last: bool) -> io::Result<Answer> {
+    async fn ask(&mut self, payload: &impl Serialize, is_last: bool) -> io::Result<Answer> {
         // The hub may have failed the job and gone, leaving its reason for us to read.
-        _ = self.call(&Call::Say { word: channel::encode(word), is_last }).await;
+        _ = self.call(&Call::Contribute { payload: channel::encode(payload), is_last }).await;
         let deadline = self.deadline;
         if timeout_at(deadline, self.stream()?.peek(&mut [0])).await.is_err() {
             self.call(&Call::GiveUp).await?;
@@ -280,22 +302,22 @@ impl Rounds {
         timeout_at(deadline + GRACE, self.answer()).await?
     }
 
-    fn words<T: DeserializeOwned>(&self, answer: Answer) -> Result<Vec<T>> {
+    fn payloads<T: DeserializeOwned>(&self, answer: Answer) -> Result<Vec<T>> {
         match answer {
-            Answer::All(words) if words.len() == self.world_size as usize => {
-                words.iter().map(|word| decode(word)).collect()
+            Answer::All(payloads) if payloads.len() == self.world_size as usize => {
+                payloads.iter().map(|payload| decode(payload)).collect()
             }
             Answer::Failed(why) => Err(Error::Join(inert(&why))),
             Answer::Missing(missing) => {
-                Err(Error::JoinTimeout { missing, after: self.patience, detail: None })
+                Err(Error::JoinTimeout { missing, after: self.join_timeout, detail: None })
             }
             _ => Err(garbled()),
         }
     }
 }
 
-fn decode<T: DeserializeOwned>(word: &[u8]) -> Result<T> {
-    postcard::from_bytes(word).map_err(|_| garbled())
+fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {
+    postcard::from_bytes(payload).map_err(|_| garbled())
 }
 
 fn garbled() -> Error {
@@ -306,14 +328,14 @@ fn gone(error: io::Error) -> Error {
     Error::Join(format!("rank 0 has gone: {error}"))
 }
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Fatal(error)
     }
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for AttemptError {
     fn from(error: io::Error) -> Self {
-        Self::Passing(error.to_string())
+        Self::Transient(error.to_string())
     }
 }

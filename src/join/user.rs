@@ -13,7 +13,7 @@ const ATTEMPTS: usize = 3;
 
 /// Why the other end is not known to be this user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Outsider {
+pub(super) enum UserError {
     #[error("it runs as another user (uid {0})")]
     User(u32),
     #[error("the system cannot tell which user it runs as")]
@@ -21,18 +21,18 @@ pub(super) enum Outsider {
 }
 
 /// Checks a user id that the kernel has reported.
-pub(super) fn check(uid: u32) -> Result<(), Outsider> {
+pub(super) fn check(uid: u32) -> Result<(), UserError> {
     if uid != rustix::process::geteuid().as_raw() {
-        return Err(Outsider::User(uid));
+        return Err(UserError::User(uid));
     }
     if stands_for_many(uid) {
-        return Err(Outsider::Unknown);
+        return Err(UserError::Unknown);
     }
     Ok(())
 }
 
 /// Checks the owner of the `far` end of a TCP connection. It blocks for some milliseconds.
-pub(super) fn check_tcp(near: SocketAddr, far: SocketAddr) -> Result<(), Outsider> {
+pub(super) fn check_tcp(near: SocketAddr, far: SocketAddr) -> Result<(), UserError> {
     let [near, far] = [near, far].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
     // An IPv6 socket can carry an IPv4 connection.
     let tables = ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"].repeat(ATTEMPTS);
@@ -41,7 +41,7 @@ pub(super) fn check_tcp(near: SocketAddr, far: SocketAddr) -> Result<(), Outside
     let mut sockets = lines.filter_map(|line| OpenSocket::parse(&line));
     match sockets.find(|socket| socket.local == far && socket.remote == near) {
         Some(socket) => check(socket.uid),
-        None => Err(Outsider::Unknown),
+        None => Err(UserError::Unknown),
     }
 }
 
@@ -99,6 +99,6 @@ mod tests {
         let (_stream, far) = listener.accept().unwrap();
         assert_eq!(check_tcp(near, far), Ok(()));
         drop(caller);
-        assert_eq!(check_tcp(near, far), Err(Outsider::Unknown));
+        assert_eq!(check_tcp(near, far), Err(UserError::Unknown));
     }
 }

@@ -16,36 +16,36 @@ use super::{channel, hub::PAUSE, user};
 use crate::config::Token;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Directions {
+pub(super) struct HubInfo {
     pub port: u16,
     secret: u128,
 }
 
-impl Directions {
+impl HubInfo {
     pub fn token(&self) -> Token {
         Token(format!("{:032x}", self.secret))
     }
 }
 
-pub(super) struct Signpost {
+pub(super) struct DiscoverySocket {
     listener: std::os::unix::net::UnixListener,
-    pub directions: Directions,
+    pub hub_info: HubInfo,
 }
 
-impl Signpost {
-    pub fn put_up(job: u64, port: u16) -> io::Result<Self> {
-        let directions = Directions { port, secret: u128::from_le_bytes(channel::random()?) };
-        Ok(Self { listener: UnixListener::bind(name(job))?.into_std()?, directions })
+impl DiscoverySocket {
+    pub fn bind(job: u64, port: u16) -> io::Result<Self> {
+        let hub_info = HubInfo { port, secret: u128::from_le_bytes(channel::random()?) };
+        Ok(Self { listener: UnixListener::bind(name(job))?.into_std()?, hub_info })
     }
 
     /// Answers callers until it is dropped. It reads nothing, so none can hold it up.
     pub async fn serve(self) -> io::Result<()> {
         let listener = UnixListener::from_std(self.listener)?;
-        let directions = channel::encode(&self.directions);
+        let hub_info = channel::encode(&self.hub_info);
         loop {
             match listener.accept().await {
                 Ok((mut caller, _)) if check_user(&caller).is_ok() => {
-                    _ = channel::write(&mut caller, &directions).await;
+                    _ = channel::write(&mut caller, &hub_info).await;
                 }
                 Ok(_) => {}
                 Err(_) => sleep(PAUSE).await,
@@ -54,10 +54,10 @@ impl Signpost {
     }
 }
 
-pub(super) async fn ask(job: u64) -> io::Result<Directions> {
-    let mut signpost = UnixStream::connect(name(job)).await?;
-    check_user(&signpost)?;
-    channel::read(&mut signpost, channel::MAX_CALL).await
+pub(super) async fn ask(job: u64) -> io::Result<HubInfo> {
+    let mut discovery = UnixStream::connect(name(job)).await?;
+    check_user(&discovery)?;
+    channel::read(&mut discovery, channel::MAX_CALL).await
 }
 
 fn name(job: u64) -> String {

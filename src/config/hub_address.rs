@@ -13,61 +13,62 @@ const TRIES: u16 = 4;
 
 /// `job` tells a launcher's job from the others that it may share a host with.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Venue {
+pub(crate) enum HubAddress {
     /// The address that was set.
-    At { host: String, port: u16 },
-    /// A launcher has named rank 0's host, where it takes the first free one of [`Venue::ports`].
-    On { host: String, job: u64 },
+    Explicit { host: String, port: u16 },
+    /// A launcher has named rank 0's host, where it takes the first free one of
+    /// [`HubAddress::ports`].
+    OnHost { host: String, job: u64 },
     /// A launcher has put all ranks on this host, where rank 0 takes any port and posts it.
-    Here { job: u64 },
+    Local { job: u64 },
 }
 
-impl Venue {
+impl HubAddress {
     pub(super) fn parse(addr: &str) -> Result<Self> {
         let parsed = addr.trim().rsplit_once(':').and_then(|(host, port)| {
             let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
             let host = bracketed.or((!host.contains([':', '/'])).then_some(host))?.trim();
             let port = port.trim().parse().ok().filter(|&port| port != 0 && !host.is_empty())?;
-            Some(Self::At { host: host.to_lowercase(), port })
+            Some(Self::Explicit { host: host.to_lowercase(), port })
         });
         parsed.ok_or_else(|| bad(ADDR, format!("{addr:?} is not like host:7100 or [::1]:7100")))
     }
 
     pub fn host(&self) -> &str {
         match self {
-            Self::At { host, .. } | Self::On { host, .. } => host,
-            Self::Here { .. } => "127.0.0.1",
+            Self::Explicit { host, .. } | Self::OnHost { host, .. } => host,
+            Self::Local { .. } => "127.0.0.1",
         }
     }
 
     /// The ports that rank 0 may listen on, in the order that it tries them.
     pub fn ports(&self) -> RangeInclusive<u16> {
         match *self {
-            Self::At { port, .. } => port..=port,
-            Self::On { job, .. } => {
+            Self::Explicit { port, .. } => port..=port,
+            Self::OnHost { job, .. } => {
                 let first = FIRST_PORT + (job % u64::from(PORTS - TRIES)) as u16;
                 first..=first + (TRIES - 1)
             }
-            Self::Here { .. } => 0..=0,
+            Self::Local { .. } => 0..=0,
         }
     }
 
     pub fn job(&self) -> Option<u64> {
         match *self {
-            Self::At { .. } => None,
-            Self::On { job, .. } | Self::Here { job } => Some(job),
+            Self::Explicit { .. } => None,
+            Self::OnHost { job, .. } | Self::Local { job } => Some(job),
         }
     }
 }
 
-impl fmt::Display for Venue {
+impl fmt::Display for HubAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (first, last) = self.ports().into_inner();
         match self {
-            Self::At { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
-            Self::At { host, port } => write!(f, "{host}:{port}"),
-            Self::On { host, .. } => write!(f, "{host}, ports {first} to {last}"),
-            Self::Here { .. } => f.write_str("this host"),
+            Self::Explicit { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Explicit { host, port } => write!(f, "{host}:{port}"),
+            Self::OnHost { host, .. } => write!(f, "{host}, ports {first} to {last}"),
+            Self::Local { .. } => f.write_str("this host"),
         }
     }
 }

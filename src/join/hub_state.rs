@@ -1,7 +1,6 @@
 //! The hub's state: who is here, and what they have said.
-//!
-//! It knows nothing of the words themselves. In each round it waits for one from every rank, and
-//! gives all of them to all. The last round's are the job's directory, which later joiners get.
+//! Each round is an all-gather: the hub waits for a payload from every rank, and sends them all to
+//! every rank, unread. The last round's payloads are the job's directory, which later joiners get.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,17 +9,17 @@ use std::{
 
 use tokio::sync::mpsc;
 
-use super::channel::{self, Answer, Call, Terms};
+use super::channel::{self, Answer, Call, JobParameters};
 use crate::{Rank, limits};
 
 /// The encoded answers for one connection.
-pub(super) type Outbox = mpsc::UnboundedSender<Arc<[u8]>>;
+pub(super) type AnswerSender = mpsc::UnboundedSender<Arc<[u8]>>;
 
-pub(super) struct Meeting {
-    terms: Terms,
+pub(super) struct HubState {
+    parameters: JobParameters,
     phase: Phase,
-    present: BTreeMap<Rank, Outbox>,
-    said: BTreeMap<Rank, Vec<u8>>,
+    present: BTreeMap<Rank, AnswerSender>,
+    payloads: BTreeMap<Rank, Vec<u8>>,
     /// The ranks that have come at some time.
     seen: BTreeSet<Rank>,
     /// The answers that some connection has yet to write.
@@ -38,34 +37,50 @@ enum Phase {
     Failed(Answer),
 }
 
-impl Meeting {
-    pub fn new(terms: Terms) -> Self {
-        let (present, said, seen, unwritten) = Default::default();
-        let last_assigned = terms.world_size - 1;
-        Self { terms, phase: Phase::Gathering, present, said, seen, unwritten, last_assigned }
+impl HubState {
+    pub fn new(parameters: JobParameters) -> Self {
+        Self {
+            parameters,
+            phase: Phase::Gathering,
+            present: BTreeMap::new(),
+            payloads: BTreeMap::new(),
+            seen: BTreeSet::new(),
+            unwritten: Vec::new(),
+            last_assigned: parameters.world_size - 1,
+        }
     }
 
     /// Returns the caller's rank, or answers why it has none. A caller that claims no rank is late.
-    pub fn admit(&mut self, claimed: Option<Rank>, terms: Terms, outbox: &Outbox) -> Option<Rank> {
+    pub fn admit(
+        &mut self,
+        claimed: Option<Rank>,
+        parameters: JobParameters,
+        sender: &AnswerSender,
+    ) -> Option<Rank> {
         if let (Phase::Gathering, Some(rank)) = (&self.phase, claimed)
             && !self.present.contains_key(&rank)
-            && let Some(difference) = self.terms.difference(&terms, rank)
+            && let Some(difference) = self.parameters.difference(&parameters, rank)
         {
             self.fail(Answer::Failed(difference));
         }
-        self.seen.extend(claimed.filter(|&rank| rank < self.terms.world_size));
+        if let Some(rank) = claimed
+            && rank < self.parameters.world_size
+        {
+            self.seen.insert(rank);
+        }
         let (rank, answer) = match (&self.phase, claimed) {
             (Phase::Failed(failure), _) => (None, Some(failure.clone())),
             (_, Some(rank)) if self.present.contains_key(&rank) => (None, Some(Answer::Taken)),
             (Phase::Gathering, Some(rank)) => (Some(rank), None),
-            (Phase::Running, None) if !self.terms.is_elastic => {
+            (Phase::Running, None) if !self.parameters.is_elastic => {
                 let why = "it admits nobody late; its ranks must set RAILCAST_ELASTIC=1 for that";
                 (None, Some(Answer::Failed(why.into())))
             }
             (Phase::Running, _)
-                if self.terms.is_elastic && (terms.is_elastic || claimed.is_none()) =>
+                if self.parameters.is_elastic && (parameters.is_elastic || claimed.is_none()) =>
             {
-                let difference = claimed.and_then(|rank| self.terms.difference(&terms, rank));
+                let difference =
+                    claimed.and_then(|rank| self.parameters.difference(&parameters, rank));
                 match (difference, claimed.or_else(|| self.assign())) {
                     (Some(difference), _) => (None, Some(Answer::Failed(difference))),
                     (None, Some(rank)) => (Some(rank), Some(self.welcome(rank))),
@@ -74,16 +89,20 @@ impl Meeting {
             }
             _ => (None, Some(Answer::Later)),
         };
-        answer.into_iter().for_each(|answer| _ = outbox.send(self.encode(&answer)));
-        self.present.extend(rank.map(|rank| (rank, outbox.clone())));
+        if let Some(answer) = answer {
+            _ = sender.send(self.encode(&answer));
+        }
+        if let Some(rank) = rank {
+            self.present.insert(rank, sender.clone());
+        }
         rank
     }
 
     /// Turns away a caller that can never join. If the job is waiting for it, that fails too.
-    pub fn refuse(&mut self, claimed: Option<Rank>, why: String, outbox: &Outbox) {
+    pub fn refuse(&mut self, claimed: Option<Rank>, why: String, sender: &AnswerSender) {
         let failure = Answer::Failed(why);
-        _ = outbox.send(self.encode(&failure));
-        let Some(rank) = claimed.filter(|&rank| rank < self.terms.world_size) else { return };
+        _ = sender.send(self.encode(&failure));
+        let Some(rank) = claimed.filter(|&rank| rank < self.parameters.world_size) else { return };
         self.seen.insert(rank);
         if matches!(self.phase, Phase::Gathering) && !self.present.contains_key(&rank) {
             self.fail(failure);
@@ -92,7 +111,7 @@ impl Meeting {
 
     /// Whether a rank of a running job has finished joining it.
     pub fn is_enrolled(&self, rank: Rank) -> bool {
-        self.said.contains_key(&rank)
+        self.payloads.contains_key(&rank)
     }
 
     pub fn is_running(&self) -> bool {
@@ -101,33 +120,35 @@ impl Meeting {
 
     /// Ranks are not used again until they must be, so that few are ever seen to be replaced.
     fn assign(&mut self) -> Option<Rank> {
-        let (next, end) = (self.last_assigned + 1, limits::RANKS as Rank);
-        let mut ranks = (next..end).chain(self.terms.world_size..next);
+        let next = self.last_assigned + 1;
+        let end = limits::RANKS as Rank;
+        let mut ranks = (next..end).chain(self.parameters.world_size..next);
         self.last_assigned = ranks.find(|rank| !self.present.contains_key(rank))?;
         Some(self.last_assigned)
     }
 
     fn welcome(&self, rank: Rank) -> Answer {
-        let directory = self.said.iter().map(|(&rank, word)| (rank, word.clone())).collect();
-        Answer::Welcome { rank, world_size: self.terms.world_size, directory }
+        let directory =
+            self.payloads.iter().map(|(&rank, payload)| (rank, payload.clone())).collect();
+        Answer::Welcome { rank, world_size: self.parameters.world_size, directory }
     }
 
-    pub fn hear(&mut self, rank: Rank, call: Call) {
+    pub fn handle_call(&mut self, rank: Rank, call: Call) {
         match (&self.phase, call) {
-            (Phase::Running, Call::Say { word, is_last: true }) => {
-                self.tell_all(&Answer::Arrived(rank, word.clone()));
-                self.said.insert(rank, word);
+            (Phase::Running, Call::Contribute { payload, is_last: true }) => {
+                self.send_to_all(&Answer::Arrived(rank, payload.clone()));
+                self.payloads.insert(rank, payload);
             }
             (Phase::Running | Phase::Failed(_), _) | (_, Call::Pong) => {}
-            (_, Call::Say { word, is_last }) => {
-                self.said.insert(rank, word);
-                self.settle(is_last);
+            (_, Call::Contribute { payload, is_last }) => {
+                self.payloads.insert(rank, payload);
+                self.finish_round(is_last);
             }
             (_, Call::Fail(why)) => self.fail(Answer::Failed(format!("rank {rank}: {why}"))),
             (_, Call::GiveUp | Call::Hello { .. }) => {
                 let missing = Answer::Missing(self.missing(rank));
                 if rank == 0 {
-                    self.seen.extend(0..self.terms.world_size);
+                    self.seen.extend(0..self.parameters.world_size);
                     self.fail(missing);
                 } else {
                     let missing = self.encode(&missing);
@@ -138,33 +159,37 @@ impl Meeting {
     }
 
     /// The ranks that never came. Only if there are none is it those that came and went, since
-    /// they have most likely just run out of patience before `asker`.
+    /// they have most likely just timed out before `asker`.
     fn missing(&self, asker: Rank) -> Vec<Rank> {
-        let is_silent = |rank: &Rank| *rank != asker && !self.said.contains_key(rank);
-        let silent = (0..self.terms.world_size).filter(is_silent);
+        let is_silent = |rank: &Rank| *rank != asker && !self.payloads.contains_key(rank);
+        let silent = (0..self.parameters.world_size).filter(is_silent);
         let (came, never_came): (Vec<_>, _) = silent.partition(|rank| self.seen.contains(rank));
         if never_came.is_empty() { came } else { never_came }
     }
 
     pub fn leave(&mut self, rank: Rank) {
         self.present.remove(&rank);
-        self.said.remove(&rank);
+        self.payloads.remove(&rank);
         if let Phase::Negotiating = self.phase {
             self.fail(Answer::Failed(format!("rank {rank} exited during the join")));
         }
     }
 
     /// Ends the round if everybody has spoken.
-    fn settle(&mut self, is_last: bool) {
-        if self.said.len() == self.terms.world_size as usize {
-            self.tell_all(&Answer::All(self.said.values().cloned().collect()));
-            self.phase = if is_last { Phase::Running } else { Phase::Negotiating };
-            self.said.retain(|_, _| is_last);
+    fn finish_round(&mut self, is_last: bool) {
+        if self.payloads.len() == self.parameters.world_size as usize {
+            self.send_to_all(&Answer::All(self.payloads.values().cloned().collect()));
+            if is_last {
+                self.phase = Phase::Running;
+            } else {
+                self.phase = Phase::Negotiating;
+                self.payloads.clear();
+            }
         }
     }
 
     fn fail(&mut self, failure: Answer) {
-        self.tell_all(&failure);
+        self.send_to_all(&failure);
         self.phase = Phase::Failed(failure);
     }
 
@@ -175,14 +200,16 @@ impl Meeting {
         encoded
     }
 
-    fn tell_all(&mut self, answer: &Answer) {
+    fn send_to_all(&mut self, answer: &Answer) {
         let encoded = self.encode(answer);
-        self.present.values().for_each(|outbox| _ = outbox.send(encoded.clone()));
+        for sender in self.present.values() {
+            _ = sender.send(encoded.clone());
+        }
     }
 
     /// Whether some rank has yet to be told something.
-    pub fn is_owing(&self) -> bool {
-        let is_unheard = self.seen.len() < self.terms.world_size as usize;
+    pub fn has_unsent(&self) -> bool {
+        let is_unheard = self.seen.len() < self.parameters.world_size as usize;
         (matches!(self.phase, Phase::Failed(_)) && is_unheard)
             || self.unwritten.iter().any(|answer| answer.strong_count() > 0)
     }

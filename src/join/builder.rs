@@ -1,4 +1,4 @@
-//! A node in the making: what it knows of its host, and the rails that it has opened so far.
+//! Builds a node's parts during the join: what it knows of its host, and its rails.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -19,8 +19,8 @@ use crate::{
 /// About as many as it takes to fill the memory bandwidth that one rank can expect.
 const MAX_COPIERS: usize = 4;
 
-/// What this process finds out by itself.
-pub(super) struct Survey {
+/// What this process finds out about its host, before it talks to any other.
+pub(super) struct HostInfo {
     pub incarnation: u64,
     pub machine: String,
     topology: Topology,
@@ -29,9 +29,9 @@ pub(super) struct Survey {
     shm: Result<ShmRail, String>,
 }
 
-pub(super) struct Draft {
+pub(super) struct NodeBuilder {
     pub settings: Arc<Settings>,
-    pub survey: Survey,
+    pub host_info: HostInfo,
     pub report: Report,
     rails: Vec<Box<dyn Rail>>,
     /// Set when the same-host rail is opened.
@@ -39,8 +39,8 @@ pub(super) struct Draft {
     placed: Option<(Arc<Pool>, Option<CpuList>)>,
 }
 
-impl Survey {
-    pub fn take(settings: &Settings) -> Result<Self> {
+impl HostInfo {
+    pub fn discover(settings: &Settings) -> Result<Self> {
         let unknown = |error: topology::Error| Error::Unavailable(error.to_string());
         let topology = Topology::discover().map_err(unknown)?;
         if let Some(gpu) = &settings.gpu {
@@ -79,13 +79,13 @@ impl Survey {
     }
 }
 
-impl Draft {
-    pub fn new(settings: Settings, survey: Survey) -> Self {
+impl NodeBuilder {
+    pub fn new(settings: Settings, host_info: HostInfo) -> Self {
         let placement = "all ranks are on this host, so no NIC is needed".into();
-        let report = Report { package: survey.package, placement, ..Report::default() };
+        let report = Report { package: host_info.package, placement, ..Report::default() };
         Self {
             settings: settings.into(),
-            survey,
+            host_info,
             report,
             rails: Vec::new(),
             neighbourhood: None,
@@ -95,7 +95,7 @@ impl Draft {
 
     /// Opens the same-host rail, if the settings allow one, to the job whose rank 0 is `founder`.
     pub fn open_shm(&mut self, founder: u64, neighbourhood: u64) -> Result<()> {
-        if let Ok(mut shm) = std::mem::replace(&mut self.survey.shm, Err("it is open".into())) {
+        if let Ok(mut shm) = std::mem::replace(&mut self.host_info.shm, Err("it is open".into())) {
             let token = self.settings.token.as_ref();
             let key = channel::derive_key(token, "railcast 1 job", &founder.to_le_bytes());
             shm.admit(key.into()).map_err(|error| Error::os("open the same-host rail", error))?;
@@ -122,8 +122,8 @@ impl Draft {
             Some(format!("{} at {}", fabrics.version(), fabrics.path().display()));
         let site = Arc::new(Site {
             rank: self.settings.rank,
-            topology: self.survey.topology.clone(),
-            cores: self.survey.cores(peers.len()),
+            topology: self.host_info.topology.clone(),
+            cores: self.host_info.cores(peers.len()),
             rail_threads: self.settings.rail_threads,
             peers,
             ip,
@@ -135,7 +135,7 @@ impl Draft {
         for candidate in provider.fabrics() {
             let site = site.clone();
             let opened = blocking(move || site.open(fabrics, candidate)).await;
-            let failures = rounds.exchange(opened.as_ref().err().cloned()).await?;
+            let failures = rounds.all_gather(opened.as_ref().err().cloned()).await?;
             let first = (0..).zip(failures).find_map(|(rank, why)| Some((rank, inert(&why?))));
             let (rank, why) = match (opened, first) {
                 (Err(why), _) => (self.settings.rank, why),
@@ -146,8 +146,8 @@ impl Draft {
                         self.report.rails.push(described);
                     }
                     self.report.notes.extend(refusals.into_iter().chain(opened.notes));
-                    (self.report.placement, self.placed) =
-                        (opened.reason, Some((opened.pool, opened.cpus)));
+                    self.report.placement = opened.reason;
+                    self.placed = Some((opened.pool, opened.cpus));
                     return Ok(());
                 }
             };
@@ -158,15 +158,16 @@ impl Draft {
 
     /// This node as its peers are to know it. `ip` is its address on the job's network.
     pub fn member(&self, ip: IpAddr) -> Member {
-        // Containers with networks of their own count as hosts, as traffic between them is a link's.
-        let host = digest(format!("{} {ip}", self.survey.machine));
+        // Containers with networks of their own count as hosts, as traffic between them is a
+        // link's.
+        let host = digest(format!("{} {ip}", self.host_info.machine));
         let cards =
             self.rails.iter().zip(&self.report.rails).map(|(rail, report)| card(&**rail, report));
         Member {
-            incarnation: self.survey.incarnation,
+            incarnation: self.host_info.incarnation,
             host,
-            neighbourhood: self.neighbourhood.unwrap_or(self.survey.incarnation),
-            package: self.survey.package,
+            neighbourhood: self.neighbourhood.unwrap_or(self.host_info.incarnation),
+            package: self.host_info.package,
             rails: cards.collect(),
             peer_timeout: self.settings.peer_timeout,
         }
@@ -182,7 +183,7 @@ impl Draft {
         let host = roster.member(roster.me).host;
         let ranks_here = roster.iter().filter(|(_, member)| member.host == host).count();
         // One core is the caller's, and one polls the node.
-        let copiers = self.survey.cores(ranks_here).saturating_sub(2).min(MAX_COPIERS);
+        let copiers = self.host_info.cores(ranks_here).saturating_sub(2).min(MAX_COPIERS);
         (Parts { roster, rails: self.rails, pool, cpus, copiers, membership }, self.report)
     }
 }
