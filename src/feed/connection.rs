@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 
 use super::{
     FeedError,
-    keys::{self, Lane},
+    keys::{self, Channel},
     message::Reply,
 };
 use crate::{Error, Key, Loss, Node, Operation, Rank, Result, Tensor, TensorSet, limits};
@@ -68,7 +68,7 @@ struct Remote {
     tensors_per_message: usize,
 }
 
-/// Ends when the last of a connection's lanes is dropped.
+/// Ends when the last of a connection's channels is dropped.
 struct Step {
     node: Node,
     number: u64,
@@ -79,13 +79,13 @@ struct Step {
 impl Connection {
     /// Both ends of a connection within the process of `rank`.
     pub fn pair(rank: Rank) -> [Self; 2] {
-        let controls = Self::local_lane(rank, [None, None]);
-        let [ours, mut theirs] = Self::local_lane(rank, controls.map(|end| Some(Box::new(end))));
+        let controls = Self::local_channel(rank, [None, None]);
+        let [ours, mut theirs] = Self::local_channel(rank, controls.map(|end| Some(Box::new(end))));
         theirs.retained = ours.retained.clone();
         [ours, theirs]
     }
 
-    fn local_lane(rank: Rank, [a, b]: [Option<Box<Self>>; 2]) -> [Self; 2] {
+    fn local_channel(rank: Rank, [a, b]: [Option<Box<Self>>; 2]) -> [Self; 2] {
         let (to_b, from_a) = mpsc::unbounded_channel();
         let (to_a, from_b) = mpsc::unbounded_channel();
         [
@@ -98,28 +98,35 @@ impl Connection {
     pub fn remote(node: &Node, peer: Rank, step: u64, watched: u64) -> Self {
         let step =
             Step { node: node.clone(), number: step, watched, has_peer_closed: false.into() };
-        Self::remote_lane(peer, Arc::new(step), Lane::Main)
+        Self::remote_channel(peer, Arc::new(step), Channel::Main)
     }
 
-    fn remote_lane(peer: Rank, step: Arc<Step>, lane: Lane) -> Self {
-        let alarm = step.node.recv(peer, keys::key(Lane::Alarm, step.watched));
-        let key = keys::key(lane, step.number);
+    fn remote_channel(peer: Rank, step: Arc<Step>, channel: Channel) -> Self {
+        let alarm = step.node.recv(peer, keys::key(Channel::Alarm, step.watched));
+        let key = keys::key(channel, step.number);
         let sender = Sender::Remote { node: step.node.clone(), peer, key: key.clone() };
         let remote = Remote { step, key, receives: VecDeque::new(), alarm, tensors_per_message: 1 };
         Self::new(peer, sender, Receiver::Remote(remote.into()))
     }
 
     fn new(peer: Rank, sender: Sender, receiver: Receiver) -> Self {
-        let (retained, receipts) = Default::default();
-        Self { peer, sender, receiver, prefetch: 1, retained, receipts, failure: None }
+        Self {
+            peer,
+            sender,
+            receiver,
+            prefetch: 1,
+            retained: Arc::default(),
+            receipts: VecDeque::new(),
+            failure: None,
+        }
     }
 
-    /// A second lane, whose messages overtake this one's. It can be had once.
+    /// A second channel, whose messages overtake this one's. Call this only once.
     pub fn control(&mut self) -> Self {
         let mut control = match &mut self.receiver {
             Receiver::Local { control, .. } => *control.take().expect("it is asked for once"),
             Receiver::Remote(remote) => {
-                Self::remote_lane(self.peer, remote.step.clone(), Lane::Control)
+                Self::remote_channel(self.peer, remote.step.clone(), Channel::Control)
             }
         };
         control.failure = self.failure.clone();
@@ -178,7 +185,9 @@ impl Connection {
     }
 
     async fn next_tensor(&mut self) -> Result<Tensor> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
         let stopped = Error::Feed(FeedError::WorkerStopped { worker: self.peer });
         let received = match &mut self.receiver {
             Receiver::Local { messages, .. } => messages.recv().await.ok_or(stopped),
@@ -190,7 +199,10 @@ impl Connection {
                 other => other,
             },
         };
-        received.inspect_err(|error| self.failure = Some(error.clone()))
+        if let Err(error) = &received {
+            self.failure = Some(error.clone());
+        }
+        received
     }
 }
 
@@ -207,7 +219,10 @@ impl Sender {
 
     fn post(&self, tensor: Tensor) -> Option<Operation<Result<()>>> {
         match self {
-            Self::Local(sender) => sender.send(tensor).ok().and(None),
+            Self::Local(sender) => {
+                _ = sender.send(tensor);
+                None
+            }
             Self::Remote { node, peer, key } => Some(node.send(*peer, key, &tensor)),
         }
     }

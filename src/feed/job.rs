@@ -1,4 +1,4 @@
-//! One job on one worker: the window of its batches, between their maker and their trainers.
+//! One job on one worker: the queue of its batches, between their producer and their trainers.
 
 use std::{
     collections::BTreeSet,
@@ -13,23 +13,23 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::{Notify, futures::Notified, watch};
 
 use super::{
-    book::Change,
-    errand::Recorder,
+    job_state::Change,
     message::Ending,
-    options::Terms,
-    window::{Cursor, Window},
+    options::JobOptions,
+    queue::{BatchQueue, Cursor},
+    recorder::Recorder,
 };
 use crate::TensorSet;
 
-/// A ticket whose batches are on their way. When the last of them lets go, the ledger is told.
-pub(super) struct Hold {
+/// Shared by a ticket's unread batches. Dropping it tells the ledger that the ticket is finished.
+pub(super) struct TicketGuard {
     pub ticket: u64,
     split: usize,
     is_whole: AtomicBool,
     recorder: Recorder,
 }
 
-impl Hold {
+impl TicketGuard {
     pub fn new(ticket: u64, split: usize, recorder: Recorder) -> Self {
         Self { ticket, split, is_whole: true.into(), recorder }
     }
@@ -40,17 +40,17 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for TicketGuard {
     fn drop(&mut self) {
         let is_whole = *self.is_whole.get_mut();
         self.recorder.tell(Change::Finish { ticket: self.ticket, is_whole });
     }
 }
 
-pub(super) type Made = (TensorSet, Arc<Hold>);
+pub(super) type QueuedBatch = (TensorSet, Arc<TicketGuard>);
 
 pub(super) struct Job {
-    pub terms: Terms,
+    pub job_options: JobOptions,
     pub recorder: Recorder,
     state: Mutex<State>,
     has_room: Condvar,
@@ -60,7 +60,7 @@ pub(super) struct Job {
 }
 
 pub(super) struct State {
-    pub window: Window<Made>,
+    pub queue: BatchQueue<QueuedBatch>,
     ending: Option<Ending>,
     pub trainers: usize,
     /// The indices of coordinated reads that have joined.
@@ -81,7 +81,7 @@ pub(super) struct Place {
 /// What a trainer is due next.
 pub(super) enum Next {
     /// With a count of batches that it will not get.
-    Batch(Made, u64),
+    Batch(QueuedBatch, u64),
     Lost(Vec<usize>),
     /// No more batches are made, but trainers have some that they have yet to read.
     InFlight,
@@ -90,13 +90,19 @@ pub(super) enum Next {
 }
 
 impl Job {
-    pub fn new(terms: Terms, recorder: Recorder) -> Self {
-        let (window, (consumers, lost)) = (Window::new(&terms), Default::default());
+    pub fn new(job_options: JobOptions, recorder: Recorder) -> Self {
+        let state = State {
+            queue: BatchQueue::new(&job_options),
+            ending: None,
+            trainers: 0,
+            consumers: BTreeSet::new(),
+            in_flight: 0,
+            lost: IndexSet::new(),
+        };
         Self {
-            terms,
+            job_options,
             recorder,
-            state: State { window, ending: None, trainers: 0, consumers, in_flight: 0, lost }
-                .into(),
+            state: Mutex::new(state),
             has_room: Condvar::new(),
             has_news: Notify::new(),
             recalls: watch::Sender::new(()),
@@ -108,7 +114,7 @@ impl Job {
         state.trainers += 1;
         state.consumers.insert(consumer);
         self.has_room.notify_one();
-        Place { cursor: state.window.cursor(consumer), told: 0 }
+        Place { cursor: state.queue.cursor(consumer), told: 0 }
     }
 
     /// Says whether that was the last trainer.
@@ -116,8 +122,8 @@ impl Job {
         let mut state = self.state.lock();
         state.trainers -= 1;
         let is_final = state.ending.is_some();
-        for (_, hold) in state.window.leave(&place.cursor, is_final) {
-            state.lose(&hold);
+        for (_, guard) in state.queue.leave(&place.cursor, is_final) {
+            state.lose(&guard);
         }
         self.has_room.notify_one();
         self.has_news.notify_waiters();
@@ -127,10 +133,10 @@ impl Job {
     /// Those of the `known` consumers that have not joined came and left before this job was freed,
     /// so rounds must not wait for them. No batch has been made yet.
     pub fn drop_earlier_consumers(&self, known: &[u32]) {
-        let State { window, consumers, .. } = &mut *self.state.lock();
-        let count = self.terms.consumers.unwrap_or(0);
+        let State { queue, consumers, .. } = &mut *self.state.lock();
+        let count = self.job_options.consumers.unwrap_or(0);
         for &index in known.iter().filter(|&index| *index < count && !consumers.contains(index)) {
-            window.leave(&window.cursor(index), false);
+            queue.leave(&queue.cursor(index), false);
         }
     }
 
@@ -146,15 +152,15 @@ impl Job {
             place.told = state.lost.len();
             return Some(Next::Lost(splits));
         }
-        let Some((made, skipped)) = state.window.take(&mut place.cursor) else {
+        let Some((made, skipped)) = state.queue.take(&mut place.cursor) else {
             let ending = state.ending.clone()?;
             return Some(match state.in_flight {
-                0 => Next::End(ending, state.window.leftovers()),
+                0 => Next::End(ending, state.queue.leftovers()),
                 _ => Next::InFlight,
             });
         };
-        state.in_flight += usize::from(self.terms.takes_turns());
-        if state.window.is_low() {
+        state.in_flight += usize::from(self.job_options.takes_turns());
+        if state.queue.is_low() {
             self.has_room.notify_one();
         }
         Some(Next::Batch(made, skipped))
@@ -163,28 +169,28 @@ impl Job {
     /// A batch that was sent has been read.
     pub fn confirm(&self) {
         let mut state = self.state.lock();
-        state.in_flight -= usize::from(self.terms.takes_turns());
+        state.in_flight -= usize::from(self.job_options.takes_turns());
         if state.ending.is_some() {
             self.has_news.notify_waiters();
         }
     }
 
     /// Batches that were sent have not been read, and go to whoever asks next.
-    pub fn put_back(&self, batches: Vec<Made>) {
+    pub fn put_back(&self, batches: Vec<QueuedBatch>) {
         let mut state = self.state.lock();
         state.in_flight -= batches.len();
         for batch in batches.into_iter().rev() {
             let bytes = batch.0.byte_len();
-            state.window.put_back(batch, bytes);
+            state.queue.put_back(batch, bytes);
         }
         self.has_news.notify_waiters();
     }
 
     /// A batch that was sent may not have been read, and goes to nobody else.
-    pub fn write_off(&self, hold: &Hold) {
+    pub fn write_off(&self, guard: &TicketGuard) {
         let mut state = self.state.lock();
-        state.in_flight -= usize::from(self.terms.takes_turns());
-        state.lose(hold);
+        state.in_flight -= usize::from(self.job_options.takes_turns());
+        state.lose(guard);
         self.has_news.notify_waiters();
     }
 
@@ -195,15 +201,15 @@ impl Job {
     }
 
     /// Waits for room. Returns false if the job has ended.
-    pub fn push(&self, batch: TensorSet, hold: &Arc<Hold>) -> bool {
+    pub fn push(&self, batch: TensorSet, guard: &Arc<TicketGuard>) -> bool {
         let bytes = batch.byte_len();
-        let Some(mut state) = self.wait_until(|state| state.window.has_room(bytes)) else {
+        let Some(mut state) = self.wait_until(|state| state.queue.has_room(bytes)) else {
             return false;
         };
-        if state.window.is_next_unwanted() {
-            state.lose(hold);
+        if state.queue.is_next_unwanted() {
+            state.lose(guard);
         }
-        state.window.push((batch, hold.clone()), bytes);
+        state.queue.push((batch, guard.clone()), bytes);
         drop(state);
         self.has_news.notify_waiters();
         true
@@ -227,22 +233,25 @@ impl Job {
     pub fn is_spent(&self) -> bool {
         let state = self.state.lock();
         let is_exhausted = matches!(state.ending, Some(Ending::Exhausted));
-        state.window.is_deserted() || (is_exhausted && state.window.is_drained())
+        state.queue.is_deserted() || (is_exhausted && state.queue.is_drained())
     }
 
     /// Frees its batches, and ends its thread once the user's function has returned.
     pub fn free(&self) {
         self.end(Ending::Left);
-        let window = std::mem::replace(&mut self.state.lock().window, Window::new(&self.terms));
-        if !window.is_drained() {
-            window.unread().for_each(|((_, hold), _)| hold.cut_short());
+        let queue =
+            std::mem::replace(&mut self.state.lock().queue, BatchQueue::new(&self.job_options));
+        if !queue.is_drained() {
+            for ((_, guard), _) in queue.unread() {
+                guard.cut_short();
+            }
         }
     }
 }
 
 impl State {
-    fn lose(&mut self, hold: &Hold) {
-        hold.cut_short();
-        self.lost.insert(hold.split);
+    fn lose(&mut self, guard: &TicketGuard) {
+        guard.cut_short();
+        self.lost.insert(guard.split);
     }
 }

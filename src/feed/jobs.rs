@@ -8,12 +8,12 @@ use std::{
 use tokio::sync::mpsc;
 
 use super::{
-    book::Change,
-    errand::{Errand, Recorder},
     job::{Job, Place},
+    job_state::Change,
     ledger::JobId,
-    maker::{Maker, Workshop},
     message::Subscription,
+    producer::{Producer, WorkerContext},
+    recorder::{Command, Recorder},
 };
 use crate::Result;
 
@@ -22,30 +22,31 @@ use crate::Result;
 const IDLE_JOBS: usize = 4;
 
 pub(super) struct Jobs {
-    workshop: Arc<Workshop>,
-    errands: mpsc::UnboundedSender<Errand>,
+    context: Arc<WorkerContext>,
+    commands: mpsc::UnboundedSender<Command>,
     jobs: BTreeMap<JobId, Arc<Job>>,
     /// Those without a trainer, the longest so first.
     idle: VecDeque<JobId>,
 }
 
 impl Jobs {
-    pub fn new(workshop: &Arc<Workshop>, errands: &mpsc::UnboundedSender<Errand>) -> Self {
-        let (workshop, errands) = (workshop.clone(), errands.clone());
-        Self { workshop, errands, jobs: BTreeMap::new(), idle: VecDeque::new() }
+    pub fn new(context: &Arc<WorkerContext>, commands: &mpsc::UnboundedSender<Command>) -> Self {
+        let context = context.clone();
+        let commands = commands.clone();
+        Self { context, commands, jobs: BTreeMap::new(), idle: VecDeque::new() }
     }
 
     /// A job that was freed goes on from where the ledger says that it was.
     pub fn join(&mut self, subscription: &Subscription) -> Result<(Arc<Job>, Place)> {
         subscription.check()?;
-        let Subscription { job: id, terms, seat, consumer, .. } = *subscription;
+        let Subscription { job: id, job_options, worker_id, consumer, .. } = *subscription;
         let job = self.jobs.entry(id).or_insert_with(|| {
-            let recorder = Recorder { job: id, seat, errands: self.errands.clone() };
-            let job = Arc::new(Job::new(terms, recorder));
-            Maker::start(&self.workshop, &job);
+            let recorder = Recorder { job: id, worker_id, commands: self.commands.clone() };
+            let job = Arc::new(Job::new(job_options, recorder));
+            Producer::start(&self.context, &job);
             job
         });
-        terms.check_same(&job.terms)?;
+        job_options.check_same(&job.job_options)?;
         if let Some(index) = self.idle.iter().position(|&idle| idle == id) {
             self.idle.remove(index);
             job.recorder.tell(Change::Idle(false));
@@ -59,7 +60,8 @@ impl Jobs {
         }
         job.recorder.tell(Change::Idle(true));
         if !is_named {
-            return self.free(job.recorder.job);
+            self.free(job.recorder.job);
+            return;
         }
         self.idle.push_back(job.recorder.job);
         for id in self.idle.clone() {
@@ -82,6 +84,8 @@ impl Jobs {
 
 impl Drop for Jobs {
     fn drop(&mut self) {
-        self.jobs.values().for_each(|job| job.free());
+        for job in self.jobs.values() {
+            job.free();
+        }
     }
 }

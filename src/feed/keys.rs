@@ -6,7 +6,7 @@ use crate::{Key, Node, Rank};
 
 /// The keys within a step.
 #[derive(Clone, Copy)]
-pub(super) enum Lane {
+pub(super) enum Channel {
     Main,
     /// For messages that must not wait behind batches.
     Control,
@@ -14,18 +14,19 @@ pub(super) enum Lane {
     Alarm,
 }
 
-/// Its step is internal, so no caller's key is the same, and its loss does not fail [`Node::close`].
-pub(super) fn key(lane: Lane, step: u64) -> Key {
-    let name = match lane {
-        Lane::Main => "railcast.feed",
-        Lane::Control => "railcast.control",
-        Lane::Alarm => "railcast.alarm",
+/// Its step is internal, so no caller's key is the same, and its loss does not fail
+/// [`Node::close`].
+pub(super) fn key(channel: Channel, step: u64) -> Key {
+    let name = match channel {
+        Channel::Main => "railcast.feed",
+        Channel::Control => "railcast.control",
+        Channel::Alarm => "railcast.alarm",
     };
     Key::from(name).in_internal_step(step)
 }
 
 /// The step in which `worker` listens for callers of that feed.
-pub(super) fn door_step(feed: &str, worker: Rank) -> u64 {
+pub(super) fn listen_step(feed: &str, worker: Rank) -> u64 {
     let hash = blake3::hash(format!("{worker} {feed}").as_bytes());
     u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
 }

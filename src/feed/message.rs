@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     FeedError, Options, Sharding,
-    book::Entry,
-    ledger::{Excerpt, JobId, Occupant, Opening, Seat},
-    options::Terms,
+    job_state::Entry,
+    ledger::{JobId, LedgerUpdate, Opening, WorkerId, WorkerProcess},
+    options::JobOptions,
 };
 use crate::{Rank, Result};
 
@@ -16,7 +16,7 @@ use crate::{Rank, Result};
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Turns the connection into a stream of [`Delivery`]s one way and [`Reply`]s the other, with
-    /// [`Control`]s on a lane of their own.
+    /// [`Control`]s on a channel of their own.
     Subscribe(Subscription),
     Call(Call),
     /// For an empty message.
@@ -27,49 +27,49 @@ pub(super) enum Request {
 pub(super) struct Subscription {
     pub job: JobId,
     pub is_named: bool,
-    pub terms: Terms,
-    pub seat: Seat,
+    pub job_options: JobOptions,
+    pub worker_id: WorkerId,
     pub consumer: u32,
     pub prefetch: usize,
 }
 
 impl Subscription {
-    /// Refuses what its sender should have.
+    /// Repeats the trainer's check of its options, since they have come over the network.
     pub fn check(&self) -> Result<()> {
-        let Self { is_named, terms, consumer, prefetch, .. } = *self;
-        Options { job: is_named.then(String::new), terms, consumer, prefetch }.check()
+        let Self { is_named, job_options, consumer, prefetch, .. } = *self;
+        Options { job: is_named.then(String::new), job_options, consumer, prefetch }.check()
     }
 }
 
-/// What a keeper of the ledger can be asked. Each is safe to repeat.
+/// What a replica of the ledger can be asked. Each is safe to repeat.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Call {
-    /// For the [`Roll`], once that has more than `known` workers.
-    Roll { known: usize },
-    /// For a [`Seat`].
-    Enlist { rank: Rank, incarnation: u64, shape: Shape },
+    /// For the [`WorkerList`], once that has more than `known` workers.
+    WorkerList { known: usize },
+    /// For a [`WorkerId`].
+    Enlist { rank: Rank, incarnation: u64, spec: FeedSpec },
     /// For an [`Opened`](super::ledger::Opened).
     Open(Opening),
-    /// For a [`Statement`](super::book::Statement).
+    /// For a [`JobStatus`](super::job_state::JobStatus).
     Record(JobId, Entry),
-    /// For nothing, once every consumer has come. After `patience`, it fails if one is lost.
-    AwaitConsumers { job: JobId, patience: Duration },
+    /// For nothing, once every consumer has come. After `wait`, it fails if one is lost.
+    AwaitConsumers { job: JobId, wait: Duration },
     /// For the splits that may lack batches, from a trainer that has read the workers in `seen`.
-    UnreadSplits { job: JobId, seen: Vec<Seat> },
+    UnreadSplits { job: JobId, seen: Vec<WorkerId> },
     /// For the number of a pass, if there has been one.
     PassToJoin { name: String, index: u32 },
-    /// From the keeper that leads, to those behind it.
-    Copy { leader: Seat, shape: Shape, excerpt: Excerpt },
+    /// From the replica that leads, to those behind it.
+    Copy { leader: WorkerId, spec: FeedSpec, update: LedgerUpdate },
 }
 
-/// A keeper's answer, or none if a later one has taken the lead.
+/// A replica's answer, or none if a later one has taken the lead.
 pub(super) type Answer<T> = Option<Result<T, FeedError>>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Roll {
-    pub shape: Shape,
-    /// By seat.
-    pub workers: Vec<Occupant>,
+pub(super) struct WorkerList {
+    pub spec: FeedSpec,
+    /// By id.
+    pub workers: Vec<WorkerProcess>,
     /// As [`Ledger::is_in_use`](super::ledger::Ledger::is_in_use).
     pub is_in_use: bool,
 }
@@ -128,13 +128,13 @@ pub(super) enum Ending {
 ///
 /// A **ticket** is one split in one epoch. Tickets count through the splits, epoch after epoch.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Shape {
+pub(super) struct FeedSpec {
     pub listed: Vec<Rank>,
     pub splits: u64,
     pub is_endless: bool,
 }
 
-impl Shape {
+impl FeedSpec {
     pub fn split(&self, ticket: u64) -> usize {
         (ticket % self.splits.max(1)) as usize
     }
@@ -144,22 +144,37 @@ impl Shape {
     }
 
     /// The splits of those `tickets` that are within the job.
-    pub fn splits_of(&self, terms: &Terms, tickets: &BTreeSet<u64>) -> impl Iterator<Item = usize> {
-        tickets.range(..self.tickets(terms)).map(|&ticket| self.split(ticket))
+    pub fn splits_of(
+        &self,
+        job_options: &JobOptions,
+        tickets: &BTreeSet<u64>,
+    ) -> impl Iterator<Item = usize> {
+        tickets.range(..self.tickets(job_options)).map(|&ticket| self.split(ticket))
     }
 
     /// How many tickets a job has.
-    pub fn tickets(&self, terms: &Terms) -> u64 {
-        if self.is_endless { u64::MAX } else { self.splits.saturating_mul(terms.epochs.into()) }
+    pub fn tickets(&self, job_options: &JobOptions) -> u64 {
+        if self.is_endless {
+            u64::MAX
+        } else {
+            self.splits.saturating_mul(job_options.epochs.into())
+        }
     }
 
     /// The tickets after `last` that `worker` could take, up to where its splits start to repeat.
-    pub fn lap(&self, terms: &Terms, worker: Rank, last: Option<u64>) -> impl Iterator<Item = u64> {
+    pub fn lap(
+        &self,
+        job_options: &JobOptions,
+        worker: Rank,
+        last: Option<u64>,
+    ) -> impl Iterator<Item = u64> {
         let from = last.map_or(0, |last| last.saturating_add(1));
-        (from..self.tickets(terms).min(from.saturating_add(self.splits))).filter(move |&ticket| {
-            terms.sharding != Sharding::Static
-                || self.listed[self.split(ticket) % self.listed.len()] == worker
-        })
+        (from..self.tickets(job_options).min(from.saturating_add(self.splits))).filter(
+            move |&ticket| {
+                job_options.sharding != Sharding::Static
+                    || self.listed[self.split(ticket) % self.listed.len()] == worker
+            },
+        )
     }
 
     pub fn check_same(&self, other: &Self) -> Result<(), FeedError> {
@@ -167,7 +182,9 @@ impl Shape {
             let kind = if *is_endless { "endless" } else { "finite" };
             format!("workers {listed:?} ({kind}, {splits} splits)")
         };
-        let differ = || FeedError::FeedsDiffer { one: describe(self), other: describe(other) };
-        (self == other).then_some(()).ok_or_else(differ)
+        if self != other {
+            return Err(FeedError::FeedsDiffer { one: describe(self), other: describe(other) });
+        }
+        Ok(())
     }
 }

@@ -23,37 +23,38 @@
 //! # Ok(()) }
 //! ```
 
-// A trainer's `reader` has a `source` for each `worker`, which a `stream` fills over a `connection`.
-// Each of a worker's `jobs` has a `maker`, which fills its `window` from the user's function. Which
-// splits a job's workers have taken is in its `book` in the `ledger`, of which each of the first
-// few workers is a `keeper` with a `replica`. Callers reach the one that leads through a `desk`.
+// A trainer's `reader` has a `source` for each `worker`, which a `stream` fills over a
+// `connection`. Each of a worker's `jobs` has a `producer`, which fills its `queue` from the user's
+// function. Which splits a job's workers have taken is in its `job_state` in the `ledger`. Each of
+// the first few workers has a `replica` of that and a `ledger_server`, which a `ledger_client`
+// calls.
 mod background;
-mod book;
 mod candidates;
-mod census;
 mod connection;
-mod desk;
-mod door;
-mod errand;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod job;
+mod job_state;
 mod jobs;
-mod keeper;
 mod keys;
 mod ledger;
+mod ledger_client;
+mod ledger_server;
+mod listener;
 mod liveness;
-mod maker;
 mod message;
 mod offer;
 mod options;
 mod pass;
+mod producer;
+mod queue;
 mod reader;
+mod recorder;
 mod replica;
 mod source;
 mod stream;
-mod window;
+mod view;
 mod worker;
 
 use std::{collections::BTreeSet, sync::Arc};
@@ -86,7 +87,8 @@ impl Node {
     pub fn feed(&self, name: &str, workers: impl IntoIterator<Item = Rank>) -> Result<Feed> {
         Error::check_limit(name.len(), limits::TEXT, "bytes in a feed's name")?;
         let listed = Vec::from_iter(workers.into_iter().take(limits::RANKS + 1));
-        let (ranks, mut seen) = (self.ranks()?, BTreeSet::new());
+        let ranks = self.ranks()?;
+        let mut seen = BTreeSet::new();
         let invalid = |why: String| Err(Error::Invalid(format!("feed {name:?} lists {why}")));
         let has_joined = |&rank: &Rank| ranks.binary_search(&rank).is_ok() || self.came_after(rank);
         if listed.is_empty() {
@@ -116,7 +118,7 @@ impl Feed {
         S: Clone + Send + Sync + 'static,
         I: IntoIterator<Item = Result<TensorSet, BoxError>> + 'static,
     {
-        Worker::start(self, maker::Recipe::new(splits, batches), false)
+        Worker::start(self, producer::Dataset::new(splits, batches), false)
     }
 
     /// As [`serve`](Self::serve), for an endless feed: it starts over whenever its splits run out.
@@ -129,7 +131,7 @@ impl Feed {
         S: Clone + Send + Sync + 'static,
         I: IntoIterator<Item = Result<TensorSet, BoxError>> + 'static,
     {
-        Worker::start(self, maker::Recipe::new(splits, batches), true)
+        Worker::start(self, producer::Dataset::new(splits, batches), true)
     }
 
     /// Starts or joins a job as a trainer. Options that cannot work are refused with a
@@ -154,11 +156,11 @@ impl Feed {
             return Ok(None);
         };
         let call = message::Call::PassToJoin { name, index: options.consumer };
-        desk::Desk::new(self).call(call).await
+        ledger_client::LedgerClient::new(self).call(call).await
     }
 
     fn check_readable(&self) -> Result<()> {
-        // Checked first, since a forked child must not look for doors.
+        // Checked first, since a forked child must not look for listeners.
         self.node.check()?;
         let rank = self.node.rank();
         if self.listed.contains(&rank) && !self.is_served_here() {

@@ -32,28 +32,33 @@ pub struct Offer {
     batch: Arc<Mutex<Option<Batch>>>,
     /// Its place among the batches from that worker.
     number: u64,
-    tally: Arc<Tally>,
+    acknowledger: Arc<Acknowledger>,
 }
 
 impl Offer {
-    pub(super) fn new(batch: Batch, number: u64, tally: &Arc<Tally>) -> Self {
-        Self { batch: Arc::new(Mutex::new(Some(batch))), number, tally: tally.clone() }
+    pub(super) fn new(batch: Batch, number: u64, acknowledger: &Arc<Acknowledger>) -> Self {
+        Self {
+            batch: Arc::new(Mutex::new(Some(batch))),
+            number,
+            acknowledger: acknowledger.clone(),
+        }
     }
 
     /// The batch, with its tensors shared, unless the offer has lapsed.
     pub fn peek(&self) -> Option<Batch> {
-        self.batch.lock().clone().filter(|_| self.tally.is_open(self.number))
+        self.batch.lock().clone().filter(|_| self.acknowledger.is_open(self.number))
     }
 
     /// Counts the batch as read, and returns it. The offer has lapsed if the batch has been
     /// accepted already, or has gone back to the job for another trainer.
     pub fn accept(&self) -> Option<Batch> {
         let mut batch = self.batch.lock();
-        batch.take().filter(|_| self.tally.acknowledge(self.number))
+        let batch = batch.take()?;
+        if self.acknowledger.acknowledge(self.number) { Some(batch) } else { None }
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.batch.lock().is_some() && self.tally.is_open(self.number)
+        self.batch.lock().is_some() && self.acknowledger.is_open(self.number)
     }
 }
 
@@ -64,7 +69,7 @@ impl fmt::Debug for Offer {
 }
 
 /// Tells a worker which batches are read and which are returned. No batch is ever both.
-pub(super) struct Tally {
+pub(super) struct Acknowledger {
     state: Mutex<State>,
     retained: Arc<Mutex<VecDeque<TensorSet>>>,
 }
@@ -77,7 +82,7 @@ struct State {
     has_read: bool,
 }
 
-impl Tally {
+impl Acknowledger {
     pub fn new(connection: &Connection) -> Self {
         let state = State { worker: Some(connection.sender.clone()), settled: 0, has_read: false };
         Self { state: state.into(), retained: connection.retained.clone() }

@@ -39,14 +39,14 @@ pub enum Sharding {
 #[must_use]
 pub struct Options {
     pub(super) job: Option<String>,
-    pub(super) terms: Terms,
+    pub(super) job_options: JobOptions,
     pub(super) consumer: u32,
     pub(super) prefetch: usize,
 }
 
 /// The options that belong to the job.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Terms {
+pub(super) struct JobOptions {
     pub target: Target,
     pub sharding: Sharding,
     pub epochs: u32,
@@ -56,9 +56,14 @@ pub(super) struct Terms {
 
 impl Default for Options {
     fn default() -> Self {
-        let (target, sharding) = Default::default();
-        let terms = Terms { target, sharding, epochs: 1, consumers: None, cache: None };
-        Self { job: None, terms, consumer: 0, prefetch: 4 }
+        let job_options = JobOptions {
+            target: Target::default(),
+            sharding: Sharding::default(),
+            epochs: 1,
+            consumers: None,
+            cache: None,
+        };
+        Self { job: None, job_options, consumer: 0, prefetch: 4 }
     }
 }
 
@@ -70,13 +75,13 @@ impl Options {
 
     /// Which workers to read from.
     pub fn target(mut self, target: Target) -> Self {
-        self.terms.target = target;
+        self.job_options.target = target;
         self
     }
 
     /// How to divide the splits among the workers.
     pub fn sharding(mut self, sharding: Sharding) -> Self {
-        self.terms.sharding = sharding;
+        self.job_options.sharding = sharding;
         self
     }
 
@@ -88,21 +93,22 @@ impl Options {
 
     /// How many times the job goes through the splits of a finite feed.
     pub fn epochs(mut self, epochs: u32) -> Self {
-        self.terms.epochs = epochs;
+        self.job_options.epochs = epochs;
         self
     }
 
     /// Reads in rounds, as consumer `index` of `consumers`. In each round they get consecutive
     /// batches of one worker, in the order of their indices.
     pub fn coordinated(mut self, index: u32, consumers: u32) -> Self {
-        (self.consumer, self.terms.consumers) = (index, Some(consumers));
+        self.consumer = index;
+        self.job_options.consumers = Some(consumers);
         self
     }
 
     /// Gives all the job's trainers the same batches, from a window of the latest `bytes` on each
     /// worker. One that falls out of the window [skips](super::Reader::skipped) ahead.
     pub fn cache(mut self, bytes: usize) -> Self {
-        self.terms.cache = Some(bytes);
+        self.job_options.cache = Some(bytes);
         self
     }
 
@@ -113,35 +119,41 @@ impl Options {
 
     /// Refuses what no feed could do.
     pub(super) fn check(&self) -> Result<()> {
-        let Self { job, terms, consumer: index, prefetch } = self;
-        let consumers = terms.consumers.unwrap_or(1);
-        if terms.epochs == 0 || *prefetch == 0 {
+        let Self { job, job_options, consumer: index, prefetch } = self;
+        let consumers = job_options.consumers.unwrap_or(1);
+        if job_options.epochs == 0 || *prefetch == 0 {
             return Err(Error::Invalid("epochs and prefetch must each be at least 1".into()));
         }
         Error::check_limit(*prefetch, limits::PREFETCH, "batches of prefetch")?;
         Error::check_limit(consumers as usize, limits::RANKS, "consumers")?;
         Error::check_limit(job.as_ref().map_or(0, String::len), limits::TEXT, "bytes in a name")?;
-        let (is_cached, is_coordinated) = (terms.cache.is_some(), terms.consumers.is_some());
+        let is_cached = job_options.cache.is_some();
+        let is_coordinated = job_options.consumers.is_some();
         let refusals = [
-            (is_coordinated && terms.target == Target::Local, FeedError::LocalCoordinated),
+            (is_coordinated && job_options.target == Target::Local, FeedError::LocalCoordinated),
             (is_cached && is_coordinated, FeedError::CacheCoordinated),
-            (is_cached && terms.epochs > 1, FeedError::CacheWithEpochs),
+            (is_cached && job_options.epochs > 1, FeedError::CacheWithEpochs),
             (is_cached && job.is_none(), FeedError::CacheWithoutJob),
             (*index >= consumers, FeedError::ConsumerOutOfRange { index: *index, consumers }),
             (is_coordinated && job.is_none(), FeedError::CoordinatedWithoutJob),
         ];
-        refusals.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, e)| Err(e.into()))
+        for (applies, refusal) in refusals {
+            if applies {
+                return Err(refusal.into());
+            }
+        }
+        Ok(())
     }
 
     /// Whether the job has batches for one trainer only, and may have other trainers.
     pub(super) fn is_shared(&self) -> bool {
-        self.job.is_some() && self.terms.cache.is_none()
+        self.job.is_some() && self.job_options.cache.is_none()
     }
 
     /// Whether the job loses nothing if this trainer reads from only some workers.
     pub(super) fn any_worker_will_do(&self) -> bool {
-        match self.terms.sharding {
-            _ if self.terms.consumers.is_some() => false,
+        match self.job_options.sharding {
+            _ if self.job_options.consumers.is_some() => false,
             Sharding::Off => true,
             // In a shared job other workers take splits too, and their trainers may leave.
             Sharding::Dynamic => self.job.is_none(),
@@ -150,7 +162,7 @@ impl Options {
     }
 }
 
-impl Terms {
+impl JobOptions {
     /// Whether shares or rounds depend on the list of workers, so that no others can take part.
     pub fn needs_fixed_workers(&self) -> bool {
         self.sharding == Sharding::Static || self.consumers.is_some()

@@ -7,10 +7,10 @@ use tokio::sync::{Mutex, oneshot};
 use super::{
     Feed, Options,
     background::Background,
-    book::{Entry, Stage, Statement, Trainer},
-    desk::Desk,
+    job_state::{Entry, JobStatus, Stage, Trainer},
     ledger::{JobId, Opened, Opening},
-    message::{Call, Shape},
+    ledger_client::LedgerClient,
+    message::{Call, FeedSpec},
     unique,
 };
 use crate::{Error, Result};
@@ -18,18 +18,19 @@ use crate::{Error, Result};
 /// What a trainer's sources share.
 pub(super) struct Pass {
     pub feed: Feed,
-    pub shape: Shape,
+    pub spec: FeedSpec,
     pub job: JobId,
     pub options: Options,
-    pub desk: Mutex<Desk>,
-    /// If other trainers depend on what this one reads, this speaks for it while its caller is busy.
+    pub client: Mutex<LedgerClient>,
+    /// If other trainers depend on what this one reads, this speaks for it while its caller is
+    /// busy.
     pub background: Option<Background>,
 }
 
 /// An index of coordinated reads. It is given back unless it is [kept](Self::keep).
-pub(super) struct Claim(oneshot::Sender<Keeping>);
+pub(super) struct Claim(oneshot::Sender<ClaimSignals>);
 
-struct Keeping {
+struct ClaimSignals {
     welcomes: Vec<oneshot::Receiver<()>>,
     recorded: oneshot::Sender<()>,
     left: oneshot::Receiver<()>,
@@ -43,39 +44,44 @@ pub(super) struct Membership {
 }
 
 impl Pass {
-    /// Starts or joins the job. Also returns how many seats it began with.
+    /// Starts or joins the job. Also returns how many workers it began with.
     pub async fn open(
         feed: &Feed,
-        shape: Shape,
+        spec: FeedSpec,
         options: Options,
-        mut desk: Desk,
+        mut client: LedgerClient,
     ) -> Result<(Self, usize, Option<Claim>)> {
-        let Options { job: name, terms, consumer: index, .. } = options.clone();
-        let (rank, incarnation) = (feed.node.rank(), feed.node.incarnation());
+        let Options { job: name, job_options, consumer: index, .. } = options.clone();
+        let rank = feed.node.rank();
+        let incarnation = feed.node.incarnation();
         let trainer = Trainer { id: unique(), rank, incarnation, index };
         // An endless job repeats its batches anyway.
-        let key = name.as_ref().filter(|_| !shape.is_endless).map(|name| history_key(feed, name));
-        let opening = Opening { name, earlier: key.and_then(earlier_job), terms, trainer };
+        let key = name.as_ref().filter(|_| !spec.is_endless).map(|name| history_key(feed, name));
+        let opening = Opening { name, earlier: key.and_then(earlier_job), job_options, trainer };
 
-        let background = options.is_shared().then(Background::start).transpose()?;
-        let (opened, claim) = match background.as_ref().filter(|_| terms.consumers.is_some()) {
+        let background = if options.is_shared() { Some(Background::start()?) } else { None };
+        let (opened, claim) = match background.as_ref().filter(|_| job_options.consumers.is_some())
+        {
             Some(background) => {
                 let (reply, answer) = oneshot::channel();
-                let (claim, keeping) = oneshot::channel();
-                background.spawn(hold_index(desk.fork(), opening, reply, keeping));
-                (answer.await.map_err(|_| Error::Closed)??, Some(Claim(claim)))
+                let (claim, signals) = oneshot::channel();
+                background.spawn(hold_index(client.fork(), opening, reply, signals));
+                let opened = answer.await.map_err(|_| Error::Closed)?;
+                (opened?, Some(Claim(claim)))
             }
-            None => (desk.call::<Opened>(Call::Open(opening)).await?, None),
+            None => (client.call::<Opened>(Call::Open(opening)).await?, None),
         };
         if let Some(key) = key {
             remember_job(key, opened.job);
         }
-        let (feed, job, desk) = (feed.clone(), opened.job, desk.into());
-        Ok((Self { feed, shape, job, options, desk, background }, opened.seats, claim))
+        let feed = feed.clone();
+        let job = opened.job;
+        let client = client.into();
+        Ok((Self { feed, spec, job, options, client, background }, opened.worker_count, claim))
     }
 
     pub async fn call<T: serde::de::DeserializeOwned>(&self, call: Call) -> Result<T> {
-        self.desk.lock().await.call(call).await
+        self.client.lock().await.call(call).await
     }
 }
 
@@ -84,34 +90,34 @@ impl Claim {
     pub fn keep(self, welcomes: Vec<oneshot::Receiver<()>>) -> Membership {
         let (recorded, has_recorded) = oneshot::channel();
         let (leave, left) = oneshot::channel();
-        _ = self.0.send(Keeping { welcomes, recorded, left });
+        _ = self.0.send(ClaimSignals { welcomes, recorded, left });
         Membership { recorded: Some(has_recorded), _left: leave }
     }
 }
 
 /// Takes a consumer's index, and keeps the ledger told of it, whenever the `read` is given up.
 async fn hold_index(
-    mut desk: Desk,
+    mut client: LedgerClient,
     opening: Opening,
     reply: oneshot::Sender<Result<Opened>>,
-    keeping: oneshot::Receiver<Keeping>,
+    signals: oneshot::Receiver<ClaimSignals>,
 ) {
     let trainer = opening.trainer;
-    let opened = desk.call::<Opened>(Call::Open(opening)).await;
+    let opened = client.call::<Opened>(Call::Open(opening)).await;
     let job = opened.as_ref().ok().map(|opened| opened.job);
     _ = reply.send(opened);
     let Some(job) = job else { return };
     // If the ledger is lost, so is the job, and the reader finds that out by itself.
     let record = |stage| Call::Record(job, Entry::Consumer(trainer, stage));
-    let Ok(Keeping { welcomes, recorded, left }) = keeping.await else {
-        _ = desk.call::<Statement>(record(None)).await;
+    let Ok(ClaimSignals { welcomes, recorded, left }) = signals.await else {
+        _ = client.call::<JobStatus>(record(None)).await;
         return;
     };
     futures_util::future::join_all(welcomes).await;
-    _ = desk.call::<Statement>(record(Some(Stage::Reading))).await;
+    _ = client.call::<JobStatus>(record(Some(Stage::Reading))).await;
     drop(recorded);
     _ = left.await;
-    _ = desk.call::<Statement>(record(Some(Stage::Left))).await;
+    _ = client.call::<JobStatus>(record(Some(Stage::Left))).await;
 }
 
 /// The latest named jobs that this process has read. If the workers forget one, its name is then

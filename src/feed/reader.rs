@@ -13,11 +13,11 @@ use tokio::sync::watch;
 use super::{
     Batch, Feed, FeedError, Offer, Options, Sharding, Target,
     candidates::Candidates,
-    desk::Desk,
-    ledger::Seat,
-    message::{Call, Roll, Shape},
+    ledger::WorkerId,
+    ledger_client::LedgerClient,
+    message::{Call, FeedSpec, WorkerList},
     pass::{Membership, Pass},
-    source::{Parting, Source},
+    source::{Source, SourceEnd},
 };
 use crate::{Error, Result, node::Distance};
 
@@ -36,7 +36,7 @@ pub struct Reader {
     spares: Candidates,
     reach: Distance,
     /// The workers that it reads from, or has.
-    seen: Vec<Seat>,
+    seen: Vec<WorkerId>,
     /// The latest batch to come, which is the next unless it has been accepted.
     offer: Option<Offer>,
     /// For coordinated reads.
@@ -52,13 +52,13 @@ pub struct Reader {
 }
 
 enum Event {
-    Read(Source, Result<Offer, Parting>),
-    /// The roll has grown, or can no longer be had.
-    Roll(Desk, Result<Roll>),
+    Read(Source, Result<Offer, SourceEnd>),
+    /// The worker list has grown, or the ledger is lost.
+    WorkerList(LedgerClient, Result<WorkerList>),
     /// This node has heard of a new process.
     Admission(watch::Receiver<()>),
     /// Every consumer of coordinated reads has come, or one is lost.
-    Consumers(Desk, Result<()>),
+    Consumers(LedgerClient, Result<()>),
     UnreadSplits(Result<BTreeSet<usize>>),
 }
 
@@ -66,17 +66,19 @@ impl Reader {
     pub(super) async fn open(feed: &Feed, options: Options) -> Result<Self> {
         options.check()?;
         feed.check_readable()?;
-        let (terms, start) = (options.terms, Instant::now());
-        let mut desk = Desk::new(feed);
-        let Roll { shape, workers, .. } = desk.call(Call::Roll { known: 0 }).await?;
-        shape.check_same(&Shape { listed: feed.listed.to_vec(), ..shape.clone() })?;
-        if terms.cache.is_some() && !shape.is_endless {
+        let job_options = options.job_options;
+        let start = Instant::now();
+        let mut client = LedgerClient::new(feed);
+        let WorkerList { spec, workers, .. } = client.call(Call::WorkerList { known: 0 }).await?;
+        spec.check_same(&FeedSpec { listed: feed.listed.to_vec(), ..spec.clone() })?;
+        if job_options.cache.is_some() && !spec.is_endless {
             return Err(FeedError::CacheOfFiniteFeed.into());
         }
-        let (admissions, is_fixed) = (feed.node.admissions(), terms.needs_fixed_workers());
+        let admissions = feed.node.admissions();
+        let is_fixed = job_options.needs_fixed_workers();
         let mut spares = Candidates::new(feed, &workers, is_fixed)?;
-        let reach = match (terms.target, spares.nearest()) {
-            (Target::Local, Distance::Network) if terms.sharding == Sharding::Static => {
+        let reach = match (job_options.target, spares.nearest()) {
+            (Target::Local, Distance::Network) if job_options.sharding == Sharding::Static => {
                 return Err(FeedError::NoLocalShard.into());
             }
             (Target::Local, Distance::Network) => return Err(FeedError::NoLocalWorker.into()),
@@ -84,19 +86,19 @@ impl Reader {
             (Target::Auto, nearest) if options.any_worker_will_do() => nearest,
             (Target::Auto | Target::Any, _) => Distance::Network,
         };
-        if terms.consumers.is_some() {
+        if job_options.consumers.is_some() {
             // Every worker must be able to note that this consumer has come, and when it leaves.
             spares.await_service().await;
         }
 
-        let mut watcher = desk.fork();
-        let (pass, seats, claim) = Pass::open(feed, shape, options, desk).await?;
-        if is_fixed && seats != workers.len() {
+        let mut watcher = client.fork();
+        let (pass, worker_count, claim) = Pass::open(feed, spec, options, client).await?;
+        if is_fixed && worker_count != workers.len() {
             // A worker that came after the job began would start its share again.
-            let mut roll: Roll =
-                watcher.call(Call::Roll { known: seats.saturating_sub(1) }).await?;
-            roll.workers.truncate(seats);
-            spares = Candidates::new(feed, &roll.workers, is_fixed)?;
+            let mut worker_list: WorkerList =
+                watcher.call(Call::WorkerList { known: worker_count.saturating_sub(1) }).await?;
+            worker_list.workers.truncate(worker_count);
+            spares = Candidates::new(feed, &worker_list.workers, is_fixed)?;
         }
         let mut reader = Self {
             pass: Arc::new(pass),
@@ -121,7 +123,7 @@ impl Reader {
             reader.membership = Some(claim.keep(welcomes.collect()));
             reader.watch_consumers(watcher, start);
         } else if !is_fixed {
-            reader.watch_roll(watcher);
+            reader.watch_worker_list(watcher);
             reader.watch_admissions(admissions);
         }
         Ok(reader)
@@ -170,7 +172,7 @@ impl Reader {
             self.await_sources();
             if self.awaited > 0 {
                 return Ok(self.events.next().await);
-            } else if self.has_seen_end && !self.pass.shape.is_endless {
+            } else if self.has_seen_end && !self.pass.spec.is_endless {
                 if self.has_asked_ledger || !self.pass.options.is_shared() {
                     return Ok(None);
                 }
@@ -198,33 +200,33 @@ impl Reader {
                         self.skipped += 1;
                     }
                     Ok(offer) => self.offer = Some(offer),
-                    Err(parting) => return self.part(parting),
+                    Err(end) => return self.finish(end),
                 }
                 self.line.push_back(source);
             }
-            Event::Roll(desk, Ok(Roll { workers, .. })) => {
+            Event::WorkerList(client, Ok(WorkerList { workers, .. })) => {
                 self.spares.extend(&workers)?;
                 self.subscribe();
-                self.watch_roll(desk);
+                self.watch_worker_list(client);
             }
             Event::Admission(admissions) => {
                 self.spares.extend(&[])?;
                 self.subscribe();
                 self.watch_admissions(admissions);
             }
-            Event::Consumers(desk, Err(lost @ Error::Feed(FeedError::ConsumerLost { .. }))) => {
-                self.watch_consumers(desk, Instant::now());
+            Event::Consumers(client, Err(lost @ Error::Feed(FeedError::ConsumerLost { .. }))) => {
+                self.watch_consumers(client, Instant::now());
                 return Err(lost);
             }
             // If the ledger is lost, the sources say so.
-            Event::Roll(_, Err(_)) | Event::Consumers(..) => {}
+            Event::WorkerList(_, Err(_)) | Event::Consumers(..) => {}
             Event::UnreadSplits(splits) => {
                 self.awaited -= 1;
                 match splits {
                     Ok(splits) => self.report(splits),
                     // A trainer that has read every worker has been told by them.
                     Err(_) if self.spares.is_empty() => {}
-                    Err(_) if self.pass.options.terms.sharding != Sharding::Dynamic => {}
+                    Err(_) if self.pass.options.job_options.sharding != Sharding::Dynamic => {}
                     Err(error) => return Err(error),
                 }
             }
@@ -246,7 +248,8 @@ impl Reader {
 
     /// Coordinated reads wait for one worker at a time, and all others for any.
     fn await_sources(&mut self) {
-        let at_once = if self.pass.options.terms.consumers.is_some() { 1 } else { usize::MAX };
+        let at_once =
+            if self.pass.options.job_options.consumers.is_some() { 1 } else { usize::MAX };
         while self.awaited < at_once
             && let Some(mut source) = self.line.pop_front()
         {
@@ -258,11 +261,11 @@ impl Reader {
         }
     }
 
-    fn watch_roll(&mut self, mut desk: Desk) {
-        let known = self.spares.seats;
+    fn watch_worker_list(&mut self, mut client: LedgerClient) {
+        let known = self.spares.worker_count;
         self.events.push(Box::pin(async move {
-            let roll = desk.call(Call::Roll { known }).await;
-            Event::Roll(desk, roll)
+            let worker_list = client.call(Call::WorkerList { known }).await;
+            Event::WorkerList(client, worker_list)
         }));
     }
 
@@ -273,22 +276,24 @@ impl Reader {
         }));
     }
 
-    fn watch_consumers(&mut self, mut desk: Desk, since: Instant) {
+    fn watch_consumers(&mut self, mut client: LedgerClient, since: Instant) {
         // Time for a replacement to come, with the error still due within the peer timeout.
-        let (job, grace) = (self.pass.job, self.pass.feed.node.peer_timeout() / 2);
+        let job = self.pass.job;
+        let grace = self.pass.feed.node.peer_timeout() / 2;
         self.events.push(Box::pin(async move {
-            let patience = grace.saturating_sub(since.elapsed());
-            let mut come = desk.call(Call::AwaitConsumers { job, patience }).await;
+            let wait = grace.saturating_sub(since.elapsed());
+            let mut come = client.call(Call::AwaitConsumers { job, wait }).await;
             if come.is_err() {
                 // That answer may have waited long for our caller, and be out of date.
-                come = desk.call(Call::AwaitConsumers { job, patience: Duration::ZERO }).await;
+                come = client.call(Call::AwaitConsumers { job, wait: Duration::ZERO }).await;
             }
-            Event::Consumers(desk, come)
+            Event::Consumers(client, come)
         }));
     }
 
     fn ask_for_unread_splits(&mut self) {
-        let (pass, seen) = (self.pass.clone(), self.seen.clone());
+        let pass = self.pass.clone();
+        let seen = self.seen.clone();
         self.has_asked_ledger = true;
         self.awaited += 1;
         self.events.push(Box::pin(async move {
@@ -297,22 +302,25 @@ impl Reader {
     }
 
     fn subscribe(&mut self) {
-        for (seat, connection) in self.spares.connect(self.reach) {
-            self.seen.push(seat);
-            self.line.push_back(Source::open(&self.pass, seat, connection));
+        for (worker_id, connection) in self.spares.connect(self.reach) {
+            self.seen.push(worker_id);
+            self.line.push_back(Source::open(&self.pass, worker_id, connection));
         }
     }
 
     /// Turns to the next nearest workers, and says whether there were any.
     fn reach_further(&mut self) -> bool {
-        if self.pass.options.terms.target == Target::Auto {
+        if self.pass.options.job_options.target == Target::Auto {
             self.reach = self.spares.nearest();
             self.subscribe();
         }
         !self.line.is_empty()
     }
 
-    fn part(&mut self, Parting { departure, failure, cut_short, surplus }: Parting) -> Result<()> {
+    fn finish(
+        &mut self,
+        SourceEnd { departure, failure, cut_short, surplus }: SourceEnd,
+    ) -> Result<()> {
         self.report(cut_short);
         self.has_seen_end |= departure.is_none();
         self.last_departure = departure.or(self.last_departure.take());

@@ -1,9 +1,10 @@
 //! Keeps the ledger alive when workers die.
 //!
-//! The first listed workers are the ledger's *keepers*. Callers go to the first that they can
-//! reach, which thereby *leads*: it copies each change to the keepers behind it before it answers.
-//! A keeper that has led takes no more copies from earlier ones, so two never both answer. A new
-//! process of a keeper's rank is sent the whole ledger as it enlists, and is then last in line.
+//! The first listed workers each keep a *replica* of the ledger. Callers go to the first that they
+//! can reach, which thereby *leads*: it copies each change to the replicas behind it before it
+//! answers. A replica that has led takes no more copies from earlier ones, so two never both
+//! answer. A new process of a replica's rank is sent the whole ledger as it enlists, and is then
+//! last in line.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +14,9 @@ use super::{
     Feed, FeedError,
     connection::Connection,
     error::is_departure,
-    ledger::{Excerpt, Ledger, Occupant, Seat, succession},
+    ledger::{Ledger, LedgerUpdate, WorkerId, WorkerProcess, leader_order},
     liveness::Liveness,
-    message::{Answer, Call, Request, Shape},
+    message::{Answer, Call, FeedSpec, Request},
 };
 use crate::{Error, Loss};
 
@@ -23,12 +24,12 @@ pub(super) struct Replica {
     feed: Feed,
     liveness: Liveness,
     pub ledger: Ledger,
-    /// The latest keeper that is known to have led.
-    leader: Seat,
+    /// The latest replica that is known to have led.
+    leader: WorkerId,
     /// Whether the others go on without this one.
     pub is_deposed: bool,
-    followers: BTreeMap<Seat, Follower>,
-    /// When a keeper was last lost in a way that a network partition could explain.
+    followers: BTreeMap<WorkerId, Follower>,
+    /// When a replica was last lost in a way that a network partition could explain.
     pub suspected_partition: Option<Instant>,
 }
 
@@ -39,11 +40,11 @@ struct Follower {
 }
 
 impl Replica {
-    pub fn new(feed: &Feed, liveness: &Liveness, shape: Shape) -> Self {
+    pub fn new(feed: &Feed, liveness: &Liveness, spec: FeedSpec) -> Self {
         Self {
             feed: feed.clone(),
             liveness: liveness.clone(),
-            ledger: Ledger::new(shape),
+            ledger: Ledger::new(spec),
             leader: 0,
             is_deposed: false,
             followers: BTreeMap::new(),
@@ -56,18 +57,20 @@ impl Replica {
         &mut self,
         change: impl FnOnce(&mut Ledger) -> Result<T, FeedError>,
     ) -> Answer<T> {
-        let seat = self.ledger.seat_of(self.feed.node.rank(), self.feed.node.incarnation())?;
-        if self.is_deposed || self.leader > seat {
+        let worker_id = self.ledger.id_of(self.feed.node.rank(), self.feed.node.incarnation())?;
+        if self.is_deposed || self.leader > worker_id {
             return None;
-        } else if self.leader < seat {
-            self.take_over(seat).await;
+        } else if self.leader < worker_id {
+            self.take_over(worker_id).await;
         }
         let result = change(&mut self.ledger);
-        let excerpt = self.ledger.commit();
-        let copy = self.copy_of(excerpt);
-        // In order, so that no keeper knows more than one that would lead before it.
-        for (seat, occupant) in self.keepers().into_iter().filter(|&(other, _)| other > seat) {
-            match self.send_copy(seat, occupant, &copy).await {
+        let update = self.ledger.commit();
+        let copy = self.copy_of(update);
+        // In order, so that no replica knows more than one that would lead before it.
+        for (worker_id, process) in
+            self.replicas().into_iter().filter(|&(other, _)| other > worker_id)
+        {
+            match self.send_copy(worker_id, process, &copy).await {
                 Some(Ok(())) => {}
                 Some(Err(refusal)) => return Some(Err(refusal)),
                 None => {
@@ -79,52 +82,58 @@ impl Replica {
         Some(result)
     }
 
-    pub fn follow(&mut self, leader: Seat, excerpt: Excerpt) -> Answer<()> {
-        if self.is_deposed || leader < self.leader || !self.ledger.copy(excerpt) {
+    pub fn follow(&mut self, leader: WorkerId, update: LedgerUpdate) -> Answer<()> {
+        if self.is_deposed || leader < self.leader || !self.ledger.copy(update) {
             return None;
         }
         self.leader = leader;
         Some(Ok(()))
     }
 
-    fn keepers(&self) -> Vec<(Seat, Occupant)> {
-        succession(&self.ledger.shape.listed, self.ledger.workers()).collect()
+    fn replicas(&self) -> Vec<(WorkerId, WorkerProcess)> {
+        leader_order(&self.ledger.spec.listed, self.ledger.workers()).collect()
     }
 
-    fn copy_of(&self, excerpt: Excerpt) -> Request {
-        Request::Call(Call::Copy { leader: self.leader, shape: self.ledger.shape.clone(), excerpt })
+    fn copy_of(&self, update: LedgerUpdate) -> Request {
+        Request::Call(Call::Copy { leader: self.leader, spec: self.ledger.spec.clone(), update })
     }
 
-    /// A caller has lost the earlier keepers. Those on other hosts may only be cut off.
-    async fn take_over(&mut self, seat: Seat) {
-        for (_, (rank, incarnation)) in self.keepers().into_iter().filter(|&(s, _)| s < seat) {
+    /// A caller has lost the earlier replicas. Those on other hosts may only be cut off.
+    async fn take_over(&mut self, worker_id: WorkerId) {
+        for (_, (rank, incarnation)) in self.replicas().into_iter().filter(|&(s, _)| s < worker_id)
+        {
             if incarnation.is_some() && !self.feed.node.shares_host_with(rank) {
-                let mut keeper = self.feed.connect_to(rank, incarnation);
-                keeper.send(&Request::Ping);
-                if let Err(error) = keeper.recv::<()>().await {
+                let mut ledger_server = self.feed.connect_to(rank, incarnation);
+                ledger_server.send(&Request::Ping);
+                if let Err(error) = ledger_server.recv::<()>().await {
                     self.note_loss(&error);
                 }
             }
         }
-        self.leader = seat;
+        self.leader = worker_id;
     }
 
-    /// Succeeds too if that keeper is gone.
-    async fn send_copy(&mut self, seat: Seat, occupant: Occupant, copy: &Request) -> Answer<()> {
-        let (rank, enlisted) = occupant;
+    /// Succeeds too if that replica is gone.
+    async fn send_copy(
+        &mut self,
+        worker_id: WorkerId,
+        process: WorkerProcess,
+        copy: &Request,
+    ) -> Answer<()> {
+        let (rank, enlisted) = process;
         let current = self.feed.node.incarnation_of(rank);
         if enlisted.is_some() && enlisted != current {
-            self.followers.remove(&seat);
+            self.followers.remove(&worker_id);
             return Some(Ok(()));
         }
-        let known = self.followers.remove(&seat);
+        let known = self.followers.remove(&worker_id);
         let known = known.filter(|known| enlisted.is_none() || known.incarnation == enlisted);
         let mut follower = known.unwrap_or_else(|| {
             let connection = self.feed.connect_to(rank, current);
             Follower { incarnation: current, connection, has_snapshot: false }
         });
         let answer = self.update(&mut follower, copy).await;
-        self.followers.insert(seat, follower);
+        self.followers.insert(worker_id, follower);
         answer
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     FeedError,
     connection::Connection,
-    job::{Hold, Job, Next, Place},
+    job::{Job, Next, Place, TicketGuard},
     message::{Control, Delivery, Ending, Reply, Subscription},
 };
 use crate::{Error, Loss};
@@ -28,7 +28,7 @@ pub(super) struct Stream<'a> {
     /// Whether other trainers can have the batches that this one does not read.
     is_returnable: bool,
     /// The batches that it has been sent, and has yet to hand to its caller.
-    unread: VecDeque<Arc<Hold>>,
+    unread: VecDeque<Arc<TicketGuard>>,
     sent: u64,
     state: State,
     backoff: Duration,
@@ -57,7 +57,7 @@ impl<'a> Stream<'a> {
             trainer,
             control,
             prefetch: subscription.prefetch,
-            is_returnable: subscription.is_named && job.terms.takes_turns(),
+            is_returnable: subscription.is_named && job.job_options.takes_turns(),
             unread: VecDeque::new(),
             sent: 0,
             state: State::Sending,
@@ -67,7 +67,8 @@ impl<'a> Stream<'a> {
 
     /// Runs until the trainer has been sent the end, or has gone.
     pub async fn run(mut self, place: &mut Place) {
-        let (job, mut recalls) = (self.job, self.job.recalls.subscribe());
+        let job = self.job;
+        let mut recalls = self.job.recalls.subscribe();
         loop {
             let news = job.news();
             if let Some((ending, skipped)) = self.send_what_is_due(place) {
@@ -121,13 +122,13 @@ impl<'a> Stream<'a> {
     fn send_what_is_due(&mut self, place: &mut Place) -> Option<(Ending, u64)> {
         while self.has_room() {
             match self.job.next(place)? {
-                Next::Batch((tensors, hold), skipped) => {
+                Next::Batch((tensors, guard), skipped) => {
                     if self.is_returnable {
                         self.trainer.retained.lock().push_back(tensors.clone());
                     }
-                    let header = Delivery::Batch { ticket: hold.ticket, skipped };
+                    let header = Delivery::Batch { ticket: guard.ticket, skipped };
                     self.trainer.send_with(&header, tensors);
-                    self.unread.push_back(hold);
+                    self.unread.push_back(guard);
                     self.sent += 1;
                     self.state = State::Sending;
                 }
@@ -181,8 +182,10 @@ impl<'a> Stream<'a> {
 impl Drop for Stream<'_> {
     fn drop(&mut self) {
         // A cache's other trainers have these batches too.
-        if self.job.terms.cache.is_none() {
-            self.unread.iter().for_each(|hold| self.job.write_off(hold));
+        if self.job.job_options.cache.is_none() {
+            for guard in &self.unread {
+                self.job.write_off(guard);
+            }
         }
     }
 }

@@ -11,16 +11,16 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::{
     Feed, FeedError,
     connection::Connection,
-    door::Door,
-    errand::{self, Errand},
     error::portable,
     job::{Job, Place},
     jobs::Jobs,
-    keeper::Keeper,
-    ledger::Seat,
+    ledger::WorkerId,
+    ledger_server::LedgerServer,
+    listener::Listener,
     liveness::Liveness,
-    maker::{Recipe, Workshop},
-    message::{Control, Delivery, Ending, Reply, Request, Shape, Subscription},
+    message::{Control, Delivery, Ending, FeedSpec, Reply, Request, Subscription},
+    producer::{Dataset, WorkerContext},
+    recorder::{self, Command},
     stream::Stream,
 };
 use crate::{Error, Result};
@@ -32,50 +32,54 @@ use crate::{Error, Result};
 pub struct Worker {
     feed: Feed,
     /// Closed once the thread has ended.
-    seat: watch::Receiver<Option<Result<Seat>>>,
+    worker_id: watch::Receiver<Option<Result<WorkerId>>>,
     /// Tells the thread to leave. It stops once this, or what was sent, is dropped.
-    leave: oneshot::Sender<Patience>,
+    leave: oneshot::Sender<LeaveWait>,
 }
 
 /// Closes when the caller of `leave` has stopped waiting.
-type Patience = oneshot::Receiver<()>;
+type LeaveWait = oneshot::Receiver<()>;
 
 impl Worker {
-    pub(super) fn start(feed: &Feed, recipe: Recipe, is_endless: bool) -> Result<Self> {
-        if is_endless && recipe.splits == 0 {
+    pub(super) fn start(feed: &Feed, dataset: Dataset, is_endless: bool) -> Result<Self> {
+        if is_endless && dataset.splits == 0 {
             return Err(Error::Invalid("an endless feed needs at least one split".into()));
         }
         let liveness = Liveness::new(&feed.node);
-        let door = Door::open(feed, liveness.clone())?;
-        let (listed, splits) = (feed.listed.to_vec(), recipe.splits as u64);
-        let (rank, shape) = (feed.node.rank(), Shape { listed, splits, is_endless });
-        let (errands, inbox) = mpsc::unbounded_channel();
-        let keeper = Keeper::new(feed, &liveness, shape.clone());
-        let workshop = Arc::new(Workshop { rank, shape, recipe, is_leaving: false.into() });
+        let listener = Listener::open(feed, liveness.clone())?;
+        let listed = feed.listed.to_vec();
+        let splits = dataset.splits as u64;
+        let rank = feed.node.rank();
+        let spec = FeedSpec { listed, splits, is_endless };
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let ledger_server = LedgerServer::new(feed, &liveness, spec.clone());
+        let context = Arc::new(WorkerContext { rank, spec, dataset, is_leaving: false.into() });
         let server = Arc::new(Server {
             feed: feed.clone(),
-            keeper,
-            jobs: Jobs::new(&workshop, &errands).into(),
-            workshop,
-            errands,
-            seat: watch::Sender::new(None),
+            ledger_server,
+            jobs: Jobs::new(&context, &commands).into(),
+            context,
+            commands,
+            worker_id: watch::Sender::new(None),
             trainers: watch::Sender::new(()),
         });
-        let (seat, (leave, order)) = (server.seat.subscribe(), oneshot::channel());
+        let worker_id = server.worker_id.subscribe();
+        let (leave, order) = oneshot::channel();
         let thread = std::thread::Builder::new().name("railcast-feed".into());
-        let started = thread.spawn(move || server.run(door, inbox, order));
+        let started = thread.spawn(move || server.run(listener, inbox, order));
         started.map_err(|error| Error::os("start a feed's thread", error))?;
-        Ok(Self { feed: feed.clone(), seat, leave })
+        Ok(Self { feed: feed.clone(), worker_id, leave })
     }
 
     /// Waits until trainers can find this worker, which one that is not listed may want to know.
     /// Fails if the first worker describes the feed differently. Dropping the future does nothing.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + use<> {
-        let (checked, mut seat) = (self.feed.node.check(), self.seat.clone());
+        let checked = self.feed.node.check();
+        let mut worker_id = self.worker_id.clone();
         async move {
             checked?;
-            let seat = seat.wait_for(Option::is_some).await.map_err(|_| Error::Closed)?;
-            seat.clone().transpose().map(drop)
+            let worker_id = worker_id.wait_for(Option::is_some).await.map_err(|_| Error::Closed)?;
+            worker_id.clone().transpose().map(drop)
         }
     }
 
@@ -84,9 +88,9 @@ impl Worker {
     /// [`cut_short`](super::Reader::cut_short). Dropping the future stops the worker at once.
     pub async fn leave(mut self) -> Result<()> {
         self.feed.node.check()?;
-        let (_waiting, patience) = oneshot::channel();
-        _ = self.leave.send(patience);
-        while self.seat.changed().await.is_ok() {}
+        let (_waiting, wait) = oneshot::channel();
+        _ = self.leave.send(wait);
+        while self.worker_id.changed().await.is_ok() {}
         Ok(())
     }
 }
@@ -99,11 +103,11 @@ impl fmt::Debug for Worker {
 
 struct Server {
     feed: Feed,
-    keeper: Keeper,
-    workshop: Arc<Workshop>,
-    seat: watch::Sender<Option<Result<Seat>>>,
+    ledger_server: LedgerServer,
+    context: Arc<WorkerContext>,
+    worker_id: watch::Sender<Option<Result<WorkerId>>>,
     jobs: Mutex<Jobs>,
-    errands: mpsc::UnboundedSender<Errand>,
+    commands: mpsc::UnboundedSender<Command>,
     /// Each trainer that is being served holds a receiver.
     trainers: watch::Sender<()>,
 }
@@ -111,33 +115,33 @@ struct Server {
 impl Server {
     fn run(
         self: Arc<Self>,
-        door: Door,
-        errands: mpsc::UnboundedReceiver<Errand>,
-        order: oneshot::Receiver<Patience>,
+        listener: Listener,
+        commands: mpsc::UnboundedReceiver<Command>,
+        order: oneshot::Receiver<LeaveWait>,
     ) {
         // The future below gets a turn only once in this many of the tasks'. By default that is 61,
-        // which with a task that is waiting for a peer would hold up each errand for 3 ms.
+        // which with a task that is waiting for a peer would hold up each command for 3 ms.
         let runtime =
             tokio::runtime::Builder::new_current_thread().event_interval(1).enable_time().build();
         // Dropping the runtime drops its tasks, which closes their connections.
         runtime.expect("without I/O it needs nothing").block_on(async {
             tokio::select! {
-                () = self.accept(door) => {}
-                () = errand::run(&self.feed, &self.workshop.shape, &self.seat, errands) => {}
+                () = self.accept(listener) => {}
+                () = recorder::run(&self.feed, &self.context.spec, &self.worker_id, commands) => {}
                 () = self.await_end(order) => {}
             }
         });
     }
 
-    async fn accept(self: &Arc<Self>, mut door: Door) {
-        while let Ok(mut caller) = door.accept().await {
+    async fn accept(self: &Arc<Self>, mut listener: Listener) {
+        while let Ok(mut caller) = listener.accept().await {
             let server = self.clone();
             tokio::spawn(async move {
                 match caller.recv().await {
                     Ok(Request::Subscribe(subscription)) => {
                         server.serve(caller, subscription).await
                     }
-                    Ok(Request::Call(call)) => server.keeper.attend(caller, call).await,
+                    Ok(Request::Call(call)) => server.ledger_server.serve(caller, call).await,
                     Ok(Request::Ping) => {
                         caller.send(&());
                         // Closing first would discard that.
@@ -149,21 +153,21 @@ impl Server {
         }
     }
 
-    async fn await_end(&self, order: oneshot::Receiver<Patience>) {
-        let Ok(patience) = order.await else { return };
-        self.workshop.is_leaving.store(true, Ordering::Relaxed);
+    async fn await_end(&self, order: oneshot::Receiver<LeaveWait>) {
+        let Ok(wait) = order.await else { return };
+        self.context.is_leaving.store(true, Ordering::Relaxed);
         tokio::select! {
             () = self.drain() => {}
-            _ = patience => {}
+            _ = wait => {}
         }
     }
 
     /// Waits for the trainers, and then for the ledger to hear of the splits that they finished.
     async fn drain(&self) {
         self.trainers.closed().await;
-        if self.seat.borrow().is_some() {
+        if self.worker_id.borrow().is_some() {
             let (reply, answer) = oneshot::channel();
-            _ = self.errands.send(Errand::Flush(reply));
+            _ = self.commands.send(Command::Flush(reply));
             _ = answer.await;
         }
     }
@@ -189,11 +193,12 @@ impl Server {
     }
 
     async fn admit(&self, subscription: &Subscription) -> Result<(Arc<Job>, Place)> {
-        let mut seats = self.seat.subscribe();
-        let seat = seats.wait_for(Option::is_some).await.ok().and_then(|seat| seat.clone());
-        if seat.transpose()? != Some(subscription.seat) {
+        let mut ids = self.worker_id.subscribe();
+        let worker_id =
+            ids.wait_for(Option::is_some).await.ok().and_then(|worker_id| worker_id.clone());
+        if worker_id.transpose()? != Some(subscription.worker_id) {
             // The trainer is after an earlier process of this rank.
-            return Err(FeedError::WorkerStopped { worker: self.workshop.rank }.into());
+            return Err(FeedError::WorkerStopped { worker: self.context.rank }.into());
         }
         self.jobs.lock().join(subscription)
     }

@@ -4,22 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FeedError, ledger::Seat, message::Shape, options::Terms};
+use super::{FeedError, ledger::WorkerId, message::FeedSpec, options::JobOptions};
 use crate::Rank;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Book {
+pub(super) struct JobState {
     pub name: Option<String>,
-    pub terms: Terms,
+    pub job_options: JobOptions,
     /// The ledger's version when this last changed.
     pub changed: u64,
-    /// How many there were when it began. A job with fixed workers keeps to those.
-    pub seats: usize,
+    /// How many workers there were when it began. A job with fixed workers keeps to those.
+    pub worker_count: usize,
     /// The ranks that have read it.
     pub trainers: BTreeSet<Rank>,
     /// For coordinated reads, by index.
     pub consumers: BTreeMap<u32, Consumer>,
-    pub accounts: BTreeMap<Seat, Account>,
+    pub worker_progress: BTreeMap<WorkerId, WorkerProgress>,
     /// Under dynamic sharding, the next ticket.
     handed_out: u64,
     /// The splits of which a batch is known not to have been read.
@@ -53,7 +53,7 @@ pub(super) enum Stage {
 
 /// One worker's part in a job.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Account {
+pub(super) struct WorkerProgress {
     /// The last ticket that it took.
     pub last: Option<u64>,
     /// Its tickets that have batches still to be read.
@@ -67,7 +67,7 @@ pub(super) struct Account {
 /// Recording an entry twice is the same as recording it once.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Entry {
-    Worker(Seat, Change),
+    Worker(WorkerId, Change),
     /// A consumer reaches a stage or, with none, gives its index back.
     Consumer(Trainer, Option<Stage>),
 }
@@ -93,25 +93,34 @@ pub(super) enum Change {
     },
 }
 
-/// The state of a job, and of the account that an entry was about.
+/// The state of a job, and of the progress record that an entry was about.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Statement {
-    pub account: Account,
+pub(super) struct JobStatus {
+    pub progress: WorkerProgress,
     pub handed_out: u64,
     pub lost: BTreeSet<usize>,
     /// In answer to a [`Change::Start`], the consumers that every worker has heard of.
     pub known_consumers: Vec<u32>,
 }
 
-impl Book {
-    pub fn new(name: Option<String>, terms: Terms, seats: usize) -> Self {
-        let (trainers, consumers, accounts, lost) = Default::default();
-        Self { name, terms, changed: 0, seats, trainers, consumers, accounts, handed_out: 0, lost }
+impl JobState {
+    pub fn new(name: Option<String>, job_options: JobOptions, worker_count: usize) -> Self {
+        Self {
+            name,
+            job_options,
+            changed: 0,
+            worker_count,
+            trainers: BTreeSet::new(),
+            consumers: BTreeMap::new(),
+            worker_progress: BTreeMap::new(),
+            handed_out: 0,
+            lost: BTreeSet::new(),
+        }
     }
 
-    pub fn admit(&mut self, terms: &Terms, trainer: Trainer) -> Result<(), FeedError> {
-        terms.check_same(&self.terms)?;
-        if terms.consumers.is_some() {
+    pub fn admit(&mut self, job_options: &JobOptions, trainer: Trainer) -> Result<(), FeedError> {
+        job_options.check_same(&self.job_options)?;
+        if job_options.consumers.is_some() {
             let consumer = Consumer { trainer, stage: Stage::Opening };
             if self.consumers.entry(trainer.index).or_insert(consumer).trainer != trainer {
                 return Err(FeedError::ConsumerTaken { index: trainer.index });
@@ -121,12 +130,12 @@ impl Book {
         Ok(())
     }
 
-    pub fn record(&mut self, shape: &Shape, entry: &Entry) -> Statement {
-        let account = match *entry {
-            Entry::Worker(seat, change) => self.change_account(shape, seat, change),
+    pub fn record(&mut self, spec: &FeedSpec, entry: &Entry) -> JobStatus {
+        let progress = match *entry {
+            Entry::Worker(worker_id, change) => self.change_progress(spec, worker_id, change),
             Entry::Consumer(trainer, stage) => {
                 self.change_consumer(trainer, stage);
-                Account::default()
+                WorkerProgress::default()
             }
         };
         let mut known_consumers = Vec::new();
@@ -134,36 +143,48 @@ impl Book {
             let known = self.consumers.values().filter(|known| known.stage != Stage::Opening);
             known_consumers.extend(known.map(|known| known.trainer.index));
         }
-        Statement { account, handed_out: self.handed_out, lost: self.lost.clone(), known_consumers }
+        JobStatus {
+            progress,
+            handed_out: self.handed_out,
+            lost: self.lost.clone(),
+            known_consumers,
+        }
     }
 
-    fn change_account(&mut self, shape: &Shape, seat: Seat, change: Change) -> Account {
-        let account = self.accounts.entry(seat).or_default();
+    fn change_progress(
+        &mut self,
+        spec: &FeedSpec,
+        worker_id: WorkerId,
+        change: Change,
+    ) -> WorkerProgress {
+        let progress = self.worker_progress.entry(worker_id).or_default();
         match change {
             Change::Start => {
-                self.lost.extend(shape.splits_of(&self.terms, &account.held));
-                account.held.clear();
-                account.is_idle = false;
+                self.lost.extend(spec.splits_of(&self.job_options, &progress.held));
+                progress.held.clear();
+                progress.is_idle = false;
             }
             Change::Take { last, own } => {
-                if last == account.last && account.closed_after.is_none() {
+                if last == progress.last && progress.closed_after.is_none() {
                     let ticket = own.unwrap_or(self.handed_out);
-                    self.handed_out = self.handed_out.saturating_add(own.is_none().into());
-                    account.last = Some(ticket);
-                    account.held.insert(ticket);
+                    if own.is_none() {
+                        self.handed_out = self.handed_out.saturating_add(1);
+                    }
+                    progress.last = Some(ticket);
+                    progress.held.insert(ticket);
                 }
             }
             Change::Finish { ticket, is_whole } => {
-                if account.held.remove(&ticket) && !is_whole {
-                    self.lost.insert(shape.split(ticket));
+                if progress.held.remove(&ticket) && !is_whole {
+                    self.lost.insert(spec.split(ticket));
                 }
             }
-            Change::Idle(is_idle) => account.is_idle = is_idle,
+            Change::Idle(is_idle) => progress.is_idle = is_idle,
             Change::Close { batches } => {
-                account.closed_after = Some(account.closed_after.unwrap_or(batches).min(batches));
+                progress.closed_after = Some(progress.closed_after.unwrap_or(batches).min(batches));
             }
         }
-        account.clone()
+        progress.clone()
     }
 
     fn change_consumer(&mut self, trainer: Trainer, stage: Option<Stage>) {
@@ -177,6 +198,8 @@ impl Book {
 
     /// Whether no worker has a trainer of this job.
     pub fn is_idle(&self) -> bool {
-        self.accounts.values().all(|account| account.is_idle || account.closed_after.is_some())
+        self.worker_progress
+            .values()
+            .all(|progress| progress.is_idle || progress.closed_after.is_some())
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::options::Terms;
+use super::options::JobOptions;
 use crate::limits;
 
 /// How far the making of batches may run ahead of their reading. Two rounds always may.
@@ -14,10 +14,11 @@ const AHEAD_BYTES: usize = 64 << 20;
 /// The same where running ahead has a price: no other worker can have a split that is started, and
 /// a cache drops an old batch for each new one.
 const CLOSE_AHEAD: usize = 8;
-/// Waking the maker costs as much as half of a 1 MiB batch, so it sleeps until this many are left.
+/// Waking the producer costs as much as half of a 1 MiB batch, so it sleeps until this many are
+/// left.
 const LOW: usize = 4;
 
-pub(super) struct Window<T> {
+pub(super) struct BatchQueue<T> {
     /// With their sizes.
     batches: VecDeque<(T, usize)>,
     first: u64,
@@ -35,16 +36,17 @@ enum Sharing {
     Cache(usize),
 }
 
-/// A trainer's place in the window.
+/// A trainer's place in the queue.
 pub(super) struct Cursor {
     consumer: usize,
     next: u64,
 }
 
-impl<T: Clone> Window<T> {
-    pub fn new(terms: &Terms) -> Self {
-        let rounds = terms.consumers.map(|count| Sharing::Rounds(vec![Some(0); count as usize]));
-        let sharing = rounds.or(terms.cache.map(Sharing::Cache)).unwrap_or(Sharing::Turns);
+impl<T: Clone> BatchQueue<T> {
+    pub fn new(job_options: &JobOptions) -> Self {
+        let rounds =
+            job_options.consumers.map(|count| Sharing::Rounds(vec![Some(0); count as usize]));
+        let sharing = rounds.or(job_options.cache.map(Sharing::Cache)).unwrap_or(Sharing::Turns);
         Self { batches: VecDeque::new(), first: 0, frontier: 0, bytes: 0, sharing }
     }
 
@@ -84,7 +86,7 @@ impl<T: Clone> Window<T> {
         self.has_room(0) && self.unread().len() < CLOSE_AHEAD.max(2 * self.round_len())
     }
 
-    /// Whether enough has been read to be worth waking the maker for.
+    /// Whether enough has been read to be worth waking the producer for.
     pub fn is_low(&self) -> bool {
         self.unread().len() <= LOW.max(2 * self.round_len())
     }
@@ -97,7 +99,8 @@ impl<T: Clone> Window<T> {
 
     /// The trainer's next batch if that is ready, and how many it has missed since its last.
     pub fn take(&mut self, cursor: &mut Cursor) -> Option<(T, u64)> {
-        let (end, round_len) = (self.end(), self.round_len() as u64);
+        let end = self.end();
+        let round_len = self.round_len() as u64;
         let (number, skipped) = match &mut self.sharing {
             Sharing::Turns => (self.frontier, 0),
             Sharing::Cache(_) => {
@@ -125,7 +128,7 @@ impl<T: Clone> Window<T> {
     }
 
     /// Rounds go on without a consumer that has left. Returns its batches, which nobody will read.
-    /// If the window `is_final`, its [leftovers](Self::leftovers) are nobody's.
+    /// If the queue `is_final`, its [leftovers](Self::leftovers) are nobody's.
     pub fn leave(&mut self, cursor: &Cursor, is_final: bool) -> Vec<T> {
         let round_len = self.round_len();
         let len = self.batches.len() - if is_final { self.leftovers() as usize } else { 0 };
@@ -167,15 +170,16 @@ impl<T: Clone> Window<T> {
     }
 
     fn trim(&mut self) {
-        let is_spare = |window: &Self| match window.sharing {
+        let is_spare = |queue: &Self| match queue.sharing {
             Sharing::Cache(capacity) => {
-                window.bytes > capacity || window.batches.len() > limits::CACHED_BATCHES
+                queue.bytes > capacity || queue.batches.len() > limits::CACHED_BATCHES
             }
             Sharing::Turns | Sharing::Rounds(_) => true,
         };
         while self.first < self.frontier && is_spare(self) {
             let (_, bytes) = self.batches.pop_front().expect("the frontier is not past the end");
-            (self.first, self.bytes) = (self.first + 1, self.bytes - bytes);
+            self.first += 1;
+            self.bytes -= bytes;
         }
     }
 }
@@ -188,19 +192,19 @@ mod tests {
     #[test]
     fn a_cache_keeps_to_its_bytes_and_its_fastest_trainer_misses_nothing() {
         const CAPACITY: usize = 1000;
-        let mut window = Window::new(&Options::new().cache(CAPACITY).terms);
-        let mut trainers = [(); 3].map(|()| (window.cursor(0), 0));
+        let mut queue = BatchQueue::new(&Options::new().cache(CAPACITY).job_options);
+        let mut trainers = [(); 3].map(|()| (queue.cursor(0), 0));
         let (mut random, mut made) = (fastrand::Rng::with_seed(1), 0u64);
         for _ in 0..10_000 {
             let bytes = random.usize(..=CAPACITY) >> random.u8(..4);
-            if window.has_room(bytes) {
-                window.push(made, bytes);
+            if queue.has_room(bytes) {
+                queue.push(made, bytes);
                 made += 1;
             }
-            assert!(window.batches.iter().map(|(_, bytes)| bytes).sum::<usize>() <= CAPACITY);
+            assert!(queue.batches.iter().map(|(_, bytes)| bytes).sum::<usize>() <= CAPACITY);
             let fastest = trainers.iter().map(|(_, next)| *next).max().unwrap();
             let (cursor, next) = &mut trainers[random.usize(..9).isqrt()];
-            if let Some((batch, skipped)) = window.take(cursor) {
+            if let Some((batch, skipped)) = queue.take(cursor) {
                 assert_eq!(batch, *next + skipped);
                 assert!(batch <= fastest, "batch {fastest} was dropped before anybody had it");
                 *next = batch + 1;
