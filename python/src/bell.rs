@@ -15,32 +15,35 @@ use pyo3::prelude::*;
 /// A descriptor that is readable while some of the operations polled with it are due again.
 #[pyclass(frozen)]
 pub struct Bell {
-    ear: UnixDatagram,
-    rope: Arc<Rope>,
+    receiver: UnixDatagram,
+    shared: Arc<Shared>,
 }
 
-struct Rope {
-    socket: UnixDatagram,
+struct Shared {
+    sender: UnixDatagram,
     due: Mutex<Vec<usize>>,
 }
 
-struct Ringer(Arc<Rope>, usize);
+struct OperationWaker {
+    shared: Arc<Shared>,
+    token: usize,
+}
 
-impl Wake for Ringer {
+impl Wake for OperationWaker {
     fn wake(self: Arc<Self>) {
-        let Self(rope, token) = &*self;
-        let mut due = rope.due.lock();
+        let Self { shared, token } = &*self;
+        let mut due = shared.due.lock();
         due.push(*token);
         if due.len() == 1 {
             // It fails only once the loop has gone.
-            _ = rope.socket.send(&[0]);
+            _ = shared.sender.send(&[0]);
         }
     }
 }
 
 impl Bell {
     pub fn waker(&self, token: usize) -> Waker {
-        Arc::new(Ringer(self.rope.clone(), token)).into()
+        Arc::new(OperationWaker { shared: self.shared.clone(), token }).into()
     }
 }
 
@@ -48,18 +51,18 @@ impl Bell {
 impl Bell {
     #[new]
     fn new() -> PyResult<Self> {
-        let (ear, socket) = UnixDatagram::pair()?;
-        ear.set_nonblocking(true)?;
-        Ok(Self { ear, rope: Arc::new(Rope { socket, due: Mutex::default() }) })
+        let (receiver, sender) = UnixDatagram::pair()?;
+        receiver.set_nonblocking(true)?;
+        Ok(Self { receiver, shared: Arc::new(Shared { sender, due: Mutex::default() }) })
     }
 
     fn fileno(&self) -> RawFd {
-        self.ear.as_raw_fd()
+        self.receiver.as_raw_fd()
     }
 
     fn answer(&self) -> Vec<usize> {
-        let mut due = self.rope.due.lock();
-        _ = self.ear.recv(&mut [0]);
+        let mut due = self.shared.due.lock();
+        _ = self.receiver.recv(&mut [0]);
         std::mem::take(&mut due)
     }
 }

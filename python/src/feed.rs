@@ -76,11 +76,23 @@ struct Choices {
 
 impl Choices {
     fn parse(self) -> railcast::Result<Options> {
-        let options = Options::new().target(self.target.parse()?).sharding(self.sharding.parse()?);
-        let options = self.job.into_iter().fold(options.epochs(self.epochs), Options::job);
-        let options = self.cache.into_iter().fold(options, Options::cache);
-        let options = self.prefetch.into_iter().fold(options, Options::prefetch);
-        Ok(self.coordinated.into_iter().fold(options, |options, (i, n)| options.coordinated(i, n)))
+        let mut options = Options::new()
+            .target(self.target.parse()?)
+            .sharding(self.sharding.parse()?)
+            .epochs(self.epochs);
+        if let Some(job) = self.job {
+            options = options.job(job);
+        }
+        if let Some(bytes) = self.cache {
+            options = options.cache(bytes);
+        }
+        if let Some(batches) = self.prefetch {
+            options = options.prefetch(batches);
+        }
+        if let Some((index, consumers)) = self.coordinated {
+            options = options.coordinated(index, consumers);
+        }
+        Ok(options)
     }
 }
 
@@ -93,7 +105,8 @@ impl Feed {
     }
 
     fn serve(&self, splits: usize, is_endless: bool) -> PyResult<(Worker, Orders)> {
-        let ((orders, queue), Self(node, feed)) = (mpsc::channel(), self);
+        let (orders, queue) = mpsc::channel();
+        let Self(node, feed) = self;
         let node = node.clone();
         let order = move |split| {
             let (batches, made) = mpsc::sync_channel(0);
@@ -111,7 +124,9 @@ impl Feed {
 
     fn read(&self, choices: Choices) -> PyResult<Operation> {
         let is_cached = choices.cache.is_some();
-        let (node, feed, options) = (self.0.clone(), self.1.clone(), choices.parse().or_raise()?);
+        let node = self.0.clone();
+        let feed = self.1.clone();
+        let options = choices.parse().or_raise()?;
         let open = async move {
             let reader = Arc::new(feed.read(options).await?.into());
             Ok(Reader {
@@ -126,7 +141,8 @@ impl Feed {
     }
 
     fn pass_to_join(&self, choices: Choices) -> PyResult<Operation> {
-        let (feed, options) = (self.1.clone(), choices.parse().or_raise()?);
+        let feed = self.1.clone();
+        let options = choices.parse().or_raise()?;
         Ok(Operation::new(async move { feed.pass_to_join(&options).await }).going_on(false))
     }
 }
@@ -183,8 +199,11 @@ type Offered = (Offer, Vec<(String, Received)>, Rank, usize, u64);
 #[pymethods]
 impl Reader {
     fn offer(&self) -> Operation {
-        let (node, reader, losses) = (self.node.clone(), self.reader.clone(), self.losses.clone());
-        let (is_cached, interrupted) = (self.is_cached, self.interrupted.clone());
+        let node = self.node.clone();
+        let reader = self.reader.clone();
+        let losses = self.losses.clone();
+        let is_cached = self.is_cached;
+        let interrupted = self.interrupted.clone();
         let offer = async move {
             let mut reader = reader.lock().await;
             loop {

@@ -15,7 +15,7 @@ use crate::{
     protocol::{Member, VERSION},
 };
 
-/// How the hub's news of arrivals reaches a node, without keeping it open.
+/// How the hub's announcements reach a node, without keeping it open.
 pub(crate) struct Admitter {
     driver: Weak<Driver>,
     pub(super) arrivals: mpsc::Sender<Rank>,
@@ -107,7 +107,8 @@ impl Node {
 
     /// The processes that have those [`ranks`](Self::ranks) now.
     pub(crate) fn processes(&self) -> Result<Vec<Process>> {
-        let (roster, us) = (self.driver().tell(|engine| engine.roster().clone())?, &self.0.member);
+        let roster = self.driver().tell(|engine| engine.roster().clone())?;
+        let us = &self.0.member;
         let process = |(rank, member): (Rank, &Member)| Process {
             rank,
             incarnation: member.incarnation,

@@ -67,10 +67,12 @@ impl Node {
         world_size: u32,
         role: JoinRole,
     ) -> Result<(Self, Admitter)> {
-        let (rank, member) = (parts.roster.me, parts.roster.member(parts.roster.me).clone());
+        let rank = parts.roster.me;
+        let member = parts.roster.member(parts.roster.me).clone();
         let driver = Driver::start(parts)?;
         let (admitter, arrivals) = Admitter::new(&driver);
-        let (arrivals, admissions) = (arrivals.into(), admitter.admissions.clone());
+        let arrivals = arrivals.into();
+        let admissions = admitter.admissions.clone();
         let weak = admitter.arrivals.downgrade();
         let inner = Inner {
             driver,
@@ -209,8 +211,10 @@ impl Node {
     }
 
     fn counter(&self, id: RequestId) -> Result<u64> {
-        let foreign = || Error::Invalid("the request id is another node's".into());
-        (id.incarnation == self.0.member.incarnation).then_some(id.counter).ok_or_else(foreign)
+        if id.incarnation != self.0.member.incarnation {
+            return Err(Error::Invalid("the request id is another node's".into()));
+        }
+        Ok(id.counter)
     }
 
     fn start_recv(

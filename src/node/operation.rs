@@ -129,7 +129,7 @@ impl<T> Future for Operation<T> {
     }
 }
 
-/// A tensor that came elsewhere than to its receive's own is copied here, off the lock.
+/// Copies a tensor that arrived in other memory into the receive's own, without the node's lock.
 #[cold]
 fn move_into_place(outcome: Outcome, spare: Option<Tensor>) -> Outcome {
     let (result, returned) = outcome.unpack();
@@ -162,7 +162,7 @@ pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
 }
 
 pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
-    // What came may lie in the memory of an earlier receive that was given up, under its tag.
+    // The tensor may be that of an earlier receive that was given up, and so have the wrong tag.
     let tag = outcome.tag;
     let tensor = own_tensor(outcome, node)?.into_pooled(&node.driver().pool)?;
     Ok(if tensor.info().tag() == tag { tensor } else { tensor.with_tag(tag) })

@@ -60,12 +60,13 @@ impl Pages {
     /// follows the last one on both sides merges with it.
     pub fn add(&mut self, local: usize, remote: usize, len: usize) -> &mut Self {
         // A sum that saturates is out of range, and refused as such.
-        let (local, remote) =
-            (local..local.saturating_add(len), remote..remote.saturating_add(len));
+        let local = local..local.saturating_add(len);
+        let remote = remote..remote.saturating_add(len);
         match (self.local.last_mut(), self.remote.last_mut()) {
             _ if len == 0 => {}
             (Some(a), Some(b)) if (a.end, b.end) == (local.start, remote.start) => {
-                (a.end, b.end) = (local.end, remote.end);
+                a.end = local.end;
+                b.end = remote.end;
             }
             _ => {
                 self.local.push(local);
@@ -108,7 +109,8 @@ impl Pages {
 impl Node {
     /// Lets peers use a contiguous `tensor`. For writing, it must share its memory with nothing.
     pub fn expose(&self, tensor: Tensor, access: Access) -> Result<Region, Failed<Tensor>> {
-        let (len, mut tensor) = (tensor.byte_len(), Some(tensor));
+        let len = tensor.byte_len();
+        let mut tensor = Some(tensor);
         let exposed = self
             .driver()
             .try_call(|engine, _| engine.expose(&mut tensor, access == Access::ReadWrite));
@@ -166,13 +168,14 @@ impl Node {
             return Err(Error::Invalid("the region is read-only".into()));
         }
         Error::check_limit(pages.remote.len(), limits::PAGES, "pages in a batch")?;
-        pages
-            .remote
-            .iter()
-            .try_for_each(|page| Exposed::check_page(page, region.len, "the region"))?;
+        for page in &pages.remote {
+            Exposed::check_page(page, region.len, "the region")?;
+        }
         pages.check_destinations(is_write)?;
         let len = tensor.as_ref().map_or(0, Tensor::byte_len);
-        pages.local.iter().try_for_each(|page| Exposed::check_page(page, len, "the tensor"))?;
+        for page in &pages.local {
+            Exposed::check_page(page, len, "the tensor")?;
+        }
         let batch = PageBatch {
             owner: region.owner,
             incarnation: region.incarnation,
@@ -209,7 +212,8 @@ impl Region {
     fn page(&self, offset: usize, len: usize, is_sink: bool) -> Result<Payload> {
         let page = offset..offset.saturating_add(len);
         Exposed::check_page(&page, self.handle.byte_len(), "the region")?;
-        let (region, boxes) = (self.handle.0.number, [page.into()]);
+        let region = self.handle.0.number;
+        let boxes = [page.into()];
         self.node.driver().try_call(|engine, _| engine.exposed(region).payload(&boxes, is_sink))
     }
 

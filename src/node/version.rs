@@ -68,7 +68,7 @@ fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
     let Returned::Version(lease) = returned else { unreachable!("a fetch ends with a version") };
     let is_intact = digest(&lease.tensors) == lease.digest;
     let version = Version { node: node.clone(), lease: Some(*lease) };
-    is_intact.then_some(version).ok_or(Error::Corrupt)
+    if is_intact { Ok(version) } else { Err(Error::Corrupt) }
 }
 
 impl Version {

@@ -17,13 +17,10 @@ pub(super) struct Context {
     pub links: Links,
     pub transfers: Transfers,
     pub ops: Ops,
-
     /// The caller's memory that each operation is sending. An entry can outlast its operation.
     pub loans: slotmap::SecondaryMap<OpId, Loan>,
     pub ended: EndedSteps,
-
     pub pool: Arc<Pool>,
-
     pub is_closing: bool,
     /// The first loss of a tensor whose send could not report it, for `close` to report.
     pub undelivered: Option<Error>,

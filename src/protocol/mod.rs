@@ -27,7 +27,6 @@ mod transfer;
 mod wire;
 
 use context::{Context, Loan};
-
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
 pub(crate) use engine::{Engine, Handle};
@@ -41,9 +40,9 @@ pub(crate) use share::{
     broadcast::{Members, Receipt, Request as BroadcastRequest},
     regions::{Access, Notification, PageBatch},
 };
-pub(crate) use wire::roster::{Member, RailCard, Roster};
 pub(crate) use wire::{
     Refusal, Registration, Remote, Route, Wire,
     frame::VERSION,
     key::{OwnedKey, Step},
+    roster::{Member, RailCard, Roster},
 };

@@ -180,7 +180,8 @@ impl Engine {
         self.react();
     }
 
-    /// Attempts to connect have gone unanswered for so long. That counts against a peer out of reach.
+    /// Attempts to connect have gone unanswered for so long. That counts against a peer out of
+    /// reach.
     pub fn handle_no_answer(&mut self, peer: Rank, waited: Duration) {
         let link = self.cx.links.open(peer);
         if link.lost.is_none() && link.paths.up().next().is_none() {

@@ -1,6 +1,7 @@
 //! Three engines run a script in which any of them may lie. No script may make one panic.
 //!
-//! Honest calls lead deep into the protocol, and there the script forges frames or damages messages.
+//! Honest calls lead deep into the protocol, and there the script forges frames or damages
+//! messages.
 
 use std::{
     collections::VecDeque,

@@ -111,7 +111,6 @@ impl Engine {
             links: Links::new(roster),
             transfers: Transfers::new(pool.clone()),
             ops: Default::default(),
-
             loans: Default::default(),
             ended: Default::default(),
             pool,

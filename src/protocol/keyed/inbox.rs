@@ -238,7 +238,8 @@ impl Inbox {
             if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
                 && let Some(recv) = self.posted.get_mut(key, *ticket)
             {
-                // Not the receive's own id, which may be older than the sender's ring can vouch for.
+                // Not the receive's own id, which may be older than the sender's ring can vouch
+                // for.
                 self.requests_sent += 1;
                 recv.request = Some(self.requests_sent);
                 cx.links

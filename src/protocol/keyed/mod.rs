@@ -9,7 +9,6 @@ pub(super) mod outbox;
 mod queues;
 pub(super) mod requests;
 mod ring;
-
 mod ticket_queue;
 
 // The ring takes its atomics from here, so that a test can give it loom's.

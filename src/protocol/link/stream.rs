@@ -204,7 +204,8 @@ impl Incoming {
         Some(piece)
     }
 
-    /// Most acknowledgements ride on replies. A one-way stream needs some of its own to keep moving.
+    /// Most acknowledgements ride on replies. A one-way stream needs some of its own to keep
+    /// moving.
     pub fn is_ack_due(&self) -> bool {
         self.next.wrapping_sub(self.told) >= WINDOW / 4
     }

@@ -170,7 +170,8 @@ impl Regions {
         Ok(())
     }
 
-    /// A batch has ended. If it was ours and has succeeded, it is returned for the engine to finish.
+    /// A batch has ended. If it was ours and has succeeded, it is returned for the engine to
+    /// finish.
     pub fn handle_notice(
         &mut self,
         id: TransferId,

@@ -69,7 +69,8 @@ impl OwnedKey {
         (&self.name, self.step.map(|step| step.number))
     }
 
-    /// Whether a layer of the library uses it. That layer reports lost tensors, so `close` does not.
+    /// Whether a layer of the library uses it. That layer reports lost tensors, so `close` does
+    /// not.
     pub fn is_internal(&self) -> bool {
         self.step.is_some_and(|step| step.is_internal)
     }

@@ -72,7 +72,9 @@ impl Lent {
         let key = key(block.id(), block.memory().shareable_file().is_some());
         self.blocks.entry(key).or_insert_with(|| {
             block.watch(&self.retired);
-            self.unsent.extend(is_file(key).then_some(key));
+            if is_file(key) {
+                self.unsent.push_back(key);
+            }
             Arc::downgrade(block.memory())
         });
         if !is_file(key) {
@@ -131,7 +133,9 @@ impl PeerBlocks {
     pub fn map(&mut self, key: u64, file: OwnedFd) {
         if self.maps.len() < MAX_BORROWED {
             match SharedMap::new(file.as_fd()) {
-                Ok(map) => _ = self.maps.insert(key, Arc::new(map)),
+                Ok(map) => {
+                    self.maps.insert(key, Arc::new(map));
+                }
                 Err(error) => tracing::warn!("cannot map a peer's memory: {error}"),
             }
         }

@@ -38,7 +38,7 @@ pub(super) fn piece_range(piece: u32, len: usize) -> Range<usize> {
 
 /// A read, in terms that the holder can follow.
 #[derive(Clone, Copy)]
-pub(super) struct Order {
+pub(super) struct ReadRequest {
     pub source: Remote,
     pub target: Remote,
     pub len: usize,
@@ -46,9 +46,9 @@ pub(super) struct Order {
     pub stream: bool,
 }
 
-/// An unclaimed piece as the holder saw it. The order may be torn, but then the claim fails.
+/// An unclaimed piece as the holder saw it. The request may be torn, but then the claim fails.
 pub(super) struct OpenPiece {
-    pub order: Order,
+    pub request: ReadRequest,
     pub piece: u32,
     slot: usize,
     ticket: u64,
@@ -63,18 +63,18 @@ pub(super) struct Board {
 
 #[repr(C)]
 struct Slot {
-    order: [AtomicU64; 6],
+    request: [AtomicU64; 6],
     finished_by_holder: AtomicU64,
 }
 
 /// The reader's half.
 impl Board {
     /// Every piece of the slot's last read must have been finished or withdrawn.
-    pub fn post(&self, slot: usize, serial: u64, order: Order, open: Pieces) {
-        let Order { source, target, len, stream } = order;
+    pub fn post(&self, slot: usize, serial: u64, request: ReadRequest, open: Pieces) {
+        let ReadRequest { source, target, len, stream } = request;
         let words =
             [source.key, source.address, target.key, target.address, len as u64, stream.into()];
-        for (field, word) in self.slots[slot].order.iter().zip(words) {
+        for (field, word) in self.slots[slot].request.iter().zip(words) {
             field.store(word, Relaxed);
         }
         self.slots[slot].finished_by_holder.store(0, Relaxed);
@@ -109,20 +109,20 @@ impl Board {
         let (ticket, slot) =
             open.min_by_key(|&(ticket, _)| if ticket as Pieces > 1 { ticket } else { !ticket })?;
         let [source_key, source_address, target_key, target_address, len, stream] =
-            self.slots[slot].order.each_ref().map(|field| field.load(Relaxed));
-        let order = Order {
+            self.slots[slot].request.each_ref().map(|field| field.load(Relaxed));
+        let request = ReadRequest {
             source: Remote { key: source_key, address: source_address },
             target: Remote { key: target_key, address: target_address },
             len: len as usize,
             stream: stream != 0,
         };
-        Some(OpenPiece { order, piece: (ticket as Pieces).ilog2(), slot, ticket })
+        Some(OpenPiece { request, piece: (ticket as Pieces).ilog2(), slot, ticket })
     }
 
-    /// Succeeds only if the ticket has not changed, which proves that the order was read whole.
+    /// Succeeds only if the ticket has not changed, which proves that the request was read whole.
     pub fn claim(&self, open_piece: &OpenPiece) -> bool {
         let claimed = open_piece.ticket & !(1 << open_piece.piece);
-        // AcqRel: the order is loaded before this, and the piece is written after.
+        // AcqRel: the request is loaded before this, and the piece is written after.
         self.tickets[open_piece.slot]
             .compare_exchange(open_piece.ticket, claimed, AcqRel, Relaxed)
             .is_ok()

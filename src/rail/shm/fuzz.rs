@@ -27,7 +27,7 @@ fn try_handshake(input: &[u8]) -> std::io::Result<()> {
     assert!(acceptor.answer(&poller).is_empty());
 
     let (listener, mut dial) = (socket::listen(stranger)?, Dial::default());
-    let mut is_linked = || matches!(dial.advance(&ours, (stranger, Port(0)), &poller), Ok(Some(_)));
+    let mut is_linked = || matches!(dial.advance(&ours, stranger, Port(0), &poller), Ok(Some(_)));
     assert!(!is_linked());
     let answerer = socket::accept(&listener)?;
     rustix::io::write(&answerer, input)?;

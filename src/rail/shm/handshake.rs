@@ -47,12 +47,12 @@ pub(super) struct Acceptor {
     listener: Watched,
     strangers: VecDeque<Watched>,
     /// Accepting failed, as for want of descriptors, and has left the listener readable.
-    pub jammed: bool,
+    pub is_accept_failing: bool,
 }
 
 impl Acceptor {
     pub fn new(credentials: Credentials, listener: Watched) -> Self {
-        Self { credentials, listener, strangers: VecDeque::new(), jammed: false }
+        Self { credentials, listener, strangers: VecDeque::new(), is_accept_failing: false }
     }
 
     /// Returns the members that have said hello since the last call.
@@ -78,12 +78,12 @@ impl Acceptor {
     }
 
     fn accept(&mut self, poller: &Poller) {
-        self.jammed = false;
+        self.is_accept_failing = false;
         for _ in 0..MAX_STRANGERS {
             match socket::accept(&self.listener) {
                 Ok(socket) => self.strangers.extend(poller.watch(socket, Source::Acceptor)),
                 Err(error) => {
-                    self.jammed = error != Errno::AGAIN;
+                    self.is_accept_failing = error != Errno::AGAIN;
                     break;
                 }
             }
@@ -113,7 +113,8 @@ impl Dial {
     pub fn advance(
         &mut self,
         ours: &Credentials,
-        (peer, port): (Name, Port),
+        peer: Name,
+        port: Port,
         poller: &Poller,
     ) -> Result<Option<(Watched, Segment)>, String> {
         let Some(socket) = self.socket.take() else {

@@ -15,7 +15,7 @@ use super::{
     process::{Mark, Process},
     reads::{Location, Read, Reads},
     ring::{Corrupt, MAX_MESSAGE, Reader, Writer},
-    segment::{NEWS, ROOM, Segment},
+    segment::{ROOM, Segment, WORK},
     socket::{self, Packet, Received},
 };
 use crate::{
@@ -42,8 +42,8 @@ pub(super) struct Link {
     reader: Reader,
     /// The length of the last message, if there was no room for it.
     refused_len: Option<usize>,
-    /// Whether a read was refused because the peer had not settled.
-    awaits_settling: bool,
+    /// Whether a read was refused because the peer had blocks still to announce.
+    awaits_announcement: bool,
     lent: Lent,
     peer_blocks: PeerBlocks,
     reads: Reads,
@@ -64,7 +64,7 @@ impl Link {
             writer: Writer::default(),
             reader: Reader::default(),
             refused_len: None,
-            awaits_settling: false,
+            awaits_announcement: false,
             lent,
             peer_blocks: PeerBlocks::default(),
             reads: Reads::default(),
@@ -85,7 +85,7 @@ impl Link {
         match self.writer.push(&self.segment.ours().ring, message) {
             Ok(true) => {
                 self.refused_len = None;
-                self.wake_peer(NEWS);
+                self.wake_peer(WORK);
                 return Ok(());
             }
             Ok(false) => self.refused_len = Some(message.len()),
@@ -116,13 +116,13 @@ impl Link {
         if self.fault.is_some() || self.reads.is_full() {
             return Err(Refusal::Busy);
         }
-        // Loaded first: if the peer had settled before we looked, then waiting would not help.
-        let settled = self.segment.theirs().is_settled();
+        // Loaded first: if the peer had announced every block by then, waiting would not help.
+        let announced_all = self.segment.theirs().has_announced_all();
         let location = self.locate(source, into.len());
         let Some(read) = location.and_then(|location| Read::start(location, into, token).ok())
         else {
-            self.awaits_settling = !settled;
-            return Err(if settled { Refusal::Unsuitable } else { Refusal::Busy });
+            self.awaits_announcement = !announced_all;
+            return Err(if announced_all { Refusal::Unsuitable } else { Refusal::Busy });
         };
         let shareable = into.block().memory().shareable_file().is_some();
         if shareable && into.len() >= MIN_SHARED_READ && read.has_pieces_left() {
@@ -210,20 +210,21 @@ impl Link {
         for _ in 0..MAX_READ / PIECE {
             let Some((open_piece, from, to)) = self.next_piece() else { break };
             if board.claim(&open_piece) {
-                let range = piece_range(open_piece.piece, open_piece.order.len);
-                let (start, len) = (range.start, range.len());
-                // SAFETY: the range is within the order, which is within both mappings, and the
+                let range = piece_range(open_piece.piece, open_piece.request.len);
+                let start = range.start;
+                let len = range.len();
+                // SAFETY: the range is within the request, which is within both mappings, and the
                 // target is a mapping of its own. The peer keeps it for us until we finish.
                 unsafe {
                     copy(
                         from.as_ptr().add(start),
                         to.as_ptr().add(start),
                         len,
-                        open_piece.order.stream,
+                        open_piece.request.stream,
                     );
                 }
                 board.finish(&open_piece);
-                self.wake_peer(NEWS);
+                self.wake_peer(WORK);
                 copied += len;
             }
         }
@@ -233,13 +234,13 @@ impl Link {
     /// A piece that we could copy. One that names unknown memory is left to the reader.
     fn next_piece(&self) -> Option<(OpenPiece, Mapped<Memory>, Mapped<SharedMap>)> {
         let open_piece = self.segment.theirs().board.open_piece()?;
-        let to = self.peer_blocks.find(open_piece.order.target, open_piece.order.len)?;
-        let from = self.lent.find(open_piece.order.source, open_piece.order.len)?;
+        let to = self.peer_blocks.find(open_piece.request.target, open_piece.request.len)?;
+        let from = self.lent.find(open_piece.request.source, open_piece.request.len)?;
         Some((open_piece, from, to))
     }
 
     /// Handles whatever made one of this link's descriptors readable.
-    pub fn attend(&mut self) {
+    pub fn handle_readable(&mut self) {
         if !self.receive_packets() && self.has_stopped() {
             self.fail("its process has exited");
         }
@@ -253,7 +254,7 @@ impl Link {
                     self.peer_blocks.map(key, file);
                 }
                 Received::Packet(Packet::Retire { key }, _) => self.peer_blocks.unmap(key),
-                Received::Packet(Packet::Share { .. } | Packet::Bell, _) => {}
+                Received::Packet(Packet::Share { .. } | Packet::WakeUp, _) => {}
                 Received::Nothing => return count > 0,
                 Received::Packet(..) | Received::Garbage => self.fail("it sent a bad packet"),
                 Received::Closed => self.fail("it closed its connection"),
@@ -278,20 +279,23 @@ impl Link {
 
     fn flush(&mut self) {
         self.lent.flush(self.socket.as_fd());
-        self.segment.ours().set_settled(!self.lent.has_unsent());
+        self.segment.ours().set_announced_all(!self.lent.has_unsent());
         if !self.lent.has_unsent() {
-            self.wake_peer(NEWS);
+            self.wake_peer(WORK);
         }
     }
 
     /// Asks the peer to wake us, and returns whether there is nothing to do until it does.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        let (ours, theirs) = (self.segment.ours(), self.segment.theirs());
-        ours.ask_to_be_woken(if self.refused_len.is_some() { NEWS | ROOM } else { NEWS });
+        let ours = self.segment.ours();
+        let theirs = self.segment.theirs();
+        ours.ask_to_be_woken(if self.refused_len.is_some() { WORK | ROOM } else { WORK });
         let mut still_full = |len| matches!(self.writer.has_room(&ours.ring, len), Ok(false));
         let may_send = self.refused_len.take_if(|&mut len| !still_full(len)).is_some();
-        let may_read = self.awaits_settling && theirs.is_settled();
-        self.awaits_settling &= !may_read;
+        let may_read = self.awaits_announcement && theirs.has_announced_all();
+        if may_read {
+            self.awaits_announcement = false;
+        }
         !(may_send
             || may_read
             || self.fault.is_some()
@@ -303,7 +307,7 @@ impl Link {
     fn wake_peer(&self, reason: u32) {
         if self.segment.theirs().take_wake_request(reason) {
             // If the socket is full then the peer has reason enough to wake.
-            _ = socket::send(&self.socket, &Packet::Bell, None);
+            _ = socket::send(&self.socket, &Packet::WakeUp, None);
         }
     }
 
@@ -334,7 +338,10 @@ impl Link {
         if self.is_quiet() {
             return;
         }
-        self.exit.iter().chain([&self.socket]).for_each(Watched::unwatch);
+        if let Some(exit) = &self.exit {
+            exit.unwatch();
+        }
+        self.socket.unwatch();
         // If there is no thread to be had, the spans are leaked.
         let mut link = ManuallyDrop::new(self);
         _ = thread::Builder::new().name("railcast-quarantine".into()).spawn(move || {

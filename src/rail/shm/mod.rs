@@ -76,7 +76,7 @@ pub(crate) struct ShmRail {
 
 struct Peer {
     state: State,
-    /// Whether the caller has its port. Otherwise no event may name that.
+    /// Whether the caller has been given its port. Until then, no event may name the port.
     known: bool,
 }
 
@@ -140,7 +140,8 @@ impl ShmRail {
         if let Some(index) = self.peers.values().position(is_vacant) {
             self.peers.replace_index(index, name).expect("the name is new");
         }
-        let (dial, lent) = (Dial::default(), Lent::new(&self.retired));
+        let dial = Dial::default();
+        let lent = Lent::new(&self.retired);
         let peer = Peer { state: State::Dialling { dial, lent, abandoned: false }, known: false };
         let port = Port(self.peers.insert_full(name, peer).0 as u32);
         self.live.push_back(port);
@@ -165,7 +166,7 @@ impl ShmRail {
                 Source::Latch => {}
                 Source::Acceptor => self.accept_connections(),
                 Source::Peer(port) => match self.state(port) {
-                    State::Linked(link) => link.attend(),
+                    State::Linked(link) => link.handle_readable(),
                     _ => self.advance_dial(port),
                 },
             }
@@ -212,7 +213,7 @@ impl ShmRail {
         else {
             return;
         };
-        match dial.advance(&acceptor.credentials, (name, port), &self.poller) {
+        match dial.advance(&acceptor.credentials, name, port, &self.poller) {
             Ok(Some((socket, segment))) => self.establish(port, socket, segment),
             Ok(None) => {}
             Err(reason) => self.lose(port, reason),
@@ -281,10 +282,14 @@ impl ShmRail {
             let State::Linked(link) = &mut self.peers[port.0 as usize].state else { continue };
             match link.turn(&mut self.inbox, on_event) {
                 Ok(bytes) => moved += bytes,
-                Err(reason) => return self.lose(port, reason),
+                Err(reason) => {
+                    self.lose(port, reason);
+                    return;
+                }
             }
             if moved >= MAX_READ {
-                return self.live.rotate_left(index + 1);
+                self.live.rotate_left(index + 1);
+                return;
             }
         }
     }
@@ -314,7 +319,7 @@ impl Rail for ShmRail {
             State::Gone(reason) => self.unreported.push((port, reason.clone())),
             _ => self.advance_dial(port),
         }
-        self.poller.rouse();
+        self.poller.wake_sleeper();
         Ok(port)
     }
 
@@ -328,8 +333,12 @@ impl Rail for ShmRail {
     }
 
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
-        // A sleeper has not asked to be woken for room in this ring.
-        self.link(to)?.send(message).inspect_err(|_| self.poller.rouse())
+        let result = self.link(to)?.send(message);
+        if result.is_err() {
+            // A sleeping thread has not asked to be woken for room in this ring, so wake it now.
+            self.poller.wake_sleeper();
+        }
+        result
     }
 
     fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote> {
@@ -342,7 +351,7 @@ impl Rail for ShmRail {
 
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {
         // The copying is done by polls.
-        self.poller.rouse();
+        self.poller.wake_sleeper();
         self.link(from)?.read(source, into, token)
     }
 
@@ -366,7 +375,7 @@ impl Rail for ShmRail {
     fn rest(&mut self, watch: &mut Watch) -> Rest {
         self.forget_retired_blocks();
         let mut idle = self.unreported.is_empty();
-        let mut stalled = self.acceptor.as_ref().is_some_and(|acceptor| acceptor.jammed);
+        let mut stalled = self.acceptor.as_ref().is_some_and(|acceptor| acceptor.is_accept_failing);
         for port in &self.live {
             match &mut self.peers[port.0 as usize].state {
                 State::Dialling { dial, .. } => stalled |= dial.is_stalled(),
@@ -394,7 +403,9 @@ impl Drop for ShmRail {
     fn drop(&mut self) {
         // In a forked child, the sockets and segments are still in use by the parent.
         if self.generation.check().is_ok() {
-            self.acceptor.iter().for_each(Acceptor::close);
+            if let Some(acceptor) = &self.acceptor {
+                acceptor.close();
+            }
             for (_, peer) in self.peers.drain(..) {
                 if let State::Linked(link) = peer.state {
                     link.close();

@@ -50,7 +50,7 @@ enum Sleeper {
     Absent,
     Waiting,
     /// The latch is set.
-    Roused,
+    Woken,
 }
 
 pub(super) struct Poller {
@@ -92,22 +92,22 @@ impl Poller {
             return SmallVec::new();
         };
         if !events.is_empty() {
-            self.rouse();
+            self.wake_sleeper();
         }
         events.iter().map(|event| Source::decode(event.data)).collect()
     }
 
-    /// Keeps the descriptor readable until the next sleep. A peer rings only once, so without this
-    /// a thread that took the bell off the socket would leave another asleep for good.
-    pub fn rouse(&mut self) {
+    /// Keeps the descriptor readable until the next sleep. A peer sends only one wake-up, so a
+    /// thread that took it off the socket would otherwise leave another asleep for good.
+    pub fn wake_sleeper(&mut self) {
         if self.sleeper == Sleeper::Waiting {
-            self.sleeper = Sleeper::Roused;
+            self.sleeper = Sleeper::Woken;
             _ = rustix::io::write(&self.latch, &1u64.to_ne_bytes());
         }
     }
 
     pub fn prepare_to_sleep(&mut self) {
-        if mem::replace(&mut self.sleeper, Sleeper::Waiting) == Sleeper::Roused {
+        if mem::replace(&mut self.sleeper, Sleeper::Waiting) == Sleeper::Woken {
             _ = rustix::io::read(&self.latch, &mut [0; size_of::<u64>()]);
         }
     }

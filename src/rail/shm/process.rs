@@ -47,7 +47,8 @@ impl Process {
         // Not rustix's call, whose type cannot hold the 0 of a peer outside our namespace.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
+        let fd = socket.as_raw_fd();
+        let value = (&raw mut peer).cast();
         // SAFETY: `value` has room for `len` bytes. A failure leaves the id at 0.
         unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
         Self(Pid::from_raw(peer.pid))

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     blocks::Mapped,
-    board::{Board, Order, PIECE, Pieces, SLOTS, all_pieces, piece_range},
+    board::{Board, PIECE, Pieces, ReadRequest, SLOTS, all_pieces, piece_range},
     copy::{copy, should_stream},
     process::{Mark, Process},
 };
@@ -69,7 +69,10 @@ impl Read {
     /// Closes `pieces` to the holder, and returns those that are ours.
     fn take(&mut self, board: &Board, pieces: Pieces) -> Pieces {
         let shared = pieces & self.shared;
-        let won = self.slot.filter(|_| shared != 0).map_or(0, |slot| board.take(slot, shared));
+        let won = match self.slot {
+            Some(slot) if shared != 0 => board.take(slot, shared),
+            _ => 0,
+        };
         let ours = pieces & !shared | won;
         self.untried &= !pieces;
         self.claimed_by_holder |= pieces & !ours;
@@ -77,8 +80,10 @@ impl Read {
     }
 
     fn copy_piece(&mut self, piece: u32) -> io::Result<usize> {
-        let (range, _hold) = (piece_range(piece, self.into.len()), self.into.hold());
-        let (to, len) = (self.into.as_ptr().wrapping_add(range.start), range.len());
+        let range = piece_range(piece, self.into.len());
+        let _hold = self.into.hold();
+        let to = self.into.as_ptr().wrapping_add(range.start);
+        let len = range.len();
         match &self.location {
             // SAFETY: the range is within the span, which is ours to write, and within the
             // location, which is a mapping of its own.
@@ -131,13 +136,15 @@ impl Reads {
     pub fn post(&mut self, mut read: Read, board: &Board, source: Remote, target: Remote) {
         let is_free = |&slot: &usize| self.active.iter().all(|read| read.slot != Some(slot));
         let slot = (0..SLOTS).find(is_free).expect("reads are refused when full");
-        let (len, stream) = (read.into.len(), should_stream(read.into.buffer_len()));
+        let len = read.into.len();
+        let stream = should_stream(read.into.buffer_len());
         // A buffer that is used again is filled three times as fast by the core that has it in its
         // cache, so we keep to the first half. With no cache to gain, whoever is free copies.
         let is_cached = !stream && matches!(read.location, Location::Mapped(_)) && len > PIECE;
-        read.shared = read.untried & !if is_cached { all_pieces(len / 2) } else { 0 };
+        let ours_alone = if is_cached { all_pieces(len / 2) } else { 0 };
+        read.shared = read.untried & !ours_alone;
         self.posted += 1;
-        board.post(slot, self.posted, Order { source, target, len, stream }, read.shared);
+        board.post(slot, self.posted, ReadRequest { source, target, len, stream }, read.shared);
         read.slot = Some(slot);
         self.push(read);
     }
@@ -169,7 +176,9 @@ impl Reads {
     /// Drops a read that is over, and returns how it ended.
     pub fn pop_over(&mut self, board: &Board) -> Option<Event<'static>> {
         let index = self.active.iter().position(|read| read.is_over(board))?;
-        self.active[..index].iter_mut().for_each(|read| read.overtaken += 1);
+        for read in &mut self.active[..index] {
+            read.overtaken += 1;
+        }
         let Read { token, has_failed, .. } = self.active.remove(index);
         Some(if has_failed { Event::ReadStopped(token) } else { Event::Read(token) })
     }

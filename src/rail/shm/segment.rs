@@ -11,8 +11,8 @@ use crossbeam::utils::CachePadded;
 use super::{board::Board, process::Mark, ring::Ring};
 use crate::memory::{SharedMap, sealed_file};
 
-/// What a sleeper asks to be woken for: a message, a piece finished, or its peer having settled.
-pub(super) const NEWS: u32 = 1;
+/// What a sleeper asks to be woken for: a message, a piece finished, or all blocks announced.
+pub(super) const WORK: u32 = 1;
 /// Or room in the ring that it writes.
 pub(super) const ROOM: u32 = 2;
 
@@ -25,7 +25,7 @@ pub(super) struct Side {
     wake_for: CachePadded<AtomicU32>,
     mark_address: AtomicU64,
     mark_value: AtomicU64,
-    settled: AtomicU32,
+    announced_all: AtomicU32,
     revoked: AtomicU32,
 }
 
@@ -46,7 +46,8 @@ impl Side {
     }
 
     pub fn set_mark(&self, mark: Mark) {
-        // Relaxed: `set_settled` publishes these. One that is read too early just fails to match.
+        // Relaxed: `set_announced_all` publishes these. One that is read too early just fails to
+        // match.
         self.mark_address.store(mark.address, Ordering::Relaxed);
         self.mark_value.store(mark.value, Ordering::Relaxed);
     }
@@ -56,15 +57,15 @@ impl Side {
         Mark { address, value: self.mark_value.load(Ordering::Relaxed) }
     }
 
-    pub fn set_settled(&self, settled: bool) {
+    pub fn set_announced_all(&self, announced_all: bool) {
         // Release: whoever sees `true` finds the mark here and the packets on the socket.
-        self.settled.store(settled.into(), Ordering::Release);
+        self.announced_all.store(announced_all.into(), Ordering::Release);
     }
 
     /// Whether this side has set its mark, and sent the descriptor of all that it has exposed.
-    pub fn is_settled(&self) -> bool {
-        // Acquire: pairs with `set_settled`.
-        self.settled.load(Ordering::Acquire) != 0
+    pub fn has_announced_all(&self) -> bool {
+        // Acquire: pairs with `set_announced_all`.
+        self.announced_all.load(Ordering::Acquire) != 0
     }
 
     /// Says that what this side has exposed may change from now on.

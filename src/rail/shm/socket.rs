@@ -48,7 +48,7 @@ pub(super) enum Packet {
     /// The block is out of use.
     Retire { key: u64 },
     /// Wakes a sleeper.
-    Bell,
+    WakeUp,
 }
 
 pub(super) enum Received {

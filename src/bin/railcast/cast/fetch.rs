@@ -39,8 +39,8 @@ async fn join_batch(node: &Node) -> Result<Cast> {
     node.send(ROOT, REQUEST, &message::encode(Ok(&Fetcher::of(node)))).await?;
     let batch = node.recv(ROOT, BATCH).await.context("the server has gone")?;
     let batch: Vec<Fetcher> = message::decode(&batch)?.map_err(|reason| anyhow!(reason))?;
-    // News of a later fetcher may still be on its way, and of one that died before we joined
-    // there will be none.
+    // The hub may not have announced a later fetcher yet, and never announces one that died before
+    // we joined.
     for other in batch.iter().filter(|fetcher| fetcher.rank != node.rank()) {
         node.connect(&other.address)?;
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use railcast::{Node, Rank, Tensor, TensorSet};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::files::{Fingerprints, Manifest, Piece, Window};
+use super::files::{Bundle, Fingerprints, Manifest, Piece};
 use crate::inert::inert;
 
 pub const ROOT: Rank = 0;
@@ -68,18 +68,19 @@ pub fn decode_manifest(message: TensorSet) -> Result<Manifest> {
     Ok(manifest)
 }
 
-pub fn encode_window(window: &Result<Window>) -> TensorSet {
-    let header = (HEADER, encode(window.as_ref().map(|window| &window.checksums)));
-    let data = window.iter().map(|window| (DATA, window.data.clone()));
+pub fn encode_bundle(bundle: &Result<Bundle>) -> TensorSet {
+    let header = (HEADER, encode(bundle.as_ref().map(|bundle| &bundle.checksums)));
+    let data = bundle.iter().map(|bundle| (DATA, bundle.data.clone()));
     data.chain([header]).collect()
 }
 
-pub fn decode_window(mut message: TensorSet, pieces: Vec<Piece>) -> Result<Window> {
+pub fn decode_bundle(mut message: TensorSet, pieces: Vec<Piece>) -> Result<Bundle> {
     let checksums = header(&message)?;
-    let data = message.swap_remove(DATA).context("the root sent a window without data")?;
-    let (sent, expected) = (data.byte_len(), Piece::span(&pieces));
-    ensure!(sent == expected, "the root sent a window of {sent} bytes, not {expected}");
-    Ok(Window { pieces, data, checksums })
+    let data = message.swap_remove(DATA).context("the root sent a bundle without data")?;
+    let sent = data.byte_len();
+    let expected = Piece::span(&pieces);
+    ensure!(sent == expected, "the root sent a bundle of {sent} bytes, not {expected}");
+    Ok(Bundle { pieces, data, checksums })
 }
 
 pub fn header<T: DeserializeOwned>(message: &TensorSet) -> Result<T> {

@@ -1,6 +1,6 @@
 //! `railcast cast`: rank 0's files, on every rank. `serve` and `fetch` are casts to late joiners.
 //!
-//! The root broadcasts a manifest, then the bytes of the files that some rank lacks, in windows,
+//! The root broadcasts a manifest, then the bytes of the files that some rank lacks, in bundles,
 //! with their checksums. Each rank stages a copy and moves it into place once it is whole, then
 //! tells the root how it fared.
 
@@ -71,9 +71,11 @@ impl Cast {
         self.group.ranks().iter().copied().filter(|&rank| rank != ROOT)
     }
 
-    /// Starts a broadcast, which returns how many ranks it reached. Their outcomes explain the rest.
+    /// Starts a broadcast, which returns how many ranks it reached. Their outcomes explain the
+    /// rest.
     fn broadcast(&self, message: TensorSet) -> impl Future<Output = Result<usize>> + use<> {
-        let (sent, receivers) = (self.group.broadcast(ROOT, message), self.receivers().count());
+        let sent = self.group.broadcast(ROOT, message);
+        let receivers = self.receivers().count();
         async move {
             match sent.await.map_err(Error::from) {
                 Ok(_) => Ok(receivers),

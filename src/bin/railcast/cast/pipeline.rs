@@ -5,14 +5,14 @@
 //! receiver:                broadcast ─ verify ─ write
 //! ```
 //!
-//! Errors travel down with the windows. A step ends when either of its neighbours does.
+//! Errors travel down with the bundles. A step ends when either of its neighbours does.
 
 use std::{iter, thread};
 
 use anyhow::Result;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::files::Window;
+use super::files::Bundle;
 
 /// Broadcasts in flight: enough to keep a chain of relays full while the root waits for reports.
 pub const IN_FLIGHT: usize = 8;
@@ -35,21 +35,21 @@ pub async fn run<T: Send + 'static>(step: impl FnOnce() -> T + Send + 'static) -
     result.recv().await.expect("the step does not panic")
 }
 
-/// Passes on `windows`, up to the first error.
-pub fn feed(output: &Sender<Result<Window>>, windows: impl Iterator<Item = Result<Window>>) {
-    for window in windows {
-        let failed = window.is_err();
-        if output.blocking_send(window).is_err() || failed {
+/// Passes on `bundles`, up to the first error.
+pub fn forward(output: &Sender<Result<Bundle>>, bundles: impl Iterator<Item = Result<Bundle>>) {
+    for bundle in bundles {
+        let failed = bundle.is_err();
+        if output.blocking_send(bundle).is_err() || failed {
             break;
         }
     }
 }
 
 pub fn map(
-    mut input: Receiver<Result<Window>>,
-    mut step: impl FnMut(Window) -> Result<Window> + Send + 'static,
-) -> Receiver<Result<Window>> {
+    mut input: Receiver<Result<Bundle>>,
+    mut step: impl FnMut(Bundle) -> Result<Bundle> + Send + 'static,
+) -> Receiver<Result<Bundle>> {
     produce(move |output| {
-        feed(&output, iter::from_fn(|| input.blocking_recv()).map(|window| step(window?)));
+        forward(&output, iter::from_fn(|| input.blocking_recv()).map(|bundle| step(bundle?)));
     })
 }

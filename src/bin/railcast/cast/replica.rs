@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    files::{self, Destination, FileSet, Fingerprints, Manifest, Window, Writer},
+    files::{self, Bundle, Destination, FileSet, Fingerprints, Manifest, Writer},
     message::{self, Digests},
     pipeline,
 };
@@ -34,12 +34,16 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub async fn survey(target: &Target, rank: Rank, manifest: &Arc<Manifest>) -> Result<Self> {
-        let (Target { dest, sync }, manifest) = (target.clone(), manifest.clone());
+    pub async fn inspect(target: &Target, rank: Rank, manifest: &Arc<Manifest>) -> Result<Self> {
+        let Target { dest, sync } = target.clone();
+        let manifest = manifest.clone();
         pipeline::run(move || {
             let destination = Destination::new(&dest, rank, manifest.clone(), sync)?;
-            let candidates = || files::candidates(&manifest, &destination.path);
-            let candidates = (!destination.is_source()).then(candidates).transpose()?;
+            let candidates = if destination.is_source() {
+                None
+            } else {
+                Some(files::candidates(&manifest, &destination.path)?)
+            };
             Ok(Self { destination, candidates, fingerprints: Fingerprints::new() })
         })
         .await
@@ -48,7 +52,8 @@ impl Replica {
     /// Reads those of `files` that are candidates here.
     pub async fn digests(&mut self, files: &FileSet) -> Option<Digests> {
         let files = self.candidates.as_ref()? & files;
-        let (manifest, top) = (self.destination.manifest.clone(), self.destination.path.clone());
+        let manifest = self.destination.manifest.clone();
+        let top = self.destination.path.clone();
         self.fingerprints =
             pipeline::run(move || files::fingerprint(&manifest, &top, &files)).await;
         Some(message::digests(&self.fingerprints))
@@ -58,22 +63,22 @@ impl Replica {
     /// abandoned copy is always removed.
     pub fn write(
         self,
-        mut windows: Receiver<Result<Window>>,
+        mut bundles: Receiver<Result<Bundle>>,
         skipped: &FileSet,
     ) -> JoinHandle<Result<Staged>> {
-        let Self { destination, candidates, fingerprints: mut held } = self;
-        held.retain(|file, _| skipped.contains(file));
-        let is_covered = held.len() == skipped.len();
+        let Self { destination, candidates, fingerprints: mut existing } = self;
+        existing.retain(|file, _| skipped.contains(file));
+        let is_covered = existing.len() == skipped.len();
         spawn_blocking(move || {
             let path = destination.path.clone();
-            let start = |_| {
+            let mut writer = None;
+            if candidates.is_some() {
                 ensure!(is_covered, "the root skips files that this rank lacks");
-                Writer::new(destination, held)
-            };
-            let mut writer = candidates.map(start).transpose()?;
-            while let Some(window) = windows.blocking_recv().transpose()? {
+                writer = Some(Writer::new(destination, existing)?);
+            }
+            while let Some(bundle) = bundles.blocking_recv().transpose()? {
                 if let Some(writer) = &mut writer {
-                    writer.write(&window)?;
+                    writer.write(&bundle)?;
                 }
             }
             Ok(Staged { path, writer })
@@ -91,6 +96,12 @@ pub struct Staged {
 impl Staged {
     /// Returns where the copy is. Not to be interrupted, since it cannot be undone.
     pub async fn commit(self) -> Result<PathBuf> {
-        spawn_blocking(|| self.writer.map_or(Ok(()), Writer::commit).map(|()| self.path)).await?
+        let commit = || {
+            if let Some(writer) = self.writer {
+                writer.commit()?;
+            }
+            Ok(self.path)
+        };
+        spawn_blocking(commit).await?
     }
 }

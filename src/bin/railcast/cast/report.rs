@@ -22,17 +22,18 @@ pub struct Missing {
 
 /// How much there is, and how much of it has to be sent.
 #[derive(Clone, Copy, Serialize)]
-pub struct Tally {
+pub struct Totals {
     files: usize,
     bytes: u64,
     bytes_sent: u64,
     bytes_skipped: u64,
 }
 
-impl Tally {
+impl Totals {
     pub fn new(manifest: &Manifest, skipped: &FileSet) -> Self {
         let skipped = skipped.iter().filter_map(|&file| manifest.entries.get(file));
-        let (bytes, bytes_skipped) = (manifest.byte_len(), skipped.map(|file| file.len()).sum());
+        let bytes = manifest.byte_len();
+        let bytes_skipped = skipped.map(|file| file.len()).sum();
         Self {
             files: manifest.file_count(),
             bytes,
@@ -46,7 +47,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.bytes_skipped > 0 {
             write!(f, "skipped {}, ", DecimalBytes(self.bytes_skipped))?;
@@ -61,7 +62,7 @@ pub struct Summary<'a> {
     rank: Rank,
     dest: String,
     #[serde(flatten)]
-    tally: Tally,
+    totals: Totals,
     seconds: f64,
     bytes_per_second: u64,
     providers: Vec<String>,
@@ -73,17 +74,23 @@ pub struct Summary<'a> {
 }
 
 impl<'a> Summary<'a> {
-    pub fn new(cast: &'a Cast, tally: Tally, dest: &Path, missing: Option<&'a [Missing]>) -> Self {
-        let (report, seconds) = (cast.node.report(), cast.started.elapsed().as_secs_f64());
+    pub fn new(
+        cast: &'a Cast,
+        totals: Totals,
+        dest: &Path,
+        missing: Option<&'a [Missing]>,
+    ) -> Self {
+        let report = cast.node.report();
+        let seconds = cast.started.elapsed().as_secs_f64();
         let mut providers: Vec<_> =
             report.rails.iter().map(|rail| rail.provider.to_string()).collect();
         providers.dedup();
         Self {
             rank: cast.node.rank(),
             dest: dest.to_string_lossy().into(),
-            tally,
+            totals,
             seconds,
-            bytes_per_second: (tally.bytes_sent as f64 / seconds) as u64,
+            bytes_per_second: (totals.bytes_sent as f64 / seconds) as u64,
             providers,
             nics: report.rails.iter().filter_map(|rail| rail.nic.as_deref()).collect(),
             missing,
@@ -94,9 +101,10 @@ impl<'a> Summary<'a> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, dest, tally, seconds, .. } = self;
-        let (files, rate) = (tally.files(), DecimalBytes(self.bytes_per_second));
-        write!(f, "rank {rank}: {files} at {dest:?}, {tally} in {seconds:.2} s ({rate}/s)")?;
+        let Self { rank, dest, totals, seconds, .. } = self;
+        let files = totals.files();
+        let rate = DecimalBytes(self.bytes_per_second);
+        write!(f, "rank {rank}: {files} at {dest:?}, {totals} in {seconds:.2} s ({rate}/s)")?;
         if !self.providers.is_empty() {
             write!(f, " over {}", self.providers.join(" and "))?;
         }
@@ -116,7 +124,7 @@ pub struct Served<'a> {
     batch: usize,
     seconds: f64,
     #[serde(flatten)]
-    tally: Option<Tally>,
+    totals: Option<Totals>,
     error: Option<String>,
 }
 
@@ -124,7 +132,7 @@ impl<'a> Served<'a> {
     pub fn new(
         cast: &Cast,
         fetcher: &'a Fetcher,
-        tally: Option<Tally>,
+        totals: Option<Totals>,
         missing: Option<Missing>,
     ) -> Self {
         Self {
@@ -132,7 +140,7 @@ impl<'a> Served<'a> {
             host: &fetcher.host,
             batch: cast.receivers().count(),
             seconds: cast.started.elapsed().as_secs_f64(),
-            tally: tally.filter(|_| missing.is_none()),
+            totals: totals.filter(|_| missing.is_none()),
             error: missing.map(|missing| missing.reason),
         }
     }
@@ -140,12 +148,15 @@ impl<'a> Served<'a> {
 
 impl fmt::Display for Served<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, host, batch, seconds, tally, error } = self;
+        let Self { rank, host, batch, seconds, totals, error } = self;
         write!(f, "rank {rank} on {host:?}, in a batch of {batch}")?;
-        if let Some(tally) = tally {
-            write!(f, ": {}, {tally} in {seconds:.2} s", tally.files())?;
+        if let Some(totals) = totals {
+            write!(f, ": {}, {totals} in {seconds:.2} s", totals.files())?;
         }
-        error.iter().try_for_each(|error| write!(f, ", lacks the files: {error}"))
+        if let Some(error) = error {
+            write!(f, ", lacks the files: {error}")?;
+        }
+        Ok(())
     }
 }
 
@@ -160,12 +171,12 @@ pub fn describe(missing: &[Missing]) -> String {
 }
 
 /// Drawn only on a terminal, and only by the root where `launch` makes the ranks share one.
-pub fn progress_bar(rank: Rank, tally: Tally) -> ProgressBar {
+pub fn progress_bar(rank: Rank, totals: Totals) -> ProgressBar {
     if rank != ROOT && pulse::launcher().is_some() {
         return ProgressBar::hidden();
     }
     let template =
         "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::new(tally.bytes_sent).with_style(style).with_finish(ProgressFinish::AndClear)
+    ProgressBar::new(totals.bytes_sent).with_style(style).with_finish(ProgressFinish::AndClear)
 }

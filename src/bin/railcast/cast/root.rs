@@ -13,11 +13,11 @@ use tokio::sync::mpsc::Receiver;
 
 use super::{
     Cast,
-    files::{self, Checksums, FileSet, Manifest, Piece, Reader, Window},
+    files::{self, Bundle, Checksums, FileSet, Manifest, Piece, Reader},
     message::{self, OUTCOME, ROOT},
     pipeline::{self, IN_FLIGHT},
     replica::{Replica, Staged, Target},
-    report::{self, Missing, Summary, Tally},
+    report::{self, Missing, Summary, Totals},
     skip,
 };
 use crate::{output, path, signals::Interrupts};
@@ -30,13 +30,16 @@ pub async fn run(
     interrupts: &mut Interrupts,
 ) -> Result<()> {
     let outcomes = join_all(cast.receivers().map(|rank| outcome(&cast.node, rank)));
-    let (tally, staged) = interrupts.guard(send_and_keep(cast, source, target)).await?;
-    let placed = async { staged?.commit().await }.await;
+    let (totals, staged) = interrupts.guard(send_and_keep(cast, source, target)).await?;
+    let placed = match staged {
+        Ok(staged) => staged.commit().await,
+        Err(error) => Err(error),
+    };
     let outcomes = interrupts.guard(outcomes.map(Ok)).await;
     let mut missing: Vec<_> =
         outcomes.context("not all ranks have reported")?.into_iter().flatten().collect();
     match placed {
-        Ok(path) => output::print(&Summary::new(cast, tally, &path, Some(&missing)), json)?,
+        Ok(path) => output::print(&Summary::new(cast, totals, &path, Some(&missing)), json)?,
         Err(error) if cast.node.world_size() == 1 => return Err(error),
         Err(error) => missing.insert(0, Missing { rank: ROOT, reason: format!("{error:#}") }),
     }
@@ -47,12 +50,12 @@ pub async fn run(
 }
 
 /// Sends the files for as long as any rank takes them. Fails if the source does.
-pub async fn send(cast: &Cast, source: &Path) -> Result<Tally> {
+pub async fn send(cast: &Cast, source: &Path) -> Result<Totals> {
     let (source, manifest) = announce(cast, source).await?;
     let skipped = skip::decide(cast, &source, &manifest, None).await?;
-    let mut sent = pin!(broadcast_windows(cast, &source, &manifest, &skipped));
+    let mut sent = pin!(broadcast_bundles(cast, &source, &manifest, &skipped));
     while sent.next().await.transpose()?.is_some_and(|(receivers, _)| receivers > 0) {}
-    Ok(Tally::new(&manifest, &skipped))
+    Ok(Totals::new(&manifest, &skipped))
 }
 
 /// As [`send`], with a copy of our own. Trouble with that is no reason to stop sending.
@@ -60,24 +63,28 @@ async fn send_and_keep(
     cast: &Cast,
     source: &Path,
     target: &Target,
-) -> Result<(Tally, Result<Staged>)> {
+) -> Result<(Totals, Result<Staged>)> {
     let (source, manifest) = announce(cast, source).await?;
-    let mut replica = Replica::survey(target, ROOT, &manifest).await;
+    let mut replica = Replica::inspect(target, ROOT, &manifest).await;
     let skipped = skip::decide(cast, &source, &manifest, replica.as_mut().ok()).await?;
-    let mut sent = pin!(broadcast_windows(cast, &source, &manifest, &skipped));
+    let mut sent = pin!(broadcast_bundles(cast, &source, &manifest, &skipped));
 
-    let (to_disk, windows) = pipeline::queue();
-    let staged = replica.map(|replica| replica.write(windows, &skipped));
-    let tally = Tally::new(&manifest, &skipped);
-    let progress = report::progress_bar(ROOT, tally);
-    while let Some((receivers, window)) = sent.next().await.transpose()? {
-        progress.inc(window.data.byte_len() as u64);
-        if to_disk.send(Ok(window)).await.is_err() && receivers == 0 {
+    let (to_disk, bundles) = pipeline::queue();
+    let staged = replica.map(|replica| replica.write(bundles, &skipped));
+    let totals = Totals::new(&manifest, &skipped);
+    let progress = report::progress_bar(ROOT, totals);
+    while let Some((receivers, bundle)) = sent.next().await.transpose()? {
+        progress.inc(bundle.data.byte_len() as u64);
+        if to_disk.send(Ok(bundle)).await.is_err() && receivers == 0 {
             break;
         }
     }
     drop(to_disk);
-    Ok((tally, async { staged?.await? }.await))
+    let staged = match staged {
+        Ok(writing) => writing.await.unwrap_or_else(|panic| Err(panic.into())),
+        Err(error) => Err(error),
+    };
+    Ok((totals, staged))
 }
 
 /// Lists the source before any rank writes, in case a destination lies within it.
@@ -93,22 +100,23 @@ pub async fn scan(source: &Path) -> Result<(PathBuf, Manifest)> {
     pipeline::run(move || files::scan(&source).map(|manifest| (source, manifest))).await
 }
 
-/// Yields each window once it has gone out, with the number of ranks that it reached.
-fn broadcast_windows(
+/// Yields each bundle once it has gone out, with the number of ranks that it reached.
+fn broadcast_bundles(
     cast: &Cast,
     source: &Path,
     manifest: &Arc<Manifest>,
     skipped: &FileSet,
-) -> impl Stream<Item = Result<(usize, Window)>> {
+) -> impl Stream<Item = Result<(usize, Bundle)>> {
     let mut checksums = Checksums::new(manifest.clone());
-    let windows = read(&cast.node, source, manifest, skipped);
-    let (source, manifest) = (source.to_owned(), manifest.clone());
-    let mut hashed = pipeline::map(windows, move |window| {
-        files::settle_doubts(&source, &manifest, checksums.add_to(window)?)
+    let bundles = read(&cast.node, source, manifest, skipped);
+    let source = source.to_owned();
+    let manifest = manifest.clone();
+    let mut hashed = pipeline::map(bundles, move |bundle| {
+        files::reread_doubtful(&source, &manifest, checksums.add_to(bundle)?)
     });
-    let broadcasts = stream::poll_fn(move |cx| hashed.poll_recv(cx)).map(|window| {
-        let sent = cast.broadcast(message::encode_window(&window));
-        async { Ok((sent.await?, window?)) }
+    let broadcasts = stream::poll_fn(move |cx| hashed.poll_recv(cx)).map(|bundle| {
+        let sent = cast.broadcast(message::encode_bundle(&bundle));
+        async { Ok((sent.await?, bundle?)) }
     });
     broadcasts.buffered(IN_FLIGHT)
 }
@@ -118,15 +126,17 @@ fn read(
     source: &Path,
     manifest: &Arc<Manifest>,
     skipped: &FileSet,
-) -> Receiver<Result<Window>> {
-    let (node, manifest, skipped) = (node.clone(), manifest.clone(), skipped.clone());
+) -> Receiver<Result<Bundle>> {
+    let node = node.clone();
+    let manifest = manifest.clone();
+    let skipped = skipped.clone();
     let mut reader = Reader::new(source.to_owned(), manifest.clone());
     pipeline::produce(move |output| {
         let read = |pieces: Vec<Piece>| {
             let data = node.alloc(DType::U8, &[Piece::span(&pieces)])?;
             reader.read(pieces, data)
         };
-        pipeline::feed(&output, files::plan(&manifest, &skipped).map(read));
+        pipeline::forward(&output, files::plan(&manifest, &skipped).map(read));
     })
 }
 

@@ -24,9 +24,9 @@ use super::{
 };
 use crate::{output, settings::Settings, signals::Interrupts};
 
-/// A batch closes once nobody has come for this long, or it has been open for `GATHERING`.
-const LULL: Duration = Duration::from_millis(500);
-const GATHERING: Duration = Duration::from_secs(3);
+/// A batch closes once nobody has come for this long, or it has been open for `MAX_BATCH_TIME`.
+const BATCH_IDLE_TIME: Duration = Duration::from_millis(500);
+const MAX_BATCH_TIME: Duration = Duration::from_secs(3);
 /// Casts at once. A slow batch then holds up no other, and memory stays bounded.
 const BATCHES: usize = 4;
 
@@ -87,9 +87,13 @@ fn requests(node: &Node) -> impl Stream<Item = Result<Fetcher>> {
 }
 
 async fn request(node: &Node, rank: Rank) -> Option<Fetcher> {
-    let request = node.recv(rank, REQUEST).await;
-    let request =
-        request.inspect_err(|error| tracing::warn!("a fetcher was lost: {error}")).ok()?;
+    let request = match node.recv(rank, REQUEST).await {
+        Ok(request) => request,
+        Err(error) => {
+            tracing::warn!("a fetcher was lost: {error}");
+            return None;
+        }
+    };
     message::decode(&request).ok()?.ok().filter(|fetcher: &Fetcher| fetcher.rank == rank)
 }
 
@@ -98,8 +102,10 @@ async fn gather(
     requests: &mut (impl Stream<Item = Result<Fetcher>> + Unpin),
 ) -> Result<Option<Vec<Fetcher>>> {
     let Some(first) = requests.try_next().await? else { return Ok(None) };
-    let (mut batch, closing) = (vec![first], Instant::now() + GATHERING);
-    while let Ok(Some(next)) = timeout_at(closing.min(Instant::now() + LULL), requests.next()).await
+    let mut batch = vec![first];
+    let closing = Instant::now() + MAX_BATCH_TIME;
+    while let Ok(Some(next)) =
+        timeout_at(closing.min(Instant::now() + BATCH_IDLE_TIME), requests.next()).await
     {
         batch.push(next?);
     }
@@ -112,9 +118,11 @@ async fn cast_to(node: &Node, batch: Vec<Fetcher>, source: &Path, json: bool) ->
     let outcomes = join_all(batch.iter().map(|fetcher| root::outcome(node, fetcher.rank)));
     let invitation = message::encode(Ok(&batch));
     // A fetcher that misses this is lost, which its outcome says.
-    cast.receivers().for_each(|rank| drop(node.send(rank, BATCH, &invitation)));
-    let tally = match root::send(&cast, source).await {
-        Ok(tally) => Some(tally),
+    for rank in cast.receivers() {
+        drop(node.send(rank, BATCH, &invitation));
+    }
+    let totals = match root::send(&cast, source).await {
+        Ok(totals) => Some(totals),
         Err(error) if matches!(error.downcast_ref(), Some(Error::Limit { what: "groups", .. })) => {
             return Err(error).context("this server can serve no more batches; start it again");
         }
@@ -124,7 +132,7 @@ async fn cast_to(node: &Node, batch: Vec<Fetcher>, source: &Path, json: bool) ->
         }
     };
     for (fetcher, missing) in batch.iter().zip(outcomes.await) {
-        output::print(&Served::new(&cast, fetcher, tally, missing), json)?;
+        output::print(&Served::new(&cast, fetcher, totals, missing), json)?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub async fn decide(
 ) -> Result<FileSet> {
     let mut common = own.as_ref().and_then(|own| own.candidates.clone());
     for rank in cast.receivers() {
-        if let Some(theirs) = hear::<FileSet>(cast, rank).await {
+        if let Some(theirs) = recv_holdings::<FileSet>(cast, rank).await {
             common = Some(common.map(|common| &common & &theirs).unwrap_or(theirs));
         }
     }
@@ -37,7 +37,9 @@ pub async fn decide(
         return Ok(candidates);
     }
 
-    let (source, manifest, wanted) = (source.to_owned(), manifest.clone(), candidates.clone());
+    let source = source.to_owned();
+    let manifest = manifest.clone();
+    let wanted = candidates.clone();
     let originals = pipeline::run(move || files::source_checksums(&manifest, &source, &wanted));
     let own = OptionFuture::from(own.map(|own| own.digests(&candidates)));
     let (mut matching, own) = join(originals, own).await;
@@ -48,7 +50,7 @@ pub async fn decide(
     };
     narrow(own.flatten());
     for rank in cast.receivers() {
-        narrow(hear(cast, rank).await);
+        narrow(recv_holdings(cast, rank).await);
     }
     announce(cast, matching.into_keys().collect()).await
 }
@@ -62,7 +64,7 @@ pub async fn learn(cast: &Cast, replica: &mut Replica) -> Result<FileSet> {
     answer(cast, &replica.digests(&candidates).await).await
 }
 
-async fn hear<T: DeserializeOwned>(cast: &Cast, rank: Rank) -> Option<T> {
+async fn recv_holdings<T: DeserializeOwned>(cast: &Cast, rank: Rank) -> Option<T> {
     let holdings = cast.node.recv(rank, HOLDINGS).await.ok()?;
     message::decode::<Option<T>>(&holdings).ok()?.ok()?
 }

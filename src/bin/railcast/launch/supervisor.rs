@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// How long ranks that were asked to stop get to tidy up.
-const TIDYING_TIME: Duration = Duration::from_secs(10);
+const CLEANUP_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -40,10 +40,12 @@ impl Supervisor {
         let world_size = ranks.len();
         let wait = |(rank, mut child): (usize, Child)| async move { (rank, child.wait().await) };
         let mut exits: JoinSet<_> = ranks.into_iter().enumerate().map(wait).collect();
-        let (mut phase, mut failed, mut interrupted) = (Phase::Running, 0, false);
+        let mut phase = Phase::Running;
+        let mut failed = 0;
+        let mut interrupted = false;
         let mut deadline = Box::pin(sleep(Duration::MAX));
         loop {
-            let patience = tokio::select! {
+            let wait_for = tokio::select! {
                 exit = exits.join_next() => {
                     let Some((rank, status)) = exit.transpose()? else { break };
                     let failure = failure(status?).filter(|_| phase != Phase::Stopping);
@@ -60,19 +62,19 @@ impl Supervisor {
                     if std::mem::replace(&mut phase, Phase::Stopping) == Phase::Stopping {
                         continue;
                     }
-                    TIDYING_TIME
+                    CLEANUP_TIME
                 }
                 () = &mut deadline => if phase == Phase::Surviving {
                     complain(format_args!("ending the other ranks after {:?}", self.grace));
                     group.signal(Signal::TERM);
                     phase = Phase::Stopping;
-                    TIDYING_TIME
+                    CLEANUP_TIME
                 } else {
                     group.signal(Signal::KILL);
                     Duration::MAX
                 },
             };
-            deadline.set(sleep(patience));
+            deadline.set(sleep(wait_for));
         }
         match failed {
             _ if interrupted => bail!("interrupted"),

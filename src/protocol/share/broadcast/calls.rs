@@ -199,7 +199,8 @@ impl Broadcasts {
         Ok(())
     }
 
-    /// The caller has collected the `outcome`. If it repeated the call, that is for its new tensors.
+    /// The caller has collected the `outcome`. If it repeated the call, that is for its new
+    /// tensors.
     pub fn collected(&mut self, op: OpId, outcome: &mut Outcome) {
         let Some(Call { receipt, repeat, .. }) = self.calls.remove(op) else { return };
         self.turns.entry(receipt.id.group).or_default().forget(op);

@@ -6,7 +6,6 @@
 //! therefore holds the data until every rank has reported.
 
 mod calls;
-
 mod members;
 mod receiver;
 mod restarts;
@@ -28,7 +27,6 @@ use crate::{
 };
 use calls::Call;
 pub(crate) use calls::{Receipt, Request};
-
 pub(crate) use members::Members;
 use receiver::Receiver;
 use root::Root;

@@ -88,7 +88,7 @@ impl Receiver {
         }
         let repeated: usize = repeats.iter().map(|repeat| lengths[repeat.place]).sum();
         check_stripes(&stripes, manifest.byte_len() - repeated)?;
-        // A dependant that starts late needs a link to hear that we have left, or it would time out.
+        // A dependant that starts late can hear that we have left only if it has a link.
         for rank in dependants {
             if !cx.links.roster.is_peer(rank) {
                 return Err("a bad plan");

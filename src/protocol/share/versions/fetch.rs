@@ -18,7 +18,8 @@ use crate::{
     tensor::Payload,
 };
 
-/// Nobody knows how long the pipeline behind a fetcher will grow, so each passes on little at a time.
+/// Nobody knows how long the pipeline behind a fetcher will grow, so each passes on little at a
+/// time.
 const CHUNK: usize = 256 << 10;
 
 /// A fetch that has yet to be lent its version.

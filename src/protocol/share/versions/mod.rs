@@ -259,7 +259,8 @@ impl Versions {
         }
     }
 
-    /// A lease has been given up. If it was the last, `op` finishes once the version's readers have.
+    /// A lease has been given up. If it was the last, `op` finishes once the version's readers
+    /// have.
     pub fn withdraw(&mut self, id: VersionId, op: OpId, cx: &mut Context) {
         let Some(local) = self.local.get_mut(&id).filter(|local| local.leases.strong_count() == 0)
         else {

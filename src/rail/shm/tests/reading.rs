@@ -12,7 +12,7 @@ use crate::{
         Rail, Refusal, Remote,
         shm::{
             ShmRail,
-            board::{MAX_READ, Order, PIECE},
+            board::{MAX_READ, PIECE, ReadRequest},
         },
         tests::{End, buffer, contents, drive, for_a_while, pair, pattern, until, whole},
     },
@@ -160,7 +160,7 @@ fn neither_end_copies_beyond_a_block() {
         assert_eq!(reader.rail.read(reader.peer, bad_from, &target, 0), Err(Refusal::Unsuitable));
         for (source, target) in [(bad_from, to), (from, bad_to)] {
             let board = &link(&mut reader).segment.ours().board;
-            board.post(0, serial, Order { source, target, len: PIECE, stream: false }, 1);
+            board.post(0, serial, ReadRequest { source, target, len: PIECE, stream: false }, 1);
             holder.poll();
             assert_eq!(board.take(0, 1), 1);
         }

@@ -17,7 +17,7 @@ use rustix::{
 };
 
 use super::{
-    Fingerprints, Manifest, held,
+    Fingerprints, Manifest, existing,
     manifest::{Entry, FileId},
     modify, set_mode,
     staging::{self, Staging},
@@ -86,7 +86,9 @@ impl Destination {
     pub(super) fn stage(&self) -> Result<Staging> {
         let cast = self.manifest.id;
         // Earlier casts staged higher up if fewer of these existed then.
-        self.path.ancestors().for_each(|dir| staging::sweep(dir, cast));
+        for dir in self.path.ancestors() {
+            staging::sweep(dir, cast);
+        }
         let outside = self.path.ancestors().skip(1).find(|dir| dir.is_dir()).unwrap_or(&self.path);
         let inside = || modify(&self.path, || Staging::create(&self.path, cast));
         let staging = if !self.path.is_dir() || self.path.is_symlink() {
@@ -99,21 +101,27 @@ impl Destination {
         staging.with_context(|| format!("cannot write {:?}", self.path))
     }
 
-    /// Moves the tree at `copy` into place, around the `held` files that it lacks. A directory that
-    /// is new here takes a single rename.
-    pub(super) fn install(&self, copy: &Path, held: &Fingerprints) -> Result<()> {
+    /// Moves the tree at `copy` into place, around the `existing` files that it lacks. A directory
+    /// that is new here takes a single rename.
+    pub(super) fn install(&self, copy: &Path, existing: &Fingerprints) -> Result<()> {
         // The transfer may have taken a long time.
         self.check()?;
-        for (&index, fingerprint) in held {
+        for (&index, fingerprint) in existing {
             self.keep(index, |path, entry| fingerprint.confirm(path, entry))?;
         }
         let new_parents: Vec<_> =
             self.path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
-        let is_new = self.merge(copy, held).inspect_err(|_| {
-            new_parents.iter().for_each(|dir| _ = fs::remove_dir(dir));
-        })?;
-        for &index in held.keys() {
-            self.keep(index, |path, entry| held::adopt(path, entry, self.sync))?;
+        let is_new = match self.merge(copy, existing) {
+            Ok(is_new) => is_new,
+            Err(error) => {
+                for dir in &new_parents {
+                    _ = fs::remove_dir(dir);
+                }
+                return Err(error);
+            }
+        };
+        for &index in existing.keys() {
+            self.keep(index, |path, entry| existing::adopt(path, entry, self.sync))?;
         }
         for entry in self.manifest.entries.iter().rev().filter(|entry| entry.is_dir()) {
             let path = entry.under(&self.path);
@@ -127,7 +135,7 @@ impl Destination {
         Ok(())
     }
 
-    /// Takes a `step` with a held file, and names the file if that fails.
+    /// Takes a `step` with an existing file, and names the file if that fails.
     fn keep(&self, index: usize, step: impl FnOnce(&Path, &Entry) -> Result<()>) -> Result<()> {
         let entry = &self.manifest.entries[index];
         let path = entry.under(&self.path);
@@ -135,16 +143,17 @@ impl Destination {
     }
 
     /// Returns whether the whole copy went in one rename.
-    fn merge(&self, copy: &Path, held: &Fingerprints) -> Result<bool> {
+    fn merge(&self, copy: &Path, existing: &Fingerprints) -> Result<bool> {
         if let Some(parent) = self.path.parent() {
             fs::create_dir_all(parent).with_context(|| format!("cannot create {parent:?}"))?;
         }
         let mut is_whole = true;
         self.manifest.walk(|index, entry| {
-            if held.contains_key(&index) {
+            if existing.contains_key(&index) {
                 return Ok(false);
             }
-            let (from, to) = (entry.under(copy), entry.under(&self.path));
+            let from = entry.under(copy);
+            let to = entry.under(&self.path);
             let must_merge = || entry.is_dir() && to.symlink_metadata().is_ok_and(|to| to.is_dir());
             if !must_merge() {
                 let rename = || fs::rename(&from, &to);
@@ -199,7 +208,8 @@ fn is_mount_point(file: &Path) -> bool {
 
 /// Whether a sticky directory keeps us from replacing the file.
 fn is_guarded(file: &Path, found: &Metadata) -> bool {
-    let (me, dir) = (geteuid().as_raw(), file.parent().and_then(|dir| dir.metadata().ok()));
+    let me = geteuid().as_raw();
+    let dir = file.parent().and_then(|dir| dir.metadata().ok());
     let is_sticky = |dir: &Metadata| Mode::from_raw_mode(dir.mode()).contains(Mode::SVTX);
     dir.filter(is_sticky).is_some_and(|dir| ![0, found.uid(), dir.uid()].contains(&me))
 }

@@ -1,8 +1,9 @@
-//! A tree of files as a stream of windows, and back. Everything here blocks, and knows no peers.
+//! A tree of files as a stream of bundles, and back. Everything here blocks, and knows no peers.
 
+mod bundle;
 mod checksum;
 mod destination;
-mod held;
+mod existing;
 mod manifest;
 mod read;
 mod scan;
@@ -10,10 +11,9 @@ mod staging;
 mod stamp;
 #[cfg(test)]
 mod tests;
-mod window;
-#[cfg(target_os = "linux")]
-mod witness;
 mod write;
+#[cfg(target_os = "linux")]
+mod write_detector;
 
 use std::{
     fs::{self, Permissions},
@@ -22,13 +22,13 @@ use std::{
     path::Path,
 };
 
+pub use bundle::{Bundle, Piece, plan};
 pub use checksum::Checksums;
 pub use destination::Destination;
-pub use held::{FileSet, Fingerprints, candidates, fingerprint, source_checksums};
+pub use existing::{FileSet, Fingerprints, candidates, fingerprint, source_checksums};
 pub use manifest::Manifest;
-pub use read::{Reader, settle_doubts};
+pub use read::{Reader, reread_doubtful};
 pub use scan::scan;
-pub use window::{Piece, Window, plan};
 pub use write::Writer;
 
 const OWNER_WRITE: u32 = 0o200;

@@ -1,4 +1,4 @@
-//! Fills windows from the source.
+//! Fills bundles from the source.
 
 use std::{
     fs::File,
@@ -11,16 +11,16 @@ use anyhow::{Context, Result, bail, ensure};
 use railcast::Tensor;
 
 use super::{
-    Manifest, Piece, Window,
-    stamp::{self, CHANGED, Stamp, Stamper, Verdict},
+    Bundle, Manifest, Piece,
+    stamp::{self, CHANGED, FileStatus, Stamp, Stamper},
 };
 
-/// Must be given the pieces of every window, in order.
+/// Must be given the pieces of every bundle, in order.
 pub struct Reader {
     source: PathBuf,
     manifest: Arc<Manifest>,
     stamper: Stamper,
-    /// The file that the last window ended in.
+    /// The file that the last bundle ended in.
     open: Option<(File, Stamp)>,
 }
 
@@ -29,7 +29,7 @@ impl Reader {
         Self { source, manifest, stamper: Stamper::default(), open: None }
     }
 
-    pub fn read(&mut self, mut pieces: Vec<Piece>, mut data: Tensor) -> Result<Window> {
+    pub fn read(&mut self, mut pieces: Vec<Piece>, mut data: Tensor) -> Result<Bundle> {
         let bytes = data.as_bytes_mut()?;
         for piece in &mut pieces {
             let entry = piece.entry(&self.manifest);
@@ -39,7 +39,7 @@ impl Reader {
                     .with_context(|| format!("cannot read {path:?}"))?;
             }
         }
-        Ok(Window { pieces, data, checksums: Vec::new() })
+        Ok(Bundle { pieces, data, checksums: Vec::new() })
     }
 
     fn read_piece(&mut self, path: &Path, bytes: &mut [u8], piece: &mut Piece) -> Result<()> {
@@ -49,9 +49,9 @@ impl Reader {
             read => read?,
         }
         if piece.is_last {
-            let verdict = stamp.check(&file)?;
-            ensure!(file.read(&mut [0])? == 0 && verdict != Verdict::Changed, CHANGED);
-            piece.is_in_doubt = verdict == Verdict::InDoubt;
+            let status = stamp.check(&file)?;
+            ensure!(file.read(&mut [0])? == 0 && status != FileStatus::Changed, CHANGED);
+            piece.is_in_doubt = status == FileStatus::InDoubt;
         } else {
             self.open = Some((file, stamp));
         }
@@ -59,14 +59,14 @@ impl Reader {
     }
 }
 
-/// Reads again each file that ends in `window` and is in doubt. The window must have its checksums.
-pub fn settle_doubts(source: &Path, manifest: &Manifest, window: Window) -> Result<Window> {
-    let ended = window.pieces.iter().filter(|piece| piece.is_last).zip(&window.checksums);
+/// Reads again each file that ends in `bundle` and is in doubt. The bundle must have its checksums.
+pub fn reread_doubtful(source: &Path, manifest: &Manifest, bundle: Bundle) -> Result<Bundle> {
+    let ended = bundle.pieces.iter().filter(|piece| piece.is_last).zip(&bundle.checksums);
     for (piece, checksum) in ended.filter(|(piece, _)| piece.is_in_doubt) {
         let entry = piece.entry(manifest);
         let path = entry.under(source);
         stamp::reread(&path, entry.len(), checksum)
             .with_context(|| format!("cannot read {path:?}"))?;
     }
-    Ok(window)
+    Ok(bundle)
 }

@@ -16,7 +16,8 @@ const MAX_MANIFEST: usize = 128 << 20;
 /// Lists `source`, following symbolic links.
 pub fn scan(source: &Path) -> Result<Manifest> {
     let tree = WalkDir::new(source).follow_links(true).sort_by_file_name().into_iter();
-    let (mut entries, mut size) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut size = 0;
     for found in
         tree.filter_entry(|found| found.depth() == 0 || !staging::is_staging(found.file_name()))
     {

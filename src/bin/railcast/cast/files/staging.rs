@@ -51,7 +51,7 @@ impl Staging {
 
     /// The lock goes last, so that a sweep can finish what a killed removal began.
     fn remove(&mut self) -> io::Result<()> {
-        if let Some(_held) = self.lock.take() {
+        if let Some(_lock) = self.lock.take() {
             match fs::symlink_metadata(self.copy()) {
                 Ok(copy) if copy.is_dir() => fs::remove_dir_all(self.copy())?,
                 Ok(_) => fs::remove_file(self.copy())?,
@@ -83,7 +83,8 @@ pub fn sweep(parent: &Path, cast: u64) {
     // Some network file systems lock within a host only, and would not protect our own ranks.
     let ours = prefix(cast);
     for found in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let (name, dir) = (found.file_name(), found.path());
+        let name = found.file_name();
+        let dir = found.path();
         let is_candidate = is_staging(&name)
             && !name.as_bytes().starts_with(ours.as_bytes())
             && found.metadata().is_ok_and(|found| found.is_dir() && found.uid() == user);

@@ -1,8 +1,8 @@
 //! Tells whether a file has been written since it was opened, without reading it again.
 //!
 //! The modification time is not enough. A write through a mapping moves it only when a clean page
-//! becomes dirty, and on tmpfs not even then. So a stamp also needs a [`Witness`]. Where it has
-//! none, or that has seen a writer, only a second reading can tell.
+//! becomes dirty, and on tmpfs not even then. So a stamp also needs a [`WriteDetector`]. Where it
+//! has none, or that has seen a writer, only a second reading can tell.
 
 use std::{
     fs::File,
@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Result, ensure};
 
 #[cfg(target_os = "linux")]
-use super::witness::{Watches, Witness};
+use super::write_detector::{Watches, WriteDetector};
 
 pub(super) const CHANGED: &str = "it changed during the cast";
 
@@ -31,11 +31,11 @@ pub(super) struct Stamp {
     len: u64,
     modified: SystemTime,
     #[cfg(target_os = "linux")]
-    witness: Option<Witness>,
+    write_detector: Option<WriteDetector>,
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum FileStatus {
     Untouched,
     /// Another process may have written it, or may only have had it open.
     InDoubt,
@@ -53,7 +53,7 @@ impl Stamper {
             len: metadata.len(),
             modified,
             #[cfg(target_os = "linux")]
-            witness: Witness::find(&file, modified, &mut self.watches),
+            write_detector: WriteDetector::find(&file, modified, &mut self.watches),
         };
         Ok((file, stamp))
     }
@@ -65,16 +65,19 @@ impl Stamp {
     }
 
     /// A stamp may answer only once, and be in doubt after that.
-    pub fn check(&self, file: &File) -> Result<Verdict> {
+    pub fn check(&self, file: &File) -> Result<FileStatus> {
         #[cfg(target_os = "linux")]
-        let is_sure = self.witness.as_ref().is_some_and(|witness| witness.vouches_for(file));
+        let is_sure = self
+            .write_detector
+            .as_ref()
+            .is_some_and(|write_detector| write_detector.saw_no_write(file));
         #[cfg(not(target_os = "linux"))]
         let is_sure = false;
         let now = file.metadata()?;
         if (now.ino(), now.len(), now.modified()?) != (self.inode, self.len, self.modified) {
-            return Ok(Verdict::Changed);
+            return Ok(FileStatus::Changed);
         }
-        Ok(if is_sure { Verdict::Untouched } else { Verdict::InDoubt })
+        Ok(if is_sure { FileStatus::Untouched } else { FileStatus::InDoubt })
     }
 }
 

@@ -24,10 +24,10 @@ fn manifest(paths: &[&str]) -> Manifest {
     }
 }
 
-fn windows(manifest: &Manifest) -> Vec<Window> {
+fn bundles(manifest: &Manifest) -> Vec<Bundle> {
     let zeros = |pieces: Vec<Piece>| {
         let data = vec![0u8; Piece::span(&pieces)].into();
-        Window { pieces, data, checksums: Vec::new() }
+        Bundle { pieces, data, checksums: Vec::new() }
     };
     plan(manifest, &FileSet::new()).map(zeros).collect()
 }
@@ -60,15 +60,15 @@ fn only_a_tree_of_plain_names_is_valid() {
 }
 
 #[test]
-fn windows_cover_every_entry_within_their_limits() {
-    let (mut random, full) = (fastrand::Rng::with_seed(1), window::MAX_BYTES as u64);
-    let mut manifest = manifest(&["f"; 3 * window::MAX_PIECES]);
+fn bundles_cover_every_entry_within_their_limits() {
+    let (mut random, full) = (fastrand::Rng::with_seed(1), bundle::MAX_BYTES as u64);
+    let mut manifest = manifest(&["f"; 3 * bundle::MAX_PIECES]);
     for entry in &mut manifest.entries[..100] {
         entry.kind = Kind::File { len: [0, 1, full - 1, full, 3 * full][random.usize(..5)] };
     }
     let (mut lens, mut len) = (Vec::new(), 0);
     for pieces in plan(&manifest, &FileSet::new()) {
-        assert!(pieces.len() <= window::MAX_PIECES && Piece::span(&pieces) <= window::MAX_BYTES);
+        assert!(pieces.len() <= bundle::MAX_PIECES && Piece::span(&pieces) <= bundle::MAX_BYTES);
         assert!(pieces.windows(2).all(|pair| pair[0].bytes.end == pair[1].bytes.start));
         for piece in pieces {
             len += piece.bytes.len() as u64;
@@ -83,34 +83,34 @@ fn windows_cover_every_entry_within_their_limits() {
 #[test]
 fn a_flipped_bit_fails_its_file() {
     let manifest = Arc::new(manifest(&["/", "a", "b", "c"]));
-    let mut window = Checksums::new(manifest.clone()).add_to(windows(&manifest).remove(0)).unwrap();
-    window.data.as_bytes_mut().unwrap()[1] ^= 1;
-    let error = Checksums::new(manifest).verify(window).err().unwrap();
+    let mut bundle = Checksums::new(manifest.clone()).add_to(bundles(&manifest).remove(0)).unwrap();
+    bundle.data.as_bytes_mut().unwrap()[1] ^= 1;
+    let error = Checksums::new(manifest).verify(bundle).err().unwrap();
     assert_eq!(error.to_string(), r#""top/b" does not match its checksum"#);
 }
 
 #[test]
 fn an_unfinished_copy_is_never_installed() {
     let dir = tempfile::tempdir().unwrap();
-    let names: Vec<_> = (0..window::MAX_PIECES).map(|n| format!("{n:04}")).collect();
+    let names: Vec<_> = (0..bundle::MAX_PIECES).map(|n| format!("{n:04}")).collect();
     let paths: Vec<_> = ["/"].into_iter().chain(names.iter().map(String::as_str)).collect();
     let manifest = Arc::new(manifest(&paths));
     let destination = Destination::new(&dir.path().join("a/b"), 0, manifest.clone(), false);
     let mut writer = Writer::new(destination.unwrap(), Fingerprints::new()).unwrap();
-    writer.write(&windows(&manifest)[0]).unwrap();
+    writer.write(&bundles(&manifest)[0]).unwrap();
     assert!(writer.commit().is_err());
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 }
 
 #[test]
-fn a_held_file_must_keep_its_contents_until_the_commit() {
+fn an_existing_file_must_keep_its_contents_until_the_commit() {
     for (replacement, is_kept) in [("a", true), ("b", false)] {
         let dir = tempfile::tempdir().unwrap();
         let (path, other) = (dir.path().join("held"), dir.path().join("other"));
         let manifest = Arc::new(manifest(&[""]));
         fs::write(&path, "a").unwrap();
-        let held = fingerprint(&manifest, &path, &candidates(&manifest, &path).unwrap());
-        let writer = Writer::new(Destination::new(&path, 0, manifest, false).unwrap(), held);
+        let existing = fingerprint(&manifest, &path, &candidates(&manifest, &path).unwrap());
+        let writer = Writer::new(Destination::new(&path, 0, manifest, false).unwrap(), existing);
         fs::write(&other, replacement).unwrap();
         fs::rename(other, path).unwrap();
         assert_eq!(writer.unwrap().commit().is_ok(), is_kept);

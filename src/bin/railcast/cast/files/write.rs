@@ -1,4 +1,4 @@
-//! Builds a copy of the source from windows, out of sight.
+//! Builds a copy of the source from bundles, out of sight.
 
 use std::{
     fs::{DirBuilder, File, Permissions},
@@ -11,34 +11,35 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Destination, Fingerprints, Window, manifest::Entry, staging::Staging};
+use super::{Bundle, Destination, Fingerprints, manifest::Entry, staging::Staging};
 
-/// Must be given every window, in order. Dropping it leaves the destination as it was.
+/// Must be given every bundle, in order. Dropping it leaves the destination as it was.
 pub struct Writer {
     destination: Destination,
-    /// The files that are in place already, and in no window.
-    held: Fingerprints,
-    /// The file that the last window ended in. Closed before its directory is removed.
+    /// The files that are in place already, and in no bundle.
+    existing: Fingerprints,
+    /// The file that the last bundle ended in. Closed before its directory is removed.
     open: Option<File>,
     staging: Staging,
     entries_written: usize,
 }
 
 impl Writer {
-    pub fn new(destination: Destination, held: Fingerprints) -> Result<Self> {
+    pub fn new(destination: Destination, existing: Fingerprints) -> Result<Self> {
         destination.check()?;
         Ok(Self {
             staging: destination.stage()?,
             destination,
-            held,
+            existing,
             open: None,
             entries_written: 0,
         })
     }
 
-    pub fn write(&mut self, window: &Window) -> Result<()> {
-        let (data, manifest) = (window.data.as_bytes()?, self.destination.manifest.clone());
-        for piece in &window.pieces {
+    pub fn write(&mut self, bundle: &Bundle) -> Result<()> {
+        let data = bundle.data.as_bytes()?;
+        let manifest = self.destination.manifest.clone();
+        for piece in &bundle.pieces {
             let entry = piece.entry(&manifest);
             self.write_piece(entry, &data[piece.bytes.clone()], piece.is_last).with_context(
                 || format!("cannot write {:?}", entry.under(&self.destination.path)),
@@ -51,9 +52,9 @@ impl Writer {
     /// Moves the finished copy into place.
     pub fn commit(self) -> Result<()> {
         let is_complete =
-            self.entries_written + self.held.len() == self.destination.manifest.entries.len();
+            self.entries_written + self.existing.len() == self.destination.manifest.entries.len();
         ensure!(is_complete, "the stream ended before the last file");
-        self.destination.install(&self.staging.copy(), &self.held)
+        self.destination.install(&self.staging.copy(), &self.existing)
     }
 
     fn write_piece(&mut self, entry: &Entry, bytes: &[u8], is_last: bool) -> io::Result<()> {

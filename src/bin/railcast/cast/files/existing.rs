@@ -14,7 +14,7 @@ use super::{
     Manifest,
     manifest::Entry,
     set_mode,
-    stamp::{self, CHANGED, Stamp, Stamper, Verdict},
+    stamp::{self, CHANGED, FileStatus, Stamp, Stamper},
 };
 
 /// Indices into a manifest.
@@ -91,14 +91,14 @@ impl Fingerprint {
 
     /// A file that has changed may pass, since another cast may have put its like there.
     fn confirm_contents(&self, path: &Path) -> Result<()> {
-        if self.stamp.check(&stamp::open(path)?)? == Verdict::Untouched {
+        if self.stamp.check(&stamp::open(path)?)? == FileStatus::Untouched {
             return Ok(());
         }
         stamp::reread(path, self.stamp.len(), &self.checksum)
     }
 }
 
-/// Leaves a file that was held as if it had been sent.
+/// Leaves a file that existed already as if it had been sent.
 pub(super) fn adopt(path: &Path, entry: &Entry, sync: bool) -> Result<()> {
     let file = File::open(path)?;
     if !entry.has_permissions_of(&file.metadata()?) {

@@ -1,4 +1,4 @@
-//! Cuts the files, laid end to end, into windows. Every rank works out the same cuts.
+//! Cuts the files, laid end to end, into bundles. Every rank works out the same cuts.
 
 use std::{iter, ops::Range};
 
@@ -6,24 +6,24 @@ use railcast::Tensor;
 
 use super::{FileSet, Manifest, manifest::Entry};
 
-/// Large enough to hide a broadcast's fixed cost. A rank holds about 14 windows at once, and
+/// Large enough to hide a broadcast's fixed cost. A rank holds about 14 bundles at once, and
 /// over shared memory those of its neighbours count as resident too.
 pub(super) const MAX_BYTES: usize = 2 << 20;
-/// Keeps a window of tiny files about as quick to read and write as any other.
+/// Keeps a bundle of tiny files about as quick to read and write as any other.
 pub(super) const MAX_PIECES: usize = 1024;
 
-pub struct Window {
+pub struct Bundle {
     pub pieces: Vec<Piece>,
     pub data: Tensor,
-    /// The root's checksum of each entry that ends in this window.
+    /// The root's checksum of each entry that ends in this bundle.
     pub checksums: Vec<blake3::Hash>,
 }
 
-/// The part of an entry that lies in one window. A directory has one piece, of no bytes.
+/// The part of an entry that lies in one bundle. A directory has one piece, of no bytes.
 pub struct Piece {
     /// An index into the manifest.
     entry: usize,
-    /// Where the piece lies in the window.
+    /// Where the piece lies in the bundle.
     pub bytes: Range<usize>,
     pub is_last: bool,
     /// Set by the root on the last piece of a file that may have been written while it was read.
@@ -35,17 +35,19 @@ impl Piece {
         &manifest.entries[self.entry]
     }
 
-    /// The size of the window that `pieces` make up.
+    /// The size of the bundle that `pieces` make up.
     pub fn span(pieces: &[Self]) -> usize {
         pieces.last().map_or(0, |piece| piece.bytes.end)
     }
 }
 
-/// The pieces of each window in turn. `skipped` files have none.
+/// The pieces of each bundle in turn. `skipped` files have none.
 pub fn plan(manifest: &Manifest, skipped: &FileSet) -> impl Iterator<Item = Vec<Piece>> {
-    let (mut entry, mut offset) = (0, 0);
+    let mut entry = 0;
+    let mut offset = 0;
     iter::from_fn(move || {
-        let (mut pieces, mut filled) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut filled = 0;
         while entry < manifest.entries.len() && filled < MAX_BYTES && pieces.len() < MAX_PIECES {
             if skipped.contains(&entry) {
                 entry += 1;
@@ -53,10 +55,16 @@ pub fn plan(manifest: &Manifest, skipped: &FileSet) -> impl Iterator<Item = Vec<
             }
             let left = manifest.entries[entry].len() - offset;
             let len = left.min((MAX_BYTES - filled) as u64);
-            let (bytes, is_last) = (filled..filled + len as usize, len == left);
+            let bytes = filled..filled + len as usize;
+            let is_last = len == left;
             filled = bytes.end;
             pieces.push(Piece { entry, bytes, is_last, is_in_doubt: false });
-            (entry, offset) = if is_last { (entry + 1, 0) } else { (entry, offset + len) };
+            if is_last {
+                entry += 1;
+                offset = 0;
+            } else {
+                offset += len;
+            }
         }
         (!pieces.is_empty()).then_some(pieces)
     })

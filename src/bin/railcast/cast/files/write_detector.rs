@@ -20,14 +20,14 @@ const SETTLED: Duration = Duration::from_secs(60);
 /// Watches count against a limit for all the user's processes, which may be as low as 8192.
 const MAX_WATCHES: usize = 1024;
 
-pub(super) enum Witness {
+pub(super) enum WriteDetector {
     /// No mapping can write the file without a page fault, which moves its modification time.
     Time,
     /// Whoever writes the file must still have it open, or have set off this watch by closing it.
     Watch(Watch),
 }
 
-impl Witness {
+impl WriteDetector {
     pub fn find(file: &File, modified: SystemTime, watches: &mut Watches) -> Option<Self> {
         match rustix::fs::fstatfs(file).ok()?.f_type as u32 {
             TMPFS | RAMFS | HUGETLBFS => watches.add(file).map(Self::Watch),
@@ -41,7 +41,7 @@ impl Witness {
     }
 
     /// Whether the file is unchanged, provided that its modification time still is after this call.
-    pub fn vouches_for(&self, file: &File) -> bool {
+    pub fn saw_no_write(&self, file: &File) -> bool {
         match self {
             // Some file systems move the time only as they write a page back.
             Self::Time => has_no_writer(file) || write_back(file),
