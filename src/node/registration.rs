@@ -3,9 +3,9 @@
 
 use std::{
     collections::VecDeque,
-    fmt, io,
+    env, fmt, fs, io,
     ops::Range,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     thread,
     time::{Duration, Instant},
 };
@@ -31,7 +31,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// as a [`source`] stays registered, unless NICs run short of room.
 #[derive(Debug)]
 pub struct Tracked {
-    _entry: cache::CacheEntry,
+    _entry: Option<cache::CacheEntry>,
 }
 
 impl Tracked {
@@ -40,9 +40,28 @@ impl Tracked {
     /// # Safety
     /// The result must be dropped before any of the bytes are freed, moved or mapped anew.
     pub unsafe fn new(bytes: *const [u8]) -> Self {
+        if forks_omit_pinned_pages() {
+            return Self { _entry: None };
+        }
         // SAFETY: the caller's promise.
-        Self { _entry: unsafe { cache::CacheEntry::new(bytes, cache::Caching::Automatic) } }
+        Self { _entry: Some(unsafe { cache::CacheEntry::new(bytes, cache::Caching::Automatic) }) }
     }
+}
+
+/// Before Linux 5.13, libibverbs makes forks safe by leaving pinned pages out of the child. An array
+/// that stayed pinned unasked would then crash any child that used it.
+fn forks_omit_pinned_pages() -> bool {
+    static IS_OLD_KERNEL: LazyLock<bool> = LazyLock::new(|| {
+        fs::read_to_string("/proc/sys/kernel/osrelease").is_ok_and(|it| is_before_5_13(&it))
+    });
+    let switches = ["FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"];
+    *IS_OLD_KERNEL && switches.iter().any(|name| env::var_os(name).is_some())
+}
+
+fn is_before_5_13(release: &str) -> bool {
+    let numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
+    numbers.take(2).lt([5, 13])
 }
 
 /// Whether a [`source`] over `bytes` would share a registration that lasts.
@@ -194,5 +213,20 @@ impl Drop for Registration {
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Registration").field("node", &self.node).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernel_releases_compare_by_number() {
+        for release in ["4.18.0-553.el8.x86_64\n", "5.4.0-1103-aws", "5.12-rc1"] {
+            assert!(is_before_5_13(release), "{release}");
+        }
+        for release in ["5.13.0", "5.15.0-91-generic\n", "6.1.0"] {
+            assert!(!is_before_5_13(release), "{release}");
+        }
     }
 }
