@@ -92,3 +92,13 @@ fn it_runs_the_conformance_suite_and_counts_what_passed() {
     assert!(passed > 0 && exit.stdout.contains(&summary), "{exit:?}");
     assert!(exit.stdout.contains("   0     1  tcp"), "{exit:?}");
 }
+
+#[test]
+fn libfabric_is_kept_off_gpus_except_in_the_programs_that_launch_starts() {
+    let dir = Tree::new();
+    let mut doctor = railcast(&dir, "doctor");
+    doctor.env("RAILCAST_PROVIDER", "auto").env("RUST_LOG", "debug");
+    assert!(run(doctor.env_remove("FI_HMEM")).stderr.contains("setting FI_HMEM=system"));
+    assert!(!run(doctor.env("FI_HMEM", "cuda")).stderr.contains("setting FI_HMEM"));
+    run(launch(&dir, "-n 1", "test -z \"$FI_HMEM\"").env_remove("FI_HMEM")).succeeded();
+}

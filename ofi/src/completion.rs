@@ -10,7 +10,7 @@ use sys::Padded;
 
 use crate::fid::call;
 use crate::queue::Queue;
-use crate::{CallError, Domain};
+use crate::{CallError, Domain, Provider};
 
 /// The most completions taken in one poll. rxm finds up to 32 each time that it is asked.
 const BATCH: usize = 64;
@@ -53,6 +53,17 @@ const CLOSED: usize = 0;
 
 const CONTEXT_WORDS: usize = size_of::<sys::fi_context2>() / size_of::<usize>();
 
+fn wait_object(provider: Provider, is_old_tcp: bool) -> sys::fi_wait_obj {
+    match provider {
+        // Where efa has a descriptor, only `fi_cq_sread` arms and drains it. A caller that slept
+        // on it would miss completions, or spin.
+        Provider::Efa => sys::FI_WAIT_NONE,
+        // That provider polls through its wait object, and epoll adds a microsecond to a message.
+        Provider::Tcp if is_old_tcp => sys::FI_WAIT_POLLFD,
+        Provider::Tcp | Provider::Verbs => sys::FI_WAIT_FD,
+    }
+}
+
 impl Completions {
     pub fn open(domain: &Domain, depth: usize) -> Result<Self, CallError> {
         // SAFETY: zeros are the default attributes.
@@ -65,9 +76,7 @@ impl Completions {
                 call!("fi_cq_open", domain.as_ptr(), ops.cq_open(attr, out, null_mut()))
             })
         };
-        // That provider polls through its wait object, and epoll adds a microsecond to a message.
-        let kind = if domain.is_old_tcp() { sys::FI_WAIT_POLLFD } else { sys::FI_WAIT_FD };
-        let queue = match open(kind) {
+        let queue = match open(wait_object(domain.offer().provider, domain.is_old_tcp())) {
             Err(error) if error.code == libc::ENOSYS => open(sys::FI_WAIT_NONE),
             queue => queue,
         };
@@ -88,6 +97,11 @@ impl Completions {
     pub fn readers(&self) -> impl Iterator<Item = usize> {
         let reads = self.pending.iter().flatten().filter(|it| it.call == "fi_readmsg");
         reads.map(|read| read.endpoint).filter(|&endpoint| endpoint != CLOSED)
+    }
+
+    /// Whether anything but receives is pending.
+    pub fn is_transmitting(&self) -> bool {
+        self.pending.iter().flatten().any(|operation| operation.call != "fi_recv")
     }
 
     /// Notes that `endpoint` has been closed. tcp drops a read in silence if its request had not
@@ -154,7 +168,8 @@ impl Completions {
                 Ok(())
             }
             Err(error) if error.code == sys::FI_EAVAIL => {
-                self.take_failure().map(|it| out.push(it))
+                out.push(self.take_failure()?);
+                Ok(())
             }
             Err(error) => Err(error),
         }
@@ -183,5 +198,16 @@ impl Completions {
         let operation = self.pending.get_mut(index)?.take()?;
         self.free.push(index);
         Some(operation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn efa_alone_is_never_slept_on() {
+        let is_polled = |provider| wait_object(provider, false) == sys::FI_WAIT_NONE;
+        assert_eq!(Provider::ALL.map(is_polled), [true, false, false]);
     }
 }

@@ -83,7 +83,11 @@ impl Datagrams {
     /// Call it with each poll. Only errors ever come to this kind of endpoint's event queue.
     pub fn tend(&mut self) -> Result<(), CallError> {
         self.polls = self.polls.wrapping_add(1);
-        let failure = (self.polls == 0).then(|| self.events.next_failure()).flatten();
-        failure.map_or(Ok(()), |failure| Err(failure.error))
+        if self.polls == 0
+            && let Some(failure) = self.events.next_failure()
+        {
+            return Err(failure.error);
+        }
+        Ok(())
     }
 }

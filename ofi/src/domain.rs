@@ -117,8 +117,17 @@ impl Domain {
 
     /// Whether this is the tcp provider that libfabric 1.18 replaced.
     pub(crate) fn is_old_tcp(&self) -> bool {
-        self.offer().provider == Provider::Tcp
-            && sys::Library::loaded().is_some_and(|library| library.version < Version::new(1, 18))
+        self.is_older(Provider::Tcp, Version::new(1, 18))
+    }
+
+    /// Whether this is an efa provider that waits for its sends as it closes an endpoint.
+    pub(crate) fn is_old_efa(&self) -> bool {
+        self.is_older(Provider::Efa, Version::new(2, 5))
+    }
+
+    fn is_older(&self, provider: Provider, than: Version) -> bool {
+        self.offer().provider == provider
+            && sys::Library::loaded().is_some_and(|library| library.version < than)
     }
 
     pub(crate) fn infos(&self) -> &Infos {

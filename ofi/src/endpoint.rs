@@ -1,23 +1,24 @@
 //! Reliable datagram endpoints.
 
+use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use sys::Padded;
 
 use crate::address::Address;
+use crate::closing::Hazard;
 use crate::completion::Completions;
 use crate::connections::Connections;
 use crate::datagrams::Datagrams;
 use crate::fid::call;
 use crate::{CallError, Completion, Domain, Error, Local, Offer, Provider, Remote, Result, Wait};
 
-/// How long a drop waits for reads to fail. They do so at once, where their sockets can be found.
-const LAST_READS: Duration = Duration::from_secs(2);
+/// `FI_OPT_ENDPOINT`, and an option that is newer than the headers of our bindings.
+const OPT_ENDPOINT: c_int = 0;
+const OPT_EMULATED_READ: c_int = 1 - (0xefa << 16);
 
 /// No provider of ours reads more pieces at once.
 pub(crate) const MAX_PIECES: usize = 4;
@@ -51,12 +52,15 @@ pub enum Notice {
 ///   fails on a provider that [stops on failure](crate::Provider::stops_on_failure), or the
 ///   endpoint is dropped.
 #[doc(alias = "fid_ep")]
-pub struct Endpoint(ManuallyDrop<Objects>);
+pub struct Endpoint {
+    pub(crate) objects: ManuallyDrop<Objects>,
+    pub(crate) hazard: Hazard,
+}
 
 /// Fields drop in order: the provider's endpoints, then the contexts of their operations.
-struct Objects {
+pub(crate) struct Objects {
     reach: Reach,
-    completions: Completions,
+    pub completions: Completions,
     domain: Domain,
 }
 
@@ -86,13 +90,21 @@ impl Endpoint {
             Provider::Tcp => Reach::Connections(Connections::open(queue, ports)?),
             _ => Reach::Datagrams(Datagrams::open(queue, ports)?),
         };
-        Ok(Self(ManuallyDrop::new(Objects { reach, completions, domain: domain.clone() })))
+        let hazard = if domain.is_old_tcp() {
+            Hazard::PendingReads
+        } else if domain.is_old_efa() {
+            Hazard::PendingPackets
+        } else {
+            Hazard::None
+        };
+        let objects = ManuallyDrop::new(Objects { reach, completions, domain: domain.clone() });
+        Ok(Self { objects, hazard })
     }
 
     /// What peers pass to [`Self::add_peer`] in order to reach this endpoint. Over tcp it holds a
     /// secret, without which nobody can.
     pub fn address(&self) -> &[u8] {
-        match &self.0.reach {
+        match &self.objects.reach {
             Reach::Datagrams(datagrams) => &datagrams.address,
             Reach::Connections(connections) => &connections.address,
         }
@@ -100,7 +112,7 @@ impl Endpoint {
 
     /// The offer that its domain was opened for.
     pub fn offer(&self) -> &Offer {
-        self.0.domain.offer()
+        self.objects.domain.offer()
     }
 
     /// Where it listens, if its provider uses IP addresses.
@@ -113,7 +125,7 @@ impl Endpoint {
     /// Learns a peer's address, without contacting it. Before RMA, each side adds the other.
     pub fn add_peer(&mut self, address: &[u8]) -> Result<Peer> {
         let address = Address::new(address).ok_or(Error::ForeignAddress)?;
-        match &mut self.0.reach {
+        match &mut self.objects.reach {
             Reach::Datagrams(datagrams) => datagrams.add_peer(address),
             Reach::Connections(connections) => connections.add_peer(address),
         }
@@ -122,7 +134,7 @@ impl Endpoint {
     /// The provider's endpoint that posts to `peer`.
     #[inline]
     fn to(&mut self, peer: Peer) -> Result<*mut sys::fid_ep, CallError> {
-        match &mut self.0.reach {
+        match &mut self.objects.reach {
             Reach::Datagrams(datagrams) => Ok(datagrams.endpoint.as_ptr()),
             Reach::Connections(connections) => connections.to(peer),
         }
@@ -137,8 +149,8 @@ impl Endpoint {
     /// it could not start, so either the last post to the peer must have been accepted, or one
     /// must be pending though a poll has just found nothing.
     pub unsafe fn reconnect(&mut self, peer: Peer) -> Result<Peer> {
-        let is_verbs = self.0.domain.offer().provider == Provider::Verbs;
-        match &mut self.0.reach {
+        let is_verbs = self.objects.domain.offer().provider == Provider::Verbs;
+        match &mut self.objects.reach {
             Reach::Datagrams(datagrams) if is_verbs => {
                 // SAFETY: the caller's promise.
                 let address = unsafe { datagrams.remove_peer(peer) }?;
@@ -155,7 +167,7 @@ impl Endpoint {
     /// `peer` must be from this endpoint, and not be used again. Except over tcp, nothing may be
     /// pending, and the last post to the peer must have been accepted.
     pub unsafe fn remove_peer(&mut self, peer: Peer) -> Result<()> {
-        let Objects { reach, completions, .. } = &mut *self.0;
+        let Objects { reach, completions, .. } = &mut *self.objects;
         match reach {
             // SAFETY: the caller's promise.
             Reach::Datagrams(datagrams) => unsafe { datagrams.remove_peer(peer) }.map(drop),
@@ -169,7 +181,7 @@ impl Endpoint {
     /// Over tcp on Linux, ends the connections that the network has stopped carrying. Their pending
     /// operations fail, and the next post connects again.
     pub fn break_dead_connections(&mut self) {
-        if let Reach::Connections(connections) = &self.0.reach {
+        if let Reach::Connections(connections) = &self.objects.reach {
             connections.break_dead();
         }
     }
@@ -177,7 +189,7 @@ impl Endpoint {
     /// How many receives frozen peers could tie up. Over tcp, each connection holds one from the
     /// first byte of a message to the last.
     pub fn receives_at_risk(&self) -> usize {
-        match &self.0.reach {
+        match &self.objects.reach {
             Reach::Datagrams(_) => 0,
             Reach::Connections(connections) => connections.up,
         }
@@ -185,7 +197,7 @@ impl Endpoint {
 
     /// How many more operations can be pending.
     pub fn room(&self) -> usize {
-        self.0.completions.room()
+        self.objects.completions.room()
     }
 
     /// Sends a copy of a message that is within [`Limits::inject`](crate::Limits::inject). Neither
@@ -195,7 +207,7 @@ impl Endpoint {
     /// `to` must be from this endpoint.
     #[doc(alias = "fi_inject")]
     pub unsafe fn inject(&mut self, to: Peer, message: &[u8]) -> Result<(), CallError> {
-        if message.len() > self.0.domain.offer().limits.inject {
+        if message.len() > self.objects.domain.offer().limits.inject {
             return Err(CallError::new("fi_inject", libc::EMSGSIZE));
         }
         let (endpoint, start, len) = (self.to(to)?, message.as_ptr().cast(), message.len());
@@ -211,7 +223,7 @@ impl Endpoint {
     pub unsafe fn send(&mut self, to: Peer, from: Local<'_>, token: u64) -> Result<(), CallError> {
         let (endpoint, Local { start, len, descriptor, .. }) = (self.to(to)?, from);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_send", endpoint, token, |context| unsafe {
+        self.objects.completions.track("fi_send", endpoint, token, |context| unsafe {
             call!("fi_send", endpoint, msg.send(start, len, descriptor, to.0, context))
         })
     }
@@ -222,13 +234,13 @@ impl Endpoint {
     /// See [Posting](Self#posting).
     #[doc(alias = "fi_recv")]
     pub unsafe fn receive(&mut self, into: Local<'_>, token: u64) -> Result<(), CallError> {
-        let endpoint = match &self.0.reach {
+        let endpoint = match &self.objects.reach {
             Reach::Datagrams(datagrams) => datagrams.endpoint.as_ptr(),
             Reach::Connections(connections) => connections.receiver.as_ptr(),
         };
         let (Local { start, len, descriptor, .. }, anyone) = (into, sys::FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
-        self.0.completions.track("fi_recv", endpoint, token, |context| unsafe {
+        self.objects.completions.track("fi_recv", endpoint, token, |context| unsafe {
             call!("fi_recv", endpoint, msg.recv(start, len, descriptor, anyone, context))
         })
     }
@@ -256,7 +268,7 @@ impl Endpoint {
             descriptors[count] = descriptor;
             count += 1;
         }
-        self.0.completions.track("fi_readmsg", endpoint, token, |context| {
+        self.objects.completions.track("fi_readmsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: targets.as_ptr(),
                 desc: descriptors.as_mut_ptr(),
@@ -289,7 +301,7 @@ impl Endpoint {
         let endpoint = self.to(to)?;
         let source = libc::iovec { iov_base: from.start, iov_len: from.len };
         let target = sys::fi_rma_iov { addr: target.address, len: from.len, key: target.key };
-        self.0.completions.track("fi_writemsg", endpoint, token, |context| {
+        self.objects.completions.track("fi_writemsg", endpoint, token, |context| {
             let mut message = Padded::new(sys::fi_msg_rma {
                 msg_iov: &source,
                 desc: &mut from.descriptor,
@@ -310,7 +322,7 @@ impl Endpoint {
     /// provider ties to no operation; the endpoint may well go on working.
     #[doc(alias = "fi_cq_read")]
     pub fn poll(&mut self, out: &mut Vec<Completion>) -> Result<(), CallError> {
-        let (Objects { reach, completions, .. }, old) = (&mut *self.0, out.len());
+        let (Objects { reach, completions, .. }, old) = (&mut *self.objects, out.len());
         let polled = completions.poll(out);
         match reach {
             Reach::Datagrams(datagrams) => polled.and_then(|()| datagrams.tend()),
@@ -325,7 +337,7 @@ impl Endpoint {
     /// Takes something that polls have found out about a peer.
     #[inline]
     pub fn next_notice(&mut self) -> Option<(Peer, Notice)> {
-        match &mut self.0.reach {
+        match &mut self.objects.reach {
             Reach::Datagrams(_) => None,
             Reach::Connections(connections) => connections.notices.pop(),
         }
@@ -338,37 +350,32 @@ impl Endpoint {
     /// nothing pending must wake by itself to try again. Any caller should wake a few times a
     /// second, which is when idle connections of strangers are closed.
     pub fn prepare_to_wait(&mut self, watch: &mut Vec<libc::pollfd>) -> Wait {
-        let Objects { reach, completions, .. } = &mut *self.0;
+        let Objects { reach, completions, .. } = &mut *self.objects;
         match reach {
             Reach::Datagrams(_) => completions.queue.prepare_to_wait(watch),
             Reach::Connections(connections) => connections.prepare_to_wait(watch, completions),
         }
     }
 
-    /// On closing, 1.17's tcp provider frees a half-received read twice, and crashes.
-    fn must_stay_open(&self) -> bool {
-        self.0.domain.is_old_tcp() && self.0.completions.readers().next().is_some()
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        if self.must_stay_open()
-            && let Objects { reach: Reach::Connections(connections), completions, .. } =
-                &mut *self.0
+    /// Over tcp, ends every connection. What is pending fails in the next polls.
+    pub(crate) fn end_connections(&mut self) {
+        if let Objects { reach: Reach::Connections(connections), completions, .. } =
+            &mut *self.objects
         {
             connections.remove_all_peers(completions);
         }
-        let deadline = Instant::now() + LAST_READS;
-        while self.must_stay_open() {
-            if Instant::now() > deadline {
-                // Never polled again, it touches its buffers no more than if it were closed.
-                return tracing::debug!("leaking an endpoint whose reads have stalled");
-            }
-            _ = self.poll(&mut Vec::new());
-            thread::yield_now();
-        }
-        // SAFETY: nothing uses them after this.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+
+    /// Whether efa moves the bytes of reads in software. A provider that does not say may do so.
+    #[doc(alias("fi_getopt", "FI_OPT_EFA_EMULATED_READ"))]
+    pub(crate) fn emulates_reads(&self) -> bool {
+        let Reach::Datagrams(datagrams) = &self.objects.reach else { return true };
+        let (mut is_emulated, mut len) = (true, size_of::<bool>());
+        let (endpoint, out) = (datagrams.endpoint.as_ptr(), (&raw mut is_emulated).cast());
+        // SAFETY: the endpoint is open, and the option is a C `bool`, for which there is room.
+        let answer = unsafe {
+            call!("fi_getopt", endpoint, ops.getopt(OPT_ENDPOINT, OPT_EMULATED_READ, out, &mut len))
+        };
+        answer.is_err() || is_emulated
     }
 }

@@ -20,8 +20,10 @@
 //! ```
 
 mod address;
+mod closing;
 mod completion;
 mod connections;
+mod cuda;
 mod datagrams;
 mod device;
 mod domain;
@@ -32,6 +34,7 @@ mod events;
 mod fid;
 mod info;
 mod libfabric;
+mod network;
 mod offer;
 mod provider;
 mod queue;
@@ -40,12 +43,14 @@ mod sockets;
 mod strangers;
 
 pub use completion::Completion;
+pub use cuda::CudaContext;
 pub use device::Device;
 pub use domain::Domain;
 pub use endpoint::{Endpoint, Notice, Peer};
 pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, locked_memory_limit};
 pub use error::{CallError, Error, Result};
 pub use libfabric::Libfabric;
+pub use network::{PassedOver, off_the_best_network};
 pub use offer::{Limits, Modes, Offer, PciAddress};
 pub use provider::Provider;
 pub use queue::Wait;

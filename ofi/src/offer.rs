@@ -106,7 +106,8 @@ impl Offer {
                 // efa-direct is listed first, but has no RMA at all on older devices.
                 Provider::Efa => self.fabric == "efa",
                 // Each device appears again for XRC, whose endpoints reach only their own kind.
-                Provider::Verbs => !self.domain.ends_with("-xrc"),
+                // One without an IP address has an `AF_IB` one, which no IP rail can connect to.
+                Provider::Verbs => !self.domain.ends_with("-xrc") && self.ip.is_some(),
                 // A link-local address means nothing without the sender's own interface number.
                 Provider::Tcp => Scope::of(self.ip) < Scope::LinkLocalV6,
             }
@@ -179,7 +180,7 @@ mod tests {
     }
 
     #[test]
-    fn verbs_takes_each_device_once_at_its_best_address() {
+    fn verbs_takes_each_device_once_at_its_best_ip_address() {
         let rows = [
             ["verbs;ofi_rxm", "IB", "mlx5_2", ""],
             ["verbs;ofi_rxm", "IB", "mlx5_0", "fe80::1"],
@@ -189,7 +190,7 @@ mod tests {
             ["verbs;ofi_rxd", "IB", "mlx5_1-dgram", ""],
         ];
         let chosen = choose(Provider::Verbs, &rows);
-        assert_eq!(chosen, ["mlx5_0 192.0.2.1", "mlx5_1 192.0.2.2", "mlx5_2 IB"]);
+        assert_eq!(chosen, ["mlx5_0 192.0.2.1", "mlx5_1 192.0.2.2"]);
     }
 
     #[test]

@@ -41,9 +41,9 @@ impl Provider {
         self != Self::Efa
     }
 
-    /// Whether a pending operation can need a poll that no descriptor announces. efa backs off
-    /// from a receiver that is not ready, and looks at its timers only when polled.
-    pub fn has_silent_timers(self) -> bool {
+    /// Whether a failed send keeps every later one to that peer from arriving. efa numbers an
+    /// endpoint's messages, and its receiver waits for the missing number for ever.
+    pub fn failed_sends_leave_gaps(self) -> bool {
         self == Self::Efa
     }
 

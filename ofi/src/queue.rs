@@ -12,7 +12,7 @@ pub enum Wait {
     Ready,
     /// It needs no poll until one of its descriptors is ready.
     OnDescriptors,
-    /// The provider cannot say when it has work, as efa cannot before libfabric 2.5.
+    /// The provider cannot say when it has work, as efa cannot.
     Unsupported,
 }
 
@@ -59,7 +59,9 @@ impl<T> Queue<T> {
         let unknown = libc::pollfd { fd: -1, events: libc::POLLIN, revents: 0 };
         if self.kind == sys::FI_WAIT_FD {
             let mut fd: c_int = -1;
-            return get((&raw mut fd).cast()).map(|_| watch.push(libc::pollfd { fd, ..unknown }));
+            get((&raw mut fd).cast())?;
+            watch.push(libc::pollfd { fd, ..unknown });
+            return Ok(());
         }
         let mut list = sys::fi_wait_pollfd { change_index: 0, nfds: 0, fd: watch.as_mut_ptr() };
         // This fails for lack of room, and says how much is needed.

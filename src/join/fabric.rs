@@ -29,8 +29,10 @@ pub(super) struct Site {
     pub cores: usize,
 }
 
+type OpenRails = Vec<(Box<dyn Rail>, RailReport)>;
+
 pub(super) struct Opened {
-    pub rails: Vec<(Box<dyn Rail>, RailReport)>,
+    pub rails: OpenRails,
     pub pool: Arc<Pool>,
     pub cpus: Option<CpuList>,
     pub reason: String,
@@ -47,7 +49,13 @@ impl Site {
     ) -> Result<Opened, String> {
         let (mut nics, mut notes) = fabrics.nics(fabric)?;
         let is_placed = self.named.is_empty() && provider != Provider::Tcp;
-        'choose: while !nics.is_empty() {
+        if is_placed {
+            for slower in ofi::off_the_best_network(nics.iter().map(FabricNic::name)) {
+                nics.retain(|nic| nic.name() != slower.name);
+                notes.push(slower.why);
+            }
+        }
+        while !nics.is_empty() {
             let (chosen, reason) = if is_placed {
                 self.place(&nics)
             } else {
@@ -56,29 +64,43 @@ impl Site {
             let first = chosen.first().and_then(|nic| self.locate_among_packages(nic));
             let numa_node = first.as_ref().and_then(Nic::numa_node);
             let pool = Pool::new(PoolOptions { shareable: self.has_neighbours, numa_node });
-            let mut rails: Vec<(Box<dyn Rail>, RailReport)> = Vec::new();
-            for nic in chosen.iter().take(limits::RAILS - 1) {
-                let report = RailReport { provider, nic: Some(nic.name().into()), ip: nic.ip() };
-                let cpus =
-                    self.locate_among_packages(nic).and_then(|nic| self.topology.cpus_near(&nic));
-                match FabricRail::open(nic, self.ports.clone(), &pool, cpus.clone()) {
-                    Ok(rail) if self.wants_threads(chosen.len()) => {
-                        rails.push((Box::new(ThreadedRail::new(rail, cpus)), report))
-                    }
-                    Ok(rail) => rails.push((Box::new(rail), report)),
-                    Err(why) if is_placed => {
-                        tracing::warn!("{why}");
-                        notes.push(why);
-                        nics.retain(|other| other.name() != nic.name());
-                        continue 'choose;
-                    }
-                    Err(why) => return Err(why),
+            match self.open_rails(provider, &chosen, &pool) {
+                Ok(rails) => {
+                    let cpus = first.and_then(|nic| self.topology.cpus_near(&nic));
+                    return Ok(Opened { rails, pool, cpus, reason, notes });
                 }
+                Err((failed, why)) if is_placed => {
+                    tracing::warn!("{why}");
+                    notes.push(why);
+                    nics.retain(|nic| nic.name() != failed.name());
+                }
+                Err((_, why)) => return Err(why),
             }
-            let cpus = first.and_then(|nic| self.topology.cpus_near(&nic));
-            return Ok(Opened { rails, pool, cpus, reason, notes });
         }
         Err(notes.join("; "))
+    }
+
+    /// Fails with the first NIC that does not open, and the reason.
+    fn open_rails<'a>(
+        &self,
+        provider: Provider,
+        nics: &'a [FabricNic],
+        pool: &Arc<Pool>,
+    ) -> Result<OpenRails, (&'a FabricNic, String)> {
+        let mut rails = OpenRails::new();
+        for nic in nics.iter().take(limits::RAILS - 1) {
+            let report = RailReport { provider, nic: Some(nic.name().into()), ip: nic.ip() };
+            let cpus =
+                self.locate_among_packages(nic).and_then(|nic| self.topology.cpus_near(&nic));
+            let rail = FabricRail::open(nic, self.ports.clone(), pool, cpus.clone())
+                .map_err(|why| (nic, why))?;
+            if self.wants_threads(nics.len()) {
+                rails.push((Box::new(ThreadedRail::new(rail, cpus)), report));
+            } else {
+                rails.push((Box::new(rail), report));
+            }
+        }
+        Ok(rails)
     }
 
     /// One rail gains nothing from a thread. More need a core each, beside the caller's and the

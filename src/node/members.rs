@@ -85,6 +85,16 @@ impl Node {
         self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
     }
 
+    /// Those [`ranks`](Self::ranks), grouped by host, in order of each host's lowest. A container
+    /// with a network of its own is a host.
+    pub fn hosts(&self) -> Result<Vec<Vec<Rank>>> {
+        let mut hosts = indexmap::IndexMap::<u64, Vec<Rank>>::new();
+        for (rank, member) in self.driver().tell(|engine| engine.roster().clone())?.iter() {
+            hosts.entry(member.host).or_default().push(rank);
+        }
+        Ok(hosts.into_values().collect())
+    }
+
     /// Whether `rank` founded the job before this process came, which was told only of those still
     /// there. An unknown latecomer is another matter, since it may be joining just now.
     pub(crate) fn came_after(&self, rank: Rank) -> bool {

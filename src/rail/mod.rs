@@ -6,6 +6,7 @@
 //! so it is the reader's own rail that knows when its memory is quiet.
 
 mod fabric;
+mod reopen;
 mod set;
 #[cfg_attr(not(target_os = "linux"), path = "no_shm.rs")]
 mod shm;
@@ -30,8 +31,15 @@ pub(crate) use watch::Watch;
 const LAST_MESSAGES: Duration = Duration::from_secs(1);
 
 /// A rail's own number for the endpoint of a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Port(pub u32);
+
+/// What is posted to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Traffic {
+    Send,
+    Read,
+}
 
 /// The sizes that suit a rail.
 #[derive(Clone, Copy, Debug)]

@@ -14,7 +14,7 @@ mod settings;
 mod signals;
 mod topo;
 
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 
@@ -47,10 +47,23 @@ enum Command {
     Doctor(doctor::Args),
 }
 
+/// These commands move only host memory, and efa would otherwise start a CUDA context on GPU 0.
+fn keep_libfabric_off_gpus() {
+    if env::var_os("FI_HMEM").is_none() {
+        tracing::debug!("setting FI_HMEM=system");
+        // SAFETY: the process has no other thread yet.
+        unsafe { env::set_var("FI_HMEM", "system") };
+    }
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = Cli::parse();
     output::start_logging();
+    // The programs that `launch` starts may well use GPUs.
+    if !matches!(cli.command, Command::Launch(_)) {
+        keep_libfabric_off_gpus();
+    }
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,
         Command::Topo(args) => topo::run(args, cli.json),

@@ -4,23 +4,27 @@ use std::time::Instant;
 
 use ofi::Provider;
 
-use super::{FabricRail, connection::Traffic};
-use crate::rail::{Event, LAST_MESSAGES, Port};
+use super::FabricRail;
+use crate::rail::{Event, LAST_MESSAGES, Port, Traffic};
 
 /// A poll of the endpoint reports one failure. This many cover all that a peer can have pending,
 /// after the reads that its socket still held.
 const DRAINING_POLLS: usize = 512;
 
 impl FabricRail {
-    /// efa has no connection to end, and is not known to be safe in removing an address.
     pub(super) fn start_abandoning(&mut self, port: Port) {
         self.gathered.remove(&port);
         self.doubted.shift_remove(&port);
-        let connection = self.connection(port);
-        let (was_abandoned, is_reading) =
-            (connection.is_abandoned(), connection.pending(Traffic::Read) > 0);
-        connection.abandon();
-        if !was_abandoned && self.provider != Provider::Efa {
+        if let Some(senders) = &mut self.senders {
+            senders.reopener.abandon(port);
+        }
+        let connection = &mut self.connections[port.0 as usize];
+        if connection.is_silent() {
+            self.endpoint.note_silent_reader();
+        }
+        if !connection.is_abandoned() {
+            connection.abandon();
+            let is_reading = connection.pending(Traffic::Read) > 0;
             // Memory that waits for a read comes before a last message, which the peer can ask for.
             let now = Instant::now();
             self.abandoned.push((port, if is_reading { now } else { now + LAST_MESSAGES }));
@@ -34,8 +38,12 @@ impl FabricRail {
         while let Some(index) = self.abandoned.iter().position(|&(_, due)| due <= now) {
             let (port, _) = self.abandoned.swap_remove(index);
             let connection = &mut self.connections[port.0 as usize];
-            // Closing a queue pair holds up the node for seconds if its packets cannot leave.
-            if self.provider == Provider::Verbs && !connection.is_drained() {
+            let must_wait = match &mut self.senders {
+                Some(senders) => !senders.forget(port),
+                // Closing a queue pair holds up the node for seconds if its packets cannot leave.
+                None => self.provider == Provider::Verbs && !connection.is_drained(),
+            };
+            if must_wait {
                 self.abandoned.push((port, now + LAST_MESSAGES));
             } else if connection.forget(&mut self.endpoint, self.provider) {
                 on_event(Event::Forgotten(port));

@@ -10,7 +10,7 @@ use ofi::{CallError, Endpoint, Peer, Provider};
 use parking_lot::Mutex;
 
 use super::locked::Unregistered;
-use crate::rail::Refusal;
+use crate::rail::{Refusal, Traffic};
 
 /// A peer's sends, and likewise its reads, may take this fraction of the endpoint's free room. A
 /// frozen peer keeps what it took, so each leaves most of the rest for the others.
@@ -37,15 +37,10 @@ const REFUSED: Duration = Duration::from_millis(500);
 /// When the last backoff began. It is for all rails, since one's attempt would outlast another's.
 static BACKOFF_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
 
-/// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
-#[derive(Clone, Copy)]
-pub(super) enum Traffic {
-    Send,
-    Read,
-}
-
 pub(super) struct Connection {
-    pub peer: Peer,
+    /// Its number in the rail's own endpoint. None if the rail posts from senders.
+    pub peer: Option<Peer>,
+    /// Sends and reads are counted apart, so that bulk data cannot crowd out heartbeats.
     pending: [usize; 2],
     is_connected: bool,
     /// Whether it has failed or blocked since it was last connected.
@@ -61,6 +56,8 @@ pub(super) struct Connection {
     stall: Option<Stall>,
     /// Since when the peer has not answered, and nothing that is pending has completed.
     stuck_since: Option<Instant>,
+    /// When it was last said not to answer.
+    doubted_at: Option<Instant>,
     abandoned: bool,
     is_forgotten: bool,
 }
@@ -75,7 +72,7 @@ struct Stall {
 }
 
 impl Connection {
-    pub fn new(peer: Peer) -> Self {
+    pub fn new(peer: Option<Peer>) -> Self {
         Self {
             peer,
             pending: [0; 2],
@@ -87,6 +84,7 @@ impl Connection {
             attempt: None,
             stall: None,
             stuck_since: None,
+            doubted_at: None,
             abandoned: false,
             is_forgotten: false,
         }
@@ -97,12 +95,13 @@ impl Connection {
     }
 
     /// Whether someone is waiting on this peer, with no event certain to wake them.
-    pub fn needs_polling(&self, provider: Provider) -> bool {
-        match self.stall {
-            _ if self.abandoned => false,
-            None => provider.has_silent_timers() && self.pending != [0; 2],
-            Some(stall) => stall.since.elapsed() < CONNECTING,
-        }
+    pub fn needs_polling(&self) -> bool {
+        !self.abandoned && self.stall.is_some_and(|stall| stall.since.elapsed() < CONNECTING)
+    }
+
+    /// Whether the peer has been said not to answer just now, as it is several times a second.
+    pub fn is_silent(&self) -> bool {
+        self.doubted_at.is_some_and(|at| at.elapsed() < STUCK)
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -120,9 +119,13 @@ impl Connection {
     /// Removes the peer from the endpoint if that is safe, and says whether the connection is out of use.
     pub fn forget(&mut self, endpoint: &mut Endpoint, provider: Provider) -> bool {
         let is_safe = provider == Provider::Tcp || (self.was_accepted && self.is_drained());
+        let Some(peer) = self.peer else {
+            self.is_forgotten = true;
+            return true;
+        };
         if is_safe && self.lost.is_none() {
             // SAFETY: as just checked. With `lost` set, `admit` refuses every post.
-            if let Err(error) = unsafe { endpoint.remove_peer(self.peer) } {
+            if let Err(error) = unsafe { endpoint.remove_peer(peer) } {
                 tracing::debug!(%error, "cannot remove a lost peer's address");
             }
             self.lost = Some("it has been given up on".into());
@@ -145,7 +148,10 @@ impl Connection {
         if self.attempt.is_some() && self.attempt < self.next_attempt() {
             return Err(Refusal::Busy);
         }
-        (self.pending(traffic) <= room / SHARE).then_some(()).ok_or(Refusal::Busy)
+        if self.pending(traffic) > room / SHARE {
+            return Err(Refusal::Busy);
+        }
+        Ok(())
     }
 
     /// After a backoff others go first, or a few dead peers would keep us from a new, healthy one.
@@ -170,8 +176,12 @@ impl Connection {
         self.was_accepted = answer.is_ok();
         let refusal = match answer {
             Ok(()) => {
-                traffic.into_iter().for_each(|traffic| self.pending[traffic as usize] += 1);
-                (self.is_connected, self.is_suspect, self.stall) = (true, false, None);
+                if let Some(traffic) = traffic {
+                    self.pending[traffic as usize] += 1;
+                }
+                self.is_connected = true;
+                self.is_suspect = false;
+                self.stall = None;
                 return Ok(());
             }
             Err(error) if error.is_busy() => self.refuse_for_now(),
@@ -190,7 +200,7 @@ impl Connection {
     }
 
     pub fn refuse_for_now(&mut self) -> Refusal {
-        if self.pending == [0; 2] {
+        if self.is_drained() {
             self.pause();
         }
         Refusal::Busy
@@ -201,7 +211,8 @@ impl Connection {
         let since = self.stall.map_or(now, |stall| stall.since);
         let retry_at = now + ((now - since) / PAUSE_FRACTION).min(MAX_PAUSE);
         let first_refused = self.stall.and_then(|stall| stall.first_refused);
-        (self.is_connected, self.stall) = (false, Some(Stall { since, retry_at, first_refused }));
+        self.is_connected = false;
+        self.stall = Some(Stall { since, retry_at, first_refused });
     }
 
     /// Notes that a call was refused, and says whether that has gone on for long enough to report.
@@ -219,7 +230,11 @@ impl Connection {
     /// Has the next post connect again, once all that was pending has failed for a second time.
     /// The first may be the peer's doing, whose new connection we would then end.
     pub fn reconnect_if_drained(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
-        if self.pending == [0; 2] && mem::replace(&mut self.has_failed, true) && self.was_accepted {
+        if !self.is_drained() {
+            return;
+        }
+        let has_failed_before = mem::replace(&mut self.has_failed, true);
+        if has_failed_before && self.was_accepted {
             // SAFETY: the last post was accepted.
             unsafe { self.reconnect(endpoint, blocked) };
         }
@@ -227,7 +242,8 @@ impl Connection {
 
     /// Notes that the peer does not answer.
     pub fn doubt(&mut self) {
-        if self.pending != [0; 2] {
+        self.doubted_at = Some(Instant::now());
+        if !self.is_drained() {
             self.stuck_since.get_or_insert_with(Instant::now);
         }
     }
@@ -251,12 +267,16 @@ impl Connection {
     /// # Safety
     /// The connection must be as [`Endpoint::reconnect`] requires.
     unsafe fn reconnect(&mut self, endpoint: &mut Endpoint, blocked: &mut Duration) {
-        (self.was_accepted, self.has_failed) = (false, false);
-        if !self.abandoned && self.lost.is_none() {
+        self.was_accepted = false;
+        self.has_failed = false;
+        if let Some(peer) = self.peer
+            && !self.abandoned
+            && self.lost.is_none()
+        {
             let began = Instant::now();
             // SAFETY: the caller's promise. Without a new peer, `admit` refuses every post.
-            match unsafe { endpoint.reconnect(self.peer) } {
-                Ok(peer) => self.peer = peer,
+            match unsafe { endpoint.reconnect(peer) } {
+                Ok(peer) => self.peer = Some(peer),
                 Err(error) => self.lost = Some(error.to_string()),
             }
             *blocked += began.elapsed().min(BLOCKED.end);

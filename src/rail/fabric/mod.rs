@@ -1,4 +1,4 @@
-//! A rail over one libfabric endpoint.
+//! A rail over one libfabric endpoint, and on efa over its [senders](senders) too.
 //!
 //! This is where posting becomes safe: each operation's memory waits in a table until the fabric
 //! has finished with it, and the endpoint is closed before that table is dropped.
@@ -7,8 +7,10 @@ mod abandon;
 mod connection;
 mod discovery;
 mod locked;
+mod posting;
 mod reads;
 mod registrar;
+mod senders;
 mod slots;
 mod tcp;
 #[cfg(test)]
@@ -27,21 +29,25 @@ use indexmap::IndexSet;
 use ofi::{Completion, Domain, Endpoint, Notice, Peer, Provider, Wait};
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
-use smallvec::SmallVec;
 use topology::CpuList;
 
 use self::{
-    connection::{Connection, Traffic},
+    connection::Connection,
     locked::{Claim, Unregistered},
+    posting::{Post, Target},
     reads::Pieces,
     registrar::Registrar,
+    senders::Senders,
     slots::{Slot, Slots},
 };
 pub(crate) use self::{
     discovery::{FabricNic, Fabrics},
     threaded::ThreadedRail,
 };
-use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch};
+use super::{
+    Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Traffic, Watch,
+    reopen::{Reopener, SenderId},
+};
 use crate::memory::{Pool, Span};
 
 /// Receives kept posted: one round's worth. Providers hold back what comes beyond that.
@@ -67,16 +73,28 @@ const NAP: Duration = Duration::from_millis(1);
 const SOCKET_SCAN_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An operation, with the memory that the fabric is using for it.
-#[expect(clippy::large_enum_variant, reason = "boxing the pieces would allocate for every read")]
 enum Operation {
     Receive(Slot),
-    Send(Port, Slot),
-    Read(Port, Pieces),
+    Send(Post, Slot),
+    Read(Post, Pieces),
+    /// It may still write, so its memory is in quarantine until its sender is closed.
+    FailedRead(Post, Pieces),
+}
+
+impl Operation {
+    fn sender(&self) -> Option<SenderId> {
+        match self {
+            Self::Receive(_) => None,
+            Self::Send(post, _) | Self::Read(post, _) | Self::FailedRead(post, _) => post.sender,
+        }
+    }
 }
 
 pub(crate) struct FabricRail {
-    /// First, so that it is closed before any memory that it might touch is let go.
+    /// The endpoints come first, so that they close before any memory that they might touch is let go.
     endpoint: Endpoint,
+    /// Where the provider needs them, sends and reads go from these.
+    senders: Option<Senders>,
     operations: SlotMap<DefaultKey, Operation>,
     slots: Slots,
     /// With a lock of its own, so that asking it never waits for a [thread](ThreadedRail)'s poll.
@@ -133,8 +151,15 @@ impl FabricRail {
         let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
         let receives = (RECEIVE_BYTES / sizes.message).clamp(1, RECEIVES);
+        let endpoint = open_endpoint(&domain, ports)?;
+        let senders = if nic.provider().failed_sends_leave_gaps() {
+            Some(Senders::new(domain.clone(), Reopener::new(endpoint.close_waits_for_peers()))?)
+        } else {
+            None
+        };
         let mut rail = Self {
-            endpoint: open_endpoint(&domain, ports)?,
+            endpoint,
+            senders,
             operations: SlotMap::new(),
             unposted: (0..receives).map_while(|_| slots.take()).collect(),
             receives,
@@ -195,7 +220,7 @@ impl FabricRail {
         match self.operations.remove(key) {
             Some(Operation::Receive(slot)) => self.unposted.push(slot),
             Some(Operation::Send(_, slot)) => self.slots.give_back(slot),
-            Some(Operation::Read(..)) | None => {}
+            Some(Operation::Read(..) | Operation::FailedRead(..)) | None => {}
         }
     }
 
@@ -226,33 +251,49 @@ impl FabricRail {
 
     fn complete(&mut self, done: Completion, on_event: &mut dyn FnMut(Event<'_>)) {
         let key = KeyData::from_ffi(done.token).into();
-        let (port, traffic, tokens) = match self.operations[key] {
+        let (post, traffic) = match self.operations[key] {
             Operation::Receive(ref slot) => {
                 match done.result {
+                    // An empty message only flushes its sender.
+                    Ok(0) => {}
                     // SAFETY: the receive is over, and the slot is posted again only after this.
                     Ok(len) => on_event(Event::Message(unsafe { self.slots.bytes(slot, len) })),
                     // The sender is unknown, and will learn of this or be found silent.
                     Err(error) => tracing::debug!(%error, "a message was lost"),
                 }
-                return self.release(key);
+                self.release(key);
+                return;
             }
-            Operation::Send(port, _) => (port, Traffic::Send, SmallVec::new()),
-            Operation::Read(port, ref pieces) => (port, Traffic::Read, reads::tokens(pieces)),
+            Operation::Send(post, _) => (post, Traffic::Send),
+            Operation::Read(post, _) => (post, Traffic::Read),
+            Operation::FailedRead(..) => unreachable!("an operation completes once"),
         };
-        self.connection(port).completed(traffic, done.result.is_ok());
-        // A message is one packet, so it is over once it has failed. A read that may not be stays in
-        // the table, which quarantines its memory.
-        if done.result.is_ok() || tokens.is_empty() || self.provider.stops_on_failure() {
-            self.release(key);
-            let event = if done.result.is_ok() { Event::Read } else { Event::ReadStopped };
-            tokens.into_iter().map(event).for_each(&mut *on_event);
+        let is_ok = done.result.is_ok();
+        self.connection(post.port).completed(traffic, is_ok);
+        if let (Some(senders), Some(id)) = (&mut self.senders, post.sender) {
+            senders.reopener.handle_completion(id, post.port, traffic, is_ok);
+        }
+        match &mut self.operations[key] {
+            Operation::Read(_, pieces) if !is_ok && post.sender.is_some() => {
+                self.operations[key] = Operation::FailedRead(post, mem::take(pieces));
+            }
+            // Without senders, a failed read has stopped with its connection.
+            Operation::Read(_, pieces) => {
+                let tokens = reads::tokens(pieces);
+                self.release(key);
+                for token in tokens {
+                    on_event(if is_ok { Event::Read(token) } else { Event::ReadStopped(token) });
+                }
+            }
+            // A message is one packet, so it is over once it has failed.
+            _ => self.release(key),
         }
         if let Err(error) = done.result {
-            let connection = &mut self.connections[port.0 as usize];
+            let connection = &mut self.connections[post.port.0 as usize];
             connection.reconnect_if_drained(&mut self.endpoint, &mut self.blocked);
             let why = connection.fail(error);
             if !connection.is_abandoned() {
-                on_event(Event::Broken(port, why));
+                on_event(Event::Broken(post.port, why));
             }
         }
     }
@@ -260,7 +301,7 @@ impl FabricRail {
     #[cold]
     fn report(&mut self, peer: Peer, notice: Notice, on_event: &mut dyn FnMut(Event<'_>)) {
         let is_its =
-            |connection: &Connection| connection.peer == peer && !connection.is_abandoned();
+            |connection: &Connection| connection.peer == Some(peer) && !connection.is_abandoned();
         let Some(index) = self.connections.iter().position(is_its) else { return };
         let port = Port(index as u32);
         match notice {
@@ -317,13 +358,23 @@ impl Rail for FabricRail {
                 ours.min(theirs)
             ));
         }
-        let peer = self.endpoint.add_peer(address).map_err(|error| error.to_string())?;
-        if let Some(index) = self.connections.iter().position(Connection::is_vacant) {
-            self.connections[index] = Connection::new(peer);
-            return Ok(Port(index as u32));
+        let vacant = self.connections.iter().position(Connection::is_vacant);
+        let port = Port(vacant.unwrap_or(self.connections.len()) as u32);
+        let peer = match &mut self.senders {
+            Some(_) if address.len() != self.endpoint.address().len() => {
+                return Err(ofi::Error::ForeignAddress.to_string());
+            }
+            Some(senders) => {
+                senders.add_peer(port, address);
+                None
+            }
+            None => Some(self.endpoint.add_peer(address).map_err(|error| error.to_string())?),
+        };
+        match vacant {
+            Some(index) => self.connections[index] = Connection::new(peer),
+            None => self.connections.push(Connection::new(peer)),
         }
-        self.connections.push(Connection::new(peer));
-        Ok(Port(self.connections.len() as u32 - 1))
+        Ok(port)
     }
 
     /// One search serves every port, and takes a few system calls for each open descriptor.
@@ -340,24 +391,8 @@ impl Rail for FabricRail {
         self.start_abandoning(port);
     }
 
-    /// A short message is injected, which spares a completion, and over tcp two system calls. That
-    /// hides a failure, which the link finds by itself.
     fn send(&mut self, to: Port, message: &[u8]) -> Result<(), Refusal> {
-        let connection = &mut self.connections[to.0 as usize];
-        connection.admit(Traffic::Send, self.endpoint.room())?;
-        if message.len() <= self.max_inject && connection.is_idle() {
-            // SAFETY: the peer is this endpoint's.
-            let answer = unsafe { self.endpoint.inject(connection.peer, message) };
-            return connection.posted(None, answer, &mut self.blocked);
-        }
-        let slot = self.slots.take_filled(message).ok_or_else(|| connection.refuse_for_now())?;
-        let from = self.slots.local(&slot, message.len());
-        let key = self.operations.insert(Operation::Send(to, slot));
-        // SAFETY: the peer is this endpoint's, and the table keeps the slot until the send is over.
-        let answer = unsafe { self.endpoint.send(connection.peer, from, key.data().as_ffi()) };
-        connection
-            .posted(Some(Traffic::Send), answer, &mut self.blocked)
-            .inspect_err(|_| self.release(key))
+        self.post_send(to, None, message)
     }
 
     fn pins_memory(&self) -> bool {
@@ -390,6 +425,7 @@ impl Rail for FabricRail {
             self.forget_abandoned(on_event);
         }
         self.post_gathered(on_event);
+        self.poll_senders(on_event);
         // The provider may give every receive to its first connections. Nothing is acknowledged
         // meanwhile, so going on while they run out comes to the others' turn.
         let rounds = ROUNDS * (1 + self.spare_receives / RECEIVES);
@@ -416,11 +452,14 @@ impl Rail for FabricRail {
     fn rest(&mut self, watch: &mut Watch) -> Rest {
         // An error will come again at the next poll, which reports it.
         _ = self.post_receives();
-        let needs_polling = |connection: &Connection| connection.needs_polling(self.provider);
+        // efa has nothing to sleep on.
+        if self.senders.is_some() {
+            return Rest::Polled;
+        }
         let must_poll = !self.unposted.is_empty()
             || !self.gathered.is_empty()
             || self.registrar.lock().is_busy()
-            || self.connections.iter().any(needs_polling);
+            || self.connections.iter().any(Connection::needs_polling);
         match self.endpoint.prepare_to_wait(&mut watch.0) {
             Wait::Ready => Rest::NotYet,
             Wait::OnDescriptors if !must_poll => Rest::OnWatch,

@@ -6,11 +6,11 @@ use std::{collections::hash_map::Entry, mem, ops::Range};
 use slotmap::Key;
 use smallvec::{SmallVec, smallvec};
 
-use super::{FabricRail, Operation, connection::Traffic, registrar::Region, tcp};
+use super::{FabricRail, Operation, Post, Target, registrar::Region, tcp};
 use crate::{
     memory::Span,
     mover::Lookup,
-    rail::{Event, Port, Refusal, Remote},
+    rail::{Event, Port, Refusal, Remote, Traffic},
 };
 
 pub(super) struct Piece {
@@ -100,7 +100,11 @@ impl FabricRail {
     /// Takes the pieces, unless it fails.
     fn post_read(&mut self, port: Port, pieces: &mut Pieces) -> Result<(), Refusal> {
         let connection = &mut self.connections[port.0 as usize];
-        connection.admit(Traffic::Read, self.endpoint.room())?;
+        let wanted = Post { port, sender: None };
+        let Target { endpoint, peer, sender } =
+            Target::find(&mut self.endpoint, &mut self.senders, connection, wanted)?;
+        let post = Post { port, sender };
+        connection.admit(Traffic::Read, endpoint.room())?;
         let parts = pieces.iter().map(|Piece { source, region, range, .. }| {
             (
                 ofi::Remote { key: source.key, address: source.address },
@@ -110,12 +114,13 @@ impl FabricRail {
         let posted = self.operations.try_insert_with_key(|key| {
             // SAFETY: the peer is this endpoint's, and the caller leaves the bytes alone. The table
             // keeps the spans and their regions until the read is over.
-            let answer = unsafe { self.endpoint.read(connection.peer, parts, key.data().as_ffi()) };
+            let answer = unsafe { endpoint.read(peer, parts, key.data().as_ffi()) };
             connection
                 .posted(Some(Traffic::Read), answer, &mut self.blocked)
-                .map(|()| Operation::Read(port, Pieces::new()))
+                .map(|()| Operation::Read(post, Pieces::new()))
         })?;
-        self.operations[posted] = Operation::Read(port, mem::take(pieces));
+        self.operations[posted] = Operation::Read(post, mem::take(pieces));
+        self.note_post(post, Traffic::Read);
         Ok(())
     }
 }

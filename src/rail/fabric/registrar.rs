@@ -50,6 +50,11 @@ impl Registrar {
         }
     }
 
+    #[cfg(test)]
+    pub fn domain(&self) -> Domain {
+        self.domain.clone()
+    }
+
     /// Finds the region in which `span` starts, or begins to register that.
     pub fn look_up(&mut self, span: &Span) -> Lookup<'_, Region> {
         self.registry.look_up(span);

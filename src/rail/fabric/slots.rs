@@ -30,8 +30,16 @@ pub(super) struct Slots {
 impl Slots {
     /// The result must outlive the domain's endpoint.
     pub fn new(domain: Domain, pool: Arc<Pool>, size: usize) -> Result<Self, String> {
-        let (per_slab, (slabs, free)) = ((SLAB_BYTES / size).clamp(1, SLAB), Default::default());
-        let mut slots = Self { size, per_slab, slabs, free, can_grow: true, domain, pool };
+        let per_slab = (SLAB_BYTES / size).clamp(1, SLAB);
+        let mut slots = Self {
+            size,
+            per_slab,
+            slabs: Vec::new(),
+            free: Vec::new(),
+            can_grow: true,
+            domain,
+            pool,
+        };
         slots.grow()?;
         Ok(slots)
     }

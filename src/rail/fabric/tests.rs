@@ -82,6 +82,104 @@ mod with_a_thread {
     }
 }
 
+/// As efa's rails are, whatever the provider.
+mod with_senders {
+    use super::*;
+    use crate::rail::{
+        fabric::Senders,
+        reopen::{Reopener, SenderId},
+        tests::{contents, fill, for_a_while},
+    };
+
+    /// Each is like an efa rail before libfabric 2.5, whose senders must be flushed to close.
+    fn opener() -> impl Fn(usize) -> FabricRail {
+        let open = super::opener();
+        move |number| {
+            let mut rail = open(number);
+            let domain = rail.registrar.lock().domain();
+            rail.senders = Some(Senders::new(domain, Reopener::new(true)).unwrap());
+            rail
+        }
+    }
+
+    conformance!(opener());
+
+    fn senders(end: &End<FabricRail>) -> Vec<SenderId> {
+        end.rail.senders.as_ref().unwrap().open.iter().map(|sender| sender.id).collect()
+    }
+
+    #[test]
+    fn a_failed_read_is_held_until_its_sender_closes_and_the_next_sender_works() {
+        let open = opener();
+        let (mut a, mut b) = pair(&open);
+        let (address, first) = (a.rail.address(), senders(&a));
+        let (source, target) = (whole(&buffer(vec![1; 100])), buffer(vec![0; 100]));
+        let remote = b.expose(&source).unwrap();
+        let wrong = Remote { key: remote.key ^ 0x5500, ..remote };
+        drive(&mut a, &mut b, |a, _| a.try_read(wrong, &whole(&target), 0));
+        drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
+        assert!(a.stopped.is_empty() && Arc::strong_count(&target) == 2);
+
+        drive(&mut a, &mut b, |a, _| a.stopped == [0]);
+        assert_eq!(Arc::strong_count(&target), 1);
+        assert!(senders(&a).len() == 1 && senders(&a) != first && a.rail.address() == address);
+        drive(&mut a, &mut b, |a, _| a.try_read(remote, &whole(&target), 1));
+        drive(&mut a, &mut b, |a, _| a.reads == [1]);
+        assert_eq!(contents(target), [1; 100]);
+        greet(&mut a, &mut b);
+        greet(&mut b, &mut a);
+    }
+
+    #[test]
+    fn abandoning_a_holder_frees_our_memory_and_its_port_while_another_peer_loses_nothing() {
+        let open = opener();
+        let (mut reader, mut holder) = pair(&open);
+        if reader.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut reader, &mut holder);
+        let (source, target) = (whole(&buffer(vec![1; 100])), buffer(vec![0; 100]));
+        let remote = holder.expose(&source).unwrap();
+        assert!(reader.try_read(remote, &whole(&target), 0));
+        let lost = reader.peer;
+        reader.rail.abandon(lost);
+
+        let mut other = End::new(open(2), &reader.rail.address());
+        reader.peer = reader.rail.connect(&other.rail.address()).unwrap();
+        let mut sent = 0;
+        drive(&mut reader, &mut other, |reader, _| {
+            sent += usize::from(reader.try_send(b"tick"));
+            reader.forgotten == [lost]
+        });
+        assert!(reader.stopped == [0] && Arc::strong_count(&target) == 1);
+        drive(&mut reader, &mut other, |_, other| other.messages.len() >= sent);
+        assert!(sent > 0 && other.messages.len() == sent && reader.broken.is_empty());
+        assert_eq!(reader.rail.connect(&open(3).address()), Ok(lost));
+    }
+
+    #[test]
+    fn a_sender_is_not_closed_while_a_frozen_peer_has_yet_to_take_its_messages() {
+        let open = opener();
+        let (mut a, mut frozen) = pair(&open);
+        if a.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut a, &mut frozen);
+        let first = senders(&a)[0];
+        let sent = fill(&mut a);
+        a.rail.abandon(a.peer);
+        until(|| {
+            a.poll();
+            senders(&a).len() == 2
+        });
+        for_a_while(|| a.poll());
+        assert_eq!(senders(&a)[0], first);
+        drive(&mut a, &mut frozen, |a, _| a.forgotten == [a.peer]);
+        assert!(!senders(&a).contains(&first));
+        drive(&mut a, &mut frozen, |_, frozen| frozen.messages.len() == sent.len());
+    }
+}
+
 #[test]
 fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     let open = opener();
@@ -92,7 +190,10 @@ fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     drive(&mut a, &mut b, |a, _| a.try_read(wrong, &target, 0));
     drive(&mut a, &mut b, |a, _| !a.broken.is_empty());
     assert!(a.reads.is_empty());
-    assert_eq!(a.stopped, Vec::from_iter(a.rail.provider.stops_on_failure().then_some(0)));
+    if !a.rail.provider.stops_on_failure() {
+        drive(&mut a, &mut b, |a, _| !a.stopped.is_empty());
+    }
+    assert_eq!(a.stopped, [0]);
     // The provider takes a moment to drop the broken connection, and what is sent until then is lost.
     drive(&mut a, &mut b, |a, b| {
         _ = a.rail.send(a.peer, b"probe");

@@ -161,6 +161,9 @@ impl World {
 
     /// Whether `process` may have had to put memory in quarantine.
     pub fn may_have_quarantine(&self, process: &Process) -> bool {
+        if self.network.stops_failed_reads() {
+            return false;
+        }
         self.contact.lives[process.pid].has_strays
             || (0..self.size()).any(|rank| self.contact.may_have_lost(process, rank))
     }

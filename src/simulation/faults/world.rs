@@ -219,6 +219,7 @@ impl World {
     fn step(&mut self, elapsed: Duration, mut act: impl FnMut(&mut Self, &mut Process)) {
         self.time_outages(elapsed);
         self.now += elapsed;
+        self.network.set_time(self.now);
         self.heal(self.now);
         for rank in 0..self.processes.len() {
             let slot = &mut self.processes[rank];

@@ -54,7 +54,9 @@ pub fn write_all(f: &mut fmt::Formatter<'_>, findings: &[Finding]) -> fmt::Resul
     for Finding { severity, what, cure } in findings {
         let label = if *severity == Severity::Problem { "problem" } else { "warning" };
         writeln!(f, "{label}: {what}")?;
-        cure.iter().try_for_each(|cure| writeln!(f, "   cure: {cure}"))?;
+        if let Some(cure) = cure {
+            writeln!(f, "   cure: {cure}")?;
+        }
     }
     Ok(())
 }

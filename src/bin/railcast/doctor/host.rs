@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, path::Path};
 
 use anyhow::Result;
+use indexmap::IndexSet;
 use ofi::{Device, Domain, Endpoint, Libfabric, Offer, Provider};
 use serde::Serialize;
 use topology::{PciAddress, Topology};
@@ -32,6 +33,8 @@ struct Fabric {
     nics: Vec<Nic>,
     /// Why the provider, or some of its NICs, cannot be used.
     passed_over: Vec<String>,
+    /// Settings of the host that its NICs may need, and that cannot be checked from here.
+    tuning: Vec<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -46,16 +49,20 @@ impl Host {
     pub fn examine(library: Option<&Path>) -> Result<Self> {
         let (limits, topology) = (Limits::read(), Topology::discover()?);
         let mut findings = Vec::new();
-        let libfabric = Libfabric::load(library, 1).map_err(|error| {
-            let cure = "RAILCAST_LIBFABRIC can name the file. Without one, only shm works";
-            findings.push(Finding::problem(error.to_string()).cured_by(cure));
-        });
+        let libfabric = match Libfabric::load(library, 1) {
+            Ok(libfabric) => Some(libfabric),
+            Err(error) => {
+                let cure = "RAILCAST_LIBFABRIC can name the file. Without one, only shm works";
+                findings.push(Finding::problem(error.to_string()).cured_by(cure));
+                None
+            }
+        };
         let providers = Provider::ALL.map(|provider| match libfabric {
-            Ok(libfabric) => Fabric::examine(libfabric, provider, &topology, &mut findings),
-            Err(()) => Fabric::without_libfabric(provider),
+            Some(libfabric) => Fabric::examine(libfabric, provider, &topology, &mut findings),
+            None => Fabric::without_libfabric(provider),
         });
         findings.extend(limits.findings(1));
-        let libfabric = libfabric.ok().map(|libfabric| Library {
+        let libfabric = libfabric.map(|libfabric| Library {
             version: libfabric.version().to_string(),
             path: libfabric.path().display().to_string(),
         });
@@ -86,19 +93,36 @@ impl Fabric {
                 passed_over.extend(unused_interfaces(topology, &offers));
             }
         } else if devices(provider).next().is_some() {
-            offers.retain(|offer| open(libfabric, offer).map_err(|e| passed_over.push(e)).is_ok());
+            let slower = ofi::off_the_best_network(offers.iter().map(Offer::nic));
+            offers.retain(|offer| slower.iter().all(|slower| slower.name != offer.nic()));
+            for offer in std::mem::take(&mut offers) {
+                match open(libfabric, &offer) {
+                    Ok(()) => offers.push(offer),
+                    Err(why) => passed_over.push(why),
+                }
+            }
             findings.extend(passed_over.iter().map(Finding::warning));
+            // A host is meant to have those, so they are no finding.
+            passed_over.extend(slower.into_iter().map(|slower| slower.why));
         }
+        let in_use = devices(provider).filter(|it| offers.iter().any(|o| o.nic() == it.name));
+        let tuning = Vec::from_iter(IndexSet::<_>::from_iter(in_use.flat_map(|it| it.tuning())));
         let nics = offers.iter().map(|offer| Nic::locate(offer, topology)).collect();
-        Self { provider: provider.name(), nics, passed_over }
+        Self { provider: provider.name(), nics, passed_over, tuning }
     }
 
     fn without_libfabric(provider: Provider) -> Self {
         let mut why = String::from("there is no libfabric");
-        if let names @ [_, ..] = &Vec::from_iter(devices(provider).map(|device| device.name))[..] {
+        let names = Vec::from_iter(devices(provider).map(|device| device.name));
+        if !names.is_empty() {
             why += &format!(" to drive {}", names.join(", "));
         }
-        Self { provider: provider.name(), nics: Vec::new(), passed_over: vec![why] }
+        Self {
+            provider: provider.name(),
+            nics: Vec::new(),
+            passed_over: vec![why],
+            tuning: Vec::new(),
+        }
     }
 }
 
@@ -138,9 +162,16 @@ impl Nic {
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.name)?;
-        self.ip.iter().try_for_each(|ip| write!(f, " ({ip})"))?;
-        self.pci.iter().try_for_each(|pci| write!(f, " at {pci}"))?;
-        self.package.iter().try_for_each(|package| write!(f, " on package {package}"))
+        if let Some(ip) = self.ip {
+            write!(f, " ({ip})")?;
+        }
+        if let Some(pci) = &self.pci {
+            write!(f, " at {pci}")?;
+        }
+        if let Some(package) = self.package {
+            write!(f, " on package {package}")?;
+        }
+        Ok(())
     }
 }
 
@@ -150,8 +181,9 @@ impl fmt::Display for Host {
             Some(Library { version, path }) => writeln!(f, "libfabric      {version} at {path}")?,
             None => writeln!(f, "libfabric      none")?,
         }
-        for Fabric { provider, nics, passed_over } in &self.providers {
+        for Fabric { provider, nics, passed_over, tuning } in &self.providers {
             let lines = nics.iter().map(Nic::to_string).chain(passed_over.iter().cloned());
+            let lines = lines.chain(tuning.iter().map(|advice| format!("note: {advice}")));
             for (number, line) in lines.enumerate() {
                 writeln!(f, "{:15}{line}", if number == 0 { provider } else { "" })?;
             }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Args,
+    crossing::{self, Crossing},
     finding::{self, Finding},
     limits::Limits,
     probe::{self, Speed},
@@ -17,6 +18,8 @@ use super::{
 use crate::{conformance, output};
 
 const KEY: &str = "doctor/member";
+const REACH_CURE: &str = "name NICs that reach each other in RAILCAST_NICS, and set RAILCAST_PORTS \
+    to ports that any firewall passes between the ranks";
 
 #[derive(Serialize)]
 struct Job {
@@ -35,6 +38,8 @@ struct Member {
     report: Report,
     limits: Limits,
     path: Path,
+    /// None in a job on one host.
+    crossing: Option<Crossing>,
 }
 
 /// The way to the next rank.
@@ -99,6 +104,7 @@ impl Member {
             _ => Provider::Shm,
         };
         let speed = probe::ring(node).await;
+        let crossing = crossing::check(node).await;
         let error = speed.as_ref().err().map(ToString::to_string);
         Self {
             rank: node.rank(),
@@ -106,12 +112,32 @@ impl Member {
             report,
             limits: Limits::read(),
             path: Path { to, provider, speed: speed.ok(), error },
+            crossing,
         }
     }
 
     fn broken_path(&self) -> Option<String> {
-        let Path { to, error, .. } = &self.path;
-        Some(format!("rank {} cannot reach rank {to}: {}", self.rank, error.as_ref()?))
+        let (to, error) = match (&self.path, &self.crossing) {
+            (Path { to, error: Some(error), .. }, _) => (to, error),
+            (_, Some(Crossing { to, error: Some(error), .. })) => (to, error),
+            _ => return None,
+        };
+        Some(format!("rank {} cannot reach rank {to}: {error}", self.rank))
+    }
+
+    fn reachability(&self) -> Option<Finding> {
+        if let Some(why) = self.broken_path() {
+            let is_within_host = self.path.provider == Provider::Shm && self.path.error.is_some();
+            let problem = Finding::problem(why);
+            return Some(if is_within_host { problem } else { problem.cured_by(REACH_CURE) });
+        }
+        let Crossing { to, unreached, .. } = self.crossing.as_ref()?;
+        if unreached.is_empty() {
+            return None;
+        }
+        let (rank, nics) = (self.rank, unreached.join(", "));
+        let what = format!("rank {rank} does not reach rank {to}, on another host, by {nics}");
+        Some(Finding::warning(what).cured_by(REACH_CURE))
     }
 }
 
@@ -120,15 +146,7 @@ impl Job {
         // Hosts tend to be set up alike, so each finding is given once, with all its ranks.
         let mut shared: IndexMap<Finding, Vec<String>> = IndexMap::new();
         for member in &self.ranks {
-            self.findings.extend(member.broken_path().map(|why| {
-                if member.path.provider == Provider::Shm {
-                    return Finding::problem(why);
-                }
-                Finding::problem(why).cured_by(
-                    "name NICs that reach each other in RAILCAST_NICS, and set RAILCAST_PORTS to \
-                     ports that any firewall passes between the ranks",
-                )
-            }));
+            self.findings.extend(member.reachability());
             let fell_back = asked == Provider::Auto && member.path.provider == Provider::Tcp;
             let fallback = fell_back.then(|| {
                 Finding::warning("traffic to the next rank fell back to tcp").cured_by(
@@ -156,8 +174,12 @@ impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Member { rank, host, report, .. } in &self.ranks {
             write!(f, "rank {rank} on {host}")?;
-            report.package.iter().try_for_each(|package| write!(f, ", package {package}"))?;
-            report.libfabric.iter().try_for_each(|library| write!(f, ", libfabric {library}"))?;
+            if let Some(package) = report.package {
+                write!(f, ", package {package}")?;
+            }
+            if let Some(library) = &report.libfabric {
+                write!(f, ", libfabric {library}")?;
+            }
             writeln!(f, "\n  {}", report.to_string().replace('\n', "\n  note: "))?;
         }
         writeln!(f, "\nfrom    to  provider      latency      bandwidth")?;
@@ -170,6 +192,12 @@ impl fmt::Display for Job {
                 }
                 None => writeln!(f, "{:>13}", "failed")?,
             }
+        }
+        let crossings = Vec::from_iter(self.ranks.iter().flat_map(|member| &member.crossing));
+        if !crossings.is_empty() {
+            let reached: usize = crossings.iter().map(|it| it.reached.len()).sum();
+            let all = reached + crossings.iter().map(|it| it.unreached.len()).sum::<usize>();
+            writeln!(f, "\n{reached} of {all} rails reach another host")?;
         }
         if let Some(passed) = &self.conformance {
             writeln!(f, "\n{} conformance checks passed", passed.len())?;

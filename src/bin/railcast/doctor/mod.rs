@@ -1,5 +1,6 @@
 //! `railcast doctor`: checks this host and, run as a job, the paths between ranks.
 
+mod crossing;
 mod finding;
 mod host;
 mod job;

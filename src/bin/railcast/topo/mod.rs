@@ -38,7 +38,15 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     };
     let peers = peers(&topology, &args)?;
     let named = named_nics(&topology, &args)?;
-    let nics = named.as_ref().map_or_else(|| topology.fabric_nics(), |(_, nics)| nics.clone());
+    let mut nics = named.as_ref().map_or_else(|| topology.fabric_nics(), |(_, nics)| nics.clone());
+    // A file does not say what its ports are attached to.
+    let mut passed_over = Vec::new();
+    if named.is_none() && args.xml.is_none() {
+        for slower in ofi::off_the_best_network(nics.iter().map(Nic::name)) {
+            nics.retain(|nic| nic.name() != slower.name);
+            passed_over.push(slower.why);
+        }
+    }
 
     let mut placements = topology::place(&topology, &nics, &peers);
     if let Some((setting, _)) = named {
@@ -47,7 +55,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
             placement.reason = format!("named by {setting}");
         }
     }
-    output::print(&Report::new(&topology, &nics, placements), json)
+    output::print(&Report::new(&topology, &nics, placements, passed_over), json)
 }
 
 /// The ranks that the flags describe. Without any, one: this process, or an unbound one for a file.
@@ -57,9 +65,9 @@ fn peers(topology: &Topology, args: &Args) -> Result<Vec<Peer>> {
         let cpus = topology::current_cpus().ok().filter(|_| args.xml.is_none());
         let package = cpus.and_then(|cpus| topology.package_of(&cpus));
         let gpu = std::env::var("RAILCAST_GPU").ok().filter(|gpu| !gpu.trim().is_empty());
-        gpu.iter().try_for_each(|gpu| {
-            topology.gpu(gpu).map(drop).map_err(|why| misuse("RAILCAST_GPU", why))
-        })?;
+        if let Some(gpu) = &gpu {
+            topology.gpu(gpu).map_err(|why| misuse("RAILCAST_GPU", why))?;
+        }
         return Ok(vec![Peer { rank: 0, package, gpu }]);
     }
 

@@ -13,6 +13,8 @@ pub struct Report {
     packages: Vec<PackageEntry>,
     nics: Vec<NicEntry>,
     gpus: Vec<GpuEntry>,
+    /// Why each NIC that placement leaves out is left out.
+    passed_over: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -49,7 +51,12 @@ struct GpuEntry {
 }
 
 impl Report {
-    pub fn new(topology: &Topology, nics: &[Nic], placements: Vec<Placement>) -> Self {
+    pub fn new(
+        topology: &Topology,
+        nics: &[Nic],
+        placements: Vec<Placement>,
+        passed_over: Vec<String>,
+    ) -> Self {
         let rank = |placement: Placement| RankEntry {
             rank: placement.rank,
             package: placement.package,
@@ -80,6 +87,7 @@ impl Report {
             packages: topology.packages().iter().map(package).collect(),
             nics: nics.iter().map(nic).collect(),
             gpus: topology.gpus().iter().map(gpu).collect(),
+            passed_over,
         }
     }
 
@@ -99,7 +107,11 @@ impl fmt::Display for Report {
             .packages
             .iter()
             .map(|each| Tree::new(each.label()).with_leaves(self.leaves(Some(each.package))));
-        Tree::new("machine".to_owned()).with_leaves(packages.chain(self.leaves(None))).fmt(f)
+        Tree::new("machine".to_owned()).with_leaves(packages.chain(self.leaves(None))).fmt(f)?;
+        for why in &self.passed_over {
+            writeln!(f, "{why}")?;
+        }
+        Ok(())
     }
 }
 

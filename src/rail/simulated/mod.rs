@@ -4,13 +4,20 @@
 //! that has failed may land long after. Queues are short, any call may be refused as busy, a read
 //! may be cut short, and a key outlives its use. Memory is registered slowly, in short windows, and
 //! some of it not at all. On some networks a read moves only when its holder is polled.
+//!
+//! Some networks have the [`ordered`] delivery of libfabric's efa provider instead.
 
-use std::{ops::Range, sync::Arc};
+mod ordered;
+
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use super::{Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Watch};
+use self::ordered::{Place, Senders, Streams};
+use super::{
+    Event, Port, Rail, Refusal, Registration, Remote, Rest, Sizes, Traffic, Watch, reopen::SenderId,
+};
 use crate::{
     memory::{Memory, Span},
     mover::{Lookup, Registry, Window},
@@ -26,6 +33,8 @@ pub(crate) struct Network(Arc<Mutex<State>>);
 
 struct State {
     die: Rng,
+    now: Duration,
+    delivery: Delivery,
     /// The longest read.
     chunk: usize,
     min_read: usize,
@@ -50,9 +59,16 @@ struct State {
     endpoints: Vec<Option<Endpoint>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Delivery {
+    Unordered,
+    Ordered { close_waits_for_peers: bool },
+}
+
 #[derive(Default)]
 struct Endpoint {
     inbox: Vec<Message>,
+    streams: Streams,
     /// By key. None is ever closed, so a late read finds whatever the memory holds by then.
     regions: Vec<(Arc<Memory>, Range<usize>)>,
     polls: u64,
@@ -64,6 +80,8 @@ struct Message {
     from: usize,
     bytes: Vec<u8>,
     delay: u8,
+    /// Where delivery is ordered.
+    place: Option<Place>,
 }
 
 struct Read {
@@ -74,6 +92,7 @@ struct Read {
     delay: u8,
     /// How often its holder had been polled when it began.
     holders_polls: Option<u64>,
+    sender: Option<SenderId>,
 }
 
 pub(crate) struct SimulatedRail {
@@ -86,6 +105,8 @@ pub(crate) struct SimulatedRail {
     strays: Vec<Read>,
     /// Ports whose messages have failed since the last poll.
     broken: Vec<Port>,
+    /// Where delivery is ordered.
+    senders: Option<Senders>,
 }
 
 impl Network {
@@ -103,6 +124,12 @@ impl Network {
             loss: 0.0,
             straying: die.choice([0.0, 0.5]).unwrap(),
             tells_of_death: die.bool(),
+            now: Duration::ZERO,
+            delivery: match die.u8(..6) {
+                0 => Delivery::Ordered { close_waits_for_peers: false },
+                1 => Delivery::Ordered { close_waits_for_peers: true },
+                _ => Delivery::Unordered,
+            },
             strayed: Vec::new(),
             endpoints: Vec::new(),
             die,
@@ -119,7 +146,22 @@ impl Network {
             reads: Vec::new(),
             strays: Vec::new(),
             broken: Vec::new(),
+            senders: match state.delivery {
+                Delivery::Unordered => None,
+                Delivery::Ordered { close_waits_for_peers } => {
+                    Some(Senders::new(close_waits_for_peers))
+                }
+            },
         }
+    }
+
+    pub fn set_time(&self, now: Duration) {
+        self.0.lock().now = now;
+    }
+
+    /// Whether every read that has failed is stopped in the end, once no peer is frozen.
+    pub fn stops_failed_reads(&self) -> bool {
+        self.0.lock().delivery != Delivery::Unordered
     }
 
     pub fn set_loss(&self, chance: f32) {
@@ -195,20 +237,45 @@ impl State {
 
 /// Counts down each item's delay, and takes out those that are due, in any order.
 fn take_due<T>(items: &mut Vec<T>, delay: fn(&mut T) -> &mut u8, die: &mut Rng) -> Vec<T> {
-    let is_due = |item: &mut T| delay(item).checked_sub(1).map(|n| *delay(item) = n).is_none();
+    let is_due = |item: &mut T| {
+        let left = delay(item);
+        let is_due = *left == 0;
+        *left = left.saturating_sub(1);
+        is_due
+    };
     let mut due = Vec::from_iter(items.extract_if(.., is_due));
     die.shuffle(&mut due);
     due
 }
 
 impl SimulatedRail {
+    fn post_send(&mut self, port: Port, sender: Option<SenderId>, bytes: &[u8], state: &mut State) {
+        let place = self.senders.as_mut().zip(sender).map(|(all, id)| all.number_send(id, port));
+        let (from, to) = (self.address, port.0 as usize);
+        let message =
+            Message { from, bytes: bytes.into(), delay: state.die.u8(..MAX_DELAY), place };
+        if state.endpoints[to].is_some() && !state.throw(state.loss) {
+            state.endpoint(to).inbox.push(message);
+        } else if place.is_some() {
+            state.complete_send(&message, to, false);
+        } else if state.throw(0.3) {
+            self.broken.push(port);
+        }
+    }
+
     fn deliver_messages(&self, state: &mut State, on_event: &mut dyn FnMut(Event<'_>)) {
         let mut inbox = std::mem::take(&mut state.endpoint(self.address).inbox);
         for message in take_due(&mut inbox, |message| &mut message.delay, &mut state.die) {
             if state.is_open(message.from, self.address) {
-                on_event(Event::Message(&message.bytes));
+                if message.place.is_some() {
+                    state.deliver_in_order(message, self.address, on_event);
+                } else {
+                    on_event(Event::Message(&message.bytes));
+                }
             } else if state.throw(0.9) {
                 inbox.push(message);
+            } else {
+                state.complete_send(&message, self.address, false);
             }
         }
         state.endpoint(self.address).inbox = inbox;
@@ -221,10 +288,13 @@ impl SimulatedRail {
                 self.reads.push(read);
             } else if is_open && !state.throw(state.loss) {
                 state.land(&read, read.into.len());
+                self.note_end_of_read(&read, true);
                 drop(read);
                 on_event(Event::Read(token));
             } else if !is_open && state.throw(0.9) {
                 self.reads.push(read);
+            } else if read.sender.is_some() {
+                self.fail_read_until_closed(read, state, on_event);
             } else if state.throw(state.straying) {
                 if state.throw(0.8) {
                     on_event(Event::Broken(Port(read.from as u32), "a read has failed".into()));
@@ -280,16 +350,19 @@ impl Rail for SimulatedRail {
 
     fn send(&mut self, port: Port, message: &[u8]) -> Result<(), Refusal> {
         assert!(message.len() <= MESSAGE);
-        let (state, from, to) = (&mut *self.network.0.lock(), self.address, port.0 as usize);
+        let network = self.network.clone();
+        let (state, from, to) = (&mut *network.0.lock(), self.address, port.0 as usize);
+        let sender = self.senders.as_mut().map(|senders| senders.choose(port)).transpose()?;
         let inbox = state.endpoints[to].iter().flat_map(|endpoint| &endpoint.inbox);
         state.admit(from, to, inbox.filter(|message| message.from == from).count())?;
-        let delay = state.die.u8(..MAX_DELAY);
-        if state.endpoints[to].is_some() && !state.throw(state.loss) {
-            state.endpoint(to).inbox.push(Message { from, bytes: message.into(), delay });
-        } else if state.throw(0.3) {
-            self.broken.push(port);
-        }
+        self.post_send(port, sender, message, state);
         Ok(())
+    }
+
+    fn abandon(&mut self, port: Port) {
+        if let Some(senders) = &mut self.senders {
+            senders.reopener.abandon(port);
+        }
     }
 
     fn pins_memory(&self) -> bool {
@@ -319,7 +392,11 @@ impl Rail for SimulatedRail {
         let (state, from) = (&mut *self.network.0.lock(), port.0 as usize);
         assert!(into.len() <= state.chunk);
         let queued = self.reads.iter().filter(|read| read.from == from).count();
+        let sender = self.senders.as_mut().map(|senders| senders.choose(port)).transpose()?;
         state.admit(self.address, from, queued)?;
+        if let Some((senders, id)) = self.senders.as_mut().zip(sender) {
+            senders.reopener.handle_post(id, port, Traffic::Read);
+        }
         let delay = state.die.u8(..MAX_DELAY);
         self.reads.push(Read {
             from,
@@ -328,6 +405,7 @@ impl Rail for SimulatedRail {
             token,
             delay,
             holders_polls: state.polls(from),
+            sender,
         });
         Ok(())
     }
@@ -343,6 +421,7 @@ impl Rail for SimulatedRail {
         }
         self.finish_reads(state, on_event);
         self.deliver_messages(state, on_event);
+        self.poll_senders(state, on_event);
     }
 
     fn is_sending(&self, _: Port) -> bool {
@@ -357,6 +436,10 @@ impl Rail for SimulatedRail {
 /// It vanishes without a word, though what it has sent still arrives.
 impl Drop for SimulatedRail {
     fn drop(&mut self) {
-        self.network.0.lock().endpoints[self.address] = None;
+        let state = &mut *self.network.0.lock();
+        let endpoint = state.endpoints[self.address].take().expect("its rail was alive");
+        for message in &endpoint.inbox {
+            state.complete_send(message, self.address, false);
+        }
     }
 }
