@@ -72,6 +72,8 @@ struct Endpoint {
     /// By key. None is ever closed, so a late read finds whatever the memory holds by then.
     regions: Vec<(Arc<Memory>, Range<usize>)>,
     polls: u64,
+    /// Whether its rail had any, after its last poll.
+    has_strays: bool,
     /// By address, whether the way from there to here is cut.
     is_cut_from: Vec<bool>,
 }
@@ -159,9 +161,10 @@ impl Network {
         self.0.lock().now = now;
     }
 
-    /// Whether every read that has failed is stopped in the end, once no peer is frozen.
-    pub fn stops_failed_reads(&self) -> bool {
-        self.0.lock().delivery != Delivery::Unordered
+    /// Whether the rail at `address` holds the memory of a read that closing a sender would stop.
+    pub fn has_unstopped_reads(&self, address: usize) -> bool {
+        let state = &mut *self.0.lock();
+        state.delivery != Delivery::Unordered && state.endpoint(address).has_strays
     }
 
     pub fn set_loss(&self, chance: f32) {
@@ -422,6 +425,7 @@ impl Rail for SimulatedRail {
         self.finish_reads(state, on_event);
         self.deliver_messages(state, on_event);
         self.poll_senders(state, on_event);
+        state.endpoint(self.address).has_strays = !self.strays.is_empty();
     }
 
     fn is_sending(&self, _: Port) -> bool {

@@ -159,11 +159,14 @@ impl World {
         }
     }
 
+    /// Whether a rail of `process` has yet to stop a failed read that it is able to stop.
+    pub fn has_unstopped_reads(&self, process: &Process) -> bool {
+        let mut addresses = self.contact.lives[process.pid].addresses.clone();
+        addresses.any(|address| self.network.has_unstopped_reads(address))
+    }
+
     /// Whether `process` may have had to put memory in quarantine.
     pub fn may_have_quarantine(&self, process: &Process) -> bool {
-        if self.network.stops_failed_reads() {
-            return false;
-        }
         self.contact.lives[process.pid].has_strays
             || (0..self.size()).any(|rank| self.contact.may_have_lost(process, rank))
     }

@@ -353,6 +353,7 @@ impl World {
             && !process.engine.has_transfers()
             && process.engine.stats().waiting.is_empty()
             && process.engine.stats().quarantined_bytes == 0
+            && !self.has_unstopped_reads(process)
             && (process.buffers() == 0 || self.may_have_quarantine(process))
     }
 
