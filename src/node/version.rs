@@ -36,9 +36,8 @@ impl Node {
     /// This reads every byte for a checksum, on the calling thread.
     pub fn publish(&self, name: &str, version: u64, tensors: TensorSet) -> Result<Version> {
         let digest = digest(&tensors);
-        let lease = self
-            .driver()
-            .try_call(|engine, _| engine.publish((name, version), &tensors, digest))?;
+        let lease =
+            self.driver().try_call(|engine, _| engine.publish(name, version, &tensors, digest))?;
         Ok(Version { node: self.clone(), lease: Some(lease) })
     }
 
@@ -69,7 +68,7 @@ fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
     let Returned::Version(lease) = returned else { unreachable!("a fetch ends with a version") };
     let is_intact = digest(&lease.tensors) == lease.digest;
     let version = Version { node: node.clone(), lease: Some(*lease) };
-    is_intact.then_some(version).ok_or(Error::Corrupt)
+    if is_intact { Ok(version) } else { Err(Error::Corrupt) }
 }
 
 impl Version {
