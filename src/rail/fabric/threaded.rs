@@ -167,7 +167,9 @@ impl Rail for ThreadedRail {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
-        self.lock().rail.connect(address)
+        // The caller may have yet to hear that the thread has forgotten a port.
+        let may_reuse_port = !self.is_served && self.shared.reports.is_empty();
+        self.lock().rail.add_peer(address, may_reuse_port)
     }
 
     fn revive(&mut self, port: Port) {

@@ -159,6 +159,12 @@ impl World {
         }
     }
 
+    /// Whether a rail of `process` has yet to stop a failed read that it is able to stop.
+    pub fn has_unstopped_reads(&self, process: &Process) -> bool {
+        let mut addresses = self.contact.lives[process.pid].addresses.clone();
+        addresses.any(|address| self.network.has_unstopped_reads(address))
+    }
+
     /// Whether `process` may have had to put memory in quarantine.
     pub fn may_have_quarantine(&self, process: &Process) -> bool {
         self.contact.lives[process.pid].has_strays

@@ -219,6 +219,7 @@ impl World {
     fn step(&mut self, elapsed: Duration, mut act: impl FnMut(&mut Self, &mut Process)) {
         self.time_outages(elapsed);
         self.now += elapsed;
+        self.network.set_time(self.now);
         self.heal(self.now);
         for rank in 0..self.processes.len() {
             let slot = &mut self.processes[rank];
@@ -352,6 +353,7 @@ impl World {
             && !process.engine.has_transfers()
             && process.engine.stats().waiting.is_empty()
             && process.engine.stats().quarantined_bytes == 0
+            && !self.has_unstopped_reads(process)
             && (process.buffers() == 0 || self.may_have_quarantine(process))
     }
 
