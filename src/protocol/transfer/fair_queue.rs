@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 pub(super) struct FairQueue<T> {
     /// None is empty, and the first has the next turn.
     classes: VecDeque<(u32, VecDeque<T>)>,
+    /// The last class to become empty, which spares the next transfer an allocation.
+    spare: VecDeque<T>,
 }
 
 /// What has come of an item's turn.
@@ -20,7 +22,7 @@ pub(super) enum Progress {
 
 impl<T> Default for FairQueue<T> {
     fn default() -> Self {
-        Self { classes: VecDeque::new() }
+        Self { classes: VecDeque::new(), spare: VecDeque::new() }
     }
 }
 
@@ -34,7 +36,10 @@ impl<T> FairQueue<T> {
         let class = len.max(1).ilog(4);
         match self.classes.iter_mut().find(|(other, _)| *other == class) {
             Some((_, items)) => items.push_back(item),
-            None => self.classes.push_front((class, VecDeque::from([item]))),
+            None => {
+                self.spare.push_back(item);
+                self.classes.push_front((class, std::mem::take(&mut self.spare)));
+            }
         }
     }
 
@@ -52,6 +57,7 @@ impl<T> FairQueue<T> {
                 Progress::Blocked => blocked += 1,
             }
             if items.is_empty() {
+                self.spare = std::mem::take(items);
                 self.classes.pop_front();
             } else {
                 self.classes.rotate_left(1);

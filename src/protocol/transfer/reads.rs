@@ -206,11 +206,13 @@ impl Transfers {
             links.open(peer).note_read(route, range.len());
             self.untimed.push((route, range.len()));
         }
-        if self.source(id, peer).state != State::Reading {
+        let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
+        let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
+        if source.state != State::Reading {
             drop(bounce);
             self.settle_source(id, peer, links);
-        } else if self.table[&id].relocating.is_some() {
-            self.source(id, peer).missed.insert(range);
+        } else if transfer.relocating.is_some() {
+            source.missed.insert(range);
         } else if let Some(slot) = bounce {
             self.start_scatter(id, peer, range, slot, checking);
         } else {

@@ -204,6 +204,9 @@ impl Transfers {
         wire: &mut impl Wire,
     ) {
         let Some(lane) = self.lanes.get_mut(&peer) else { return };
+        if lane.pulls.is_empty() {
+            return;
+        }
         let mut pulls = mem::take(&mut lane.pulls);
         pulls.take_turns(|pull| self.serve_pull(peer, pull, now, links, wire));
         self.lanes.get_mut(&peer).expect("just found").pulls = pulls;

@@ -3,7 +3,10 @@
 //! A small tensor is a [`Eager`](super::eager::Eager). Anything else is a [`Frame`] in postcard's
 //! encoding, then a tail of raw bytes that only some kinds have.
 
-use std::ops::{Range, RangeInclusive};
+use std::{
+    hash::{Hash, Hasher},
+    ops::{Range, RangeInclusive},
+};
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -178,12 +181,30 @@ pub(crate) enum Frame {
 pub(crate) type Descriptor = SmallVec<[(u8, Remote); 1]>;
 
 /// The same on every rank that takes part in a transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum TransferId {
     Tensor { sender: Rank, number: u64 },
     Broadcast { id: BroadcastId, root: Rank },
     Pages { initiator: Rank, number: u64 },
     Version(VersionId),
+}
+
+/// One word, since each read looks its transfer up several times.
+impl Hash for TransferId {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let (rank, number) = match *self {
+            Self::Tensor { sender: rank, number } | Self::Pages { initiator: rank, number } => {
+                (rank, number)
+            }
+            Self::Version(id) => (id.publisher, id.serial),
+            Self::Broadcast { id, root } => {
+                let (Turn::Nth(turn) | Turn::Step(turn)) = id.turn;
+                (root, id.group.label ^ turn)
+            }
+        };
+        hasher.write_u64(number ^ (u64::from(rank) << 48));
+    }
 }
 
 impl TransferId {
