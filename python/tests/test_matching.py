@@ -1,5 +1,7 @@
 """Which broadcast a call means: steps, repeats after a timeout, and groups."""
 
+import functools
+import gc
 import time
 
 import numpy as np
@@ -98,6 +100,26 @@ def test_a_broadcast_that_ends_with_an_interrupt_can_be_resumed(pair, own):
     if own:
         ours[:] = 7
     assert (pair[1].broadcast(ours, timeout=PATIENCE, resume=True) == 1).all()
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("afterwards", ["drop", "wait", "drop a repeat"])
+def test_nothing_that_becomes_of_a_skipped_operation_undoes_the_skip(pair, resume, afterwards):
+    root, node = pair
+    first = root.ibroadcast(np.array(1))
+    time_out(functools.partial(first.wait, 0.01))
+    if afterwards == "drop a repeat":
+        root.ibroadcast(np.array(1), resume=True)
+    else:
+        assert root.skip_broadcast()
+    if afterwards == "wait":
+        time_out(functools.partial(first.wait, 0.01))
+    del first
+    gc.collect()
+    sends = [root.ibroadcast(np.array(value), resume=resume) for value in (2, 3)]
+    assert [node.broadcast(timeout=PATIENCE) for _ in range(3)] == [1, 2, 3]
+    for sending in sends:
+        sending.wait(PATIENCE)
 
 
 def test_only_the_latest_steps_that_were_given_up_are_kept(pair):

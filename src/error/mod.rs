@@ -4,7 +4,7 @@ mod feed;
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
-use crate::{Rank, TensorInfo};
+use crate::{Rank, TensorInfo, inert::inert};
 pub use feed::FeedError;
 
 /// The result of a railcast call.
@@ -136,7 +136,7 @@ pub enum Error {
     #[error("the fetched tensors do not have their publisher's checksum")]
     Corrupt,
     /// A peer could not do its part of the operation.
-    #[error("rank {peer} failed: {}", reason.escape_debug())]
+    #[error("rank {peer} failed: {}", inert(reason))]
     #[non_exhaustive]
     PeerFailed {
         /// The peer.

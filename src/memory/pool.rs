@@ -77,6 +77,8 @@ struct State {
     /// Ranges that have been freed, by the forks whose children may still read them.
     inherited: BTreeMap<Forks, Vec<(BlockId, Range<usize>)>>,
     has_reaper: bool,
+    /// Whether its node has closed, so that no empty arena is worth keeping.
+    is_closed: bool,
 }
 
 struct Arena {
@@ -113,6 +115,23 @@ impl Pool {
             return Ok(self.carve(len, Purpose::Receive)?.0);
         }
         Ok(self.of_kind(false).carve(len, Purpose::Any)?.0)
+    }
+
+    /// Unmaps the arenas that are empty, and from now on each that becomes so.
+    pub fn close(&self) {
+        if let Some(sibling) = self.sibling.get() {
+            sibling.close();
+        }
+        let mut state = self.state.lock();
+        state.is_closed = true;
+        for (id, len) in
+            Vec::from_iter(state.arenas.iter().map(|(&id, it)| (id, it.block.memory().len())))
+        {
+            if state.by_size.contains(&(len, id, 0)) {
+                state.remove_hole(id, 0..len);
+                state.release(id, 0..len);
+            }
+        }
     }
 
     /// Allocates `len` zeros, which may stay shared with a forked child.
@@ -272,7 +291,7 @@ impl State {
             hole = hole.start.min(neighbour.start)..hole.end.max(neighbour.end);
             self.remove_hole(id, neighbour);
         }
-        if hole.len() == size && self.idle + size > MAX_IDLE {
+        if hole.len() == size && (self.is_closed || self.idle + size > MAX_IDLE) {
             self.mapped -= size;
             self.arenas.remove(&id);
         } else {
@@ -353,6 +372,17 @@ mod tests {
         let pool = Pool::new(PoolOptions::default());
         drop([(); 3].map(|()| pool.alloc(MAX_IDLE / 2).unwrap()));
         assert_eq!(pool.state.lock().mapped, MAX_IDLE);
+    }
+
+    #[test]
+    fn a_closed_pool_keeps_only_what_is_in_use() {
+        let pool = Pool::new(PoolOptions::default());
+        let [kept, freed] = [(); 2].map(|()| pool.alloc(MIN_ARENA).unwrap());
+        drop(freed);
+        pool.close();
+        assert_eq!(pool.state.lock().mapped, MIN_ARENA);
+        drop(kept);
+        assert_eq!(pool.state.lock().mapped, 0);
     }
 
     #[test]

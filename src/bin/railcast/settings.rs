@@ -64,7 +64,7 @@ pub struct Settings {
     #[arg(long)]
     gpu: Option<String>,
     /// Whether each NIC gets a thread while bulk data streams [default: if there are cores]
-    #[arg(long, value_name = "ON|OFF")]
+    #[arg(long, value_name = "1|0")]
     rail_threads: Option<String>,
     /// How long a peer may be silent [default: 10]
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]

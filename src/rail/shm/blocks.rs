@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Blocks mapped from one peer. Arenas grow to a gigabyte each, so this is far above real use,
-/// and reads from any more are staged.
+/// and reads from any more come inline.
 const MAX_BORROWED: usize = 4096;
 
 fn key(block: BlockId, is_file: bool) -> u64 {
@@ -129,7 +129,7 @@ pub(super) struct PeerBlocks {
 }
 
 impl PeerBlocks {
-    /// A block that cannot be mapped stays unknown, so reads from it are staged.
+    /// A block that cannot be mapped stays unknown, so reads from it come inline.
     pub fn map(&mut self, key: u64, file: OwnedFd) {
         if self.maps.len() < MAX_BORROWED {
             match SharedMap::new(file.as_fd()) {

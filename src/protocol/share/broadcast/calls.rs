@@ -47,6 +47,8 @@ pub(super) struct Call {
     futures: usize,
     /// What the latest repeat brought, unless that took the place of the first call's tensors.
     repeat: Option<Destination>,
+    /// Whether the caller has moved on. Nothing that its old futures do can then undo that.
+    is_released: bool,
 }
 
 impl Broadcasts {
@@ -75,7 +77,10 @@ impl Broadcasts {
             }
         };
         let op = cx.ops.start();
-        self.calls.insert(op, Call { receipt: Receipt { id, root }, futures: 1, repeat: None });
+        self.calls.insert(
+            op,
+            Call { receipt: Receipt { id, root }, futures: 1, repeat: None, is_released: false },
+        );
         if let Role::Root(root) = &role {
             cx.ops.set_aside(op, tensors.take().into());
             cx.lend(op, root.transfer, None);
@@ -215,7 +220,9 @@ impl Broadcasts {
 
     /// A wait for the broadcast has ended without it. Its caller may now repeat the call.
     pub fn interrupt(&mut self, op: OpId) {
-        if let Some(Call { receipt: Receipt { id, .. }, .. }) = self.calls.get(op) {
+        if let Some(Call { receipt: Receipt { id, .. }, is_released: false, .. }) =
+            self.calls.get(op)
+        {
             self.turns.entry(id.group).or_default().give_up(id.turn, op);
         }
     }
@@ -224,10 +231,11 @@ impl Broadcasts {
     pub fn give_up(&mut self, op: OpId, has_waited: bool, cx: &mut Context) {
         let Some(call) = self.calls.get_mut(op) else { return };
         call.futures -= 1;
+        let group = call.receipt.id.group;
         if call.futures > 0 {
+            call.is_released |= !has_waited && !self.turns[&group].is_given_up(op);
             return;
         }
-        let group = call.receipt.id.group;
         call.repeat = None;
         if has_waited {
             self.interrupt(op);
@@ -249,7 +257,8 @@ impl Broadcasts {
 
     /// Nobody will repeat this call. It goes on, since other ranks count on it.
     fn release(&mut self, op: OpId, cx: &mut Context) {
-        let call = &self.calls[op];
+        let call = &mut self.calls[op];
+        call.is_released = true;
         self.turns.entry(call.receipt.id.group).or_default().forget(op);
         if call.futures == 0 {
             self.calls.remove(op);
@@ -284,7 +293,7 @@ impl Broadcasts {
             Err(error) => error.into(),
         };
         cx.ops.finish(op, outcome);
-        self.calls.insert(op, Call { receipt, futures: 0, repeat: None });
+        self.calls.insert(op, Call { receipt, futures: 0, repeat: None, is_released: false });
         self.interrupt(op);
     }
 }
