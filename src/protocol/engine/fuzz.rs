@@ -299,16 +299,21 @@ fn deliver(actors: &mut [Actor], from: usize, damage: impl FnOnce(&mut Vec<u8>))
 /// Lets everything in flight arrive, and the answers to that, a few times over.
 fn settle(actors: &mut [Actor], now: Duration, rounds: u8) {
     for from in (0..rounds).flat_map(|_| 0..RANKS as usize) {
-        let Actor { engine, wire, .. } = &mut actors[from];
-        wire.reads.drain(..).for_each(|token| engine.handle_read(token));
-        if let Some(job) = engine.poll_job() {
-            job.step();
-            engine.handle_job(job);
-        }
-        engine.flush(now, Flush::Everything, wire);
-        engine.drain_finished().for_each(drop);
-        while deliver(actors, from, |_| ()).is_some() {}
+        take_turn(actors, from, now);
     }
+}
+
+/// Ends the reads of `from`, and delivers all that it has to send.
+fn take_turn(actors: &mut [Actor], from: usize, now: Duration) {
+    let Actor { engine, wire, .. } = &mut actors[from];
+    wire.reads.drain(..).for_each(|token| engine.handle_read(token));
+    if let Some(job) = engine.poll_job() {
+        job.step();
+        engine.handle_job(job);
+    }
+    engine.flush(now, Flush::Everything, wire);
+    engine.drain_finished().for_each(drop);
+    while deliver(actors, from, |_| ()).is_some() {}
 }
 
 /// Runs `input` as a script.
@@ -355,6 +360,28 @@ mod tests {
             Loss::Protocol(violation) => Some(violation),
             other => panic!("{other}"),
         }
+    }
+
+    /// Random faults seldom hold a confirmation up for as long as the next reader needs.
+    #[test]
+    fn a_relay_confirms_nothing_before_its_own_source_has() {
+        const LEN: usize = 600 << 10;
+        let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+        let set = TensorSet::from([("", Tensor::from(vec![0u8; LEN]))]);
+        let _lease = actors[0].engine.publish("", 1, &set, blake3::hash(b"")).unwrap();
+        settle(&mut actors, Duration::ZERO, 4);
+        actors[1].engine.fetch("", None, false).unwrap();
+        let fetch = actors[2].engine.fetch("", None, false).unwrap();
+        // The publisher answers both fetches, grants to the first, and then stalls.
+        for from in [1, 2, 0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
+            take_turn(&mut actors, from, Duration::ZERO);
+        }
+        let peers = actors[2].engine.stats().peers;
+        assert!(peers.iter().any(|peer| peer.rank == 1 && peer.bytes_received >= LEN as u64));
+        assert!(actors[2].engine.collect(fetch).is_none(), "unconfirmed bytes were delivered");
+
+        settle(&mut actors, Duration::ZERO, 4);
+        assert!(actors[2].engine.collect(fetch).unwrap().result.is_ok());
     }
 
     #[test]
