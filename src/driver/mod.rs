@@ -21,6 +21,7 @@ use std::{
     },
     task::Waker,
     thread::{JoinHandle, ThreadId},
+    time::Duration,
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -262,15 +263,21 @@ impl Core {
         // Reads are timed, to find how fast each path is.
         let now = if self.engine.has_transfers() { self.clock.read() } else { self.clock.now() };
         self.engine.flush(now, flush, &mut self.rails);
-        if let Some(is_streaming) = self.stream.update(self.are_bytes_moving(), now) {
-            self.rails.set_streaming(is_streaming);
+        if self.engine.has_transfers() || self.stream.has_begun() {
+            self.update_stream(now);
         }
         if self.engine.is_closed() {
             self.close();
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn update_stream(&mut self, now: Duration) {
+        if let Some(is_streaming) = self.stream.update(self.are_bytes_moving(), now) {
+            self.rails.set_streaming(is_streaming);
+        }
+    }
+
     fn are_bytes_moving(&self) -> bool {
         self.engine.has_transfers() && self.clock.idle() < stream::QUIET
     }

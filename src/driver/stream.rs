@@ -15,8 +15,12 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    /// Returns whether data is streaming, if that has changed.
     #[inline]
+    pub fn has_begun(&self) -> bool {
+        self.moving_since.is_some()
+    }
+
+    /// Returns whether data is streaming, if that has changed.
     pub fn update(&mut self, are_bytes_moving: bool, now: Duration) -> Option<bool> {
         let is_streaming = if are_bytes_moving {
             now >= *self.moving_since.get_or_insert(now) + SUSTAINED

@@ -133,7 +133,7 @@ impl Driver {
     }
 
     /// Polls the rails up to that many times, until something happens, and then steps a job.
-    #[inline]
+    #[inline(always)]
     fn attend<'a>(&'a self, mut core: Locked<'a>, polls: usize) -> Locked<'a> {
         if !self.is_attended.load(Relaxed) {
             self.is_attended.store(true, Relaxed);

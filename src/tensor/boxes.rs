@@ -56,6 +56,11 @@ impl StridedBox {
         boxes
     }
 
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.axes.is_empty()
+    }
+
     /// The length of each run.
     pub fn run(&self) -> usize {
         self.run
@@ -90,8 +95,9 @@ impl StridedBox {
     }
 
     /// The part of the buffer from the box's byte `offset` to the end of that byte's run.
+    #[inline]
     pub fn rest_of_run(&self, offset: usize) -> Range<usize> {
-        if self.axes.is_empty() {
+        if self.is_contiguous() {
             return self.start + offset..self.start + self.run;
         }
         let (mut earlier_runs, mut start) = (offset / self.run, self.start);

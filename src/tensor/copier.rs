@@ -54,7 +54,7 @@ pub(super) unsafe fn scatter(bytes: &[u8], buffer: &Buffer, to: &StridedBox, off
 }
 
 /// Calls `visit` with the start and length of each run, which is valid during that call.
-#[inline]
+#[inline(always)]
 fn for_each_run(
     buffer: &Buffer,
     strided: &StridedBox,
@@ -62,9 +62,23 @@ fn for_each_run(
     mut visit: impl FnMut(*mut u8, usize),
 ) {
     let _hold = buffer.hold();
-    if strided.runs() == 1 {
-        return strided.for_each_run(bytes, |run| visit(buffer.pointer(run.clone()), run.len()));
+    if strided.is_contiguous() {
+        assert!(bytes.end <= strided.run());
+        let start = strided.rest_of_run(bytes.start).start;
+        visit(buffer.pointer(start..start + bytes.len()), bytes.len());
+    } else {
+        for_each_strided_run(buffer, strided, bytes, visit);
     }
+}
+
+/// Out of line, since a small message never comes here.
+#[inline(never)]
+fn for_each_strided_run(
+    buffer: &Buffer,
+    strided: &StridedBox,
+    bytes: Range<usize>,
+    mut visit: impl FnMut(*mut u8, usize),
+) {
     // One check of the bounds serves all the runs.
     let extent = strided.extent().expect("a box lies within its buffer");
     let base = buffer.pointer(extent.clone()).wrapping_sub(extent.start);
