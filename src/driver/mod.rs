@@ -74,6 +74,7 @@ struct Core {
     rails: Rails,
     engine: Engine,
     copiers: Copiers,
+    pool: Arc<Pool>,
     membership: Option<Box<dyn Send>>,
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
     background: Background,
@@ -118,6 +119,7 @@ impl Driver {
             rails: Rails::new(roster.clone(), rails),
             engine: Engine::new(roster, pool.clone(), ids.clone()),
             copiers: Copiers::new(copiers, cpus.clone()),
+            pool: pool.clone(),
             membership,
             stream: Stream::default(),
             wakers: Map::default(),
@@ -286,6 +288,7 @@ impl Core {
     fn close(&mut self) {
         self.rails.close();
         self.copiers = Copiers::new(0, None);
+        self.pool.close();
         self.membership = None;
     }
 

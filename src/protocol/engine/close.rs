@@ -111,7 +111,6 @@ impl Engine {
         }
         if closing.phase == Phase::Lingering && !links.iter().any(|link| link.is_lingering(wire)) {
             closing.phase = Phase::Closed;
-            self.cx.pool.close();
         }
         if closing.phase == Phase::Closed {
             for op in closing.callers.drain(..) {
