@@ -71,18 +71,21 @@ pub(crate) struct Pull {
 
 pub(crate) enum Exposure {
     /// The first `len` bytes can be read where the descriptor says.
-    Ready {
-        len: usize,
-        descriptor: Descriptor,
-    },
+    Ready { len: usize, descriptor: Descriptor },
     /// Ask again after the rails' next event.
     Registering,
+    /// This memory cannot be read in place, though other memory may be.
     Refused,
+    /// The rails have lost their way to the peer, so that no memory would do.
+    Unreachable,
 }
 
 /// Exposes `span` on each of our rails that may reach the link's peer. They register it together.
 pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure {
-    let (mut len, mut descriptor, mut is_registering) = (span.len(), Descriptor::new(), false);
+    let mut len = span.len();
+    let mut descriptor = Descriptor::new();
+    let mut is_registering = false;
+    let mut is_refused = span.is_borrowed();
     for path in &link.paths.tried {
         let route = path.route;
         if descriptor.iter().any(|(rail, _)| *rail == route.ours) {
@@ -96,15 +99,17 @@ pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure 
             // A device that has failed may take for ever.
             Registration::Pending if matches!(path.health(), Health::Failed | Health::Dead) => {}
             Registration::Pending => is_registering = true,
-            Registration::Refused => {}
+            Registration::Refused => is_refused = true,
         }
     }
     if is_registering {
         Exposure::Registering
-    } else if descriptor.is_empty() {
+    } else if !descriptor.is_empty() {
+        Exposure::Ready { len, descriptor }
+    } else if is_refused {
         Exposure::Refused
     } else {
-        Exposure::Ready { len, descriptor }
+        Exposure::Unreachable
     }
 }
 
@@ -285,6 +290,7 @@ impl Transfers {
                 Served::UpTo(ready.start + len)
             }
             Exposure::Registering => Served::Later,
+            Exposure::Unreachable => Served::Unsuitable,
             Exposure::Refused => self.stage(peer, attempt, ready.start..end, link, wire),
         }
     }
@@ -311,7 +317,7 @@ impl Transfers {
         let (len, descriptor) = match expose(link, &slot.span, wire) {
             Exposure::Ready { len, descriptor } => (len, descriptor),
             Exposure::Registering => return Served::Later,
-            Exposure::Refused => return Served::Unsuitable,
+            Exposure::Refused | Exposure::Unreachable => return Served::Unsuitable,
         };
         slot.span.truncate(len);
         range.end = range.start + len;
