@@ -48,7 +48,8 @@ pub(crate) enum Lookup<'a, R> {
         region: &'a R,
         range: Range<usize>,
     },
-    Pending,
+    /// So many of its first bytes are being registered.
+    Pending(usize),
     Refused,
 }
 
@@ -85,12 +86,10 @@ impl<R> Registry<R> {
             self.pending += 1;
             State::Pending
         });
+        let range = offset - start..end.min(offset + span.len()) - start;
         match state {
-            State::Pending => Lookup::Pending,
-            State::Registered(region) => Lookup::Found {
-                region,
-                range: offset - start..end.min(offset + span.len()) - start,
-            },
+            State::Pending => Lookup::Pending(range.len()),
+            State::Registered(region) => Lookup::Found { region, range },
             State::Refused => Lookup::Refused,
         }
     }
@@ -131,7 +130,7 @@ impl<R> From<Lookup<'_, R>> for Registration {
     fn from(lookup: Lookup<'_, R>) -> Self {
         match lookup {
             Lookup::Found { range, .. } => Self::Ready(range.len()),
-            Lookup::Pending => Self::Pending,
+            Lookup::Pending(len) => Self::Pending(len),
             Lookup::Refused => Self::Refused,
         }
     }
@@ -149,8 +148,8 @@ mod tests {
         let state = |registry: &mut Registry<_>, range| {
             Registration::from(registry.look_up(&Span::new(buffer.clone(), range)))
         };
-        for range in [90..250, 0..1, 100..101, 240..250] {
-            assert_eq!(state(&mut registry, range), Registration::Pending);
+        for (range, len) in [(90..250, 10), (0..1, 1), (100..101, 1), (240..250, 10)] {
+            assert_eq!(state(&mut registry, range), Registration::Pending(len));
         }
         let [first, second, third] = [(); 3].map(|()| registry.poll_request().unwrap());
         assert!(registry.poll_request().is_none());

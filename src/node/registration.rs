@@ -22,8 +22,6 @@ use crate::{
 const LEAD: usize = 128 << 20;
 /// The most requests in one turn under the node's lock.
 const REQUESTS: usize = 256;
-/// Rails register far more than this at a time, so asking at such steps misses nothing.
-const STEP: usize = 4 << 20;
 /// About as long as one window takes to pin.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -178,8 +176,7 @@ fn request(unpinned: &mut VecDeque<Span>, rails: &mut Rails) -> Result<bool> {
                     rest.advance(len);
                 }
                 Progress::Ready(len) => rest.advance(len),
-                Progress::Pending => {
-                    let len = rest.len().min(STEP);
+                Progress::Pending(len) => {
                     pending_bytes += len;
                     rest.advance(len);
                 }

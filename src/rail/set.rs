@@ -102,15 +102,18 @@ impl Rails {
 
     /// Has every rail register the start of `span`, and says how far the slowest has come.
     pub fn register_on_all(&mut self, span: &Span) -> Registration {
-        let (mut ready, mut is_pending) = (span.len(), false);
+        let (mut common, mut is_pending) = (span.len(), false);
         for rail in &mut self.rails {
             match rail.register(span) {
-                Registration::Ready(len) => ready = ready.min(len),
-                Registration::Pending => is_pending = true,
+                Registration::Ready(len) => common = common.min(len),
+                Registration::Pending(len) => {
+                    common = common.min(len);
+                    is_pending = true;
+                }
                 Registration::Refused => return Registration::Refused,
             }
         }
-        if is_pending { Registration::Pending } else { Registration::Ready(ready) }
+        if is_pending { Registration::Pending(common) } else { Registration::Ready(common) }
     }
 
     /// The sum over all rails.

@@ -91,7 +91,7 @@ impl<R: Rail> End<R> {
     }
 
     fn register(&mut self, span: &Span) {
-        while self.rail.register(span) == Registration::Pending {
+        while let Registration::Pending(_) = self.rail.register(span) {
             self.poll();
             thread::yield_now();
         }

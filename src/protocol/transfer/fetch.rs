@@ -1,10 +1,10 @@
 //! The reader's side of a transfer: what it has asked of whom, what has come, and what counts.
 
-use std::{collections::btree_map::Entry, mem, ops::Range, time::Duration};
+use std::{mem, ops::Range, time::Duration};
 
-use rangemap::RangeSet;
+use litemap::Entry;
 
-use super::{Notice, Transfer, Transfers, reads::Grant, scatter::Scatter};
+use super::{Notice, Transfer, Transfers, ranges::Ranges, reads::Grant, scatter::Scatter};
 use crate::{
     Rank,
     protocol::{
@@ -33,17 +33,17 @@ pub(super) struct Source {
     pub attempt: Attempt,
     pub state: State,
     /// What we asked this peer for, and has yet to arrive.
-    pub wanted: RangeSet<usize>,
+    pub wanted: Ranges,
     /// What has arrived since we last sent checks, and how many bytes that is.
-    unchecked: RangeSet<usize>,
+    unchecked: Ranges,
     unchecked_len: usize,
     check_after: usize,
     /// What the holder has been asked to confirm, and has yet to.
-    checking: RangeSet<usize>,
+    checking: Ranges,
     pub reads: usize,
     pub scatters: Vec<Scatter>,
     /// What came while the transfer was being relocated, and must be asked for again.
-    pub missed: RangeSet<usize>,
+    pub missed: Ranges,
     /// How far the rails have been asked to register the destination.
     pub registered_until: usize,
     /// How long it has been a source, counted in ticks.
@@ -66,14 +66,14 @@ impl Source {
         Self {
             attempt,
             state: State::Reading,
-            wanted: RangeSet::new(),
-            unchecked: RangeSet::new(),
+            wanted: Ranges::default(),
+            unchecked: Ranges::default(),
             unchecked_len: 0,
             check_after: FIRST_CHECK,
-            checking: RangeSet::new(),
+            checking: Ranges::default(),
             reads: 0,
             scatters: Vec::new(),
-            missed: RangeSet::new(),
+            missed: Ranges::default(),
             registered_until: 0,
             age: Duration::ZERO,
         }
@@ -81,7 +81,7 @@ impl Source {
 
     /// The parts of `range` that have come from here, and do not count yet.
     pub fn unconfirmed(&self, range: &Range<usize>) -> impl Iterator<Item = &Range<usize>> {
-        self.unchecked.overlapping(range.clone()).chain(self.checking.overlapping(range.clone()))
+        self.unchecked.overlapping(range).iter().chain(self.checking.overlapping(range))
     }
 
     fn send_checks(&mut self, peer: Rank, links: &mut Links) {
@@ -94,7 +94,7 @@ impl Source {
     }
 
     /// Wants again what has not been confirmed, and returns that.
-    fn void_unconfirmed(&mut self) -> RangeSet<usize> {
+    fn void_unconfirmed(&mut self) -> Ranges {
         let mut void = mem::take(&mut self.checking);
         void.extend(mem::take(&mut self.unchecked));
         self.unchecked_len = 0;
@@ -168,12 +168,10 @@ impl Transfers {
         if source.attempt != attempt || matches!(source.state, State::Recalled | State::Stopped) {
             return Ok(None);
         }
-        match source.wanted.get(&range.start) {
-            Some(wanted) if range.start < range.end && range.end <= wanted.end => {
-                Ok(Some(transfer))
-            }
-            _ => Err("a range came that was not asked for"),
+        if range.is_empty() || !source.wanted.covers(range) {
+            return Err("a range came that was not asked for");
         }
+        Ok(Some(transfer))
     }
 
     pub(super) fn handle_grant(
@@ -224,7 +222,7 @@ impl Transfers {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
         let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
         transfer.have.insert(range.clone());
-        source.wanted.remove(range.clone());
+        source.wanted.remove(&range);
         if checking != Checking::Never {
             source.unchecked_len += range.len();
             source.unchecked.insert(range);
@@ -250,7 +248,7 @@ impl Transfers {
             return Err("an empty range is confirmed");
         }
         if let Some(source) = self.live_source(peer, attempt) {
-            source.checking.remove(range);
+            source.checking.remove(&range);
             self.answer_all_checks(attempt.id, links);
             self.settle_source(attempt.id, peer, links);
         }
@@ -275,10 +273,10 @@ impl Transfers {
         let source = transfer.sources.get_mut(&peer).expect("it is a source");
         source.state = next;
         source.scatters.clear();
-        source.missed.clear();
+        source.missed = Ranges::default();
         for range in source.void_unconfirmed() {
             transfer.recall_speculation(&range, links);
-            transfer.have.remove(range);
+            transfer.have.remove(&range);
         }
     }
 
@@ -324,7 +322,7 @@ impl Transfers {
         id: TransferId,
         peer: Rank,
         links: &mut Links,
-    ) -> Option<RangeSet<usize>> {
+    ) -> Option<Ranges> {
         let sources = &mut self.table.get_mut(&id)?.sources;
         if sources.get(&peer)?.reads > 0 {
             return None;

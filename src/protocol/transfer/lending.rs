@@ -10,7 +10,9 @@
 
 use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
 
-use super::{Notice, Transfer, Transfers, serve::Reader};
+use litemap::LiteMap;
+
+use super::{Notice, Transfer, Transfers, fetch::Source, serve::Reader};
 use crate::{
     Rank, Tensor,
     memory::Block,
@@ -108,25 +110,22 @@ impl Transfers {
     /// Confirms what we can, and lets the reader go if that is all that it waits for.
     pub(super) fn answer_checks(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its readers");
-        let mut reader = transfer.readers.remove(&peer).expect("it is a reader");
+        let reader = transfer.readers.get_mut(&peer).expect("it is a reader");
         if !reader.is_recalled {
             for asked in mem::take(&mut reader.checks) {
-                let end = transfer.confirmed_end(&asked);
+                let end = confirmed_end(&transfer.sources, &asked);
                 if end > asked.start {
                     let range = asked.start..end;
                     links.push(peer, &Frame::Confirm { attempt: reader.attempt, range });
                 }
-                if end < asked.end {
-                    reader.checks.insert(end..asked.end);
-                }
+                reader.checks.insert(end..asked.end);
             }
         }
         if reader.is_done && reader.checks.is_empty() {
             links.open(peer).bytes_served += reader.granted as u64;
+            transfer.readers.remove(&peer);
             self.partners -= 1;
             self.notify(id, Notice::ReaderDone { peer, complete: true });
-        } else {
-            transfer.readers.insert(peer, reader);
         }
     }
 
@@ -163,17 +162,17 @@ impl Transfers {
     }
 }
 
-impl Transfer {
-    /// How far from the start of `range` our own sources have confirmed it.
-    pub(super) fn confirmed_end(&self, range: &Range<usize>) -> usize {
-        let unconfirmed = self.sources.values().flat_map(|source| source.unconfirmed(range));
-        unconfirmed.map(|part| part.start.max(range.start)).min().unwrap_or(range.end)
-    }
+/// How far from the start of `range` our own sources have confirmed it.
+pub(super) fn confirmed_end(sources: &LiteMap<Rank, Source>, range: &Range<usize>) -> usize {
+    let unconfirmed = sources.values().flat_map(|source| source.unconfirmed(range));
+    unconfirmed.map(|part| part.start.max(range.start)).min().unwrap_or(range.end)
+}
 
+impl Transfer {
     /// Our source will never confirm `void`, so neither can we.
     pub(super) fn recall_speculation(&mut self, void: &Range<usize>, links: &mut Links) {
         for (&peer, reader) in &mut self.readers {
-            if reader.speculation.overlaps(void) {
+            if !reader.speculation.overlapping(void).is_empty() {
                 reader.recall(peer, links);
             }
         }

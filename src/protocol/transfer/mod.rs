@@ -15,6 +15,7 @@
 mod fair_queue;
 mod fetch;
 mod lending;
+mod ranges;
 mod reads;
 mod recovery;
 mod scatter;
@@ -24,13 +25,13 @@ mod sources;
 mod staging;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     ops::Range,
     sync::Arc,
     time::Duration,
 };
 
-use rangemap::RangeSet;
+use litemap::LiteMap;
 use slotmap::{DefaultKey, SlotMap};
 
 use super::{
@@ -47,6 +48,7 @@ use crate::{
 use fair_queue::FairQueue;
 use fetch::{Checking, Source};
 use lending::Mappings;
+use ranges::Ranges;
 use reads::{Grant, Read};
 use recovery::Relocating;
 pub(crate) use serve::Pull;
@@ -68,13 +70,13 @@ pub(crate) enum Notice {
 struct Transfer {
     payload: Payload,
     /// The bytes that are in place. Their sources may have yet to confirm some.
-    have: RangeSet<usize>,
+    have: Ranges,
     /// How long a read should be. A relay can pass on nothing shorter than it reads.
     chunk: usize,
-    sources: BTreeMap<Rank, Source>,
+    sources: LiteMap<Rank, Source>,
     /// Whom to ask for what, if a source fails.
     stripes: Vec<Stripe>,
-    readers: BTreeMap<Rank, Reader>,
+    readers: LiteMap<Rank, Reader>,
     /// Pulls that wait for us to have more.
     stalled: Vec<(Rank, Pull)>,
     relocating: Option<Relocating>,
@@ -141,17 +143,17 @@ impl Transfers {
 
     /// Adds a transfer whose bytes we have.
     pub fn hold(&mut self, id: TransferId, payload: Payload) {
-        let have = RangeSet::from_iter((payload.len() > 0).then_some(0..payload.len()));
+        let have = Ranges::from(0..payload.len());
         self.insert(id, payload, have, usize::MAX);
     }
 
     /// Adds a transfer whose bytes are to be fetched.
     pub fn expect(&mut self, id: TransferId, payload: Payload, chunk: usize, links: &mut Links) {
-        self.insert(id, payload, RangeSet::new(), chunk);
+        self.insert(id, payload, Ranges::default(), chunk);
         self.answer_early_pulls(id, links);
     }
 
-    fn insert(&mut self, id: TransferId, payload: Payload, have: RangeSet<usize>, chunk: usize) {
+    fn insert(&mut self, id: TransferId, payload: Payload, have: Ranges, chunk: usize) {
         let (sources, stripes, readers, stalled) = Default::default();
         let transfer = Transfer {
             payload,
@@ -201,8 +203,8 @@ impl Transfers {
     /// The payload, once we have every byte, confirmed, and no read of ours is in flight.
     pub fn filled(&mut self, id: TransferId) -> Option<&mut Payload> {
         let transfer = self.table.get_mut(&id)?;
-        let has_gaps = transfer.have.gaps(&(0..transfer.payload.len())).next().is_some();
-        (transfer.sources.is_empty() && !has_gaps).then_some(&mut transfer.payload)
+        let is_whole = transfer.have.covers(&(0..transfer.payload.len()));
+        (transfer.sources.is_empty() && is_whole).then_some(&mut transfer.payload)
     }
 
     /// Removes the transfer, if no peer is involved in it any more.

@@ -26,8 +26,6 @@ const MIN_STRIPE: usize = 128 << 10;
 /// A destination is registered this far ahead of its reads, so that the two overlap. A longer lead
 /// would only make other transfers' registrations wait.
 const REGISTRATION_LEAD: usize = 64 << 20;
-/// Rails register far more than this at a time, so asking at such steps misses nothing.
-const REGISTRATION_STEP: usize = 4 << 20;
 
 /// Bytes that we may read, from `next` on. The descriptor points at `range.start`.
 pub(super) struct Grant {
@@ -189,7 +187,7 @@ impl Transfers {
         }
         match wire.register(route, &span) {
             Registration::Ready(registered) => span.truncate(wire.fit_read(route, registered)),
-            Registration::Pending => return Target::Later,
+            Registration::Pending(_) => return Target::Later,
             Registration::Refused => return Target::Unsuitable { was_bounce: bounce.is_some() },
         }
         if let Some(slot) = &mut bounce {
@@ -236,7 +234,7 @@ impl Transfer {
     /// Has the link's rails register the place of what `peer` is to supply after `next`.
     fn register_ahead(&mut self, peer: Rank, next: usize, link: &Link, wire: &mut impl Wire) {
         let source = self.sources.get_mut(&peer).expect("it has granted some bytes");
-        let Some(wanted) = source.wanted.get(&next) else { return };
+        let Some(wanted) = source.wanted.get(next) else { return };
         let mut ahead = source.registered_until.max(next)..wanted.end.min(next + REGISTRATION_LEAD);
         while !ahead.is_empty() {
             let run = self.payload.first_run(&(ahead.start..wanted.end));
@@ -245,10 +243,14 @@ impl Transfer {
                 ahead.start = long.unwrap_or(ahead.end);
                 continue;
             }
+            let mut asked = run.len();
             for path in link.paths.up() {
-                wire.register(path.route, &run);
+                match wire.register(path.route, &run) {
+                    Registration::Ready(len) | Registration::Pending(len) => asked = asked.min(len),
+                    Registration::Refused => {}
+                }
             }
-            ahead.start += run.len().min(REGISTRATION_STEP);
+            ahead.start += asked;
         }
         source.registered_until = ahead.start;
     }

@@ -134,7 +134,7 @@ impl Transfers {
     fn start_relocating(&mut self, id: TransferId) -> Result<()> {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
         let (task, relocation) = transfer.payload.relocation_task(&self.pool)?;
-        for source in transfer.sources.values_mut() {
+        for (_, source) in &mut transfer.sources {
             source.missed.extend(source.scatters.drain(..).map(|scatter| scatter.range));
         }
         let job = self.jobs.start(Purpose::Relocate(id), task);

@@ -2,11 +2,11 @@
 
 use std::{mem, ops::Range, time::Duration};
 
-use rangemap::RangeSet;
-
 use super::{
     Notice, Transfers,
     fair_queue::Progress,
+    lending::confirmed_end,
+    ranges::Ranges,
     slots::SLOT,
     staging::{STAGED_SLOTS, Staged},
 };
@@ -34,9 +34,9 @@ pub(super) struct Reader {
     pub granted: usize,
     pub staged: Vec<Staged>,
     /// What we passed on before it was confirmed to us.
-    pub speculation: RangeSet<usize>,
+    pub speculation: Ranges,
     /// What it has asked us to confirm, and we have not.
-    pub checks: RangeSet<usize>,
+    pub checks: Ranges,
     /// Whether it gets nothing more in this attempt.
     pub is_recalled: bool,
     /// Whether it has read all that it wants.
@@ -51,8 +51,8 @@ impl Reader {
             attempt,
             granted: 0,
             staged: Vec::new(),
-            speculation: RangeSet::new(),
-            checks: RangeSet::new(),
+            speculation: Ranges::default(),
+            checks: Ranges::default(),
             is_recalled: false,
             is_done: false,
             age: Duration::ZERO,
@@ -97,8 +97,8 @@ pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure 
                 descriptor.extend(wire.expose(route, span).map(|remote| (route.ours, remote)));
             }
             // A device that has failed may take for ever.
-            Registration::Pending if matches!(path.health(), Health::Failed | Health::Dead) => {}
-            Registration::Pending => is_registering = true,
+            Registration::Pending(_) if matches!(path.health(), Health::Failed | Health::Dead) => {}
+            Registration::Pending(_) => is_registering = true,
             Registration::Refused => is_refused = true,
         }
     }
@@ -231,12 +231,12 @@ impl Transfers {
         if !transfer.readers.get(&peer).is_some_and(is_current) {
             return Progress::Finished;
         }
-        let Some(held) = transfer.have.get(&pull.range.start) else {
+        let Some(held) = transfer.have.get(pull.range.start) else {
             transfer.stalled.push((peer, pull.clone()));
             return Progress::Finished;
         };
         let ready = pull.range.start..pull.range.end.min(held.end);
-        let confirmed_end = transfer.confirmed_end(&ready);
+        let confirmed_end = confirmed_end(&transfer.sources, &ready);
         if links.open(peer).outgoing.backlog() >= INLINE_FRAME {
             links.transmit(now, Flush::FullMessages, wire);
             if links.open(peer).outgoing.backlog() >= INLINE_FRAME {

@@ -2,9 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use rangemap::RangeSet;
-
-use super::{Notice, Transfer, Transfers};
+use super::{Notice, Transfer, Transfers, ranges::Ranges};
 use crate::{
     Rank,
     protocol::{
@@ -52,7 +50,7 @@ impl Transfers {
     pub(super) fn fetch_missing(
         &mut self,
         id: TransferId,
-        missing: &RangeSet<usize>,
+        missing: &Ranges,
         last: Rank,
         links: &mut Links,
     ) {
@@ -98,11 +96,7 @@ impl Transfers {
 
 impl Transfer {
     /// Whom to ask for each part of `missing`, unless some part has nobody.
-    fn assign(
-        &self,
-        missing: &RangeSet<usize>,
-        links: &Links,
-    ) -> Option<Vec<(Range<usize>, Rank)>> {
+    fn assign(&self, missing: &Ranges, links: &Links) -> Option<Vec<(Range<usize>, Rank)>> {
         if self.is_stopped || (self.stripes.is_empty() && !missing.is_empty()) {
             return None;
         }

@@ -6,9 +6,7 @@
 
 use std::ops::Range;
 
-use rangemap::RangeSet;
-
-use super::{Transfers, serve::Reader, slots::Slot};
+use super::{Transfers, ranges::Ranges, serve::Reader, slots::Slot};
 use crate::{
     Rank,
     protocol::{
@@ -27,12 +25,12 @@ pub(super) struct Staged {
     /// Until the slot is granted: the job that fills it, and where it is.
     gathering: Option<(JobHandle, Descriptor)>,
     /// What the reader may still want from it.
-    unread: RangeSet<usize>,
+    unread: Ranges,
 }
 
 impl Staged {
     pub fn new(range: Range<usize>, slot: Slot, job: JobHandle, descriptor: Descriptor) -> Self {
-        let unread = RangeSet::from_iter([range.clone()]);
+        let unread = Ranges::from(range.clone());
         Self { range, slot, gathering: Some((job, descriptor)), unread }
     }
 }
@@ -41,7 +39,7 @@ impl Reader {
     /// The reader has these bytes, or has asked for them another way.
     pub fn release_slots(&mut self, range: &Range<usize>) {
         self.staged.retain_mut(|staged| {
-            staged.unread.remove(range.clone());
+            staged.unread.remove(range);
             !staged.unread.is_empty()
         });
     }

@@ -52,8 +52,8 @@ pub(crate) enum Refusal {
 pub(crate) enum Registration {
     /// It can use this many of the first bytes, which is at least one.
     Ready(usize),
-    /// It has begun to register them, and will have an event when it has finished.
-    Pending,
+    /// It has begun to register this many, and will have an event when it has finished.
+    Pending(usize),
     Refused,
 }
 
