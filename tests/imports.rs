@@ -54,6 +54,7 @@ const PURE_CRATES: &[&str] = &[
     "bytemuck",
     "foldhash",
     "indexmap",
+    "litemap",
     "parking_lot",
     "postcard",
     "rangemap",

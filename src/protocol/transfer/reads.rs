@@ -110,11 +110,12 @@ impl Transfers {
         if self.draining.contains(&id) || transfer.relocating.is_some() {
             return Progress::Blocked;
         }
+        let wanted = source.wanted.get(next).map_or(0, |wanted| wanted.end - next);
         if link.paths.pin_memory && !grant.must_bounce {
             transfer.register_ahead(peer, next, link, wire);
         }
         let chunk = link.paths.chunk(transfer.chunk, wire);
-        let (route, remote, len) = match grant.choose(link, chunk, now) {
+        let (route, remote, len) = match grant.choose(link, chunk, wanted, now) {
             Choice::Read(route, remote, len) => (route, remote, len),
             Choice::Wait => return Progress::Blocked,
             Choice::Inline => {
@@ -283,15 +284,16 @@ impl Grant {
         Some(Remote { address, ..*start })
     }
 
-    /// How to get our next bytes, in a read no longer than `longest`.
-    fn choose(&self, link: &Link, longest: usize, now: Duration) -> Choice {
+    /// How to get our next bytes, in a read no longer than `longest`. Later grants will bring the
+    /// rest of the `wanted` bytes that follow.
+    fn choose(&self, link: &Link, longest: usize, wanted: usize, now: Duration) -> Choice {
         let usable = || link.paths.up().filter_map(|path| Some((path, self.remote(path)?)));
         let (rest, stripes) = (self.range.end - self.next, usable().count());
         if stripes == 0 {
             return if link.paths.up().next().is_some() { Choice::Inline } else { Choice::Wait };
         }
         // With several paths, chunks shrink toward the end, so that all finish together.
-        let share = if stripes > 1 { rest / (CHUNKS_IN_FLIGHT * stripes) } else { longest };
+        let share = if stripes > 1 { wanted / (CHUNKS_IN_FLIGHT * stripes) } else { longest };
         let len = share.max(MIN_STRIPE).min(longest).min(rest);
         let best = if stripes > 1 { soonest(usable(), len, now) } else { usable().next() };
         match best.filter(|(path, _)| path.load.has_room(path.max_chunk)) {

@@ -1,16 +1,12 @@
 //! NICs around one switch, in virtual time. Reads take as long as their bytes would, and move none.
 //!
-//! Each NIC's link has one queue out and one in, which messages share with bulk data in the order of
-//! coming. That is harsher than a real one, which lets a short message pass between packets. A
+//! Each NIC's link has one queue out and one in. A message or a read's request waits behind the data
+//! for the same NIC. It passes data for others, as real NICs take turns among peers by the packet. A
 //! same-host rail is a NIC whose bytes take no time.
 
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, SlotMap};
 
@@ -24,6 +20,8 @@ use crate::{
 pub const BYTES_PER_SECOND: u64 = 12_500_000_000;
 const LATENCY: Nanos = 15_000;
 const SAME_HOST_LATENCY: Nanos = 500;
+/// The shortest time between two polls of one process.
+const POLL: Nanos = 5_000;
 /// What the fabric adds to each message or read.
 const OVERHEAD: usize = 100;
 /// Those of a fabric rail on EFA.
@@ -51,14 +49,17 @@ struct Nic {
     process: usize,
     is_same_host: bool,
     sending_until: Nanos,
+    /// When all that it has for each other NIC will have left.
+    flows_until: HashMap<usize, Nanos>,
     receiving_until: Nanos,
     pinning_until: Nanos,
-    arrived: VecDeque<Packet>,
+    arrived: Vec<Packet>,
 }
 
 #[derive(Default)]
 struct Process {
     alarm: Option<Nanos>,
+    next_poll: Nanos,
     usage: Usage,
 }
 
@@ -100,6 +101,12 @@ enum Packet {
     Pinned(Window),
 }
 
+impl Packet {
+    fn is_bulk(&self) -> bool {
+        matches!(self, Self::Data { .. })
+    }
+}
+
 pub struct TimedRail {
     network: Network,
     nic: usize,
@@ -126,12 +133,7 @@ impl Network {
 
     /// Has [`Self::advance`] stop for `process` no later than `time`.
     pub fn set_alarm(&self, process: usize, time: Duration) {
-        let state = &mut *self.0.lock();
-        let time = state.now.max(time.as_nanos() as Nanos);
-        if state.processes[process].alarm.is_none_or(|alarm| time < alarm) {
-            state.processes[process].alarm = Some(time);
-            state.schedule(time, Happening::Alarm { process });
-        }
+        self.0.lock().set_alarm(process, time.as_nanos() as Nanos);
     }
 
     /// Lets time pass until some process has work, and returns when and which.
@@ -153,6 +155,15 @@ impl State {
         self.agenda.push(Reverse((time, self.happenings.insert(happening))));
     }
 
+    fn set_alarm(&mut self, process: usize, time: Nanos) {
+        let Process { alarm, next_poll, .. } = &mut self.processes[process];
+        let time = time.max(self.now).max(*next_poll);
+        if alarm.is_none_or(|alarm| time < alarm) {
+            *alarm = Some(time);
+            self.schedule(time, Happening::Alarm { process });
+        }
+    }
+
     fn usage(&mut self, nic: usize) -> &mut Usage {
         &mut self.processes[self.nics[nic].process].usage
     }
@@ -162,8 +173,11 @@ impl State {
             return self.schedule(self.now + SAME_HOST_LATENCY, Happening::Arrived { nic, packet });
         }
         let length = (len + OVERHEAD) as u64 * 1_000_000_000 / BYTES_PER_SECOND;
-        let start = self.now.max(self.nics[from].sending_until);
-        self.nics[from].sending_until = start + length;
+        let Nic { sending_until, flows_until, .. } = &mut self.nics[from];
+        let flow_until = flows_until.entry(nic).or_default();
+        let start = self.now.max(if packet.is_bulk() { *sending_until } else { *flow_until });
+        *sending_until = self.now.max(*sending_until) + length;
+        *flow_until = start + length;
         self.schedule(start + LATENCY, Happening::Switched { nic, packet, length });
     }
 
@@ -181,7 +195,8 @@ impl State {
             Happening::Switched { nic, packet, length } => {
                 let end = self.now.max(self.nics[nic].receiving_until) + length;
                 self.nics[nic].receiving_until = end;
-                self.schedule(end, Happening::Arrived { nic, packet });
+                let arrival = if packet.is_bulk() { end } else { self.now + length };
+                self.schedule(arrival, Happening::Arrived { nic, packet });
                 None
             }
             Happening::Arrived { nic, packet: Packet::Request { reader, len, token } } => {
@@ -189,11 +204,13 @@ impl State {
                 None
             }
             Happening::Arrived { nic, packet } => {
-                self.nics[nic].arrived.push_back(packet);
-                Some(self.nics[nic].process)
+                self.nics[nic].arrived.push(packet);
+                self.set_alarm(self.nics[nic].process, self.now);
+                None
             }
             Happening::Alarm { process } => {
                 self.processes[process].alarm.take_if(|time| *time == self.now)?;
+                self.processes[process].next_poll = self.now + POLL;
                 Some(process)
             }
         }
@@ -245,15 +262,17 @@ impl Rail for TimedRail {
     }
 
     fn poll(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
-        let arrived = self.network.0.lock().nics[self.nic].arrived.pop_front();
-        match (arrived, &mut self.registry) {
-            (Some(Packet::Message(message)), _) => on_event(Event::Message(&message)),
-            (Some(Packet::Data { token }), _) => on_event(Event::Read(token)),
-            (Some(Packet::Pinned(window)), Some(registry)) => {
-                registry.handle_answer(&window, Some(()));
-                on_event(Event::Registered);
+        let arrived = std::mem::take(&mut self.network.0.lock().nics[self.nic].arrived);
+        for packet in arrived {
+            match (packet, &mut self.registry) {
+                (Packet::Message(message), _) => on_event(Event::Message(&message)),
+                (Packet::Data { token }, _) => on_event(Event::Read(token)),
+                (Packet::Pinned(window), Some(registry)) => {
+                    registry.handle_answer(&window, Some(()));
+                    on_event(Event::Registered);
+                }
+                _ => {}
             }
-            _ => {}
         }
     }
 
