@@ -50,6 +50,7 @@ extern crate self as railcast;
 pub use config::{Config, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};
 pub use half::{bf16, f16};
+pub use memory::Device;
 pub use node::{
     Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version, foreign,
 };

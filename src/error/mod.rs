@@ -170,6 +170,9 @@ pub enum Error {
     /// The node belongs to the process that this one was forked from.
     #[error("the node cannot be used in a forked child")]
     Forked,
+    /// A GPU or its driver is missing, or has failed.
+    #[error("{0}")]
+    Device(String),
     /// The operating system refused something.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
@@ -189,6 +192,15 @@ impl Error {
     /// Refuses a `count` of `what` that passes `limit`.
     pub(crate) fn check_limit(count: usize, limit: usize, what: &'static str) -> Result<()> {
         if count > limit { Err(Self::Limit { what, limit }) } else { Ok(()) }
+    }
+}
+
+impl From<cuda::Error> for Error {
+    fn from(error: cuda::Error) -> Self {
+        match error {
+            cuda::Error::Forked => Self::Forked,
+            error => Self::Device(error.to_string()),
+        }
     }
 }
 

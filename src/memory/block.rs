@@ -15,7 +15,8 @@ use crossbeam::queue::SegQueue;
 use memmap2::MmapRaw;
 use parking_lot::Mutex;
 
-use super::cache::Place;
+use super::{Device, Offloaded, cache::Place};
+use crate::Result;
 
 /// Bytes that stay mapped, at one address, for as long as this value lives, unless it is
 /// [unowned](Self::unowned).
@@ -26,8 +27,12 @@ pub(crate) struct Memory {
     len: usize,
     writable: bool,
     file: Option<OwnedFd>,
+    pinning: Mutex<Option<Box<Pinning>>>,
     owner: Arc<dyn Any + Send + Sync>,
 }
+
+/// With the memory's owner, which must outlast it.
+type Pinning = Offloaded<(cuda::Pinned, Arc<dyn Any + Send + Sync>)>;
 
 // SAFETY: the pointer refers to bytes kept by the owner, which is `Send` and `Sync`. `Memory`
 // gives out only raw pointers to them.
@@ -43,7 +48,8 @@ impl Memory {
         file: Option<OwnedFd>,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { is_lent: AtomicBool::new(false), start, len, writable, file, owner }
+        let (is_lent, pinning) = Default::default();
+        Self { is_lent, start, len, writable, file, pinning, owner }
     }
 
     pub fn mapped(map: MmapRaw) -> Self {
@@ -115,6 +121,18 @@ impl Memory {
     /// sealed.
     pub fn shareable_file(&self) -> Option<BorrowedFd<'_>> {
         self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Pins it for GPUs, unless that has been done. It must be a mapping that is never replaced.
+    pub(super) fn pin(&self, device: Device) -> Result<()> {
+        let mut pinning = self.pinning.lock();
+        if pinning.is_none() {
+            let bytes = std::ptr::slice_from_raw_parts_mut(self.as_ptr(), self.len);
+            // SAFETY: the owner keeps the pages, and is dropped only once they are unpinned.
+            let pinned = unsafe { device.gpu().pin(bytes)? };
+            *pinning = Some(Box::new(Offloaded::new((pinned, self.owner.clone()))));
+        }
+        Ok(())
     }
 
     /// Asks for huge pages, for the kind of memory that does not get them by itself.

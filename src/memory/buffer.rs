@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    Alias, Block, Borrowed, DmaGuard, HUGE_PAGE, Hold, Memory, cache::Place, pool::Lease,
-    received::Received,
+    Alias, Block, Borrowed, Device, DeviceMemory, DmaGuard, HUGE_PAGE, Hold, Memory, cache::Place,
+    pool::Lease, received::Received,
 };
 use crate::{Error, Result};
 
@@ -29,6 +29,8 @@ enum Backing {
     Part(Arc<dyn Any + Send + Sync>),
     /// Its block is empty, since no rail may lend these bytes, or register them unasked.
     Borrowed(Arc<Borrowed>),
+    /// The block is empty, and only keeps the owner.
+    Device(Box<DeviceMemory>),
 }
 
 impl Buffer {
@@ -56,6 +58,21 @@ impl Buffer {
         Self::new(block, 0..len, Backing::Borrowed(borrowed))
     }
 
+    pub fn on_device(owner: impl Send + Sync + 'static, memory: DeviceMemory, len: usize) -> Self {
+        let block = Block::new(Memory::writable(owner, |_| &mut []));
+        Self::new(block, 0..len, Backing::Device(memory.into()))
+    }
+
+    #[inline]
+    pub fn device(&self) -> Option<&DeviceMemory> {
+        if let Backing::Device(memory) = &self.backing { Some(memory) } else { None }
+    }
+
+    /// Where it starts, as a number. CUDA keeps the addresses of the host and of all GPUs apart.
+    pub fn address(&self) -> usize {
+        self.device().map_or_else(|| self.pointer(0..0).addr(), |memory| memory.start.0 as usize)
+    }
+
     /// `range` as a buffer of its own. `keeper` must keep `self`, and settle who writes where.
     pub fn part(&self, range: Range<usize>, keeper: Arc<dyn Any + Send + Sync>) -> Self {
         assert!(self.received().is_none(), "a part would not follow pages that become private");
@@ -65,6 +82,10 @@ impl Buffer {
     /// Maps `pages` a second time, if they lie in a file.
     pub fn alias(&self, pages: Range<usize>) -> Option<io::Result<Alias>> {
         self.is_in_file().then(|| Alias::new(self.block.memory().clone(), self.within_block(pages)))
+    }
+
+    fn is_staging(&self) -> bool {
+        matches!(&self.backing, Backing::Pool(lease) if lease.is_staging)
     }
 
     fn is_in_file(&self) -> bool {
@@ -84,7 +105,7 @@ impl Buffer {
         match &self.backing {
             Backing::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
             Backing::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
-            Backing::Whole | Backing::Pool(_) => false,
+            Backing::Whole | Backing::Pool(_) | Backing::Device(_) => false,
         }
     }
 
@@ -94,7 +115,7 @@ impl Buffer {
 
     /// The blocks that rails may know it by.
     pub fn blocks(&self) -> impl Iterator<Item = Arc<Block>> + use<> {
-        std::iter::once(self.block.clone()).chain(self.private_block())
+        self.device().is_none().then(|| self.block.clone()).into_iter().chain(self.private_block())
     }
 
     /// The block that new spans lie in, if a fork has taken the buffer out of the pool's file.
@@ -161,6 +182,7 @@ impl Buffer {
         let range = self.within_block(range);
         match &self.backing {
             Backing::Borrowed(borrowed) => borrowed.pointer(range),
+            Backing::Device(_) => unreachable!("the CPU cannot reach a GPU's memory"),
             Backing::Pool(Lease { received: Some(received), .. }) => {
                 received.as_ptr().wrapping_add(range.start - self.range.start)
             }
@@ -219,6 +241,7 @@ impl Span {
     pub fn place(&self) -> Option<Place> {
         match &self.buffer.backing {
             Backing::Borrowed(borrowed) => borrowed.place(self.range.clone()),
+            Backing::Device(_) => None,
             _ => Some(self.block().place(self.offset())),
         }
     }
@@ -258,6 +281,36 @@ impl Span {
     /// Whether no peer may be told of it, and our CPUs may touch it only under a [hold](Self::hold).
     pub fn is_borrowed(&self) -> bool {
         matches!(self.buffer.backing, Backing::Borrowed(_))
+    }
+
+    /// Overwrites a new slot, which nothing else refers to.
+    pub fn fill(&mut self, bytes: &[u8]) {
+        assert!(Arc::get_mut(&mut self.buffer).is_some() && self.buffer.is_staging());
+        assert_eq!(bytes.len(), self.len());
+        // SAFETY: the pool's memory is writable, and we have the only hold on this part of it.
+        unsafe { self.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Appends a slot that we have finished filling to `out`.
+    pub fn append_to(&self, out: &mut Vec<u8>) {
+        assert!(self.buffer.is_staging());
+        out.reserve(self.len());
+        // SAFETY: the span is mapped, and there is room for it. No reference to its bytes is made.
+        unsafe {
+            self.as_ptr().copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), self.len());
+            out.set_len(out.len() + self.len());
+        }
+    }
+
+    /// Whether it lies on a GPU. No rail can use such a span.
+    pub fn is_on_device(&self) -> bool {
+        self.buffer.device().is_some()
+    }
+
+    /// Lets GPUs copy to and from a [staging slot](super::Pool::alloc_staging) by themselves. The
+    /// first slot of an arena takes milliseconds. It does nothing to other memory.
+    pub fn pin(&self, device: Device) -> Result<()> {
+        if self.buffer.is_staging() { self.block().memory().pin(device) } else { Ok(()) }
     }
 
     /// See [`Buffer::hold`].

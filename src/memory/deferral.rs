@@ -8,6 +8,7 @@ use std::{
     cell::{Cell, RefCell},
     marker::PhantomData,
     sync::Arc,
+    thread,
 };
 
 type Owner = Arc<dyn Any + Send + Sync>;
@@ -17,6 +18,7 @@ thread_local! {
     /// usual deferral, which keeps none, costs two stores.
     static KEPT: Cell<Option<usize>> = const { Cell::new(None) };
     static OWNERS: RefCell<Vec<Owner>> = const { RefCell::new(Vec::new()) };
+    static IS_DROPPING_OWNERS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// While one lives, the owners that its thread lets go of are kept. They are dropped with it.
@@ -40,7 +42,9 @@ impl Drop for Deferral {
 
 #[cold]
 fn drop_owners() {
+    let was_dropping = IS_DROPPING_OWNERS.replace(true);
     drop(OWNERS.try_with(RefCell::take));
+    IS_DROPPING_OWNERS.set(was_dropping);
 }
 
 /// Keeps `owner` alive until the current deferral ends, if there is one.
@@ -49,5 +53,25 @@ pub(super) fn defer(owner: &Owner) {
         KEPT.set(Some(kept + 1));
         // This fails only while the thread is ending, when owners are dropped on the spot.
         _ = OWNERS.try_with(|owners| owners.borrow_mut().push(owner.clone()));
+    }
+}
+
+/// A value whose destructor can wait for all the work of a GPU. If that falls due under a node's
+/// lock it gets a thread of its own, since the node's thread must keep up its heartbeats.
+pub(crate) struct Offloaded<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> Offloaded<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send + 'static> Drop for Offloaded<T> {
+    fn drop(&mut self) {
+        if KEPT.get().is_some() || IS_DROPPING_OWNERS.get() {
+            let value = self.0.take();
+            // With no thread to be had, the value is dropped here.
+            _ = thread::Builder::new().name("railcast-free".into()).spawn(move || drop(value));
+        }
     }
 }

@@ -8,6 +8,8 @@
 //! fabric is done. Quarantine is no more than a span that is never let go. Memory that cannot
 //! wait there is [`Borrowed`], or seen by its owner through an [`Alias`].
 //!
+//! A buffer can also be [`DeviceMemory`]. It then has no pointer, and rails never see it.
+//!
 //! A binding makes a new block of a caller's array at each call. The [`cache`] has lasting blocks
 //! that rails register in the place of those.
 
@@ -18,6 +20,7 @@ mod buffer;
 pub(crate) mod cache;
 mod children;
 mod deferral;
+mod device;
 mod inheritance;
 mod pool;
 mod received;
@@ -28,7 +31,9 @@ pub(crate) use alias::Alias;
 pub(crate) use block::{Block, BlockId, Memory, Retired};
 pub(crate) use borrowed::{Borrowed, DmaGuard, Hold};
 pub(crate) use buffer::{Buffer, Span};
-pub(crate) use deferral::Deferral;
+pub(crate) use deferral::{Deferral, Offloaded};
+pub use device::Device;
+pub(crate) use device::{DeviceMemory, Fences};
 pub(crate) use pool::{Pool, PoolOptions};
 pub(crate) use received::make_private_at;
 #[cfg(target_os = "linux")]

@@ -49,12 +49,15 @@ pub(crate) struct Pool {
     state: Mutex<State>,
     /// A pool of the other kind: private if this one is shareable, and shareable if not.
     sibling: OnceLock<Arc<Self>>,
+    /// A pool for the slots that GPUs copy to and from, so that little has to be pinned for them.
+    staging: OnceLock<Arc<Self>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
     /// Whole pages, so that they can become private by themselves.
     Receive,
+    Staging,
     Any,
 }
 
@@ -65,6 +68,7 @@ pub(super) struct Lease {
     size: usize,
     next_fork: NextFork,
     pub received: Option<Arc<Received>>,
+    pub is_staging: bool,
 }
 
 #[derive(Default)]
@@ -94,7 +98,8 @@ struct Arena {
 impl Pool {
     pub fn new(options: PoolOptions) -> Arc<Self> {
         let generation = crate::fork::Generation::current();
-        Arc::new(Self { options, generation, state: Mutex::default(), sibling: OnceLock::new() })
+        let (state, sibling, staging) = Default::default();
+        Arc::new(Self { options, generation, state, sibling, staging })
     }
 
     /// This pool if its memory lies in files, or else one like it whose memory does.
@@ -117,10 +122,16 @@ impl Pool {
         Ok(self.of_kind(false).carve(len, Purpose::Any)?.0)
     }
 
+    /// Allocates a slot that can be [pinned](super::Span::pin), with whatever it held last.
+    pub fn alloc_staging(&self, len: usize) -> Result<Buffer> {
+        let staging = self.staging.get_or_init(|| Self::new(self.options));
+        Ok(staging.carve(len, Purpose::Staging)?.0)
+    }
+
     /// Unmaps the arenas that are empty, and from now on each that becomes so.
     pub fn close(&self) {
-        if let Some(sibling) = self.sibling.get() {
-            sibling.close();
+        for pool in self.sibling.get().into_iter().chain(self.staging.get()) {
+            pool.close();
         }
         let mut state = self.state.lock();
         state.is_closed = true;
@@ -162,7 +173,7 @@ impl Pool {
         let start = align_up(hole.start, align);
         let alias = match purpose {
             Purpose::Receive => state.arena(id).alias().map_err(refused)?,
-            Purpose::Any => None,
+            Purpose::Staging | Purpose::Any => None,
         };
         state.remove_hole(id, hole.clone());
         state.add_hole(id, hole.start..start);
@@ -171,7 +182,8 @@ impl Pool {
         let dirty = arena.untouched.saturating_sub(start).min(len);
         arena.untouched = arena.untouched.max(start + size);
         let received = alias.map(|alias| Received::new(alias, start..start + size));
-        let lease = Lease { pool: self.clone(), size, next_fork: NextFork::now(), received };
+        let (next_fork, is_staging) = (NextFork::now(), purpose == Purpose::Staging);
+        let lease = Lease { pool: self.clone(), size, next_fork, received, is_staging };
         Ok((Buffer::pooled(arena.block.clone(), start..start + len, lease), dirty))
     }
 

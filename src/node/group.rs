@@ -2,7 +2,7 @@
 
 use super::{JoinRole, Node, Operation, operation};
 use crate::{
-    Error, Failed, Rank, Result, TensorSet,
+    Error, Failed, Rank, Result, Tensor, TensorSet,
     protocol::{BroadcastRequest, Matching, Members, Outcome},
     tensor::Overlaps,
 };
@@ -145,8 +145,12 @@ impl Group {
         overlaps: Overlaps,
     ) -> Broadcasting {
         let request = BroadcastRequest { group: &self.members, matching, root, overlaps };
-        let started =
-            self.node.driver().try_call(|engine, _| engine.broadcast(request, &mut tensors));
+        let all = tensors.iter().flat_map(TensorSet::iter).map(|(_, tensor)| tensor);
+        let ordered = Tensor::order_after_callers(all);
+        let started = self.node.driver().try_call(|engine, _| {
+            ordered.inspect_err(|error| engine.refuse_broadcast(&request, error))?;
+            engine.broadcast(request, &mut tensors)
+        });
         let started = started.map_err(|error| Outcome::failed(error, tensors));
         Operation::new(&self.node, started, operation::set)
     }

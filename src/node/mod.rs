@@ -21,9 +21,10 @@ pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
 
 use crate::{
-    DType, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
+    DType, Device, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
     driver::{Driver, Parts},
     join::JoinRole,
+    memory::Fences,
     protocol::{Handle, Member, Step},
 };
 
@@ -132,6 +133,12 @@ impl Node {
         Tensor::over(self.driver().pool.alloc_zeroed(info.byte_len())?, info)
     }
 
+    /// A tensor of zeros on a GPU.
+    pub fn alloc_on(&self, device: Device, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        self.check()?;
+        Tensor::zeroed_on(device, TensorInfo::new(dtype, shape)?)
+    }
+
     /// Sends `tensor` to `peer` under `key`. Each peer and key is first in, first out.
     ///
     /// The send completes when the tensor can be written again: at once for a small one, unless
@@ -141,8 +148,9 @@ impl Node {
     /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
     pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
         let Key(key) = key.into();
-        let started =
-            self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails));
+        let started = Tensor::order_after_callers([tensor]).and_then(|()| {
+            self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails))
+        });
         Operation::new(self, started, operation::nothing)
     }
 
@@ -242,9 +250,13 @@ impl Node {
         key: Key,
         tensor: Tensor,
     ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        let fences = Tensor::order_after_callers([&tensor]).map(|()| Tensor::fences([&tensor]));
         let mut into = Some(tensor);
-        let started = self.start_recv(id, peer, key, &mut into);
-        Operation::new(self, started, operation::own_tensor).with_spare(into)
+        let (started, fences) = match fences {
+            Ok(fences) => (self.start_recv(id, peer, key, &mut into), fences),
+            Err(error) => (Err(error), Fences::default()),
+        };
+        Operation::new(self, started, operation::own_tensor).with_spare(into).after(fences)
     }
 
     /// Ends `step` between this rank and every other. On both sides, its pending and later

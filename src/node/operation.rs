@@ -11,6 +11,7 @@ use super::Node;
 use crate::{
     Error, Failed, Result, Tensor, TensorSet,
     driver::Wait,
+    memory::Fences,
     protocol::{Handle, Outcome, Returned},
 };
 
@@ -25,6 +26,8 @@ pub struct Operation<T> {
     timeout: Option<Timeout>,
     /// A tensor that the engine did not take: it refused the operation, or a retry brought it.
     spare: Option<Tensor>,
+    /// To be passed before a receive's outcome is taken, since we may then copy it to a GPU.
+    fences: Fences,
     /// Once a receive has finished, its sender's tag.
     pub(super) sent_tag: u8,
     conclude: Conclude<T>,
@@ -56,11 +59,17 @@ impl<T> Operation<T> {
             Ok(handle) => State::Running(handle.into()),
             Err(outcome) => State::Refused(Box::new(outcome.into())),
         };
-        Self { node: node.clone(), state, timeout: None, spare: None, sent_tag: 0, conclude }
+        let (node, fences) = (node.clone(), Fences::default());
+        Self { node, state, timeout: None, spare: None, fences, sent_tag: 0, conclude }
     }
 
     pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
         self.spare = spare;
+        self
+    }
+
+    pub(super) fn after(mut self, fences: Fences) -> Self {
+        self.fences = fences;
         self
     }
 
@@ -88,7 +97,15 @@ impl<T> Operation<T> {
             return Poll::Ready(*outcome);
         };
         let driver = self.node.driver();
-        let outcome = match (driver.poll(wait, cx), &mut self.timeout) {
+        // If the GPU has failed, the copy will say so.
+        let polled = if self.fences.is_empty() || self.fences.poll().unwrap_or(true) {
+            driver.poll(wait, cx)
+        } else {
+            std::thread::yield_now();
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        };
+        let outcome = match (polled, &mut self.timeout) {
             (Poll::Ready(outcome), _) => outcome,
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(timeout)) => {
@@ -136,7 +153,7 @@ fn move_into_place(outcome: Outcome, spare: Option<Tensor>) -> Outcome {
     match (returned, spare) {
         (Returned::Pair(came, _) | Returned::Tensor(came), Some(mut into))
         | (Returned::Pair(came, mut into), None) => {
-            Outcome::new(result.and_then(|()| into.copy_from(&came)), Some(into))
+            Outcome::new(result.and_then(|()| into.overwrite_with(&came)), Some(into))
         }
         (_, Some(unused)) => Outcome::new(result, Some(unused)),
         (returned, None) => Outcome::new(result, returned),

@@ -111,9 +111,10 @@ impl Node {
     pub fn expose(&self, tensor: Tensor, access: Access) -> Result<Region, Failed<Tensor>> {
         let len = tensor.byte_len();
         let mut tensor = Some(tensor);
-        let exposed = self
-            .driver()
-            .try_call(|engine, _| engine.expose(&mut tensor, access == Access::ReadWrite));
+        let exposed = Tensor::order_after_callers(&tensor).and_then(|()| {
+            let is_writable = access == Access::ReadWrite;
+            self.driver().try_call(|engine, _| engine.expose(&mut tensor, is_writable))
+        });
         let number = exposed.map_err(|error| Failed { error, returned: tensor })?;
         let fields = Fields {
             owner: self.rank(),
@@ -176,6 +177,8 @@ impl Node {
         for page in &pages.local {
             Exposed::check_page(page, len, "the tensor")?;
         }
+        let notification = pages.notification.iter().map(|(_, tensor)| tensor);
+        Tensor::order_after_callers(tensor.iter().chain(notification))?;
         let batch = PageBatch {
             owner: region.owner,
             incarnation: region.incarnation,
@@ -199,14 +202,12 @@ impl Region {
 
     /// Copies the bytes at `offset` out of the region. Bytes that a peer is writing may be torn.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.page(offset, bytes.len(), false)?.read(0, bytes);
-        Ok(())
+        self.page(offset, bytes.len(), false)?.read(0, bytes)
     }
 
     /// Copies `bytes` into a writable region at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.page(offset, bytes.len(), true)?.write(0, bytes);
-        Ok(())
+        self.page(offset, bytes.len(), true)?.write(0, bytes)
     }
 
     fn page(&self, offset: usize, len: usize, is_sink: bool) -> Result<Payload> {
@@ -214,13 +215,16 @@ impl Region {
         Exposed::check_page(&page, self.handle.byte_len(), "the region")?;
         let region = self.handle.0.number;
         let boxes = [page.into()];
-        self.node.driver().try_call(|engine, _| engine.exposed(region).payload(&boxes, is_sink))
+        let driver = self.node.driver();
+        let page = driver.try_call(|engine, _| engine.exposed(region).payload(&boxes, is_sink))?;
+        page.order_after_callers()?;
+        Ok(page)
     }
 
     /// The region's first byte, for use without a copy. It is valid for as long as `self`, and
-    /// peers may be using any page that they have not been told to leave alone.
+    /// peers may be using any page that they have not been told to leave alone. A GPU's has none.
     pub fn as_ptr(&self) -> Result<*mut u8> {
-        self.node.driver().tell(|engine| engine.exposed(self.handle.0.number).as_ptr())
+        self.node.driver().try_call(|engine, _| engine.exposed(self.handle.0.number).as_ptr())
     }
 
     /// Makes the handle stale, and returns the tensor when the batches under way have ended. If a

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Node, Operation, operation};
 use crate::{
-    Error, Rank, Result, TensorSet,
+    Error, Rank, Result, Tensor, TensorSet,
     protocol::{Lease, Outcome, Returned},
 };
 
@@ -19,23 +19,26 @@ pub struct Version {
     lease: Option<Lease>,
 }
 
-fn digest(tensors: &TensorSet) -> blake3::Hash {
+fn digest(tensors: &TensorSet) -> Result<blake3::Hash> {
     let mut hasher = blake3::Hasher::new();
     for (_, tensor) in tensors.iter() {
         tensor.for_each_part(|_, part| {
             hasher.update(part);
-        });
+            Ok(())
+        })?;
     }
-    hasher.finalize()
+    Ok(hasher.finalize())
 }
 
 impl Node {
     /// Offers `tensors` to every rank, present and future, as that `version` of `name`. Versions
     /// of a name must rise, and should all come from one rank.
     ///
-    /// This reads every byte for a checksum, on the calling thread.
+    /// This reads every byte for a checksum, on the calling thread. So it waits for the streams of
+    /// tensors that are on a GPU.
     pub fn publish(&self, name: &str, version: u64, tensors: TensorSet) -> Result<Version> {
-        let digest = digest(&tensors);
+        Tensor::order_after_callers(tensors.iter().map(|(_, tensor)| tensor))?;
+        let digest = digest(&tensors)?;
         let lease =
             self.driver().try_call(|engine, _| engine.publish(name, version, &tensors, digest))?;
         Ok(Version { node: self.clone(), lease: Some(lease) })
@@ -66,7 +69,7 @@ fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
     let (result, returned) = outcome.unpack();
     result?;
     let Returned::Version(lease) = returned else { unreachable!("a fetch ends with a version") };
-    let is_intact = digest(&lease.tensors) == lease.digest;
+    let is_intact = digest(&lease.tensors).is_ok_and(|digest| digest == lease.digest);
     let version = Version { node: node.clone(), lease: Some(*lease) };
     if is_intact { Ok(version) } else { Err(Error::Corrupt) }
 }

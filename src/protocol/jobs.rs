@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::wire::frame::TransferId;
-use crate::{Rank, Result, tensor::Task};
+use crate::{Error, Rank, Result, tensor::Task};
 
 /// A task for any thread to [step](Self::step), and then to give back to the engine.
 pub(crate) struct Job {
@@ -19,14 +19,27 @@ pub(crate) struct Job {
 /// Who is to hear that a job has ended.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    Gather { id: TransferId, reader: Rank },
-    Scatter { id: TransferId, source: Rank },
+    Gather {
+        id: TransferId,
+        reader: Rank,
+    },
+    Scatter {
+        id: TransferId,
+        source: Rank,
+    },
+    /// A wait for callers' streams.
+    Order(TransferId),
+    /// A copy of a small tensor from its GPU, which can then go in a frame.
+    Download {
+        id: TransferId,
+        receiver: Rank,
+    },
     Relocate(TransferId),
     Compare(TransferId),
 }
 
-/// The engine's hold on a job. Dropping it cancels the job, and waits for a step that is under way.
-/// So the job's memory can be handed back at once.
+/// The engine's hold on a job. Dropping it cancels the job, and waits for a step that is under way
+/// and for the copies that a GPU has begun. So the job's memory can be handed back at once.
 pub(super) struct JobHandle(Arc<Shared>);
 
 struct Shared {
@@ -61,6 +74,11 @@ impl Job {
         true
     }
 
+    /// Why it has failed, if it has.
+    pub(super) fn error(&self) -> Option<&Error> {
+        self.shared.result.get()?.as_ref().err()
+    }
+
     pub(super) fn is_over(&self) -> bool {
         self.shared.task.try_lock().is_some_and(|task| task.is_none())
     }
@@ -72,8 +90,8 @@ impl JobHandle {
         self.0.result.get()
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.result().is_some()
+    pub fn has_succeeded(&self) -> bool {
+        matches!(self.result(), Some(Ok(())))
     }
 }
 

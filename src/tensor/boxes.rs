@@ -131,6 +131,30 @@ impl StridedBox {
             }
         }
     }
+
+    /// As [`Self::for_each_run`], but whole runs along the innermost axis come together: `visit`
+    /// gets the first, and the axis along which it repeats.
+    pub(super) fn try_for_each_row<E>(
+        &self,
+        bytes: Range<usize>,
+        mut visit: impl FnMut(Range<usize>, Axis) -> Result<(), E>,
+    ) -> Result<(), E> {
+        assert!(bytes.end <= self.len());
+        let innermost = self.axes.last().copied().unwrap_or(Axis { count: 1, step: 0 });
+        let mut next = bytes.start;
+        while next < bytes.end {
+            let mut run = self.rest_of_run(next);
+            run.end = run.end.min(run.start + (bytes.end - next));
+            let mut count = 1;
+            if run.len() == self.run {
+                let left_in_row = innermost.count - next / self.run % innermost.count;
+                count = left_in_row.min((bytes.end - next) / self.run);
+            }
+            next += count * run.len();
+            visit(run, Axis { count, step: innermost.step })?;
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]

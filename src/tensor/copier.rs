@@ -1,11 +1,14 @@
 //! The one copier: it gathers a box's bytes into flat memory, and scatters flat memory to a box.
+//!
+//! A copy in host memory ends with its call. One to or from a GPU is only *started*, and must not
+//! be made under a node's lock.
 
 use std::ops::Range;
 
-use super::StridedBox;
-use crate::memory::Buffer;
+use super::{StridedBox, in_flight::InFlight};
+use crate::{Result, memory::Buffer};
 
-/// Appends these `bytes` of a box in `buffer` to `out`.
+/// Appends these `bytes` of a box in host memory to `out`.
 #[inline]
 pub(super) fn append(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, out: &mut Vec<u8>) {
     let len = bytes.len();
@@ -17,17 +20,12 @@ pub(super) fn append(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, ou
     }
 }
 
-/// Copies these `bytes` of a box in `buffer` to `to`.
+/// Copies these `bytes` of a box in host memory to `to`.
 ///
 /// # Safety
 /// `to` must be valid for as many writes, and lie outside the buffer.
 #[inline]
-pub(super) unsafe fn gather(
-    buffer: &Buffer,
-    from: &StridedBox,
-    bytes: Range<usize>,
-    mut to: *mut u8,
-) {
+unsafe fn gather(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, mut to: *mut u8) {
     for_each_run(buffer, from, bytes, |run, len| {
         // SAFETY: the run lies in the buffer, and the runs add up to the room at `to`.
         unsafe {
@@ -37,7 +35,7 @@ pub(super) unsafe fn gather(
     });
 }
 
-/// Overwrites the bytes of a box in `buffer`, from its byte `offset` on.
+/// Overwrites the bytes of a box in host memory, from its byte `offset` on.
 ///
 /// # Safety
 /// The buffer must be writable, and no Rust reference to its bytes may exist.
@@ -51,6 +49,49 @@ pub(super) unsafe fn scatter(bytes: &[u8], buffer: &Buffer, to: &StridedBox, off
             from = from.add(len);
         }
     });
+}
+
+/// As [`gather`], for memory of either kind.
+///
+/// # Safety
+/// As there, until the `downloads` have ended.
+pub(super) unsafe fn start_gather(
+    buffer: &Buffer,
+    from: &StridedBox,
+    bytes: Range<usize>,
+    to: *mut u8,
+    downloads: &mut InFlight,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match buffer.device() {
+            Some(memory) => downloads.start(memory, from, bytes, to)?,
+            None => gather(buffer, from, bytes, to),
+        }
+    }
+    Ok(())
+}
+
+/// As [`scatter`], for memory of either kind.
+///
+/// # Safety
+/// As there, and `bytes` stay as they are, until the `uploads` have ended.
+pub(super) unsafe fn start_scatter(
+    bytes: &[u8],
+    buffer: &Buffer,
+    to: &StridedBox,
+    offset: usize,
+    uploads: &mut InFlight,
+) -> Result<()> {
+    let range = offset..offset + bytes.len();
+    // SAFETY: the caller's promise. An upload only reads the host's side.
+    unsafe {
+        match buffer.device() {
+            Some(memory) => uploads.start(memory, to, range, bytes.as_ptr().cast_mut())?,
+            None => scatter(bytes, buffer, to, offset),
+        }
+    }
+    Ok(())
 }
 
 /// Calls `visit` with the start and length of each run, which is valid during that call.

@@ -16,8 +16,11 @@ impl Exposed {
     /// Takes the tensor, unless it fails.
     pub fn open(tensor: &mut Option<Tensor>, is_writable: bool) -> Result<Self> {
         let given = tensor.as_mut().expect("a tensor is given");
-        // Peers may read what nobody has written, so a loan must count all of it as touched.
-        given.buffer.pointer(given.contiguous_range()?);
+        let range = given.contiguous_range()?;
+        if given.device().is_none() {
+            // Peers may read what nobody has written, so a loan must count all of it as touched.
+            given.buffer.pointer(range);
+        }
         if is_writable {
             given.check_writable()?;
         }
@@ -28,8 +31,9 @@ impl Exposed {
         self.tensor.byte_len()
     }
 
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.tensor.buffer.pointer(self.tensor.layout.start..self.tensor.layout.start)
+    pub fn as_ptr(&self) -> Result<*mut u8> {
+        let start = self.tensor.host_range()?.start;
+        Ok(self.tensor.buffer.pointer(start..start))
     }
 
     /// The bytes of `boxes`, one after another, to be received if `is_sink` and otherwise sent.

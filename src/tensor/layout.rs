@@ -157,6 +157,14 @@ mod tests {
             layout
                 .to_box()
                 .for_each_run(bytes.clone(), |run| visited.extend(run.map(|at| at as isize)));
+            assert_eq!(visited, positions[bytes.clone()]);
+            visited.clear();
+            let Ok(()) = layout.to_box().try_for_each_row(bytes.clone(), |run, axis| {
+                for shift in (0..axis.count as isize).map(|index| index * axis.step) {
+                    visited.extend(run.clone().map(|at| at as isize + shift));
+                }
+                Ok::<_, std::convert::Infallible>(())
+            });
             assert_eq!(visited, positions[bytes]);
             let distinct: std::collections::HashSet<_> = positions.iter().collect();
             assert!(!layout.is_injective() || distinct.len() == positions.len());

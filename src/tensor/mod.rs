@@ -2,8 +2,10 @@
 
 mod boxes;
 mod copier;
+mod device;
 mod dtype;
 mod exposed;
+mod in_flight;
 mod info;
 mod layout;
 mod overlaps;
@@ -21,8 +23,10 @@ use std::{
 };
 
 pub(crate) use boxes::StridedBox;
+use cuda::Direction;
 pub use dtype::{DType, Element};
 pub(crate) use exposed::Exposed;
+use in_flight::InFlight;
 pub(crate) use info::Dims;
 pub use info::TensorInfo;
 use layout::Layout;
@@ -148,7 +152,7 @@ impl Tensor {
 
     /// The bytes of a contiguous tensor.
     pub fn as_bytes(&self) -> Result<&[u8]> {
-        let range = self.contiguous_range()?;
+        let range = self.host_range()?;
         // SAFETY: the range lies in the buffer, which we keep alive. Writers need the only
         // reference to a buffer, and a tensor that the fabric may write stays in its `Payload`.
         Ok(unsafe { slice::from_raw_parts(self.buffer.pointer(range.clone()), range.len()) })
@@ -157,7 +161,7 @@ impl Tensor {
     /// The bytes of a contiguous tensor that shares its memory with nothing.
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.check_writable()?;
-        let range = self.contiguous_range()?;
+        let range = self.host_range()?;
         self.buffer.open_to_owner();
         // SAFETY: the range lies in a writable buffer, and we borrow the only reference to that.
         Ok(unsafe { slice::from_raw_parts_mut(self.buffer.pointer(range.clone()), range.len()) })
@@ -182,10 +186,18 @@ impl Tensor {
     }
 
     /// A copy of the elements' bytes in row-major order, whatever the strides.
+    ///
+    /// # Panics
+    /// If the tensor's GPU has failed. [`to_vec`](Self::to_vec) returns that as an error.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.byte_len());
-        self.gather(0..self.byte_len(), &mut bytes);
-        bytes
+        self.try_to_bytes().expect("a tensor cannot be read")
+    }
+
+    fn try_to_bytes(&self) -> Result<Vec<u8>> {
+        Self::order_after_callers([self])?;
+        let mut bytes = Vec::new();
+        self.read(0..self.byte_len(), &mut bytes)?;
+        Ok(bytes)
     }
 
     /// A copy of the elements in row-major order, whatever the strides.
@@ -193,7 +205,7 @@ impl Tensor {
         self.check_element::<T>()?;
         Ok(match self.as_bytes() {
             Ok(bytes) => bytemuck::pod_collect_to_vec(bytes),
-            Err(_) => bytemuck::pod_collect_to_vec(&self.to_bytes()),
+            Err(_) => bytemuck::pod_collect_to_vec(&self.try_to_bytes()?),
         })
     }
 
@@ -202,6 +214,15 @@ impl Tensor {
             return Ok(());
         }
         Err(Error::Invalid(format!("the tensor holds {}, not {}", self.dtype(), T::DTYPE)))
+    }
+
+    fn host_range(&self) -> Result<Range<usize>> {
+        if self.device().is_some() {
+            return Err(Error::Invalid(format!(
+                "{self:?} is not in host memory; copy it with `to_vec`"
+            )));
+        }
+        self.contiguous_range()
     }
 
     fn contiguous_range(&self) -> Result<Range<usize>> {
@@ -241,15 +262,35 @@ impl Tensor {
         }
     }
 
-    /// Appends `bytes` of the tensor, counted in row-major order, to `out`.
+    /// Appends `bytes` of a tensor in host memory, counted in row-major order, to `out`.
     #[inline]
     pub(crate) fn gather(&self, bytes: Range<usize>, out: &mut Vec<u8>) {
         copier::append(&self.buffer, &self.layout.to_box(), bytes, out);
     }
 
+    /// As [`Self::gather`], but it waits for a GPU if it must.
+    pub(crate) fn read(&self, bytes: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
+        Self::fences([self]).wait()?;
+        let len = bytes.len();
+        out.reserve(len);
+        let mut downloads = InFlight::new(Direction::Download);
+        // SAFETY: there is room for `len` more bytes. The downloads end before we return, however
+        // that is, and if they succeed they have written all of those.
+        unsafe {
+            let to = out.as_mut_ptr().add(out.len());
+            copier::start_gather(&self.buffer, &self.layout.to_box(), bytes, to, &mut downloads)?;
+            downloads.wait()?;
+            out.set_len(out.len() + len);
+        }
+        Ok(())
+    }
+
     /// Calls `visit` with the tensor's bytes in row-major order, and with where each part starts.
-    /// Those of a strided tensor pass through one small buffer.
-    pub(crate) fn for_each_part(&self, mut visit: impl FnMut(usize, &[u8])) {
+    /// Those that are strided or on a GPU pass through one small buffer.
+    pub(crate) fn for_each_part(
+        &self,
+        mut visit: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         const PART: usize = 256 << 10;
         let _hold = self.buffer.hold();
         if let Ok(bytes) = self.as_bytes() {
@@ -258,12 +299,13 @@ impl Tensor {
         let mut part = Vec::new();
         for start in (0..self.byte_len()).step_by(PART) {
             part.clear();
-            self.gather(start..self.byte_len().min(start + PART), &mut part);
-            visit(start, &part);
+            self.read(start..self.byte_len().min(start + PART), &mut part)?;
+            visit(start, &part)?;
         }
+        Ok(())
     }
 
-    /// Overwrites the whole tensor with `bytes` in row-major order.
+    /// Overwrites a whole tensor in host memory with `bytes` in row-major order.
     #[inline]
     pub(crate) fn fill(&mut self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
@@ -273,18 +315,26 @@ impl Tensor {
     }
 
     /// Overwrites a tensor that shares its memory with nothing, with the elements' bytes of one
-    /// that has as many.
+    /// that has as many. If either is on a GPU, this waits for the work on its stream.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        Self::order_after_callers([self, source])?;
+        self.overwrite_with(source)
+    }
+
+    /// As [`Self::copy_from`], for an operation that has been ordered as it started.
+    pub(crate) fn overwrite_with(&mut self, source: &Self) -> Result<()> {
         if self.byte_len() != source.byte_len() {
             return Err(Error::Invalid(format!("{self:?} and {source:?} differ in size")));
         }
         self.check_writable()?;
+        Self::fences([&*self]).wait()?;
         let to = self.layout.to_box();
-        // SAFETY: we borrow the only reference to a writable buffer.
-        source.for_each_part(|start, part| unsafe {
-            copier::scatter(part, &self.buffer, &to, start)
-        });
-        Ok(())
+        source.for_each_part(|start, part| {
+            let mut uploads = InFlight::new(Direction::Upload);
+            // SAFETY: we borrow the only reference to a writable buffer, and wait for the uploads.
+            unsafe { copier::start_scatter(part, &self.buffer, &to, start, &mut uploads)? };
+            uploads.wait()
+        })
     }
 
     /// The tensor as [`Self::pooled`] would have made it: a copy, unless it is that already.
@@ -293,7 +343,7 @@ impl Tensor {
             return Ok(self);
         }
         let mut copy = Self::pooled(pool, self.info().clone())?;
-        copy.copy_from(&self).map(|()| copy)
+        copy.overwrite_with(&self).map(|()| copy)
     }
 }
 
@@ -326,6 +376,9 @@ impl Eq for Tensor {}
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.info())?;
+        if let Some(device) = self.device() {
+            write!(f, " on {device}")?;
+        }
         if self.is_contiguous() { Ok(()) } else { write!(f, " with strides {:?}", self.strides()) }
     }
 }

@@ -46,7 +46,7 @@ impl Overlaps {
         let filled = arrays.iter().filter(|(_, tensor)| tensor.byte_len() > 0);
         let mut views = Vec::from_iter(filled.map(|(name, tensor)| View {
             name: name.into(),
-            base: tensor.buffer.pointer(0..0).addr(),
+            base: tensor.buffer.address(),
             layout: tensor.layout.clone(),
             place: 0,
         }));
@@ -135,7 +135,7 @@ impl OverlapCheck {
             let tensor = came(cluster.views[index].place);
             let part = self.offset..tensor.byte_len().min(self.offset + budget);
             let mut bytes = Vec::new();
-            tensor.gather(part.clone(), &mut bytes);
+            tensor.read(part.clone(), &mut bytes)?;
             if self.visits < count {
                 cluster.write(index, part.clone(), &bytes, &mut self.model);
             } else {

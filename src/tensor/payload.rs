@@ -2,10 +2,12 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{DType, Repeat, StridedBox, Tensor, TensorInfo, copier};
+use cuda::Direction;
+
+use super::{DType, Repeat, StridedBox, Tensor, TensorInfo, copier, in_flight::InFlight};
 use crate::{
-    Error, Result,
-    memory::{Block, Pool, Span},
+    Device, Error, Result,
+    memory::{Block, Fences, Pool, Span},
 };
 
 /// The bytes of some boxes, one after another.
@@ -25,6 +27,8 @@ pub(super) struct Stream {
     parts: Vec<Part>,
     /// Tensors that have no bytes in the stream, and get those of another at the end.
     repeats: Vec<(Repeat, Tensor)>,
+    /// That of some tensor, if any lies on a GPU.
+    pub device: Option<Device>,
 }
 
 /// A box in the buffer of one of the tensors, and where its bytes are in the stream.
@@ -36,6 +40,18 @@ pub(super) struct Part {
 }
 
 impl Part {
+    /// Lines up boxes, each of which comes with the index of its tensor.
+    fn list(boxes: impl Iterator<Item = (usize, StridedBox)>) -> Vec<Self> {
+        let mut parts = Vec::with_capacity(boxes.size_hint().0);
+        let mut start = 0;
+        for (tensor, strided) in boxes.filter(|(_, strided)| strided.len() > 0) {
+            let range = start..start + strided.len();
+            start = range.end;
+            parts.push(Self { tensor, strided, range });
+        }
+        parts
+    }
+
     /// The bytes of the box that lie in `range` of the stream.
     fn cut(&self, range: &Range<usize>) -> Range<usize> {
         let start = self.range.start;
@@ -44,21 +60,14 @@ impl Part {
 }
 
 impl Stream {
-    fn new(tensors: Vec<Tensor>, boxes: impl Iterator<Item = (usize, StridedBox)>) -> Self {
-        let mut parts = Vec::with_capacity(boxes.size_hint().0);
-        let mut start = 0;
-        for (tensor, strided) in boxes.filter(|(_, strided)| strided.len() > 0) {
-            let range = start..start + strided.len();
-            start = range.end;
-            parts.push(Part { tensor, strided, range });
-        }
-        Self { tensors, parts, repeats: Vec::new() }
+    fn new(tensors: Vec<Tensor>, parts: Vec<Part>) -> Self {
+        let device = tensors.iter().find_map(Tensor::device);
+        Self { tensors, parts, repeats: Vec::new(), device }
     }
 
     fn of_tensors(tensors: Vec<Tensor>) -> Self {
-        let boxes = tensors.iter().map(|tensor| tensor.layout.to_box()).enumerate();
-        let Self { parts, repeats, .. } = Self::new(Vec::new(), boxes);
-        Self { tensors, parts, repeats }
+        let parts = Part::list(tensors.iter().map(|tensor| tensor.layout.to_box()).enumerate());
+        Self::new(tensors, parts)
     }
 
     fn len(&self) -> usize {
@@ -72,29 +81,41 @@ impl Stream {
         self.parts[first..].iter().take_while(move |part| part.range.start < end)
     }
 
-    /// Fills `out` with the bytes from `start` on.
-    pub fn gather(&self, start: usize, mut out: &mut [u8]) {
-        let range = start..start + out.len();
-        for part in self.overlapping(&range) {
-            let (buffer, bytes) = (&self.tensors[part.tensor].buffer, part.cut(&range));
-            let to = out.split_off_mut(..bytes.len()).expect("parts add up to their range");
-            // SAFETY: `to` is as long as the bytes, and is borrowed uniquely.
-            unsafe { copier::gather(buffer, &part.strided, bytes, to.as_mut_ptr()) };
-        }
-    }
-
-    /// Overwrites the bytes from `start` on.
+    /// Starts to fill `out` with the bytes from `start` on.
     ///
     /// # Safety
-    /// The tensors must be writable, and no Rust reference to their bytes may exist.
-    pub unsafe fn scatter(&self, start: usize, mut bytes: &[u8]) {
+    /// Until the result has ended, `out` is valid and ours alone, and the tensors live.
+    pub unsafe fn gather(&self, start: usize, out: *mut [u8]) -> Result<InFlight> {
+        let mut downloads = InFlight::new(Direction::Download);
+        let range = start..start + out.len();
+        let mut to = out.cast::<u8>();
+        for part in self.overlapping(&range) {
+            let (buffer, bytes) = (&self.tensors[part.tensor].buffer, part.cut(&range));
+            let len = bytes.len();
+            // SAFETY: the caller's promise, and the parts add up to `out`.
+            unsafe {
+                copier::start_gather(buffer, &part.strided, bytes, to, &mut downloads)?;
+                to = to.add(len);
+            }
+        }
+        Ok(downloads)
+    }
+
+    /// Starts to overwrite the bytes from `start` on.
+    ///
+    /// # Safety
+    /// Until the result has ended, `bytes` stay as they are, the tensors are writable, and no Rust
+    /// reference to their bytes exists.
+    pub unsafe fn scatter(&self, start: usize, mut bytes: &[u8]) -> Result<InFlight> {
+        let mut uploads = InFlight::new(Direction::Upload);
         let range = start..start + bytes.len();
         for part in self.overlapping(&range) {
             let (buffer, cut) = (&self.tensors[part.tensor].buffer, part.cut(&range));
             let from = bytes.split_off(..cut.len()).expect("parts add up to their range");
             // SAFETY: the caller's promise.
-            unsafe { copier::scatter(from, buffer, &part.strided, cut.start) };
+            unsafe { copier::start_scatter(from, buffer, &part.strided, cut.start, &mut uploads)? };
         }
+        Ok(uploads)
     }
 
     /// The tensor at that place in the list that the payload was made of, or the one it repeats.
@@ -133,7 +154,11 @@ impl Payload {
     pub(super) fn of_exposed(whole: Tensor, boxes: &[StridedBox], is_sink: bool) -> Self {
         let start = whole.layout.start;
         let boxes = boxes.iter().map(|strided| (0, strided.shifted(start)));
-        Self { stream: Stream::new(vec![whole], boxes).into(), is_sink, is_exposed: true }
+        Self {
+            stream: Stream::new(vec![whole], Part::list(boxes)).into(),
+            is_sink,
+            is_exposed: true,
+        }
     }
 
     /// Takes the `repeats` out of the stream.
@@ -173,7 +198,26 @@ impl Payload {
         None
     }
 
-    /// Appends `range` to `out`. It is for as many bytes as a frame has; more take a task.
+    /// Whether some of it lies on a GPU. If so, all copies under a node's lock take a task.
+    pub fn has_device_memory(&self) -> bool {
+        self.stream.device.is_some()
+    }
+
+    /// What must be passed before we touch it.
+    pub fn fences(&self) -> Fences {
+        if self.has_device_memory() {
+            Tensor::fences(&self.stream.tensors)
+        } else {
+            Fences::default()
+        }
+    }
+
+    /// Puts our next use of it behind the work that its streams have now.
+    pub fn order_after_callers(&self) -> Result<()> {
+        Tensor::order_after_callers(&self.stream.tensors)
+    }
+
+    /// Appends `range` of host memory to `out`. It is for as many bytes as a frame has.
     pub fn append(&self, range: Range<usize>, out: &mut Vec<u8>) {
         for part in self.stream.overlapping(&range) {
             let buffer = &self.stream.tensors[part.tensor].buffer;
@@ -181,16 +225,19 @@ impl Payload {
         }
     }
 
-    /// Fills `out` with the bytes from `start` on.
-    pub fn read(&self, start: usize, out: &mut [u8]) {
-        self.stream.gather(start, out);
+    /// Fills `out` with the bytes from `start` on. It waits for a GPU if it must.
+    pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        self.fences().wait()?;
+        // SAFETY: `out` is borrowed uniquely until the copies have ended.
+        unsafe { self.stream.gather(start, out) }?.wait()
     }
 
-    /// Overwrites the bytes from `start` on.
-    pub fn write(&mut self, start: usize, bytes: &[u8]) {
+    /// Overwrites the bytes from `start` on. It waits for a GPU if it must.
+    pub fn write(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
         assert!(self.is_sink);
+        self.fences().wait()?;
         // SAFETY: a sink's tensors are writable, and nobody holds a reference to their bytes.
-        unsafe { self.stream.scatter(start, bytes) };
+        unsafe { self.stream.scatter(start, bytes) }?.wait()
     }
 
     /// Keeps the memory mapped for as long as the result lives, but not from being reused.
@@ -207,7 +254,7 @@ impl Payload {
     pub fn snapshot(&self, pool: &Arc<Pool>) -> Result<Tensor> {
         let mut copy = Tensor::pooled(pool, TensorInfo::new(DType::U8, &[self.len()])?)?;
         copy.buffer.prepare_to_fill(0..self.len());
-        self.read(0, copy.as_bytes_mut()?);
+        self.read(0, copy.as_bytes_mut()?)?;
         Ok(copy)
     }
 
@@ -227,7 +274,7 @@ impl Payload {
         let mut tensors = self.reclaim().ok_or(Error::Shared)?;
         for Repeat { place, of } in repeats {
             let (earlier, rest) = tensors.split_at_mut(place);
-            rest[0].copy_from(&earlier[of])?;
+            rest[0].overwrite_with(&earlier[of])?;
         }
         Ok(tensors)
     }

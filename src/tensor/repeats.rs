@@ -23,7 +23,7 @@ impl Repeat {
         let mut firsts = HashMap::new();
         let large = tensors.iter().enumerate().filter(|(_, tensor)| tensor.byte_len() >= SMALLEST);
         let repeats = large.filter_map(|(place, tensor)| {
-            let start = tensor.buffer.pointer(0..0).wrapping_add(tensor.layout.start);
+            let start = tensor.buffer.address() + tensor.layout.start;
             let of = *firsts.entry((start, tensor.info(), tensor.strides())).or_insert(place);
             (of != place).then_some(Self { place, of })
         });

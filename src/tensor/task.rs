@@ -4,19 +4,26 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{OverlapCheck, Payload, Tensor, payload::Stream};
+use super::{OverlapCheck, Payload, Tensor, in_flight::InFlight, payload::Stream};
 use crate::{
     Result,
-    memory::{Buffer, Pool, Span},
+    memory::{Buffer, Fences, Pool, Span},
 };
 
 /// The most bytes that one step of a relocation copies.
 const STEP: usize = 1 << 20;
 
-/// A copy or a comparison that has yet to finish.
-pub(crate) struct Task(Kind);
+/// A copy, a comparison or a wait that has yet to finish. No step waits for a caller's stream.
+pub(crate) struct Task {
+    /// Dropping these waits for them, so they come before the memory that they use.
+    in_flight: Option<InFlight>,
+    /// To be passed first.
+    fences: Fences,
+    kind: Kind,
+}
 
 enum Kind {
+    Nothing,
     Gather {
         from: Arc<Stream>,
         start: usize,
@@ -43,23 +50,48 @@ enum Kind {
 /// The new buffers of some of a payload's tensors, each with that tensor's index.
 pub(crate) struct Relocation(Vec<(usize, Arc<Buffer>)>);
 
+impl From<Kind> for Task {
+    fn from(kind: Kind) -> Self {
+        Self { in_flight: None, fences: Fences::default(), kind }
+    }
+}
+
 impl Task {
+    /// Does nothing but wait.
+    pub fn waiting_for(fences: Fences) -> Self {
+        Self::from(Kind::Nothing).after(fences)
+    }
+
+    /// Has it begin only when `fences` have been passed.
+    pub fn after(self, fences: Fences) -> Self {
+        Self { fences, ..self }
+    }
+
     /// Takes one step, and says whether that was the last.
     pub fn step(&mut self) -> Result<bool> {
-        match &mut self.0 {
+        if let Some(in_flight) = &mut self.in_flight {
+            return in_flight.poll();
+        }
+        if !self.fences.poll()? {
+            return Ok(false);
+        }
+        match &mut self.kind {
+            Kind::Nothing => Ok(true),
             Kind::Gather { from, start, to } => {
+                from.pin(to)?;
+                let slot = std::ptr::slice_from_raw_parts_mut(to.as_ptr(), to.len());
                 // SAFETY: the slot is new, and no reader is told of it before this task has ended.
-                let slot = unsafe { std::slice::from_raw_parts_mut(to.as_ptr(), to.len()) };
-                from.gather(*start, slot);
-                Ok(true)
+                // We keep both sides for longer than the copies.
+                self.in_flight.insert(unsafe { from.gather(*start, slot)? }).poll()
             }
             Kind::Scatter { from, to, start, .. } => {
+                to.pin(from)?;
                 // SAFETY: the read into the slot has ended. The tensors were a sink's, and cannot
-                // leave it while we hold their buffers.
-                unsafe {
-                    to.scatter(*start, std::slice::from_raw_parts(from.as_ptr(), from.len()))
+                // leave it while we hold their buffers, which is for longer than the copies.
+                let uploads = unsafe {
+                    to.scatter(*start, std::slice::from_raw_parts(from.as_ptr(), from.len()))?
                 };
-                Ok(true)
+                self.in_flight.insert(uploads).poll()
             }
             Kind::Relocate { pairs, copied } => {
                 if let Some((old, new)) = pairs.last() {
@@ -78,6 +110,12 @@ impl Task {
     }
 }
 
+impl Stream {
+    fn pin(&self, slot: &Span) -> Result<()> {
+        self.device.map_or(Ok(()), |device| slot.pin(device))
+    }
+}
+
 fn copy_between(old: &Buffer, new: &Buffer, range: Range<usize>) {
     let _hold = old.hold();
     new.prepare_to_fill(range.clone());
@@ -89,7 +127,15 @@ fn copy_between(old: &Buffer, new: &Buffer, range: Range<usize>) {
 impl Payload {
     /// Fills a new `slot` with the bytes from `start` on.
     pub fn gather_task(&self, start: usize, slot: Span) -> Task {
-        Task(Kind::Gather { from: self.stream.clone(), start, to: slot })
+        Task::from(Kind::Gather { from: self.stream.clone(), start, to: slot })
+    }
+
+    /// Copies a tensor on a GPU to a new one in the pool, which is whole when the task has ended.
+    pub fn download_task(tensor: &Tensor, pool: &Arc<Pool>) -> Result<(Task, Tensor)> {
+        let (payload, copy) =
+            (Self::source(vec![tensor.clone()]), Tensor::pooled(pool, tensor.info().clone())?);
+        let to = Span::new(copy.buffer.clone(), 0..copy.byte_len());
+        Ok((payload.gather_task(0, to).after(payload.fences()), copy))
     }
 
     /// Puts the bytes of a `slot` that has been read into in place, from `start` on.
@@ -100,7 +146,7 @@ impl Payload {
             self.stream.overlapping(&range).map(|part| part.tensor).collect();
         tensors.dedup();
         let buffers = tensors.iter().map(|&index| self.stream.tensors[index].buffer.clone());
-        Task(Kind::Scatter {
+        Task::from(Kind::Scatter {
             from: slot,
             to: self.stream.clone(),
             start,
@@ -110,7 +156,7 @@ impl Payload {
 
     /// Fails unless destinations that share memory have been sent the same values there.
     pub fn compare_task(&self, check: OverlapCheck) -> Task {
-        Task(Kind::Compare { came: self.stream.clone(), check })
+        Task::from(Kind::Compare { came: self.stream.clone(), check })
     }
 
     /// Copies each tensor of a sink that a rail still holds to new memory. Its late reads must be
@@ -118,13 +164,14 @@ impl Payload {
     pub fn relocation_task(&self, pool: &Arc<Pool>) -> Result<(Task, Relocation)> {
         let (mut pairs, mut buffers) = (Vec::new(), Vec::new());
         for (index, tensor) in self.stream.tensors.iter().enumerate() {
-            if self.is_sink && !tensor.is_exclusive() {
+            // No rail ever has a GPU's memory.
+            if self.is_sink && !tensor.is_exclusive() && tensor.device().is_none() {
                 let new = Arc::new(pool.alloc(tensor.buffer.len())?);
                 pairs.push((tensor.buffer.clone(), new.clone()));
                 buffers.push((index, new));
             }
         }
-        Ok((Task(Kind::Relocate { pairs, copied: 0 }), Relocation(buffers)))
+        Ok((Task::from(Kind::Relocate { pairs, copied: 0 }), Relocation(buffers)))
     }
 
     /// Goes on in the memory that a finished [relocation task](Self::relocation_task) has filled.

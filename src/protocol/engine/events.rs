@@ -254,6 +254,22 @@ impl Engine {
                     cx,
                 );
             }
+            (TransferId::Tensor { number, .. }, Notice::Downloaded { receiver }) => {
+                self.mailboxes.outbox(receiver).handle_downloaded(number, cx);
+            }
+            (TransferId::Tensor { sender, number }, Notice::Failed(error)) if sender == cx.me => {
+                for peer in cx.transfers.partners(id) {
+                    self.mailboxes.outbox(peer).fail_send(number, (*error).clone(), cx);
+                }
+            }
+            (TransferId::Tensor { sender, number }, Notice::Failed(error)) => {
+                self.mailboxes.inbox(sender).handle_arrived(
+                    number,
+                    Err(*error),
+                    &mut self.receives,
+                    cx,
+                );
+            }
             (TransferId::Tensor { .. }, Notice::Gone) => {}
             (TransferId::Version(id), notice) => self.versions.handle_notice(id, notice, cx),
             (TransferId::Pages { .. }, notice) => {

@@ -137,6 +137,7 @@ fn finish(
 #[inline]
 fn fill(into: Option<Tensor>, info: &TensorInfo, bytes: &[u8], cx: &Context) -> Outcome {
     let mut tensor = match into {
+        Some(into) if into.device().is_some() => return fill_for_device(into, info, bytes, cx),
         Some(into) => into,
         None => match Tensor::pooled(&cx.pool, info.clone()) {
             Ok(tensor) => tensor,
@@ -147,6 +148,13 @@ fn fill(into: Option<Tensor>, info: &TensorInfo, bytes: &[u8], cx: &Context) -> 
         Ok(()) => Outcome::ok(Returned::Tensor(tensor)),
         Err(error) => error.into(),
     }
+}
+
+/// The bytes wait in host memory, for the caller to upload without the node's lock.
+#[inline(never)]
+fn fill_for_device(into: Tensor, info: &TensorInfo, bytes: &[u8], cx: &Context) -> Outcome {
+    let came = Tensor::pooled(&cx.pool, info.clone());
+    arrival_outcome(Some(into), came.and_then(|mut came| came.fill(bytes).map(|()| came)))
 }
 
 /// The outcome of a receive whose tensor has come, perhaps to other memory, or has been lost.

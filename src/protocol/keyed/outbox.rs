@@ -2,7 +2,7 @@
 //!
 //! While credit lasts, a tensor goes out as soon as it is sent: whole if small, as an offer if
 //! large. After that, tensors wait here and the receiver requests them by key, so that an unread
-//! key blocks no other.
+//! key blocks no other. A small tensor on a GPU also waits here, until a job has downloaded it.
 
 use std::collections::BTreeMap;
 
@@ -14,6 +14,7 @@ use crate::{
     Error, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
     protocol::{
         Context, OpId, Step, Wire,
+        jobs::JobHandle,
         link::Link,
         transfer::{Exposure, expose},
         wire::{
@@ -32,6 +33,8 @@ pub(crate) struct Outbox {
     waiting: Queues<Send>,
     /// The keys of the waiting tensors, by number, so that new credit goes to the oldest.
     order: BTreeMap<u64, OwnedKey>,
+    /// Those of them that are being copied from their GPUs, and where to.
+    downloads: BTreeMap<u64, (JobHandle, Tensor)>,
     is_starved: bool,
     /// Requests that have yet to be answered, by id.
     requests: Queues<()>,
@@ -60,6 +63,12 @@ fn is_affordable(key: &OwnedKey, tensor: &Tensor, credit: isize) -> bool {
     cost(key.as_ref(), tensor.info()) as isize <= credit
 }
 
+/// Whether it is to go in a frame, and has yet to be copied to the host.
+#[inline]
+fn needs_download(tensor: &Tensor) -> bool {
+    is_small(tensor.info()) && tensor.device().is_some()
+}
+
 fn fail(op: OpId, key: &OwnedKey, error: Error, cx: &mut Context) {
     if cx.ops.is_detached(op) && !key.is_internal() && matches!(error, Error::PeerLost { .. }) {
         cx.undelivered.get_or_insert_with(|| error.clone());
@@ -74,6 +83,7 @@ impl Outbox {
             credit: limits::CREDIT as isize,
             waiting: Queues::default(),
             order: BTreeMap::new(),
+            downloads: BTreeMap::new(),
             is_starved: false,
             requests: Queues::default(),
             seen_requests: None,
@@ -93,8 +103,9 @@ impl Outbox {
     /// Whether a tensor need not wait here.
     #[inline]
     fn may_go(&mut self, key: &OwnedKey, tensor: &Tensor) -> bool {
-        self.requests.first(key).is_some()
-            || (self.waiting.first(key).is_none() && is_affordable(key, tensor, self.credit))
+        self.waiting.first(key).is_none()
+            && !needs_download(tensor)
+            && (is_affordable(key, tensor, self.credit) || self.requests.first(key).is_some())
     }
 
     #[inline]
@@ -125,10 +136,53 @@ impl Outbox {
             self.dispatch(key, send, cx, wire);
         } else {
             let Send { op, number, tensor } = send;
+            if needs_download(tensor)
+                && let Err(error) = self.start_download(number, tensor, cx)
+            {
+                return cx.ops.finish(op, error);
+            }
             self.order.insert(number, key.clone());
             self.waiting.insert(&key, number, Send { op, number, tensor: tensor.clone() });
             self.announce(cx);
         }
+    }
+
+    fn start_download(&mut self, number: u64, tensor: &Tensor, cx: &mut Context) -> Result<()> {
+        let (task, copy) = Payload::download_task(tensor, &cx.pool)?;
+        let id = TransferId::Tensor { sender: cx.me, number };
+        self.downloads.insert(number, (cx.transfers.download(id, self.peer, task), copy));
+        Ok(())
+    }
+
+    pub fn handle_downloaded(&mut self, number: u64, cx: &mut Context) {
+        let Some((job, copy)) = self.downloads.remove(&number) else { return };
+        match job.result().expect("only we can cancel it") {
+            Ok(()) => self.replace_waiting(number, copy, cx),
+            Err(error) => self.fail_send(number, error.clone(), cx),
+        }
+    }
+
+    /// Has a send that waits go on from a flat `copy` of its tensor.
+    fn replace_waiting(&mut self, number: u64, copy: Tensor, cx: &mut Context) {
+        self.downloads.remove(&number);
+        let tensor = self.waiting_tensor(number).expect("it waits");
+        *tensor = copy.described_as(tensor.info().clone());
+        self.resume(&self.order[&number].clone(), cx);
+    }
+
+    /// Sends what had to wait only for a download of `key`.
+    fn resume(&mut self, key: &OwnedKey, cx: &mut Context) {
+        while let Some(send) = self.waiting.first(key) {
+            let is_wanted =
+                is_affordable(key, &send.tensor, self.credit) || self.requests.first(key).is_some();
+            if !is_wanted || !self.release(key, cx) {
+                break;
+            }
+        }
+        if cx.is_closing {
+            self.refuse_requests(cx);
+        }
+        self.spend_credit(cx);
     }
 
     fn dispatch(
@@ -163,9 +217,10 @@ impl Outbox {
         cx.links.push(self.peer, &Frame::Offer { key, info, number, descriptor });
     }
 
-    /// Sends the first waiting tensor of `key`, and says whether there was one.
+    /// Sends the first waiting tensor of `key`, and says whether there was one that could go.
     fn release(&mut self, key: &OwnedKey, cx: &mut Context) -> bool {
-        let Some((number, Send { op, tensor, .. })) = self.waiting.pop(key) else { return false };
+        let ready = self.waiting.pop_if(key.as_ref(), |send| !needs_download(&send.tensor));
+        let Some((number, Send { op, tensor, .. })) = ready else { return false };
         self.order.remove(&number);
         self.dispatch(key.clone(), Send { op, number, tensor: &tensor }, cx, None);
         true
@@ -182,16 +237,18 @@ impl Outbox {
     pub fn handle_credit(&mut self, credit: usize, cx: &mut Context) -> Result<(), Violation> {
         let credit = self.credit.checked_add_unsigned(credit);
         self.credit = credit.filter(|&c| c <= limits::CREDIT as isize).ok_or("too much credit")?;
-        while let Some(key) = self.order.values().next().cloned()
-            && self
-                .waiting
-                .first(&key)
-                .is_some_and(|send| is_affordable(&key, &send.tensor, self.credit))
-        {
-            self.release(&key, cx);
+        self.spend_credit(cx);
+        Ok(())
+    }
+
+    fn spend_credit(&mut self, cx: &mut Context) {
+        while let Some(key) = self.order.values().next().cloned() {
+            let first = self.waiting.first(&key).expect("it waits");
+            if !is_affordable(&key, &first.tensor, self.credit) || !self.release(&key, cx) {
+                break;
+            }
         }
         self.announce(cx);
-        Ok(())
     }
 
     pub fn handle_request(
@@ -208,7 +265,7 @@ impl Outbox {
         }
         if self.release(&key, cx) {
             self.announce(cx);
-        } else if cx.is_closing {
+        } else if cx.is_closing && self.waiting.first(&key).is_none() {
             cx.links.push(self.peer, &Frame::Lacks { key });
         } else {
             self.requests.insert(&key, id, ());
@@ -221,8 +278,12 @@ impl Outbox {
 
     /// We are closing, so a request that has found nothing never will.
     pub fn refuse_requests(&mut self, cx: &mut Context) {
-        for (key, ..) in self.requests.extract(&Scope::Everything) {
-            cx.links.push(self.peer, &Frame::Lacks { key });
+        for (key, id, ()) in self.requests.extract(&Scope::Everything) {
+            if self.waiting.first(&key).is_some() {
+                self.requests.insert(&key, id, ());
+            } else {
+                cx.links.push(self.peer, &Frame::Lacks { key });
+            }
         }
     }
 
@@ -250,27 +311,37 @@ impl Outbox {
     /// Has a send go on from a flat `copy` of its tensor, or else fail.
     pub fn end_loan(&mut self, number: u64, copy: Result<Tensor>, cx: &mut Context) {
         let id = TransferId::Tensor { sender: cx.me, number };
-        match (self.waiting_tensor(number), copy) {
-            (Some(tensor), Ok(copy)) => *tensor = copy.described_as(tensor.info().clone()),
-            (None, Ok(copy)) => cx.transfers.move_source(id, copy, &mut cx.links),
-            (_, Err(error)) => {
+        match copy {
+            Ok(copy) if self.order.contains_key(&number) => self.replace_waiting(number, copy, cx),
+            Ok(copy) => cx.transfers.move_source(id, copy, &mut cx.links),
+            Err(error) => {
                 cx.undelivered.get_or_insert_with(|| error.clone());
-                cx.transfers.discard(id, &mut cx.links);
-                let waiting = self.order.remove(&number);
-                let waiting = waiting.and_then(|key| self.waiting.remove(&key, number));
-                let offered = self.offered.remove(&number).map(|(_, op)| op);
-                if let Some(op) = waiting.map(|send| send.op).or(offered) {
-                    cx.ops.finish(op, error);
-                }
-                self.announce(cx);
+                self.fail_send(number, error, cx);
             }
         }
+    }
+
+    /// Fails a send whose bytes we cannot get at.
+    pub fn fail_send(&mut self, number: u64, error: Error, cx: &mut Context) {
+        cx.transfers.discard(TransferId::Tensor { sender: cx.me, number }, &mut cx.links);
+        self.downloads.remove(&number);
+        let waiting = self.order.remove(&number).map(|key| {
+            let send = self.waiting.remove(&key, number).expect("it waits");
+            (key, send.op)
+        });
+        let Some((key, op)) = waiting.or_else(|| self.offered.remove(&number)) else { return };
+        if cx.ops.is_detached(op) {
+            cx.undelivered.get_or_insert_with(|| error.clone());
+        }
+        cx.ops.finish(op, error);
+        self.resume(&key, cx);
     }
 
     /// Fails the sends in `scope`, and lets go of their tensors.
     pub fn fail(&mut self, scope: &Scope, error: impl Fn(Option<Step>) -> Error, cx: &mut Context) {
         for (key, number, send) in self.waiting.extract(scope) {
             self.order.remove(&number);
+            self.downloads.remove(&number);
             fail(send.op, &key, error(key.step), cx);
         }
         for (number, (key, op)) in

@@ -90,7 +90,7 @@ impl Filled {
             let mut check = repeat.overlaps.check(self.manifest.iter().map(|(name, _)| name));
             while !check.advance(|place| &tensors[place])? {}
             for (into, came) in into.iter_mut().zip(&tensors) {
-                into.copy_from(came)?;
+                into.overwrite_with(came)?;
             }
             tensors = into;
         }

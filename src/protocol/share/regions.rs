@@ -183,7 +183,9 @@ impl Regions {
         self.end(id, cx);
         let Batch { op, owner, into, notification } = self.started.remove(&id)?;
         cx.ops.set_aside(op, into.and_then(Exposed::reclaim).into());
-        if !is_complete {
+        if let Notice::Failed(error) = notice {
+            cx.ops.finish(op, *error);
+        } else if !is_complete {
             let stale = Err(Error::StaleHandle { peer: owner });
             cx.ops.finish(op, cx.links.check_staying(owner).and(stale));
         }

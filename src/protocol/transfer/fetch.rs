@@ -42,7 +42,7 @@ pub(super) struct Source {
     checking: Ranges,
     pub reads: usize,
     pub scatters: Vec<Scatter>,
-    /// What came while the transfer was being relocated, and must be asked for again.
+    /// What came while the transfer was being relocated or had no slot, and must be asked for again.
     pub missed: Ranges,
     /// How far the rails have been asked to register the destination.
     pub registered_until: usize,
@@ -55,7 +55,7 @@ pub(super) enum State {
     Reading,
     /// We have said that we are done, and wait for the holder to confirm the rest.
     Done,
-    /// Once our reads have ended, we ask the same peer again for what we want.
+    /// Once our reads and the caller's stream have ended, we ask this peer for what we want.
     Recalled,
     /// Once our reads have ended, we ask the next source.
     Stopped,
@@ -82,6 +82,12 @@ impl Source {
     /// The parts of `range` that have come from here, and do not count yet.
     pub fn unconfirmed(&self, range: &Range<usize>) -> impl Iterator<Item = &Range<usize>> {
         self.unchecked.overlapping(range).iter().chain(self.checking.overlapping(range))
+    }
+
+    pub fn pull_missed(&mut self, peer: Rank, links: &mut Links) {
+        for range in mem::take(&mut self.missed) {
+            links.push(peer, &Frame::Pull { attempt: self.attempt, range, is_inline: true });
+        }
     }
 
     fn send_checks(&mut self, peer: Rank, links: &mut Links) {
@@ -129,6 +135,10 @@ impl Transfers {
         };
         source.wanted.insert(range.clone());
         if matches!(source.state, State::Recalled | State::Stopped) {
+            return;
+        }
+        if transfer.ordering.is_some() {
+            source.state = State::Recalled;
             return;
         }
         source.state = State::Reading;
@@ -203,8 +213,10 @@ impl Transfers {
         let Some(transfer) = self.awaiting(peer, attempt, &range)? else { return Ok(()) };
         if transfer.relocating.is_some() {
             self.source(attempt.id, peer).missed.insert(range);
+        } else if transfer.payload.has_device_memory() {
+            self.scatter_inline(attempt.id, peer, offset, bytes, checking);
         } else {
-            transfer.payload.write(offset, bytes);
+            transfer.payload.write(offset, bytes).expect("only a GPU's copies can fail");
             self.arrived(attempt.id, peer, range, checking, links);
         }
         Ok(())
@@ -300,6 +312,7 @@ impl Transfers {
                 self.notify(id, Notice::Progress);
             }
             State::Reading | State::Done => {}
+            State::Recalled if transfer.ordering.is_some() => {}
             State::Recalled => {
                 self.attempts += 1;
                 let attempt = Attempt { id, number: self.attempts };

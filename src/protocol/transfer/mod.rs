@@ -15,6 +15,7 @@
 mod fair_queue;
 mod fetch;
 mod lending;
+mod ordering;
 mod ranges;
 mod reads;
 mod recovery;
@@ -41,9 +42,9 @@ use super::{
     wire::frame::{Attempt, Frame, Stripe, TransferId, Violation},
 };
 use crate::{
-    Rank,
+    Error, Rank,
     memory::Pool,
-    tensor::{OverlapCheck, Payload},
+    tensor::{OverlapCheck, Payload, Task},
 };
 use fair_queue::FairQueue;
 use fetch::{Checking, Source};
@@ -54,7 +55,7 @@ use recovery::Relocating;
 pub(crate) use serve::Pull;
 use serve::Reader;
 pub(crate) use serve::{Exposure, expose};
-use slots::SlotCount;
+use slots::{SlotCount, Slots};
 
 pub(crate) enum Notice {
     /// A source or reader has gone, so the transfer may now be whole, or quiet.
@@ -65,6 +66,10 @@ pub(crate) enum Notice {
     Gone,
     /// Some bytes have no source left. This peer was the last.
     Stranded { peer: Rank },
+    /// We cannot copy to or from the transfer's memory, so it is to be discarded.
+    Failed(Box<Error>),
+    /// The [download](Transfers::download) of a small tensor has ended, well or not.
+    Downloaded { receiver: Rank },
 }
 
 struct Transfer {
@@ -79,6 +84,8 @@ struct Transfer {
     readers: LiteMap<Rank, Reader>,
     /// Pulls that wait for us to have more.
     stalled: Vec<(Rank, Pull)>,
+    /// Until the work that callers' streams had for the payload has ended.
+    ordering: Option<JobHandle>,
     relocating: Option<Relocating>,
     is_stopped: bool,
 }
@@ -93,7 +100,7 @@ struct Lane {
 }
 
 pub(crate) struct Transfers {
-    pool: Arc<Pool>,
+    slots: Slots,
     pub notices: VecDeque<(TransferId, Notice)>,
     table: Map<TransferId, Transfer>,
     /// How many sources and readers all transfers have together.
@@ -122,7 +129,7 @@ pub(crate) struct Transfers {
 impl Transfers {
     pub fn new(pool: Arc<Pool>) -> Self {
         Self {
-            pool,
+            slots: Slots::new(pool),
             notices: VecDeque::new(),
             table: Map::default(),
             partners: 0,
@@ -155,6 +162,7 @@ impl Transfers {
 
     fn insert(&mut self, id: TransferId, payload: Payload, have: Ranges, chunk: usize) {
         let (sources, stripes, readers, stalled) = Default::default();
+        let ordering = self.start_ordering(id, &payload);
         let transfer = Transfer {
             payload,
             have,
@@ -163,6 +171,7 @@ impl Transfers {
             stripes,
             readers,
             stalled,
+            ordering,
             relocating: None,
             is_stopped: false,
         };
@@ -274,6 +283,11 @@ impl Transfers {
         self.jobs.start(Purpose::Compare(id), self.table[&id].payload.compare_task(check))
     }
 
+    /// Starts a job for a send that has no transfer. It ends with a notice.
+    pub(super) fn download(&mut self, id: TransferId, receiver: Rank, task: Task) -> JobHandle {
+        self.jobs.start(Purpose::Download { id, receiver }, task)
+    }
+
     #[inline]
     pub fn has_jobs(&self) -> bool {
         !self.jobs.0.is_empty()
@@ -288,11 +302,28 @@ impl Transfers {
             self.jobs.0.push_back(job);
             return;
         }
-        match job.purpose {
-            Purpose::Gather { id, reader } => self.grant_gathered(id, reader, links),
-            Purpose::Scatter { id, source } => self.finish_scatters(id, source, links),
-            Purpose::Relocate(id) => self.finish_relocating(id, links),
-            Purpose::Compare(id) => self.notify(id, Notice::Progress),
+        match (job.purpose, job.error()) {
+            (Purpose::Compare(id), _) => self.notify(id, Notice::Progress),
+            (Purpose::Download { id, receiver }, _) => {
+                self.notify(id, Notice::Downloaded { receiver });
+            }
+            (
+                Purpose::Order(id)
+                | Purpose::Gather { id, .. }
+                | Purpose::Scatter { id, .. }
+                | Purpose::Relocate(id),
+                Some(error),
+            ) => self.fail(id, error.clone()),
+            (Purpose::Order(id), None) => self.finish_ordering(id, links),
+            (Purpose::Gather { id, reader }, None) => self.grant_gathered(id, reader, links),
+            (Purpose::Scatter { id, source }, None) => self.finish_scatters(id, source, links),
+            (Purpose::Relocate(id), None) => self.finish_relocating(id, links),
+        }
+    }
+
+    fn fail(&mut self, id: TransferId, error: Error) {
+        if self.contains(id) {
+            self.notify(id, Notice::Failed(error.into()));
         }
     }
 

@@ -172,15 +172,16 @@ impl Transfers {
         let mut range = grant.next..grant.next + len;
         let (mut span, mut bounce) = (payload.first_run(&range), None);
         let is_short = span.len() < len.min(link.paths.min_read);
-        if is_short || grant.must_bounce {
-            if !grant.must_bounce {
+        let must_bounce = grant.must_bounce || span.is_on_device();
+        if is_short || must_bounce {
+            if !must_bounce {
                 range.end = payload.next_long_run(&range, link.paths.min_read).unwrap_or(range.end);
             }
-            let slots = &self.lanes[&route.peer].bounce_slots;
-            if slots.in_use() >= BOUNCE_SLOTS {
+            let count = &self.lanes[&route.peer].bounce_slots;
+            if !self.slots.has_room(payload, count, BOUNCE_SLOTS) {
                 return Target::Later;
             }
-            let Some(slot) = slots.allocate(range.len(), &self.pool) else {
+            let Ok(slot) = self.slots.allocate(payload, range.len(), count) else {
                 return Target::Unsuitable { was_bounce: true };
             };
             span = slot.span.clone();

@@ -4,7 +4,7 @@
 //! known to have stopped may land at any time, and with anything. So the transfer first moves to
 //! new memory, and leaves the old to the rail.
 
-use std::{collections::BTreeSet, mem, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     Notice, Transfers,
@@ -133,7 +133,7 @@ impl Transfers {
 
     fn start_relocating(&mut self, id: TransferId) -> Result<()> {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
-        let (task, relocation) = transfer.payload.relocation_task(&self.pool)?;
+        let (task, relocation) = transfer.payload.relocation_task(&self.slots.pool)?;
         for (_, source) in &mut transfer.sources {
             source.missed.extend(source.scatters.drain(..).map(|scatter| scatter.range));
         }
@@ -144,14 +144,12 @@ impl Transfers {
 
     pub(super) fn finish_relocating(&mut self, id: TransferId, links: &mut Links) {
         let Some(transfer) = self.table.get_mut(&id) else { return };
-        let Some(done) = transfer.relocating.take_if(|it| it.job.is_finished()) else { return };
+        let Some(done) = transfer.relocating.take_if(|it| it.job.has_succeeded()) else { return };
         self.recall_grants(id, links);
         let transfer = self.table.get_mut(&id).expect("just found");
         transfer.payload.relocate(done.relocation);
         for (&peer, source) in &mut transfer.sources {
-            for range in mem::take(&mut source.missed) {
-                links.push(peer, &Frame::Pull { attempt: source.attempt, range, is_inline: true });
-            }
+            source.pull_missed(peer, links);
         }
         self.stop_reads(|read| read.id == id && read.bounce.is_none(), links);
     }

@@ -46,12 +46,45 @@ impl Transfers {
         source.scatters.push(Scatter { range, checking, job, _slot: slot });
     }
 
+    /// Bytes for a GPU have come in a frame. Their holder sends them as fast as it can, so those
+    /// that find no slot are asked for again when our jobs have caught up.
+    pub(super) fn scatter_inline(
+        &mut self,
+        id: TransferId,
+        peer: Rank,
+        offset: usize,
+        bytes: &[u8],
+        checking: Checking,
+    ) {
+        let count = &self.lanes.entry(peer).or_default().bounce_slots;
+        let transfer = self.table.get_mut(&id).expect("it awaits these bytes");
+        let source = transfer.sources.get_mut(&peer).expect("it awaits them from there");
+        let range = offset..offset + bytes.len();
+        let has_room = self.slots.has_room(&transfer.payload, count, BOUNCE_SLOTS);
+        if !has_room && !source.scatters.is_empty() {
+            source.missed.insert(range);
+            return;
+        }
+        match self.slots.allocate(&transfer.payload, bytes.len(), count) {
+            Ok(mut slot) => {
+                let taken = offset..offset + slot.span.len();
+                source.missed.insert(taken.end..range.end);
+                slot.span.fill(&bytes[..taken.len()]);
+                self.start_scatter(id, peer, taken, slot, checking);
+            }
+            Err(error) => self.fail(id, error),
+        }
+    }
+
     /// Takes in the bytes from `peer` that jobs have put in place.
     pub(super) fn finish_scatters(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
         while let Some(source) = self.table.get_mut(&id).and_then(|it| it.sources.get_mut(&peer))
-            && let Some(index) = source.scatters.iter().position(|it| it.job.is_finished())
+            && let Some(index) = source.scatters.iter().position(|it| it.job.has_succeeded())
         {
             let Scatter { range, checking, .. } = source.scatters.swap_remove(index);
+            if source.scatters.is_empty() {
+                source.pull_missed(peer, links);
+            }
             self.arrived(id, peer, range, checking, links);
         }
     }

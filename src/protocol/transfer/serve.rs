@@ -7,11 +7,11 @@ use super::{
     fair_queue::Progress,
     lending::confirmed_end,
     ranges::Ranges,
-    slots::SLOT,
+    slots::{Slot, slot_len},
     staging::{STAGED_SLOTS, Staged},
 };
 use crate::{
-    Health, Loss, Rank, limits,
+    Health, Loss, Rank, Result, limits,
     memory::Span,
     protocol::{
         Flush, Registration, Wire,
@@ -82,6 +82,9 @@ pub(crate) enum Exposure {
 
 /// Exposes `span` on each of our rails that may reach the link's peer. They register it together.
 pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure {
+    if span.is_on_device() {
+        return Exposure::Refused;
+    }
     let mut len = span.len();
     let mut descriptor = Descriptor::new();
     let mut is_registering = false;
@@ -231,7 +234,8 @@ impl Transfers {
         if !transfer.readers.get(&peer).is_some_and(is_current) {
             return Progress::Finished;
         }
-        let Some(held) = transfer.have.get(pull.range.start) else {
+        let held = transfer.have.get(pull.range.start).filter(|_| transfer.ordering.is_none());
+        let Some(held) = held else {
             transfer.stalled.push((peer, pull.clone()));
             return Progress::Finished;
         };
@@ -244,11 +248,14 @@ impl Transfers {
             }
         }
         let link = links.open(peer);
-        let granted = if pull.is_inline {
+        let mut granted = if pull.is_inline {
             Served::Unsuitable
         } else {
             self.grant(peer, pull.attempt, &ready, link, wire)
         };
+        if matches!(granted, Served::Unsuitable) && self.table[&id].payload.has_device_memory() {
+            granted = self.stage_for_frame(peer, id, &ready);
+        }
         let end = match granted {
             Served::UpTo(end) => end,
             Served::Later => return Progress::Blocked,
@@ -277,7 +284,10 @@ impl Transfers {
     ) -> Served {
         let payload = &self.table[&attempt.id].payload;
         let (run, min_read) = (payload.first_run(ready), link.paths.min_read);
-        let mut end = ready.end.min(ready.start + SLOT);
+        let mut end = ready.end.min(ready.start + slot_len(payload));
+        if run.is_on_device() {
+            return self.stage(peer, attempt, ready.start..end, link, wire);
+        }
         if run.len() < min_read {
             end = payload.next_long_run(&(ready.start..end), min_read).unwrap_or(end);
             return self.stage(peer, attempt, ready.start..end, link, wire);
@@ -300,19 +310,17 @@ impl Transfers {
         &mut self,
         peer: Rank,
         attempt: Attempt,
-        mut range: Range<usize>,
+        range: Range<usize>,
         link: &Link,
         wire: &mut impl Wire,
     ) -> Served {
         if range.len() <= limits::SMALL_TENSOR {
             return Served::Unsuitable;
         }
-        let slots = &self.lanes[&peer].staged_slots;
-        if slots.in_use() >= STAGED_SLOTS {
-            return Served::Later;
-        }
-        let Some(mut slot) = slots.allocate(range.len(), &self.pool) else {
-            return Served::Unsuitable;
+        let mut slot = match self.take_slot(peer, attempt.id, range.len()) {
+            Ok(Some(slot)) => slot,
+            Ok(None) => return Served::Later,
+            Err(_) => return Served::Unsuitable,
         };
         let (len, descriptor) = match expose(link, &slot.span, wire) {
             Exposure::Ready { len, descriptor } => (len, descriptor),
@@ -320,12 +328,43 @@ impl Transfers {
             Exposure::Refused | Exposure::Unreachable => return Served::Unsuitable,
         };
         slot.span.truncate(len);
-        range.end = range.start + len;
-        let id = attempt.id;
-        let task = self.table[&id].payload.gather_task(range.start, slot.span.clone());
+        self.start_gather(peer, attempt.id, range.start, slot, Some(descriptor))
+    }
+
+    /// Starts to gather the start of `ready` from a GPU, to be sent in a frame.
+    fn stage_for_frame(&mut self, peer: Rank, id: TransferId, ready: &Range<usize>) -> Served {
+        match self.take_slot(peer, id, ready.len().min(INLINE_FRAME)) {
+            Ok(Some(slot)) => self.start_gather(peer, id, ready.start, slot, None),
+            Ok(None) => Served::Later,
+            Err(error) => {
+                self.fail(id, error);
+                Served::Later
+            }
+        }
+    }
+
+    /// A slot for up to `len` bytes, unless `peer` has all that it may for now.
+    fn take_slot(&self, peer: Rank, id: TransferId, len: usize) -> Result<Option<Slot>> {
+        let (payload, count) = (&self.table[&id].payload, &self.lanes[&peer].staged_slots);
+        if !self.slots.has_room(payload, count, STAGED_SLOTS) {
+            return Ok(None);
+        }
+        self.slots.allocate(payload, len, count).map(Some)
+    }
+
+    fn start_gather(
+        &mut self,
+        peer: Rank,
+        id: TransferId,
+        start: usize,
+        slot: Slot,
+        descriptor: Option<Descriptor>,
+    ) -> Served {
+        let range = start..start + slot.span.len();
+        let task = self.table[&id].payload.gather_task(start, slot.span.clone());
         let job = self.jobs.start(Purpose::Gather { id, reader: peer }, task);
         let reader = self.reader(id, peer);
-        reader.granted += len;
+        reader.granted += range.len();
         reader.staged.push(Staged::new(range.clone(), slot, job, descriptor));
         Served::UpTo(range.end)
     }

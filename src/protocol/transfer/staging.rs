@@ -2,7 +2,8 @@
 //! ones, and memory that no rail can expose.
 //!
 //! A job gathers them into a slot, which is granted in their place. The reader checks a slot's bytes
-//! as soon as it has them, and that frees the slot.
+//! as soon as it has them, and that frees the slot. Bytes of a GPU pass through a slot even if they
+//! go on in a frame.
 
 use std::ops::Range;
 
@@ -22,14 +23,19 @@ pub(super) const STAGED_SLOTS: usize = 16;
 pub(super) struct Staged {
     range: Range<usize>,
     pub slot: Slot,
-    /// Until the slot is granted: the job that fills it, and where it is.
-    gathering: Option<(JobHandle, Descriptor)>,
+    /// Until the slot is granted: the job that fills it, and where it is unless it goes in a frame.
+    gathering: Option<(JobHandle, Option<Descriptor>)>,
     /// What the reader may still want from it.
     unread: Ranges,
 }
 
 impl Staged {
-    pub fn new(range: Range<usize>, slot: Slot, job: JobHandle, descriptor: Descriptor) -> Self {
+    pub fn new(
+        range: Range<usize>,
+        slot: Slot,
+        job: JobHandle,
+        descriptor: Option<Descriptor>,
+    ) -> Self {
         let unread = Ranges::from(range.clone());
         Self { range, slot, gathering: Some((job, descriptor)), unread }
     }
@@ -55,11 +61,21 @@ impl Transfers {
     pub(super) fn grant_gathered(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
         let Some(transfer) = self.table.get_mut(&id) else { return };
         let Some(reader) = transfer.readers.get_mut(&peer) else { return };
-        for staged in &mut reader.staged {
-            if let Some((_, descriptor)) = staged.gathering.take_if(|(job, _)| job.is_finished()) {
-                let (attempt, range) = (reader.attempt, staged.range.clone());
-                links.push(peer, &Frame::Grant { attempt, range, descriptor, is_slot: true });
+        let attempt = reader.attempt;
+        reader.staged.retain_mut(|Staged { range, slot, gathering, .. }| {
+            match gathering.take_if(|(job, _)| job.has_succeeded()) {
+                None => true,
+                Some((_, Some(descriptor))) => {
+                    let range = range.clone();
+                    links.push(peer, &Frame::Grant { attempt, range, descriptor, is_slot: true });
+                    true
+                }
+                Some((_, None)) => {
+                    let frame = Frame::Bytes { attempt, offset: range.start, is_confirmed: false };
+                    links.open(peer).push(&frame, |tail| slot.span.append_to(tail));
+                    false
+                }
             }
-        }
+        });
     }
 }

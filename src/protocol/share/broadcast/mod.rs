@@ -164,13 +164,16 @@ impl Broadcasts {
     }
 
     pub fn handle_notice(&mut self, id: BroadcastId, notice: Notice, cx: &mut Context) {
-        self.update(id, cx, |role, cx| {
-            if let (Role::Receiver(receiver), Notice::Stranded { .. }) = (role, notice) {
+        self.update(id, cx, |role, cx| match (role, notice) {
+            (Role::Receiver(receiver), Notice::Stranded { .. }) => {
                 let error = cx.blame(receiver.root, "gave up the broadcast");
-                let status = BroadcastStatus::Failed(error.to_string());
-                cx.links.push(receiver.root, &Frame::Report { id, status });
-                receiver.fail(error);
+                receiver.fail_and_report(error, cx);
             }
+            (Role::Receiver(receiver), Notice::Failed(error)) => {
+                receiver.fail_and_report(*error, cx)
+            }
+            (Role::Root(root), Notice::Failed(error)) => root.abort(*error, cx),
+            _ => {}
         });
     }
 

@@ -98,8 +98,7 @@ impl Receiver {
         let tensors = match destination.arrange(&manifest, self.root, &cx.pool) {
             Ok(tensors) => tensors,
             Err(error) => {
-                self.report(BroadcastStatus::Failed(error.to_string()), cx);
-                self.fail(error);
+                self.fail_and_report(error, cx);
                 return Ok(());
             }
         };
@@ -118,6 +117,11 @@ impl Receiver {
 
     pub fn fail(&mut self, error: Error) {
         self.failure.get_or_insert(error);
+    }
+
+    pub fn fail_and_report(&mut self, error: Error, cx: &mut Context) {
+        self.report(BroadcastStatus::Failed(error.to_string()), cx);
+        self.fail(error);
     }
 
     fn report_if_whole(&mut self, cx: &mut Context) {
@@ -142,10 +146,7 @@ impl Receiver {
                 self.state = State::Reported(mem::take(manifest));
                 self.report(BroadcastStatus::Received, cx);
             }
-            Err(error) => {
-                self.report(BroadcastStatus::Failed(error.to_string()), cx);
-                self.fail(error);
-            }
+            Err(error) => self.fail_and_report(error, cx),
         }
     }
 

@@ -210,12 +210,14 @@ impl Versions {
     }
 
     pub fn handle_notice(&mut self, id: VersionId, notice: Notice, cx: &mut Context) {
-        if let Notice::Stranded { .. } = notice {
-            let error = cx.blame(id.publisher, "withdrew the version");
-            self.drop_version(id, error, cx);
-        }
-        if let Notice::Gone = notice {
-            self.ask_all(|_| true, cx);
+        match notice {
+            Notice::Stranded { .. } => {
+                let error = cx.blame(id.publisher, "withdrew the version");
+                self.drop_version(id, error, cx);
+            }
+            Notice::Failed(error) => self.drop_version(id, *error, cx),
+            Notice::Gone => self.ask_all(|_| true, cx),
+            Notice::Progress | Notice::ReaderDone { .. } | Notice::Downloaded { .. } => {}
         }
         self.deliver(id, cx);
         self.drop_if_unused(id, cx);
