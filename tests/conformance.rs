@@ -7,7 +7,7 @@ mod ranks;
 use ranks::Job;
 
 async fn conform(node: railcast::Node) -> anyhow::Result<()> {
-    conformance::run(&node, drop).await?;
+    conformance::run(&node, None, drop).await?;
     Ok(node.close().await?)
 }
 

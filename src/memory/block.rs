@@ -23,6 +23,7 @@ use crate::Result;
 pub(crate) struct Memory {
     /// Relaxed, as a node sets and reads it under its lock.
     is_lent: AtomicBool,
+    borrowers: Mutex<Vec<Weak<dyn Borrower>>>,
     start: NonNull<u8>,
     len: usize,
     writable: bool,
@@ -33,6 +34,11 @@ pub(crate) struct Memory {
 
 /// With the memory's owner, which must outlast it.
 type Pinning = Offloaded<(cuda::Pinned, Arc<dyn Any + Send + Sync>)>;
+
+/// A reader that can be told at once, with no message, that memory has been taken back.
+pub(crate) trait Borrower: Send + Sync {
+    fn warn(&self);
+}
 
 // SAFETY: the pointer refers to bytes kept by the owner, which is `Send` and `Sync`. `Memory`
 // gives out only raw pointers to them.
@@ -48,8 +54,8 @@ impl Memory {
         file: Option<OwnedFd>,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        let (is_lent, pinning) = Default::default();
-        Self { is_lent, start, len, writable, file, pinning, owner }
+        let (is_lent, borrowers, pinning) = Default::default();
+        Self { is_lent, borrowers, start, len, writable, file, pinning, owner }
     }
 
     pub fn mapped(map: MmapRaw) -> Self {
@@ -113,8 +119,26 @@ impl Memory {
         self.is_lent.load(Ordering::Relaxed)
     }
 
-    pub fn set_lent(&self, is_lent: bool) {
-        self.is_lent.store(is_lent, Ordering::Relaxed);
+    pub fn mark_lent(&self) {
+        self.is_lent.store(true, Ordering::Relaxed);
+    }
+
+    /// Has `borrower` told whenever some of this memory is taken back.
+    pub fn add_borrower(&self, borrower: &Arc<impl Borrower + 'static>) {
+        let mut borrowers = self.borrowers.lock();
+        if !borrowers.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(borrower))) {
+            // Memory can outlive many peers.
+            borrowers.retain(|known| known.strong_count() > 0);
+            borrowers.push(Arc::downgrade(borrower) as _);
+        }
+    }
+
+    /// Must come before its owner can change bytes that a peer has been told to read.
+    pub fn take_back(&self) {
+        self.is_lent.store(false, Ordering::Relaxed);
+        for borrower in self.borrowers.lock().iter().filter_map(Weak::upgrade) {
+            borrower.warn();
+        }
     }
 
     /// The file that another process can map to see these bytes, from its offset 0. Its size is

@@ -28,7 +28,7 @@ mod received;
 mod shared;
 
 pub(crate) use alias::Alias;
-pub(crate) use block::{Block, BlockId, Memory, Retired};
+pub(crate) use block::{Block, BlockId, Borrower, Memory, Retired};
 pub(crate) use borrowed::{Borrowed, DmaGuard, Hold};
 pub(crate) use buffer::{Buffer, Span};
 pub(crate) use deferral::{Deferral, Offloaded};

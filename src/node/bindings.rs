@@ -95,7 +95,7 @@ pub fn refuse_broadcast(group: &Group, matching: Matching, root: Rank, reason: &
 
 /// The [tag](Tensor::with_tag) of what a finished receive was sent, even if it filled its own.
 pub fn sent_tag<T>(receive: &Operation<T>) -> u8 {
-    receive.sent_tag
+    receive.sent_tag()
 }
 
 /// Makes it as if the receive that got `tensor` had been given up just before. It keeps a copy.

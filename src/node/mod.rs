@@ -24,7 +24,6 @@ use crate::{
     DType, Device, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
     driver::{Driver, Parts},
     join::JoinRole,
-    memory::Fences,
     protocol::{Handle, Member, Step},
 };
 
@@ -148,9 +147,13 @@ impl Node {
     /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
     pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
         let Key(key) = key.into();
-        let started = Tensor::order_after_callers([tensor]).and_then(|()| {
-            self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails))
-        });
+        if tensor.device().is_some()
+            && let Err(error) = Tensor::order_after_callers([tensor])
+        {
+            return Operation::new(self, Err(error), operation::nothing);
+        }
+        let started =
+            self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails));
         Operation::new(self, started, operation::nothing)
     }
 
@@ -250,12 +253,26 @@ impl Node {
         key: Key,
         tensor: Tensor,
     ) -> Operation<Result<Tensor, Failed<Tensor>>> {
-        let fences = Tensor::order_after_callers([&tensor]).map(|()| Tensor::fences([&tensor]));
+        let is_on_device = tensor.device().is_some();
         let mut into = Some(tensor);
-        let (started, fences) = match fences {
-            Ok(fences) => (self.start_recv(id, peer, key, &mut into), fences),
-            Err(error) => (Err(error), Fences::default()),
-        };
+        if is_on_device {
+            return self.start_recv_into_device(id, peer, key, into);
+        }
+        let started = self.start_recv(id, peer, key, &mut into);
+        Operation::new(self, started, operation::own_tensor).with_spare(into)
+    }
+
+    #[inline(never)]
+    fn start_recv_into_device(
+        &self,
+        id: Option<RequestId>,
+        peer: Rank,
+        key: Key,
+        mut into: Option<Tensor>,
+    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
+        let ordered = Tensor::order_after_callers(&into);
+        let fences = Tensor::fences(&into);
+        let started = ordered.and_then(|()| self.start_recv(id, peer, key, &mut into));
         Operation::new(self, started, operation::own_tensor).with_spare(into).after(fences)
     }
 

@@ -27,16 +27,20 @@ pub struct Operation<T> {
     /// A tensor that the engine did not take: it refused the operation, or a retry brought it.
     spare: Option<Tensor>,
     /// To be passed before a receive's outcome is taken, since we may then copy it to a GPU.
-    fences: Fences,
-    /// Once a receive has finished, its sender's tag.
-    pub(super) sent_tag: u8,
+    fences: Option<Box<Fences>>,
     conclude: Conclude<T>,
 }
+
+// A larger value would be moved by calls to `memcpy`, several for each message.
+const _: () = assert!(size_of::<Operation<()>>() <= 128);
 
 enum State {
     Running(Wait),
     Refused(Box<Outcome>),
-    Over,
+    /// For a receive, with its sender's tag.
+    Over {
+        tag: u8,
+    },
 }
 
 struct Timeout {
@@ -59,8 +63,7 @@ impl<T> Operation<T> {
             Ok(handle) => State::Running(handle.into()),
             Err(outcome) => State::Refused(Box::new(outcome.into())),
         };
-        let (node, fences) = (node.clone(), Fences::default());
-        Self { node, state, timeout: None, spare: None, fences, sent_tag: 0, conclude }
+        Self { node: node.clone(), state, timeout: None, spare: None, fences: None, conclude }
     }
 
     pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
@@ -69,8 +72,12 @@ impl<T> Operation<T> {
     }
 
     pub(super) fn after(mut self, fences: Fences) -> Self {
-        self.fences = fences;
+        self.fences = Some(fences.into());
         self
+    }
+
+    pub(super) fn sent_tag(&self) -> u8 {
+        if let State::Over { tag } = self.state { tag } else { 0 }
     }
 
     /// The engine's hold on it, while it runs.
@@ -91,19 +98,17 @@ impl<T> Operation<T> {
 
     fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let State::Running(wait) = &mut self.state else {
-            let State::Refused(outcome) = std::mem::replace(&mut self.state, State::Over) else {
+            let State::Refused(outcome) =
+                std::mem::replace(&mut self.state, State::Over { tag: 0 })
+            else {
                 panic!("an operation was polled after it had finished");
             };
             return Poll::Ready(*outcome);
         };
         let driver = self.node.driver();
-        // If the GPU has failed, the copy will say so.
-        let polled = if self.fences.is_empty() || self.fences.poll().unwrap_or(true) {
-            driver.poll(wait, cx)
-        } else {
-            std::thread::yield_now();
-            cx.waker().wake_by_ref();
-            Poll::Pending
+        let polled = match &self.fences {
+            Some(fences) if must_wait_for(fences, cx) => Poll::Pending,
+            _ => driver.poll(wait, cx),
         };
         let outcome = match (polled, &mut self.timeout) {
             (Poll::Ready(outcome), _) => outcome,
@@ -115,9 +120,21 @@ impl<T> Operation<T> {
                 Outcome::failed(error, driver.give_up(wait))
             }
         };
-        self.state = State::Over;
+        self.state = State::Over { tag: outcome.tag() };
         Poll::Ready(outcome)
     }
+}
+
+/// Nothing tells of a fence being passed, so this has the task polled again.
+#[inline(never)]
+fn must_wait_for(fences: &Fences, cx: &Context<'_>) -> bool {
+    // If the GPU has failed, the copy will say so.
+    let is_busy = matches!(fences.poll(), Ok(false));
+    if is_busy {
+        std::thread::yield_now();
+        cx.waker().wake_by_ref();
+    }
+    is_busy
 }
 
 impl Timeout {
@@ -138,7 +155,6 @@ impl<T> Future for Operation<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let mut outcome = std::task::ready!(self.poll_outcome(cx));
-        self.sent_tag = outcome.tag;
         if self.spare.is_some() || matches!(outcome.returned, Returned::Pair(..)) {
             outcome = move_into_place(outcome, self.spare.take());
         }
@@ -180,7 +196,7 @@ pub(super) fn nothing(outcome: Outcome, _: &Node) -> Result<()> {
 
 pub(super) fn new_tensor(outcome: Outcome, node: &Node) -> Result<Tensor> {
     // The tensor may be that of an earlier receive that was given up, and so have the wrong tag.
-    let tag = outcome.tag;
+    let tag = outcome.tag();
     let tensor = own_tensor(outcome, node)?.into_pooled(&node.driver().pool)?;
     Ok(if tensor.info().tag() == tag { tensor } else { tensor.with_tag(tag) })
 }

@@ -19,7 +19,7 @@ pub(crate) struct EndedSteps(Map<(Rank, bool), RangeInclusiveMap<Step, Arc<str>>
 
 impl EndedSteps {
     pub fn insert(&mut self, by: Rank, steps: RangeInclusive<Step>, reason: &str) {
-        let ended = self.0.entry((by, steps.start().is_internal)).or_default();
+        let ended = self.0.entry((by, steps.start().is_internal())).or_default();
         ended.insert(steps, reason.into());
         if ended.len() > limits::ENDED_STEPS
             && let Some((lowest, _)) = ended.first_range_value()
@@ -40,7 +40,7 @@ impl EndedSteps {
 
     fn check_step(&self, step: Step, ranks: [Rank; 2]) -> Result<()> {
         for by in ranks {
-            if let Some(ended) = self.0.get(&(by, step.is_internal))
+            if let Some(ended) = self.0.get(&(by, step.is_internal()))
                 && let Some(reason) = ended.get(&step)
             {
                 return Err(Error::StepEnded { step: step.number, by, reason: reason.clone() });

@@ -68,6 +68,8 @@ pub(crate) enum Event<'a> {
     Message(&'a [u8]),
     /// The read with this token has put all its bytes in place, and its span has been dropped.
     Read(u64),
+    /// The same, and its holder has taken nothing back since it exposed the source.
+    ConfirmedRead(u64),
     /// The read with this token has failed, will write no more, and its span has been dropped. A
     /// failed read that might still write gets no event of its own.
     ReadStopped(u64),

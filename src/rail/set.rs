@@ -69,7 +69,8 @@ impl Rails {
                 is_eventful = true;
                 let (port, trouble) = match event {
                     Event::Message(message) => return engine.handle_message(index, message),
-                    Event::Read(token) => return engine.handle_read(token),
+                    Event::Read(token) => return engine.handle_read(token, false),
+                    Event::ConfirmedRead(token) => return engine.handle_read(token, true),
                     Event::ReadStopped(token) => return engine.handle_read_stopped(token),
                     // The engine asks again at its next flush.
                     Event::Registered => return,

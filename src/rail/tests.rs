@@ -51,6 +51,7 @@ pub(super) struct End<R> {
     pub peer: Port,
     pub messages: Vec<Vec<u8>>,
     pub reads: Vec<u64>,
+    pub confirmed: Vec<u64>,
     pub stopped: Vec<u64>,
     pub broken: Vec<Port>,
     pub closed: Vec<Port>,
@@ -65,6 +66,7 @@ impl<R: Rail> End<R> {
             peer,
             messages: Vec::new(),
             reads: Vec::new(),
+            confirmed: Vec::new(),
             stopped: Vec::new(),
             broken: Vec::new(),
             closed: Vec::new(),
@@ -76,6 +78,10 @@ impl<R: Rail> End<R> {
         self.rail.poll(&mut |event| match event {
             Event::Message(message) => self.messages.push(message.to_vec()),
             Event::Read(token) => self.reads.push(token),
+            Event::ConfirmedRead(token) => {
+                self.reads.push(token);
+                self.confirmed.push(token);
+            }
             Event::ReadStopped(token) => self.stopped.push(token),
             Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
                 self.broken.push(port);

@@ -64,7 +64,7 @@ fn the_simulated_rail_conforms() {
             runtime.unwrap().block_on(async {
                 let role = JoinRole::Founder(Members::new(&parts.roster, None, 0..size).unwrap());
                 let (node, _) = Node::start(parts, Report::default(), size, role).unwrap();
-                conformance::run(&node, drop)
+                conformance::run(&node, None, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));
                 node.close().await.unwrap();

@@ -47,15 +47,10 @@ impl Tensor {
     }
 
     /// Puts our next use of `tensors` behind the work that their streams have now.
-    #[inline]
     pub(crate) fn order_after_callers<'a>(
         tensors: impl IntoIterator<Item = &'a Self>,
     ) -> Result<()> {
-        let mut memories = tensors.into_iter().filter_map(|it| it.buffer.device()).peekable();
-        if memories.peek().is_none() {
-            return Ok(());
-        }
-        DeviceMemory::order_after_callers(memories)
+        DeviceMemory::order_after_callers(tensors.into_iter().filter_map(|it| it.buffer.device()))
     }
 
     /// What must be passed before we touch `tensors`.

@@ -306,7 +306,7 @@ impl Tensor {
     }
 
     /// Overwrites a whole tensor in host memory with `bytes` in row-major order.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill(&mut self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
         // SAFETY: we borrow the only reference to a writable buffer.

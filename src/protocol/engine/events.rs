@@ -152,9 +152,9 @@ impl Engine {
         Ok(())
     }
 
-    /// A read has put all its bytes in place.
-    pub fn handle_read(&mut self, token: u64) {
-        self.cx.transfers.handle_read(token, &mut self.cx.links);
+    /// A read has put all its bytes in place. Its rail may have seen that they were still lent.
+    pub fn handle_read(&mut self, token: u64, is_confirmed: bool) {
+        self.cx.transfers.handle_read(token, is_confirmed, &mut self.cx.links);
         self.react();
     }
 

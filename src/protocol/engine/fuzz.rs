@@ -56,7 +56,7 @@ impl Wire for Mock {
     }
 
     fn expose(&mut self, _: Route, span: &Span) -> Option<Remote> {
-        Some(Remote { key: 0, address: span.offset() as u64 })
+        Some(Remote::new(0, span.offset() as u64))
     }
 
     fn read(&mut self, _: Route, _: Remote, _: &Span, token: u64) -> Result<(), Refusal> {
@@ -131,7 +131,7 @@ impl Script<'_> {
             2 => TransferId::Pages { initiator: rank, number: serial },
             _ => TransferId::Version(VersionId { publisher: rank, serial }),
         };
-        let descriptor = Descriptor::from_iter(is_so.then_some((0, Remote { key: 0, address: 0 })));
+        let descriptor = Descriptor::from_iter(is_so.then_some((0, Remote::new(0, 0))));
         let attempt = Attempt { id, number: self.number() };
         match kind % 17 {
             0 => Frame::Offer {
@@ -306,7 +306,7 @@ fn settle(actors: &mut [Actor], now: Duration, rounds: u8) {
 /// Ends the reads of `from`, and delivers all that it has to send.
 fn take_turn(actors: &mut [Actor], from: usize, now: Duration) {
     let Actor { engine, wire, .. } = &mut actors[from];
-    wire.reads.drain(..).for_each(|token| engine.handle_read(token));
+    wire.reads.drain(..).for_each(|token| engine.handle_read(token, false));
     if let Some(job) = engine.poll_job() {
         job.step();
         engine.handle_job(job);

@@ -312,11 +312,8 @@ impl Engine {
         let mut outcome = self.cx.ops.collect(handle.op)?;
         match handle.kind {
             Kind::Recv { sender, request } => {
-                outcome.tag = self.mailboxes.inbox(sender).delivered(
-                    handle.op,
-                    &mut self.receives,
-                    &mut self.cx,
-                );
+                let inbox = self.mailboxes.inbox(sender);
+                outcome.set_tag(inbox.delivered(handle.op, &mut self.receives, &mut self.cx));
                 if let Some(id) = request {
                     self.requests.forget(id);
                 }

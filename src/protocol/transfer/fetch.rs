@@ -22,7 +22,7 @@ const FIRST_CHECK: usize = 2 << 20;
 /// When bytes that have come are to be checked with their holder.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Checking {
-    /// The holder copied them, and has confirmed them in doing so.
+    /// The holder copied them, or our rail saw that they were still lent.
     Never,
     /// They are from a slot, which the check frees.
     AtOnce,

@@ -5,6 +5,9 @@
 //! therefore take its memory back at any moment, and wait for nobody. It either *refuses* its
 //! readers, who turn elsewhere or fail, or goes on from other memory and *recalls* its grants.
 //!
+//! Within a host the reader needs no message for that. The holder counts its take-backs in shared
+//! memory, and a read is confirmed if the count is still that of its grant.
+//!
 //! A relay passes bytes on before they are confirmed to it, so the rule costs a pipeline one round
 //! trip at its end. It confirms them only afterwards, and recalls them if they never are.
 
@@ -47,7 +50,7 @@ impl Mappings {
     fn keep(&mut self, peer: Rank, reader: &Reader, payload: &Payload) {
         let mapping = self.by_reader.entry((peer, reader.attempt.id)).or_default();
         for block in payload.blocks() {
-            block.memory().set_lent(false);
+            block.memory().take_back();
             mapping.blocks.push(block);
         }
         mapping.blocks.extend(reader.staged.iter().map(|staged| staged.slot.span.block().clone()));

@@ -198,9 +198,12 @@ impl Transfers {
         Target::Registered { span, bounce }
     }
 
-    pub fn handle_read(&mut self, token: u64, links: &mut Links) {
+    pub fn handle_read(&mut self, token: u64, is_confirmed: bool, links: &mut Links) {
         let Some(read) = self.end_read(token) else { return };
-        let Read { id, route, range, checking, bounce, is_orphan, .. } = read;
+        let Read { id, route, range, mut checking, bounce, is_orphan, .. } = read;
+        if is_confirmed && checking == Checking::Batched {
+            checking = Checking::Never;
+        }
         let peer = route.peer;
         if !is_orphan {
             links.open(peer).note_read(route, range.len());

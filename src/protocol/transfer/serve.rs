@@ -293,8 +293,12 @@ impl Transfers {
             return self.stage(peer, attempt, ready.start..end, link, wire);
         }
         match expose(link, &run, wire) {
-            Exposure::Ready { len, descriptor } => {
+            Exposure::Ready { len, mut descriptor } => {
                 let range = ready.start..ready.start + len;
+                if confirmed_end(&self.table[&attempt.id].sources, &range) < range.end {
+                    // The reader must ask, since we do not know ourselves.
+                    descriptor.iter_mut().for_each(|(_, remote)| remote.take_backs = None);
+                }
                 link.push(&Frame::Grant { attempt, range, descriptor, is_slot: false }, |_| ());
                 self.reader(attempt.id, peer).granted += len;
                 Served::UpTo(ready.start + len)

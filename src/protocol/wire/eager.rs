@@ -32,7 +32,7 @@ impl<'a> Eager<'a> {
         let info = tensor.info();
         stream.extend_from_slice(&[KIND, info.dtype() as u8, info.tag(), info.shape().len() as u8]);
         let flags =
-            step.map_or(0, |step| HAS_STEP | if step.is_internal { IS_INTERNAL } else { 0 });
+            step.map_or(0, |step| HAS_STEP | if step.is_internal() { IS_INTERNAL } else { 0 });
         put(stream, (name.len() as u64) << 2 | flags);
         stream.extend_from_slice(name);
         if let Some(step) = step {
@@ -62,7 +62,7 @@ impl<'a> Eager<'a> {
         let step = if both & HAS_STEP == 0 {
             None
         } else {
-            Some(Step { is_internal, number: take(&mut rest).ok_or(MALFORMED)? })
+            Some(Step::new(is_internal, take(&mut rest).ok_or(MALFORMED)?))
         };
         let mut shape = Dims::new();
         for _ in 0..dims {
@@ -125,9 +125,7 @@ mod tests {
             let Ok(info) = TensorInfo::new(dtype, shape) else { continue };
             let bytes = Vec::from_iter((0..info.byte_len()).map(|_| die.u8(..)));
             let tensor = Tensor::from_owner(bytes.clone(), dtype, shape).unwrap();
-            let step = die
-                .bool()
-                .then(|| Step { is_internal: die.bool(), number: u64::MAX >> die.u32(..64) });
+            let step = die.bool().then(|| Step::new(die.bool(), u64::MAX >> die.u32(..64)));
             let name = "é".repeat([0, 3, 32, limits::TEXT / 2][die.usize(..4)]);
             let mut frame = encoded(step, &name, &tensor);
 

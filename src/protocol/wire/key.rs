@@ -9,20 +9,37 @@ use smol_str::SmolStr;
 /// What keys and broadcasts can belong to, and end with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Step {
-    /// The library's own layers have steps apart from their callers', so that none is reserved.
-    pub is_internal: bool,
+    owner: StepOwner,
     pub number: u64,
+}
+
+/// The library's own layers have steps apart from their callers', so that none is reserved.
+///
+/// It is a whole word, since copying a key around padding stalls the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[repr(u64)]
+enum StepOwner {
+    Callers,
+    Library,
 }
 
 impl Step {
     pub const ALL: RangeInclusive<Self> = Self::callers(0)..=Self::internal(u64::MAX);
 
     pub const fn callers(number: u64) -> Self {
-        Self { is_internal: false, number }
+        Self::new(false, number)
     }
 
     pub const fn internal(number: u64) -> Self {
-        Self { is_internal: true, number }
+        Self::new(true, number)
+    }
+
+    pub const fn new(is_internal: bool, number: u64) -> Self {
+        Self { owner: if is_internal { StepOwner::Library } else { StepOwner::Callers }, number }
+    }
+
+    pub fn is_internal(self) -> bool {
+        self.owner == StepOwner::Library
     }
 }
 
@@ -30,12 +47,12 @@ impl Step {
 impl StepLite for Step {
     fn add_one(&self) -> Self {
         let (number, has_wrapped) = self.number.overflowing_add(1);
-        Self { is_internal: self.is_internal ^ has_wrapped, number }
+        Self::new(self.is_internal() ^ has_wrapped, number)
     }
 
     fn sub_one(&self) -> Self {
         let (number, has_wrapped) = self.number.overflowing_sub(1);
-        Self { is_internal: self.is_internal ^ has_wrapped, number }
+        Self::new(self.is_internal() ^ has_wrapped, number)
     }
 }
 
@@ -72,7 +89,7 @@ impl OwnedKey {
     /// Whether a layer of the library uses it. That layer reports lost tensors, so `close` does
     /// not.
     pub fn is_internal(&self) -> bool {
-        self.step.is_some_and(|step| step.is_internal)
+        self.step.is_some_and(Step::is_internal)
     }
 }
 

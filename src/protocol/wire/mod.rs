@@ -28,6 +28,14 @@ pub(crate) struct Route {
 pub(crate) struct Remote {
     pub key: u64,
     pub address: u64,
+    /// How often the holder had taken memory back, if the reader's rail can see that count.
+    pub take_backs: Option<u64>,
+}
+
+impl Remote {
+    pub fn new(key: u64, address: u64) -> Self {
+        Self { key, address, take_backs: None }
+    }
 }
 
 /// Why a message or read was not started.

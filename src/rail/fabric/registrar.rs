@@ -113,7 +113,7 @@ impl Registrar {
     pub fn remote(&mut self, span: &Span) -> Option<Remote> {
         let Lookup::Found { region, range } = self.look_up(span) else { return None };
         let ofi::Remote { key, address } = region.region.remote(range.start);
-        Some(Remote { key, address })
+        Some(Remote::new(key, address))
     }
 
     pub fn registered(&self) -> Registered {

@@ -369,7 +369,7 @@ fn memory_is_registered_up_to_the_limit_and_messages_still_flow() {
     match ofi::locked_memory_limit().filter(|_| a.rail.provider.locks_memory()) {
         None => assert!(refused.is_none()),
         Some(limit) if limit <= TOTAL => {
-            let anywhere = Remote { key: 0, address: 0 };
+            let anywhere = Remote::new(0, 0);
             assert_eq!(
                 a.rail.read(a.peer, anywhere, refused.unwrap(), 0),
                 Err(Refusal::Unsuitable)

@@ -141,6 +141,7 @@ impl Report {
         Self::Event(match event {
             Event::Message(message) => return Self::Message(message.to_vec()),
             Event::Read(token) => Event::Read(token),
+            Event::ConfirmedRead(token) => Event::ConfirmedRead(token),
             Event::ReadStopped(token) => Event::ReadStopped(token),
             Event::Registered => Event::Registered,
             Event::Blocked(waited) => Event::Blocked(waited),

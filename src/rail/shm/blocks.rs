@@ -78,10 +78,10 @@ impl Lent {
             Arc::downgrade(block.memory())
         });
         if !is_file(key) {
-            block.memory().set_lent(true);
+            block.memory().mark_lent();
         }
         let address = if is_file(key) { span.offset() } else { span.as_ptr().addr() };
-        Remote { key, address: address as u64 }
+        Remote::new(key, address as u64)
     }
 
     pub fn retire(&mut self, block: BlockId) {

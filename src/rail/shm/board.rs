@@ -111,8 +111,8 @@ impl Board {
         let [source_key, source_address, target_key, target_address, len, stream] =
             self.slots[slot].request.each_ref().map(|field| field.load(Relaxed));
         let request = ReadRequest {
-            source: Remote { key: source_key, address: source_address },
-            target: Remote { key: target_key, address: target_address },
+            source: Remote::new(source_key, source_address),
+            target: Remote::new(target_key, target_address),
             len: len as usize,
             stream: stream != 0,
         };

@@ -1,6 +1,6 @@
 //! Everything between this rail and one peer that it has shaken hands with.
 
-use std::{mem::ManuallyDrop, os::fd::AsFd, thread, time::Duration};
+use std::{mem::ManuallyDrop, os::fd::AsFd, sync::Arc, thread, time::Duration};
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -35,7 +35,7 @@ const REVOKED: &str = "it withdrew the memory that we were reading";
 
 pub(super) struct Link {
     pub socket: Watched,
-    pub segment: Segment,
+    pub segment: Arc<Segment>,
     process: Process,
     exit: Option<Watched>,
     writer: Writer,
@@ -59,7 +59,7 @@ impl Link {
         let mut link = Self {
             process: Process::behind(socket.as_fd()),
             socket,
-            segment,
+            segment: Arc::new(segment),
             exit: None,
             writer: Writer::default(),
             reader: Reader::default(),
@@ -94,6 +94,11 @@ impl Link {
         Err(Refusal::Busy)
     }
 
+    pub fn expose(&mut self, span: &Span) -> Remote {
+        span.block().memory().add_borrower(&self.segment);
+        Remote { take_backs: Some(self.segment.ours().take_backs()), ..self.lend(span) }
+    }
+
     pub fn lend(&mut self, span: &Span) -> Remote {
         let remote = self.lent.lend(span);
         self.flush_if_needed();
@@ -119,7 +124,8 @@ impl Link {
         // Loaded first: if the peer had announced every block by then, waiting would not help.
         let announced_all = self.segment.theirs().has_announced_all();
         let location = self.locate(source, into.len());
-        let Some(read) = location.and_then(|location| Read::start(location, into, token).ok())
+        let Some(read) = location
+            .and_then(|location| Read::start(location, source.take_backs, into, token).ok())
         else {
             self.awaits_announcement = !announced_all;
             return Err(if announced_all { Refusal::Unsuitable } else { Refusal::Busy });
@@ -192,7 +198,7 @@ impl Link {
             self.fault = Some(format!("cannot read its memory: {error}"));
             0
         });
-        while let Some(event) = self.reads.pop_over(board) {
+        while let Some(event) = self.reads.pop_over(board, self.segment.theirs()) {
             if self.segment.theirs().has_revoked() {
                 self.fault.get_or_insert_with(|| REVOKED.into());
             }

@@ -344,7 +344,7 @@ impl Rail for ShmRail {
     fn expose(&mut self, reader: Port, span: &Span) -> Option<Remote> {
         match self.state(reader) {
             State::Dialling { lent, .. } => Some(lent.lend(span)),
-            State::Linked(link) => Some(link.lend(span)),
+            State::Linked(link) => Some(link.expose(span)),
             State::Gone(_) => None,
         }
     }

@@ -9,6 +9,7 @@ use super::{
     board::{Board, PIECE, Pieces, ReadRequest, SLOTS, all_pieces, piece_range},
     copy::{copy, should_stream},
     process::{Mark, Process},
+    segment::Side,
 };
 use crate::{
     memory::{SharedMap, Span},
@@ -23,6 +24,8 @@ pub(super) enum Location {
 
 pub(super) struct Read {
     location: Location,
+    /// The holder's count when it granted the read.
+    take_backs: Option<u64>,
     into: Span,
     token: u64,
     /// Where it is posted, if it is.
@@ -41,11 +44,17 @@ pub(super) struct Read {
 impl Read {
     /// `location` must have as many bytes as `into`. Only trying shows whether private memory may
     /// be read, so the first piece of that is copied here.
-    pub fn start(location: Location, into: &Span, token: u64) -> io::Result<Self> {
+    pub fn start(
+        location: Location,
+        take_backs: Option<u64>,
+        into: &Span,
+        token: u64,
+    ) -> io::Result<Self> {
         into.prepare_to_fill();
         let untried = all_pieces(into.len());
         let mut read = Self {
             location,
+            take_backs,
             into: into.clone(),
             token,
             slot: None,
@@ -174,13 +183,19 @@ impl Reads {
     }
 
     /// Drops a read that is over, and returns how it ended.
-    pub fn pop_over(&mut self, board: &Board) -> Option<Event<'static>> {
+    pub fn pop_over(&mut self, board: &Board, holder: &Side) -> Option<Event<'static>> {
         let index = self.active.iter().position(|read| read.is_over(board))?;
         for read in &mut self.active[..index] {
             read.overtaken += 1;
         }
-        let Read { token, has_failed, .. } = self.active.remove(index);
-        Some(if has_failed { Event::ReadStopped(token) } else { Event::Read(token) })
+        let Read { token, has_failed, take_backs, .. } = self.active.remove(index);
+        Some(if has_failed {
+            Event::ReadStopped(token)
+        } else if take_backs == Some(holder.take_backs()) {
+            Event::ConfirmedRead(token)
+        } else {
+            Event::Read(token)
+        })
     }
 
     /// Stops every read. Those that remain have a piece which the holder may still write.

@@ -9,7 +9,7 @@ use std::{
 use crossbeam::utils::CachePadded;
 
 use super::{board::Board, process::Mark, ring::Ring};
-use crate::memory::{SharedMap, sealed_file};
+use crate::memory::{Borrower, SharedMap, sealed_file};
 
 /// What a sleeper asks to be woken for: a message, a piece finished, or all blocks announced.
 pub(super) const WORK: u32 = 1;
@@ -27,6 +27,7 @@ pub(super) struct Side {
     mark_value: AtomicU64,
     announced_all: AtomicU32,
     revoked: AtomicU32,
+    take_backs: AtomicU64,
 }
 
 impl Side {
@@ -80,6 +81,22 @@ impl Side {
         // Keeps the copy's loads before this one.
         fence(Ordering::Acquire);
         self.revoked.load(Ordering::Relaxed) != 0
+    }
+
+    /// How often this side has taken back memory that its peer was told to read. If that has not
+    /// changed since a grant, the bytes that were copied until now are right.
+    pub fn take_backs(&self) -> u64 {
+        // Keeps the copy's loads before this one.
+        fence(Ordering::Acquire);
+        self.take_backs.load(Ordering::Relaxed)
+    }
+}
+
+impl Borrower for Segment {
+    fn warn(&self) {
+        self.ours().take_backs.fetch_add(1, Ordering::Relaxed);
+        // As in `revoke`.
+        fence(Ordering::SeqCst);
     }
 }
 

@@ -382,7 +382,7 @@ impl Rail for SimulatedRail {
 
     fn expose(&mut self, _: Port, span: &Span) -> Option<Remote> {
         let Lookup::Found { region, range } = self.registry.look_up(span) else { return None };
-        Some(Remote { key: *region, address: range.start as u64 })
+        Some(Remote::new(*region, range.start as u64))
     }
 
     fn fit_read(&self, _: Port, len: usize) -> usize {

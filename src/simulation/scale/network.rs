@@ -252,7 +252,7 @@ impl Rail for TimedRail {
     }
 
     fn expose(&mut self, _: Port, _: &Span) -> Option<Remote> {
-        Some(Remote { key: 0, address: 0 })
+        Some(Remote::new(0, 0))
     }
 
     fn read(&mut self, from: Port, _: Remote, into: &Span, token: u64) -> Result<(), Refusal> {

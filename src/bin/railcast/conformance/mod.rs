@@ -12,7 +12,7 @@ mod versions;
 use std::{pin::Pin, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use railcast::{DType, Node, Rank, Tensor};
+use railcast::{DType, Device, Node, Rank, Tensor};
 
 /// Sizes that travel in a frame, and by reading.
 const SMALL: usize = 100;
@@ -25,6 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(180);
 /// Most checks run round a ring, so that every rank both sends and receives.
 struct Job {
     node: Node,
+    /// Where this rank keeps its tensors, unless in host memory.
+    device: Option<Device>,
     me: Rank,
     size: u32,
     next: Rank,
@@ -71,12 +73,17 @@ checks! {
     versions::withdrawing_waits_for_readers_or_fails_them,
 }
 
-/// Runs every check, and stops at the first that fails on this rank.
-pub async fn run(node: &Node, mut on_pass: impl FnMut(&'static str)) -> Result<()> {
+/// Runs every check, and stops at the first that fails on this rank. With a `device`, this rank
+/// sends from that GPU and receives into it.
+pub async fn run(
+    node: &Node,
+    device: Option<Device>,
+    mut on_pass: impl FnMut(&'static str),
+) -> Result<()> {
     let (me, size) = (node.rank(), node.world_size());
     ensure!(size >= 2, "the conformance checks need a job of at least two ranks");
     let (next, previous) = ((me + 1) % size, (me + size - 1) % size);
-    let job = Job { node: node.clone(), me, size, next, previous };
+    let job = Job { node: node.clone(), device, me, size, next, previous };
     for (name, check) in CHECKS {
         let checked = tokio::time::timeout(PATIENCE, async {
             check(&job).await?;
@@ -111,7 +118,25 @@ impl Job {
     }
 
     fn zeros(&self, len: usize) -> Result<Tensor> {
-        Ok(self.node.alloc(DType::U8, &[len])?)
+        Ok(match self.device {
+            Some(device) => self.node.alloc_on(device, DType::U8, &[len])?,
+            None => self.node.alloc(DType::U8, &[len])?,
+        })
+    }
+
+    /// The elements as a tensor on this rank's GPU, if it has one.
+    fn place(&self, elements: impl Into<Tensor>) -> Tensor {
+        let host: Tensor = elements.into();
+        let Some(device) = self.device else { return host };
+        let upload = || {
+            let mut tensor = self.node.alloc_on(device, host.dtype(), host.shape())?;
+            tensor.copy_from(&host).map(|()| tensor)
+        };
+        upload().expect("the GPU has room for a few megabytes")
+    }
+
+    fn patterned(&self, seed: impl Into<u64>, len: usize) -> Tensor {
+        self.place(pattern(seed, len))
     }
 }
 
@@ -125,6 +150,7 @@ fn pattern(seed: impl Into<u64>, len: usize) -> Vec<u8> {
     (0..).flat_map(word).take(len).collect()
 }
 
-fn patterned(seed: impl Into<u64>, len: usize) -> Tensor {
-    pattern(seed, len).into()
+/// Fails unless the tensor has been handed back, and so can be written.
+fn erase(tensor: &mut Tensor) -> Result<()> {
+    Ok(tensor.copy_from(&vec![0u8; tensor.byte_len()].into())?)
 }

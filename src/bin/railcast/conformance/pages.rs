@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use railcast::{Access, Error, Failed, Pages, Region, RegionHandle, Tensor};
 
-use super::{BRIEFLY, Job, pattern, patterned};
+use super::{BRIEFLY, Job, erase, pattern};
 
 impl Job {
     /// Exposes `tensor` to the previous rank, and returns the next rank's handle too.
@@ -27,8 +27,8 @@ pub async fn each_batch_notifies_once_after_all_its_bytes(job: &Job) -> Result<(
         let (region, theirs) = job.swap_regions(job.zeros(200 * page)?, Access::ReadWrite).await?;
         let mut pages = Pages::new();
         (0..count).for_each(|n| _ = pages.add(n * page, slot(n) * page, page));
-        pages.notify("landed", &Tensor::scalar(count as u32));
-        let written = job.node.write_pages(&theirs, &pages, &patterned(job.me, count * page));
+        pages.notify("landed", &job.place(Tensor::scalar(count as u32)));
+        let written = job.node.write_pages(&theirs, &pages, &job.patterned(job.me, count * page));
 
         ensure!(job.node.recv(job.previous, "landed").await? == Tensor::scalar(count as u32));
         let (mut landed, mut expected) = (vec![1; 200 * page], vec![0; 200 * page]);
@@ -38,7 +38,9 @@ pub async fn each_batch_notifies_once_after_all_its_bytes(job: &Job) -> Result<(
         }
         ensure!(landed == expected, "{count} pages of {page} bytes were notified too soon");
         written.await?;
-        ensure!(region.revoke().await?.as_bytes_mut()? == expected);
+        let mut revoked = region.revoke().await?;
+        ensure!(revoked.to_bytes() == expected);
+        erase(&mut revoked)?;
     }
     let again = job.node.recv(job.previous, "landed").timeout(BRIEFLY).await;
     ensure!(matches!(again, Err(Error::Timeout { .. })), "a batch was notified twice");
@@ -57,14 +59,14 @@ pub async fn scattered_pages_are_read(job: &Job) -> Result<()> {
     let read = job.node.read_pages(&theirs, &pages, job.zeros(41 * PAGE)?).await?;
     let source = pattern(job.next, 200 * PAGE);
     let expected = (0..40).flat_map(|n| &source[remote(n) * PAGE..][..PAGE]).chain(&[0; PAGE]);
-    ensure!(read.as_bytes()?.iter().eq(expected));
+    ensure!(read.to_bytes().iter().eq(expected));
     job.sync().await
 }
 
 pub async fn ranges_rights_and_stale_handles_are_refused(job: &Job) -> Result<()> {
-    let (node, source) = (&job.node, patterned(9u8, 100));
+    let (node, source) = (&job.node, job.patterned(9u8, 100));
     let page = |local, remote, len| Pages::new().add(0, 0, 1).add(local, remote, len).clone();
-    let (fixed, read_only) = job.swap_regions(patterned(job.me, 100), Access::Read).await?;
+    let (fixed, read_only) = job.swap_regions(job.patterned(job.me, 100), Access::Read).await?;
     let (open, writable) = job.swap_regions(job.zeros(100)?, Access::ReadWrite).await?;
     let refusals = [
         (&read_only, page(2, 2, 1)),
@@ -77,7 +79,7 @@ pub async fn ranges_rights_and_stale_handles_are_refused(job: &Job) -> Result<()
         ensure!(matches!(refused, Err(Error::Invalid(_))), "{pages:?} gave {refused:?}");
     }
     job.sync().await?;
-    ensure!(open.revoke().await?.as_bytes()? == [0; 100], "a refused batch wrote something");
+    ensure!(open.revoke().await?.to_bytes() == [0; 100], "a refused batch wrote something");
     drop(fixed);
     job.sync().await?;
 

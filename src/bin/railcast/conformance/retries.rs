@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use railcast::{Error, Failed};
 
-use super::{BRIEFLY, Job, LARGE, SMALL, keyed::FLOOD, patterned};
+use super::{BRIEFLY, Job, LARGE, SMALL, keyed::FLOOD};
 
 pub async fn a_receive_that_is_given_up_loses_nothing(job: &Job) -> Result<()> {
     let Job { node, next, previous, .. } = job;
@@ -16,7 +16,7 @@ pub async fn a_receive_that_is_given_up_loses_nothing(job: &Job) -> Result<()> {
     // Given up while their tensors are on the way, and after they have come.
     for (len, pause) in [SMALL, LARGE].into_iter().flat_map(|n| [(n, Duration::ZERO), (n, BRIEFLY)])
     {
-        let sends = [0u8, 1, 2].map(|n| node.send(*next, "kept", &patterned(n, len)));
+        let sends = [0u8, 1, 2].map(|n| node.send(*next, "kept", &job.patterned(n, len)));
         job.sync().await?;
         let first = node.recv(*previous, "kept");
         let second = node.recv_into(*previous, "kept", job.zeros(len)?);
@@ -25,9 +25,11 @@ pub async fn a_receive_that_is_given_up_loses_nothing(job: &Job) -> Result<()> {
         }
         drop(first);
         drop(second);
-        ensure!(node.recv_into(*previous, "kept", job.zeros(len)?).await? == patterned(0u8, len));
-        ensure!(node.recv(*previous, "kept").await? == patterned(1u8, len));
-        ensure!(node.recv(*previous, "kept").await? == patterned(2u8, len));
+        ensure!(
+            node.recv_into(*previous, "kept", job.zeros(len)?).await? == job.patterned(0u8, len)
+        );
+        ensure!(node.recv(*previous, "kept").await? == job.patterned(1u8, len));
+        ensure!(node.recv(*previous, "kept").await? == job.patterned(2u8, len));
         for send in sends {
             send.await?;
         }
@@ -45,18 +47,18 @@ pub async fn a_retry_never_takes_the_next_tensor(job: &Job) -> Result<()> {
         ensure!(matches!(misused, Err(Error::Invalid(_))), "one id named two receives");
         job.sync().await?;
 
-        let sends = [0u8, 1, 2].map(|n| node.send(*next, "retried", &patterned(n, len)));
+        let sends = [0u8, 1, 2].map(|n| node.send(*next, "retried", &job.patterned(n, len)));
         ensure!(
-            node.recv(*previous, "retried").await? == patterned(1u8, len),
+            node.recv(*previous, "retried").await? == job.patterned(1u8, len),
             "the request lost its place"
         );
         let retry = node.recv_into_as(id, *previous, "retried", job.zeros(len)?);
         let rival = node.recv_as(id, *previous, "retried");
-        ensure!(retry.await? == patterned(0u8, len));
+        ensure!(retry.await? == job.patterned(0u8, len));
         ensure!(matches!(rival.await, Err(Error::DuplicateRequest)));
         let late = node.recv_as(id, *previous, "retried").timeout(Duration::ZERO);
         ensure!(matches!(late.await, Err(Error::DuplicateRequest)));
-        ensure!(node.recv(*previous, "retried").await? == patterned(2u8, len));
+        ensure!(node.recv(*previous, "retried").await? == job.patterned(2u8, len));
         for send in sends {
             send.await?;
         }
@@ -67,8 +69,9 @@ pub async fn a_retry_never_takes_the_next_tensor(job: &Job) -> Result<()> {
 /// A sender without credit parts with a tensor only on request, so a second one would show.
 pub async fn a_request_that_reaches_the_sender_twice_is_answered_once(job: &Job) -> Result<()> {
     let (Job { node, next, previous, .. }, (count, len)) = (job, FLOOD);
-    let flood: Vec<_> = (0..count).map(|n| node.send(*next, "flood", &patterned(n, len))).collect();
-    let [asked, unasked] = [0u8, 1].map(|n| node.send(*next, "asked", &patterned(n, len)));
+    let flood: Vec<_> =
+        (0..count).map(|n| node.send(*next, "flood", &job.patterned(n, len))).collect();
+    let [asked, unasked] = [0u8, 1].map(|n| node.send(*next, "asked", &job.patterned(n, len)));
     job.sync().await?;
     // The retry is on the wire before the first request can have been answered.
     let id = node.request_id();
@@ -80,8 +83,8 @@ pub async fn a_request_that_reaches_the_sender_twice_is_answered_once(job: &Job)
     ensure!(matches!(unasked, Err(Error::Timeout { .. })), "one request took two tensors");
     job.sync().await?;
 
-    ensure!(retry.await? == patterned(0u8, len));
-    ensure!(node.recv(*previous, "asked").await? == patterned(1u8, len));
+    ensure!(retry.await? == job.patterned(0u8, len));
+    ensure!(node.recv(*previous, "asked").await? == job.patterned(1u8, len));
     for _ in 0..count {
         node.recv(*previous, "flood").await?;
     }
@@ -95,11 +98,11 @@ pub async fn a_cancelled_request_gives_up_its_tensor(job: &Job) -> Result<()> {
     let Job { node, next, previous, .. } = job;
     let id = node.request_id();
     let request = node.recv_as(id, *previous, "cancelled");
-    node.send(*next, "cancelled", &patterned(7u8, SMALL)).await?;
+    node.send(*next, "cancelled", &job.patterned(7u8, SMALL)).await?;
     job.sync().await?;
     node.cancel(id)?;
     ensure!(matches!(request.await, Err(Error::DuplicateRequest)));
     ensure!(matches!(node.recv_as(id, *previous, "cancelled").await, Err(Error::DuplicateRequest)));
-    ensure!(node.recv(*previous, "cancelled").await? == patterned(7u8, SMALL));
+    ensure!(node.recv(*previous, "cancelled").await? == job.patterned(7u8, SMALL));
     Ok(())
 }

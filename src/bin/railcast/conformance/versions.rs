@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use railcast::{Error, Tensor, TensorSet};
 
-use super::{Job, LARGE, SMALL, patterned};
+use super::{Job, LARGE, SMALL, erase};
 
-fn weights(version: u64) -> TensorSet {
+fn weights(job: &Job, version: u64) -> TensorSet {
     let sizes = [("bias", SMALL), ("none", 0), ("matrix", 3 * LARGE)];
-    sizes.into_iter().map(|(name, len)| (name, patterned(version, len))).collect()
+    sizes.into_iter().map(|(name, len)| (name, job.patterned(version, len))).collect()
 }
 
 pub async fn a_fetch_gets_one_whole_version(job: &Job) -> Result<()> {
@@ -17,19 +17,24 @@ pub async fn a_fetch_gets_one_whole_version(job: &Job) -> Result<()> {
     job.barrier().await?;
     let mut published = Vec::new();
     for version in [1, 3, 4].into_iter().filter(|_| job.me == 0) {
-        published.push(node.publish("model", version, weights(version))?);
+        published.push(node.publish("model", version, weights(job, version))?);
     }
     let (latest, third, again) = (latest.await?, third.await?, node.fetch("model", 3).await?);
-    ensure!(*latest.tensors() == weights(latest.number()));
+    ensure!(*latest.tensors() == weights(job, latest.number()));
     ensure!(
-        third.number() == 3 && *third.tensors() == weights(3) && again.tensors() == third.tensors()
+        third.number() == 3
+            && *third.tensors() == weights(job, 3)
+            && again.tensors() == third.tensors()
     );
     let skipped = node.fetch("model", 2).await;
     ensure!(matches!(skipped, Err(Error::NoSuchVersion { version: 2, .. })), "{skipped:?}");
     job.barrier().await?;
 
     ensure!(node.fetch("model", None).await?.number() == 4);
-    ensure!(job.me > 0 || node.publish("model", 4, weights(4)).is_err(), "a version was reused");
+    ensure!(
+        job.me > 0 || node.publish("model", 4, weights(job, 4)).is_err(),
+        "a version was reused"
+    );
     job.barrier().await
 }
 
@@ -37,7 +42,7 @@ pub async fn withdrawing_waits_for_readers_or_fails_them(job: &Job) -> Result<()
     let node = &job.node;
     for (version, is_patient) in [(1, true), (2, false)] {
         if job.me == 0 {
-            let published = node.publish("brief", version, weights(version))?;
+            let published = node.publish("brief", version, weights(job, version))?;
             for rank in 1..job.size {
                 node.send(rank, "published", &Tensor::scalar(0u8)).await?;
             }
@@ -46,16 +51,14 @@ pub async fn withdrawing_waits_for_readers_or_fails_them(job: &Job) -> Result<()
             }
             if is_patient {
                 let mut tensors = published.withdraw().await?;
-                tensors
-                    .iter_mut()
-                    .try_for_each(|(_, t)| t.as_bytes_mut().map(|bytes| bytes.fill(0)))?;
+                tensors.iter_mut().try_for_each(|(_, tensor)| erase(tensor))?;
             }
         } else {
             node.recv(0, "published").await?;
             let fetch = node.fetch("brief", version);
             node.send(0, "asked", &Tensor::scalar(0u8)).await?;
             match fetch.await {
-                Ok(fetched) => ensure!(fetched.withdraw().await? == weights(version)),
+                Ok(fetched) => ensure!(fetched.withdraw().await? == weights(job, version)),
                 Err(error) => ensure!(
                     !is_patient && matches!(error, Error::PeerFailed { peer: 0, .. }),
                     "{error}"

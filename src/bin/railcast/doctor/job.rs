@@ -76,7 +76,7 @@ async fn lead(node: &Node, ours: Member, args: &Args, json: bool) -> Result<()> 
     job.diagnose(node.world_size(), asked.unwrap_or_default());
     if args.conformance && finding::verdict(&job.findings).is_ok() {
         let passed = job.conformance.insert(Vec::new());
-        let checked = conformance::run(node, |name| {
+        let checked = conformance::run(node, None, |name| {
             output::progress(format_args!("passed {name}"));
             passed.push(name);
         });
@@ -93,7 +93,7 @@ async fn follow(node: &Node, ours: Member, args: &Args) -> Result<()> {
         return Err(anyhow!(why));
     }
     sent.context("cannot report to rank 0")?;
-    if args.conformance { conformance::run(node, |_| ()).await } else { Ok(()) }
+    if args.conformance { conformance::run(node, None, |_| ()).await } else { Ok(()) }
 }
 
 impl Member {

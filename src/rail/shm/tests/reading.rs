@@ -233,12 +233,32 @@ fn a_holder_does_not_help_with_a_source_that_was_taken_back() {
     let source =
         Arc::new(Buffer::whole(Memory::mapped(MmapMut::map_anon(MAX_READ).unwrap().into())));
     let (span, target) = (whole(&source), start_read(&mut reader, &mut holder, &source));
-    span.block().memory().set_lent(false);
+    span.block().memory().take_back();
     // SAFETY: the pages are of a mapping of this test's own, and a read of them is the failure.
     unsafe { mprotect(span.as_ptr().cast(), MAX_READ, MprotectFlags::empty()) }.unwrap();
     for_a_while(|| holder.poll());
     reader.sleep_until(|reader| reader.stopped == [0]);
     assert!(!is_held(&target));
+}
+
+#[test]
+fn a_read_is_confirmed_only_if_nothing_was_taken_back_since_its_grant() {
+    let (mut reader, mut holder) = linked();
+    for source in [pooled(&[1; 100]), buffer(vec![1; 100])] {
+        let (source, target) = (whole(&source), whole(&pooled(&[0; 100])));
+        let mut read = |remote| {
+            reader.sleep_until(|reader| reader.try_read(remote, &target, 0));
+            reader.sleep_until(|reader| reader.reads.pop().is_some());
+            reader.confirmed.pop().is_some()
+        };
+        let grant = holder.expose(&source).unwrap();
+        assert!(read(grant));
+        assert!(!read(Remote { take_backs: None, ..grant }));
+        source.block().memory().take_back();
+        assert!(!read(grant));
+        assert!(read(holder.expose(&source).unwrap()));
+        assert!(!read(grant), "a later grant has revived an earlier one");
+    }
 }
 
 /// Makes `process_vm_readv` fail on this thread, as a container's profile does.
