@@ -8,6 +8,8 @@ use std::{
 
 use crate::{Error, Result};
 
+pub const LIBRARY: &CStr = c"libcuda.so.1";
+
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 pub const NOT_READY: Status = 600;
@@ -107,16 +109,22 @@ macro_rules! call {
 }
 pub(crate) use call;
 
+static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+
+/// Whether an ancestor of this process had used the driver when it forked.
+pub fn is_forked() -> bool {
+    matches!(DRIVER.get(), Some(Ok(driver)) if driver.process != std::process::id())
+}
+
 impl Driver {
     pub fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
         let driver = DRIVER.get_or_init(Self::load).as_ref().map_err(Error::clone)?;
-        if driver.process == std::process::id() { Ok(driver) } else { Err(Error::Forked) }
+        if is_forked() { Err(Error::Forked) } else { Ok(driver) }
     }
 
     fn load() -> Result<Self> {
         // SAFETY: the name is a C string. The handle is never closed, so the functions stay loaded.
-        let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW) };
+        let library = unsafe { libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW) };
         if library.is_null() {
             return Err(loader_error());
         }

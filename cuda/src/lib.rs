@@ -6,12 +6,14 @@
 //! destructor.
 
 mod copies;
+mod current;
 mod driver;
 mod event;
 mod gpu;
 mod memory;
 
 pub use copies::{Copies, Direction, Rows};
+pub use current::CurrentContext;
 pub use event::{Event, Stream};
 pub use gpu::Gpu;
 pub use memory::{Address, Allocation, Pinned};

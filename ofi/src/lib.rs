@@ -23,7 +23,6 @@ mod address;
 mod closing;
 mod completion;
 mod connections;
-mod cuda;
 mod datagrams;
 mod device;
 mod domain;
@@ -43,7 +42,6 @@ mod sockets;
 mod strangers;
 
 pub use completion::Completion;
-pub use cuda::CudaContext;
 pub use device::Device;
 pub use domain::Domain;
 pub use endpoint::{Endpoint, Notice, Peer};

@@ -46,13 +46,17 @@ impl HostInfo {
         if let Some(gpu) = &settings.gpu {
             topology.gpu(gpu).map_err(|error| config::bad(config::GPU, error.to_string()))?;
         }
+        // A virtual machine may hide the GPU's place from hwloc.
+        let current_gpu =
+            || cuda::CurrentContext::get().pci_address().filter(|pci| topology.gpu(pci).is_ok());
+        let gpu = settings.gpu.clone().or_else(current_gpu);
         let random = channel::random().map_err(|error| Error::os("get random bytes", error))?;
         Ok(Self {
             incarnation: u64::from_le_bytes(random),
             machine: topology::machine_id().map_err(unknown)?,
             package: topology::current_cpus().ok().and_then(|cpus| topology.package_of(&cpus)),
             topology,
-            gpu: settings.gpu.clone(),
+            gpu,
             shm: match settings.provider {
                 Provider::Auto | Provider::Shm => {
                     ShmRail::open().map_err(|error| error.to_string())

@@ -91,8 +91,8 @@ pub(crate) async fn run(mut settings: Settings) -> Result<Joined> {
 
 /// Loading libfabric and opening devices take long enough to hold up an executor.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    // Starting libfabric would otherwise leave a CUDA context on GPU 0.
-    let cuda = ofi::CudaContext::current();
+    // efa allocates GPU memory as it starts. With no context current, it would leave one on GPU 0.
+    let cuda = cuda::CurrentContext::get();
     let done = tokio::task::spawn_blocking(move || cuda.enter(work)).await;
     done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -7,12 +7,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 use std::{fs, mem, thread};
 
-use railcast_ofi::CudaContext;
+use railcast_cuda::CurrentContext;
 
 const DRIVER: &str = "
+    #include <stdio.h>
     static __thread void *current;
     int cuCtxGetCurrent(void **context) { *context = current; return 0; }
     int cuCtxSetCurrent(void *context) { current = context; return 0; }
+    int cuCtxGetDevice(int *device) { *device = (long)current; return !current; }
+    int cuDeviceGetPCIBusId(char *text, int len, int device) {
+        return snprintf(text, len, \"0000:%02X:00.0\", device) >= len;
+    }
 ";
 
 type Get = extern "C" fn(&mut usize) -> c_int;
@@ -37,7 +42,7 @@ fn load_driver() -> (Get, Set) {
 
 #[test]
 fn another_thread_works_in_the_callers_context_and_gets_its_own_back() {
-    assert_eq!(CudaContext::current().enter(|| "no driver is needed"), "no driver is needed");
+    assert_eq!(CurrentContext::get().enter(|| "no driver is needed"), "no driver is needed");
     assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
 
     let (get, set) = load_driver();
@@ -46,14 +51,16 @@ fn another_thread_works_in_the_callers_context_and_gets_its_own_back() {
         get(&mut context);
         context
     };
-    let during_and_after = |context: CudaContext| {
+    let during_and_after = |context: CurrentContext| {
         let worker = thread::spawn(move || {
             set(1);
             (context.enter(current), current())
         });
         worker.join().unwrap()
     };
-    assert_eq!(during_and_after(CudaContext::current()), (1, 1), "the caller has no context");
+    assert_eq!(during_and_after(CurrentContext::get()), (1, 1), "the caller has no context");
+    assert_eq!(CurrentContext::get().pci_address(), None);
     set(7);
-    assert_eq!(during_and_after(CudaContext::current()), (7, 1));
+    assert_eq!(CurrentContext::get().pci_address().unwrap(), "0000:07:00.0");
+    assert_eq!(during_and_after(CurrentContext::get()), (7, 1));
 }
