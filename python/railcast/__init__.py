@@ -10,6 +10,7 @@ from . import feed as feed
 from ._errors import (
     ClosedError,
     DeadlineError,
+    DeviceError,
     Error,
     GoneError,
     IncompleteError,
@@ -33,6 +34,7 @@ from ._sharing import Region, Version
 __all__ = [
     "ClosedError",
     "DeadlineError",
+    "DeviceError",
     "Error",
     "GoneError",
     "Group",

@@ -1,7 +1,7 @@
 """Callers' arrays as views for the native module, and what it receives as arrays.
 
-An array whose bytes cannot be used where they lie, such as one on a GPU or in the other byte
-order, is staged through a plain copy in host memory.
+An array whose bytes cannot be used where they lie, such as one in the other byte order or on a
+device that is not CUDA's, is staged through a plain copy in host memory.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _native, _storage
+from . import _dtypes, _gpu, _native, _storage
 from ._errors import InvalidError, UnsupportedError
 
 Array = Any
 """A NumPy array, a PyTorch tensor, or an object with the buffer protocol or DLPack."""
 
-View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...] | None, int]
-"""Owner, address, element type, shape, strides in elements unless contiguous, and tag."""
+View = tuple[Any, int, int, tuple[int, ...], tuple[int, ...] | None, int, _gpu.Location | None]
+"""Owner, address, element type, shape, strides in elements unless contiguous, tag, and GPU."""
 
 
 class Kind(enum.IntEnum):
@@ -70,7 +70,7 @@ def in_place(array: Array, *, writable: bool) -> View:
         _check_writable(array)
     view = _view(array, kind)
     if view is None or view[4] is not None:
-        raise InvalidError("pages need a contiguous array in host memory, in native byte order")
+        raise InvalidError("pages need a contiguous array in native byte order, on the CPU or CUDA")
     if writable and (tensor := _storage.tensor_under(array)) is not None:
         return _destination(view, tensor)
     return view
@@ -79,7 +79,7 @@ def in_place(array: Array, *, writable: bool) -> View:
 def registrable(array: Array) -> tuple[View, bool]:
     """A view of the array's own bytes, and whether they are writable."""
     array, kind = _recognise(array)
-    if (view := _view(array, kind)) is None:
+    if (view := _view(array, kind)) is None or view[6] is not None:
         raise InvalidError("only an array in host memory, in native byte order, can be registered")
     return view, not isinstance(array, np.ndarray) or array.flags.writeable
 
@@ -131,16 +131,14 @@ def _usual_tensor(array: Array) -> View | None:
         return None
     dtype = _dtypes.index_of(array.dtype)
     owner = _storage.hold_tensor(array, array.storage_offset() * array.itemsize + array.nbytes)
-    return owner, address, dtype, array.shape, None, Kind.TORCH
+    return owner, address, dtype, array.shape, None, Kind.TORCH, None
 
 
 def _destination(view: View, tensor: Array) -> View:
     """The view, with an owner that marks `tensor` as written."""
     if tensor.is_inference():
         return view
-    owner, address, dtype, shape, strides, tag = view
-    owner = _native.Destination(owner, _version_incrementer(), (tensor,))
-    return owner, address, dtype, shape, strides, tag
+    return _native.Destination(view[0], _version_incrementer(), (tensor,)), *view[1:]
 
 
 @functools.cache
@@ -157,7 +155,7 @@ def _version_incrementer() -> Callable[[tuple[Array]], None]:
 
 
 def _recognise(array: Array) -> tuple[Array, Kind]:
-    """The same memory as a NumPy array or a PyTorch tensor, and what kind it was."""
+    """The same memory as a NumPy array, a PyTorch tensor or an export, and what kind it was."""
     if type(array) is np.ndarray:
         return array, Kind.NUMPY
     torch = sys.modules.get("torch")
@@ -185,6 +183,8 @@ def _from_dlpack(producer: Any) -> tuple[Array, Kind]:
         tensor, kind = _recognise(exported)
         suits_numpy = tensor.is_cpu and not _dtypes.is_exotic(_dtypes.index_of(tensor.dtype))
         return tensor, Kind.NUMPY if suits_numpy else kind
+    if _gpu.is_on_cuda(producer):
+        return _gpu.export(producer), Kind.CUDA
     try:
         array = np.from_dlpack(producer)
     except (BufferError, RuntimeError) as error:
@@ -215,20 +215,27 @@ def _dense(tensor: Array, torch: Any) -> Array:
 
 
 def _check_writable(array: Array) -> None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    if isinstance(array, np.ndarray):
+        is_writable = array.flags.writeable
+    else:
+        is_writable = not isinstance(array, _gpu.Exported) or array.is_writable
+    if not is_writable:
         raise InvalidError("the array to be filled is read-only")
 
 
 def _view(array: Array, kind: Kind) -> View | None:
     """The array where it lies, unless it must be staged."""
+    if isinstance(array, _gpu.Exported):
+        return array, array.address, array.dtype, array.shape, array.strides, kind, array.location
     dtype = _dtypes.index_of(array.dtype)
     if not isinstance(array, np.ndarray):
-        if not array.is_cpu or array.is_conj() or array.is_neg():
+        location = _gpu.locate(array)
+        if not (array.is_cpu or location) or array.is_conj() or array.is_neg():
             return None
         strides = None if array.is_contiguous() else array.stride()
         address = array.data_ptr()
         owner = _storage.hold_tensor(array, _storage.check_tensor(array))
-        return owner, address, dtype, tuple(array.shape), strides, kind
+        return owner, address, dtype, tuple(array.shape), strides, kind, location
     interface = array.__array_interface__
     address = interface["data"][0]
     owner = _storage.hold_array(array, address)
@@ -238,7 +245,7 @@ def _view(array: Array, kind: Kind) -> View | None:
         if any(stride % array.itemsize for stride in strides):
             return None
         strides = tuple(stride // array.itemsize for stride in strides)
-    return owner, address, dtype, array.shape, strides, kind
+    return owner, address, dtype, array.shape, strides, kind, None
 
 
 def _plain_view(host: Array, kind: Kind) -> View:

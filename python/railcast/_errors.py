@@ -63,5 +63,9 @@ class GoneError(Error, LookupError):
     """The region has been revoked, or the version withdrawn or passed over."""
 
 
+class DeviceError(Error, RuntimeError):
+    """CUDA's driver is missing or has refused a call, as it does once a kernel has failed."""
+
+
 class ClosedError(Error, RuntimeError):
     """The node is closed, or belongs to the process that this one was forked from."""

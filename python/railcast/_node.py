@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import operator
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -65,10 +66,13 @@ class Node:
         """Each peer's and path's traffic and health, what is waiting, and what is registered."""
         return dict(json.loads(self._native.stats()))
 
-    def alloc(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Array:
+    def alloc(
+        self, shape: int | Sequence[int], dtype: Any = np.float32, *, device: Any = None
+    ) -> Array:
         """Zeros in the fastest memory to send from and receive into.
 
-        A PyTorch `dtype` gives a tensor, and any other a NumPy array.
+        A PyTorch `dtype` gives a tensor, and any other a NumPy array. A `device` such as "cuda:0"
+        needs the former.
         """
         sizes = [
             operator.index(size) for size in (shape if isinstance(shape, Iterable) else [shape])
@@ -79,6 +83,10 @@ class Node:
         length = math.prod(sizes) * dtype.itemsize
         if min(sizes, default=0) < 0 or length >= 2**63:
             raise InvalidError(f"no array can have the shape {tuple(sizes)}")
+        if device is not None and str(device) != "cpu":
+            if not is_torch:
+                raise InvalidError(f"an array on {device} needs a PyTorch dtype, not {dtype}")
+            return sys.modules["torch"].zeros(sizes, dtype=dtype, device=device)
         raw = np.asarray(self._native.alloc(length))
         return _arrays.as_torch(raw, dtype, sizes) if is_torch else np.ndarray(sizes, dtype, raw)
 
@@ -229,19 +237,31 @@ class Node:
         """Offers an array or dict to every rank, present and future, until it is withdrawn.
 
         Versions of a name must rise. Of those whose `Version` is dropped, the latest two stay.
-        Arrays in host memory are not copied: if they change, fetches fail their checksum.
+        The arrays are not copied: if they change, fetches fail their checksum.
         """
         return Version(self._native.publish(name, version, _sets.sources(arrays)), version, arrays)
 
-    def fetch(self, name: str, version: int | None = None, timeout: Timeout = None) -> Version:
+    def fetch(
+        self, name: str, version: int | None = None, timeout: Timeout = None, *, out: Arrays = None
+    ) -> Version:
         """Gets that version of `name`, or the latest, whole and checked against its checksum.
 
         It waits for one that has yet to be published. One that was withdrawn is a `GoneError`.
-        """
-        return self.ifetch(name, version).wait(timeout)
 
-    def ifetch(self, name: str, version: int | None = None) -> Operation[Version]:
+        With `out` it fills those arrays, which need the version's names, element types and shapes.
+        They are yours again when it returns, and may be partly filled if it raises.
+        """
+        return run(lambda: self.ifetch(name, version, out=out), timeout)
+
+    def ifetch(
+        self, name: str, version: int | None = None, *, out: Arrays = None
+    ) -> Operation[Version]:
         """Starts a `fetch`."""
+        if out is not None:
+            sinks, finishers = _sets.sinks(out)
+            filled = returning(out, finishers)
+            fetch = self._native.fetch_into(name, version, sinks)
+            return Operation(fetch, lambda number: Version(None, number, filled(number)))
 
         def conclude(
             fetched: tuple[int, list[tuple[str, _native.Received]], _native.Version],

@@ -41,14 +41,14 @@ def registrables(arrays: Arrays) -> list[tuple[View, bool]]:
 
 def _place(array: Array, view: View) -> View | None:
     """Where a staged array lies, so that one which shares its memory is noticed. It is not read."""
-    _, received_at, dtype, shape, _, kind = view
+    _, received_at, dtype, shape, _, kind, _ = view
     if isinstance(array, np.ndarray):
         if array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
             return None
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        return array, array.ctypes.data, dtype, shape, strides, kind
+        return array, array.ctypes.data, dtype, shape, strides, kind, None
     if hasattr(array, "data_ptr") and array.data_ptr() != received_at:
-        return array, array.data_ptr(), dtype, shape, array.stride(), kind
+        return array, array.data_ptr(), dtype, shape, array.stride(), kind, None
     return None
 
 

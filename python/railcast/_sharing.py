@@ -31,12 +31,12 @@ class Version:
     arrays: Arrays
     """The array or dict. Do not change it while it is served."""
 
-    def __init__(self, native: _native.Version, number: int, arrays: Arrays) -> None:
+    def __init__(self, native: _native.Version | None, number: int, arrays: Arrays) -> None:
         self._native, self.number, self.arrays = native, number, arrays
 
     def withdraw(self, timeout: Timeout = None) -> None:
         """Takes no new readers, and waits for those that have started. A timeout fails them."""
-        if withdrawal := self._native.withdraw():
+        if self._native and (withdrawal := self._native.withdraw()):
             withdrawal.wait(timeout)
 
     def __enter__(self) -> Version:

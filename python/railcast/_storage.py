@@ -29,7 +29,7 @@ _NEVER_RESIZED = _native.Received, _native.Allocation, bytes
 
 
 def hold_tensor(tensor: Tensor, end: int) -> object:
-    """Keeps a CPU tensor's bytes while the result lives. They reach to `end` of its storage."""
+    """Keeps a tensor's bytes while the result lives. They reach to `end` of its storage."""
     storage = tensor.untyped_storage()
     if storage.nbytes() < end:
         raise _too_short(storage, end)
@@ -205,10 +205,10 @@ def _usual_deleter() -> int:
 
 
 class _SharedHold:
-    """Keeps the bytes of a storage in shared memory.
+    """Keeps the bytes of a storage in shared memory, as PyTorch counts those on a GPU too.
 
-    PyTorch knows such a storage by its deleter, so a `Hold` would make it look private. Only its
-    own `resize_` can free it, so the hold is taken when that is called.
+    PyTorch knows such a storage by its deleter. A `Hold` would make one look private, and have
+    `record_stream` pass over the other. So it is taken only when the storage's `resize_` is called.
     """
 
     _all: ClassVar[weakref.WeakValueDictionary[int, _SharedHold]] = weakref.WeakValueDictionary()

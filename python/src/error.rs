@@ -64,6 +64,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         }
         Error::StaleHandle { .. } | Error::NoSuchVersion { .. } => ("GoneError", fields!()),
         Error::Closed | Error::Forked => ("ClosedError", fields!()),
+        Error::Device(_) => ("DeviceError", fields!()),
         Error::Feed(error) => return crate::feed::exception(py, error),
         _ => ("Error", fields!()),
     };

@@ -1,7 +1,5 @@
 //! Broadcasts.
 
-use std::collections::{HashMap, HashSet};
-
 use pyo3::prelude::*;
 use railcast::{
     Error, Node, Rank, Result, TensorSet,
@@ -12,7 +10,8 @@ use crate::{
     error::OrRaise,
     memory::Received,
     operation::{Operation, Undo},
-    view::{Sink, View, cached_sources, sources, with_sinks},
+    sinks::{Destination, Sinks},
+    view::{View, cached_sources, sources, with_sinks},
 };
 
 #[pyclass(frozen)]
@@ -30,18 +29,6 @@ pub struct Call {
     step: Option<u64>,
     resume: bool,
     is_blocking: bool,
-}
-
-/// An array to be filled: its name, where to receive it, and where it lies if that is elsewhere.
-#[derive(FromPyObject)]
-pub struct Destination(String, View, Option<View>);
-
-/// A receiver's arrays, by name.
-#[derive(Default)]
-struct Sinks {
-    sinks: HashMap<String, Sink>,
-    /// Those that are the same elements as another, and so need no filling of their own.
-    tied: HashSet<String>,
 }
 
 impl Call {
@@ -97,58 +84,9 @@ impl Group {
         operation.controlled_by(control).blocking(call.is_blocking)
     }
 
-    /// Tensors for a broadcast to fill, and the arrays to settle with them.
-    ///
-    /// Of arrays that share memory, all but one get memory of their own, to be compared.
-    fn lend(
-        &self,
-        py: Python<'_>,
-        arrays: Vec<Destination>,
-    ) -> Result<(TensorSet, Overlaps, Sinks)> {
-        let mut places = TensorSet::new();
-        for Destination(name, view, place) in &arrays {
-            places.insert(name, place.as_ref().unwrap_or(view).source_by_address(py)?);
-        }
-        let overlaps = Overlaps::find(&places);
-        let displaced = HashSet::<&str>::from_iter(overlaps.displaced());
-        let (mut tensors, mut sinks, mut seen) =
-            (TensorSet::new(), Sinks::default(), HashSet::new());
-        for Destination(name, view, _) in arrays {
-            let is_repeat = !displaced.is_empty() && !seen.insert(view.identity());
-            let (sink, tensor) = if displaced.contains(&*name) {
-                view.displaced_sink(&self.node)?
-            } else if self.may_relay {
-                view.relay_sink(&self.node)?
-            } else {
-                view.sink(None)?
-            };
-            if is_repeat {
-                sinks.tied.insert(name.clone());
-            }
-            tensors.insert(&name, tensor);
-            sinks.sinks.insert(name, sink);
-        }
-        drop(displaced);
-        Ok((tensors, overlaps, sinks))
-    }
-
     fn refuse_for(&self, call: &Call, error: &Error) {
         // That fails only in a forked child, which has no turn to take.
         _ = foreign::refuse_broadcast(&self.group, call.matching(), call.root, &error.to_string());
-    }
-}
-
-impl Sinks {
-    /// Takes the arrays back, with the elements of the tensors that the broadcast has returned.
-    fn settle(mut self, filled: TensorSet) -> Result<Vec<(String, View)>> {
-        let mut arrays = Vec::new();
-        for (name, tensor) in filled {
-            let sink = self.sinks.remove(&name).expect("a broadcast returns what it was given");
-            let array =
-                if self.tied.contains(&name) { sink.into_view() } else { sink.settle(tensor)? };
-            arrays.push((name, array));
-        }
-        Ok(arrays)
     }
 }
 
@@ -184,7 +122,8 @@ impl Group {
         call: Call,
         arrays: Vec<Destination>,
     ) -> PyResult<Operation> {
-        let lent = self.lend(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
+        let lent = Sinks::lend(py, &self.node, arrays, self.may_relay);
+        let lent = lent.inspect_err(|error| self.refuse_for(&call, error));
         let (tensors, overlaps, sinks) = lent.or_raise()?;
         let conclude = |set, sinks: Sinks| {
             let arrays = sinks.settle(set)?;

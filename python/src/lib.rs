@@ -18,6 +18,7 @@ mod owner;
 mod receive;
 mod registration;
 mod sharing;
+mod sinks;
 mod storage;
 mod view;
 

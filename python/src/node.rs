@@ -20,6 +20,7 @@ use crate::{
     receive::Receive,
     registration::Registration,
     sharing::{self, Batch, Region, Version},
+    sinks::Destination,
     view::{SMALL_MESSAGE, View, cached_sources},
 };
 
@@ -195,6 +196,16 @@ impl Node {
 
     fn fetch(&self, name: &str, version: Option<u64>) -> Operation {
         sharing::fetch(&self.0, name, version)
+    }
+
+    fn fetch_into(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        version: Option<u64>,
+        arrays: Vec<Destination>,
+    ) -> PyResult<Operation> {
+        sharing::fetch_into(py, &self.0, name, version, arrays).or_raise()
     }
 
     fn expose(&self, py: Python<'_>, array: View, is_writable: bool) -> PyResult<Region> {

@@ -7,6 +7,7 @@ use crate::{
     memory::Received,
     node::key,
     operation::{Operation, drop_without_gil},
+    sinks::{Destination, Sinks},
     view::{SMALL_MESSAGE, Sink, View, with_sinks},
 };
 
@@ -40,6 +41,26 @@ type Fetched = (u64, Vec<(String, Received)>, Version);
 pub fn fetch(node: &Node, name: &str, version: Option<u64>) -> Operation {
     let (fetch, node) = (node.fetch(name, version), node.clone());
     Operation::new(async move { fetched(&node, fetch.await?) }).going_on(false)
+}
+
+/// Its result is the version's number. The arrays are the caller's again then, and serve nobody.
+pub fn fetch_into(
+    py: Python<'_>,
+    node: &Node,
+    name: &str,
+    version: Option<u64>,
+    arrays: Vec<Destination>,
+) -> Result<Operation> {
+    let (tensors, overlaps, sinks) = Sinks::lend(py, node, arrays, false)?;
+    let lent = with_sinks((foreign::fetch_into(node, name, version, tensors, overlaps), sinks));
+    let fetch = Operation::new(async {
+        let (version, sinks) = lent.await;
+        let version = version?;
+        let (number, filled) = (version.number(), version.tensors().clone());
+        drop(version);
+        sinks.settle(filled).map(|_| number)
+    });
+    Ok(fetch.going_on(false))
 }
 
 fn fetched(node: &Node, version: railcast::Version) -> Result<Fetched> {
@@ -117,7 +138,8 @@ impl Batch {
             // It is sent only at the end, by when the caller may have given up and changed it.
             let theirs = array.source(py)?;
             let copy = || foreign::copy(node, &theirs);
-            let ours = if theirs.byte_len() <= SMALL_MESSAGE { copy() } else { py.detach(copy) };
+            let is_quick = theirs.byte_len() <= SMALL_MESSAGE && theirs.device().is_none();
+            let ours = if is_quick { copy() } else { py.detach(copy) };
             pages.notify(key(name, *step), &ours?);
         }
         Ok((RegionHandle::from_bytes(handle)?, pages))

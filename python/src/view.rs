@@ -4,7 +4,7 @@ use std::{hash::Hash, ops::Range, ptr, slice};
 
 use pyo3::prelude::*;
 use railcast::{
-    DType, Node, Result, Tensor, TensorSet,
+    DType, Device, Node, Result, Tensor, TensorSet,
     foreign::{self, Loan},
 };
 
@@ -31,15 +31,29 @@ pub struct View {
     /// In elements, unless it is contiguous.
     strides: Option<Vec<isize>>,
     tag: u8,
+    /// Unless it is in host memory.
+    location: Option<Location>,
 }
+
+/// CUDA's number for a GPU, and a stream of that.
+#[derive(Clone, Copy, FromPyObject)]
+struct Location(usize, usize);
 
 impl FromPyObject<'_, '_> for View {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (owner, address, dtype, shape, strides, tag): (_, _, usize, _, _, _) =
+        let (owner, address, dtype, shape, strides, tag, location): (_, _, usize, _, _, _, _) =
             object.extract()?;
-        Ok(Self { owner, address, dtype: DType::ALL[dtype], shape, strides, tag })
+        Ok(Self { owner, address, dtype: DType::ALL[dtype], shape, strides, tag, location })
+    }
+}
+
+impl Location {
+    fn device(self) -> Result<Device> {
+        let Self(index, stream) = self;
+        // SAFETY: `_gpu.py` gives the default stream or one of PyTorch's, which are never destroyed.
+        Ok(unsafe { Device::cuda(index)?.with_stream(ptr::with_exposed_provenance_mut(stream)) })
     }
 }
 
@@ -71,7 +85,8 @@ impl View {
         self.shape.iter().product::<usize>() * (self.dtype.bits() / 8)
     }
 
-    /// The bytes from the lowest element to the highest.
+    /// The bytes from the lowest element to the highest. CUDA keeps the addresses of GPUs apart
+    /// from the host's, so an array on one is never found in a pool or among registrations.
     pub fn extent(&self) -> *mut [u8] {
         if self.shape.contains(&0) {
             return ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0);
@@ -138,12 +153,18 @@ impl View {
     /// As [`Self::source`], but sure to follow the array even if its pages leave the pool.
     pub fn source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
         let bytes = self.owned_bytes(py);
-        let len = bytes.len;
-        self.lay_out(Tensor::from_owner(bytes, DType::U8, &[len])?)
+        let (address, len) = (bytes.start as u64, bytes.len);
+        self.lay_out(match self.location.map(Location::device).transpose()? {
+            // SAFETY: the view's promise, and the manual says to leave an array alone meanwhile.
+            Some(gpu) => unsafe {
+                Tensor::from_device_owner(bytes, gpu, address, DType::U8, &[len])?
+            },
+            None => Tensor::from_owner(bytes, DType::U8, &[len])?,
+        })
     }
 
     fn cached_source_by_address(&self, py: Python<'_>) -> Result<Tensor> {
-        if self.byte_len() < MIN_REGISTERED {
+        if self.byte_len() < MIN_REGISTERED || self.location.is_some() {
             return self.source_by_address(py);
         }
         if !foreign::is_cached(self.extent())
@@ -169,11 +190,14 @@ impl View {
     }
 
     /// As [`Self::sink`], but in memory that peers can read, so that this rank can pass it on. A
-    /// registered array is filled in place all the same, and passed on through staging slots.
+    /// registered array, or one on a GPU, is filled in place all the same, and passed on through
+    /// staging slots.
     pub fn relay_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
         match self.lend_in_place(None) {
             Some(lent) => self.on_loan(lent),
-            None if foreign::is_registered(self.extent()) => self.sink_by_address(None),
+            None if self.location.is_some() || foreign::is_registered(self.extent()) => {
+                self.sink_by_address(None)
+            }
             None => self.displaced_sink(node),
         }
     }
@@ -224,8 +248,14 @@ impl View {
     fn sink_by_address(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
         let bytes = self.extent();
         let all = 0..bytes.len();
+        let parts = parts.unwrap_or(slice::from_ref(&all));
         // SAFETY: as above, and a sink drops its loan before the array's owner.
-        let lent = unsafe { Loan::new(bytes, parts.unwrap_or(slice::from_ref(&all)))? };
+        let lent = unsafe {
+            match self.location.map(Location::device).transpose()? {
+                Some(gpu) => Loan::on_device(gpu, bytes.addr() as u64, bytes.len(), parts)?,
+                None => Loan::new(bytes, parts)?,
+            }
+        };
         self.on_loan(lent)
     }
 

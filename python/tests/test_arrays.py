@@ -114,13 +114,6 @@ def test_arrays_that_cannot_be_used_where_they_lie_are_staged(pair):
     assert torch.equal(carry(pair, lazy.imag), lazy.imag)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_are_staged(pair):
-    sent = torch.rand(300, 300, device="cuda").T
-    assert torch.equal(carry(pair, sent), sent)
-    assert torch.equal(carry(pair, sent, torch.zeros_like(sent)), sent)
-
-
 class OnlyDLPack:
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__

@@ -171,6 +171,46 @@ def test_versions_are_served_until_withdrawn(pair):
         fetcher.fetch("policy", 1, PATIENCE)
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_fetch_fills_arrays_that_are_then_the_callers_again(job, pooled):
+    nodes, weights = job(3), {"w": torch.rand(600, 500), "b": np.arange(7)}
+    w = nodes[1].alloc((600, 500), torch.float32) if pooled else torch.zeros(500, 600).T
+    out = {"b": np.zeros(7, int), "w": w}
+    with nodes[0].publish("policy", 3, weights):
+        with pytest.raises(railcast.MismatchError, match='"w"'):
+            nodes[1].fetch("policy", timeout=PATIENCE, out={**out, "w": torch.zeros(300000)})
+        assert not out["b"].any()
+        filling, plain = nodes[1].ifetch("policy", out=out), nodes[1].ifetch("policy")
+        version = filling.wait(PATIENCE)
+        assert version.number == 3 and version.arrays is out and torch.equal(w, weights["w"])
+        w.zero_()
+        version.withdraw()
+        for other in plain.wait(PATIENCE), nodes[2].fetch("policy", timeout=PATIENCE):
+            assert torch.equal(other.arrays["w"], weights["w"])
+        assert not w.any()
+
+
+def test_a_fetch_that_is_given_up_writes_no_more_and_can_be_repeated(pair):
+    weights, out = np.ones(32 << 20, np.uint8), np.zeros(32 << 20, np.uint8)
+    with pair[0].publish("policy", 1, weights):
+        for turn in range(8):
+            fetch = pair[1].ifetch("policy", out=out)
+            time.sleep(0.001 * turn)
+            fetch.cancel()
+            out[:] = 9
+            assert pair[1].fetch("policy", timeout=PATIENCE, out=np.zeros_like(out)).arrays.all()
+            assert (out == 9).all()
+
+
+def test_a_fetch_into_tied_weights_needs_equal_values(pair):
+    tied, untied, ours = model(tied=True), model(tied=False), model(tied=True)
+    with pair[0].publish("policy", 1, tied.state_dict()):
+        pair[1].fetch("policy", timeout=PATIENCE, out=ours.state_dict())
+    assert torch.equal(ours[2].weight, tied[0].weight)
+    with pair[0].publish("policy", 2, untied.state_dict()), pytest.raises(railcast.MismatchError):
+        pair[1].fetch("policy", 2, PATIENCE, out=ours.state_dict())
+
+
 def test_of_versions_that_nobody_holds_the_latest_two_are_kept(pair):
     publisher, fetcher = pair
     held, arrays = publisher.publish("w", 0, np.zeros(PAGE)), []

@@ -30,7 +30,7 @@ enum Backing {
     /// Its block is empty, since no rail may lend these bytes, or register them unasked.
     Borrowed(Arc<Borrowed>),
     /// The block is empty, and only keeps the owner.
-    Device(Box<DeviceMemory>),
+    Device(Arc<DeviceMemory>),
 }
 
 impl Buffer {
@@ -58,9 +58,13 @@ impl Buffer {
         Self::new(block, 0..len, Backing::Borrowed(borrowed))
     }
 
-    pub fn on_device(owner: impl Send + Sync + 'static, memory: DeviceMemory, len: usize) -> Self {
+    pub fn on_device(
+        owner: impl Send + Sync + 'static,
+        memory: Arc<DeviceMemory>,
+        len: usize,
+    ) -> Self {
         let block = Block::new(Memory::writable(owner, |_| &mut []));
-        Self::new(block, 0..len, Backing::Device(memory.into()))
+        Self::new(block, 0..len, Backing::Device(memory))
     }
 
     #[inline]
@@ -105,7 +109,8 @@ impl Buffer {
         match &self.backing {
             Backing::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
             Backing::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
-            Backing::Whole | Backing::Pool(_) | Backing::Device(_) => false,
+            Backing::Device(ours) => std::ptr::addr_eq(&**ours, &**keeper),
+            Backing::Whole | Backing::Pool(_) => false,
         }
     }
 

@@ -1,10 +1,19 @@
 //! Memory on a GPU, and the work that must end before we touch it.
 
-use std::{ffi::c_void, fmt, sync::Arc};
+use std::{
+    ffi::c_void,
+    fmt,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
-use cuda::{Address, Event, Gpu, Stream};
-use parking_lot::Mutex;
+use cuda::{Address, Copies, Direction, Event, Gpu, Rows, Stream};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use super::{Buffer, Memory};
 use crate::{Error, Result};
 
 /// A GPU, and the stream on which the program works with its tensors there.
@@ -20,7 +29,13 @@ pub(crate) struct DeviceMemory {
     pub start: Address,
     /// Behind the caller's work, as of the last operation that was started on these bytes.
     fence: Mutex<Option<Arc<Event>>>,
+    /// No copy has gone beyond this. It is relaxed, as the lock below orders its uses.
+    reached: AtomicUsize,
+    stand_in: RwLock<StandIn>,
 }
+
+/// Host memory that takes the place of bytes which their owner has taken back, or why there is none.
+pub(crate) type StandIn = Option<Result<Buffer>>;
 
 /// Points in callers' streams that have yet to be seen passed.
 #[derive(Clone, Default)]
@@ -65,7 +80,57 @@ impl Device {
 
 impl DeviceMemory {
     pub fn new(device: Device, start: Address) -> Self {
-        Self { device, start, fence: Mutex::default() }
+        let (fence, reached, stand_in) = Default::default();
+        Self { device, start, fence, reached, stand_in }
+    }
+
+    /// Must be held while copies are started. Once there is a stand-in, they go to that.
+    pub fn hold(&self) -> RwLockReadGuard<'_, StandIn> {
+        self.stand_in.read()
+    }
+
+    /// The address of `range`, for a copy that is started under a [hold](Self::hold).
+    pub fn address_of(&self, range: Range<usize>) -> Address {
+        self.reached.fetch_max(range.end, Relaxed);
+        Address(self.start.0 + range.start as u64)
+    }
+
+    /// Waits for the copies in flight, and moves to a stand-in that has what `parts` have so far.
+    /// Our streams never wait for a caller's, so neither does this.
+    ///
+    /// # Safety
+    /// The memory must still be valid, and `len` bytes long.
+    pub unsafe fn take_back(&self, len: usize, parts: impl Iterator<Item = Range<usize>>) {
+        let mut stand_in = self.stand_in.write();
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { self.download_reached(len, parts) };
+        let buffer = |bytes| Buffer::whole(Memory::writable(bytes, Vec::as_mut_slice));
+        *stand_in = Some(bytes.map(buffer));
+        *self.fence.lock() = None;
+    }
+
+    /// # Safety
+    /// As for [`Self::take_back`].
+    unsafe fn download_reached(
+        &self,
+        len: usize,
+        parts: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Vec<u8>> {
+        // Fresh pages cost nothing until they are touched.
+        let mut bytes = vec![0; len];
+        let (gpu, reached) = (self.device.gpu(), self.reached.load(Relaxed));
+        // Each direction has one stream, so a wait is also for all copies that were started before.
+        Copies::new(gpu, Direction::Upload).wait()?;
+        let mut downloads = Copies::new(gpu, Direction::Download);
+        for part in parts.filter(|part| part.start < reached) {
+            let part = part.start..part.end.min(reached);
+            let start = Address(self.start.0 + part.start as u64);
+            let rows = Rows { start, width: part.len(), height: 1, pitch: 0 };
+            // SAFETY: the part lies within both sides, and the downloads end before `bytes` does.
+            unsafe { downloads.start(rows, bytes.as_mut_ptr().add(part.start))? };
+        }
+        downloads.wait()?;
+        Ok(bytes)
     }
 
     /// Puts our next use of `memories` behind the work that their streams have now.

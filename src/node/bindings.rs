@@ -3,9 +3,9 @@
 
 use std::fmt;
 
-use super::{Group, Key, Node, Operation, RequestId, group::Broadcasting};
+use super::{Group, Key, Node, Operation, RequestId, Version, group::Broadcasting};
 use crate::{
-    Error, Rank, Result, Tensor, TensorSet,
+    Error, Failed, Rank, Result, Tensor, TensorSet,
     protocol::{BroadcastRequest, Handle, Matching, OpId, Receipt},
     tensor::{Overlaps, Payload},
 };
@@ -86,6 +86,17 @@ pub fn broadcast(
     group.start(matching, root, tensors, overlaps)
 }
 
+/// As [`broadcast`], for [`Node::fetch_into`].
+pub fn fetch_into(
+    node: &Node,
+    name: &str,
+    version: Option<u64>,
+    tensors: TensorSet,
+    overlaps: Overlaps,
+) -> Operation<Result<Version, Failed<TensorSet>>> {
+    node.start_fetch_into(name, version, tensors, overlaps)
+}
+
 /// Takes this rank's turn in a broadcast that it cannot start, and tells its peers the `reason`.
 pub fn refuse_broadcast(group: &Group, matching: Matching, root: Rank, reason: &str) -> Result<()> {
     let request = BroadcastRequest::new(&group.members, matching, root);
@@ -110,8 +121,9 @@ pub fn put_back(
     node.driver().try_call(|engine, _| engine.put_back(peer, &key.0, id, tensor))
 }
 
-/// A contiguous copy in the pool, with the same tag.
+/// A contiguous copy in the pool, with the same tag. It waits for the stream of a tensor on a GPU.
 pub fn copy(node: &Node, tensor: &Tensor) -> Result<Tensor> {
+    Tensor::order_after_callers([tensor])?;
     let bytes = Payload::source(vec![tensor.clone()]).snapshot(&node.driver().pool)?;
     Ok(bytes.described_as(tensor.info().clone()))
 }

@@ -16,17 +16,21 @@ use std::{
     },
 };
 
+use cuda::Address;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 pub use super::{
-    bindings::{BroadcastReceipt, Control, broadcast, copy, put_back, refuse_broadcast, sent_tag},
+    bindings::{
+        BroadcastReceipt, Control, broadcast, copy, fetch_into, put_back, refuse_broadcast,
+        sent_tag,
+    },
     registration::{Registration, Tracked, is_cached, is_registered, source},
 };
 use crate::{
-    DType, Error, Node, Result, Tensor, TensorInfo,
+    DType, Device, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
-    memory::{self, Alias, Borrowed, Buffer, Pool, Span},
+    memory::{self, Alias, Borrowed, Buffer, DeviceMemory, Pool, Span},
 };
 pub use crate::{protocol::Matching, tensor::Overlaps};
 
@@ -38,7 +42,8 @@ static SPARE_RANGES: AtomicUsize = AtomicUsize::new(MAX_RANGES);
 /// Memory that a tensor has the use of, until this is dropped.
 ///
 /// If an operation still has the tensor by then, dropping this copies what was lent. If the memory
-/// has a [`Registration`], it first waits for the reads that NICs have in flight into it.
+/// has a [`Registration`], it first waits for the reads that NICs have in flight into it. If it is on
+/// a GPU, it waits likewise for the copies in flight.
 pub struct Loan {
     /// The tensor's memory holds the only other reference.
     lender: Lender,
@@ -49,6 +54,8 @@ pub struct Loan {
 enum Lender {
     Caller(Arc<Borrowed>),
     Pool(Arc<Lendable>),
+    /// With its length.
+    Device(Arc<DeviceMemory>, usize),
 }
 
 /// Zeroed pool memory whose owner may use it at any time, and can lend it with no loss of speed.
@@ -86,8 +93,25 @@ impl Loan {
     pub unsafe fn new(bytes: *mut [u8], parts: &[Range<usize>]) -> Result<(Self, Tensor)> {
         let borrowed = Arc::new(Borrowed::new(bytes));
         let tensor = raw(Buffer::borrowed(borrowed.clone(), bytes.len()))?;
-        let parts = parts.iter().filter(|part| !part.is_empty()).cloned().collect();
-        Ok((Self::of(Lender::Caller(borrowed), parts), tensor))
+        Ok((Self::of(Lender::Caller(borrowed), as_set(parts)), tensor))
+    }
+
+    /// As [`Self::new`], for `len` bytes of a GPU from `address` on.
+    ///
+    /// # Safety
+    /// The bytes must stay valid and writable until the loan is dropped.
+    pub unsafe fn on_device(
+        device: Device,
+        address: u64,
+        len: usize,
+        parts: &[Range<usize>],
+    ) -> Result<(Self, Tensor)> {
+        if len > 0 {
+            device.check_owns(Address(address))?;
+        }
+        let memory = Arc::new(DeviceMemory::new(device, Address(address)));
+        let tensor = raw(Buffer::on_device((), memory.clone(), len))?;
+        Ok((Self::of(Lender::Device(memory, len), as_set(parts)), tensor))
     }
 
     fn of(lender: Lender, parts: RangeSet<usize>) -> Self {
@@ -100,6 +124,7 @@ impl Loan {
         match &self.lender {
             Lender::Caller(borrowed) => tensor.buffer().is_kept_by(borrowed),
             Lender::Pool(lendable) => tensor.buffer().is_kept_by(lendable),
+            Lender::Device(memory, _) => tensor.buffer().is_kept_by(memory),
         }
     }
 }
@@ -120,6 +145,12 @@ impl Drop for Loan {
             Lender::Pool(lendable) => {
                 let is_quiet = Arc::get_mut(lendable).is_some();
                 lendable.0.take_back(&self.parts, is_quiet);
+            }
+            Lender::Device(memory, len) => {
+                if Arc::get_mut(memory).is_none() {
+                    // SAFETY: as above.
+                    unsafe { memory.take_back(*len, self.parts.iter().cloned()) };
+                }
             }
         }
     }
@@ -283,6 +314,10 @@ pub fn release(node: &Node, tensors: impl IntoIterator<Item = Tensor>) {
 /// node's lock, so it must not wait or use the node.
 pub fn watch_writes(tensor: &Tensor, watcher: impl Fn() + Send + Sync + 'static) {
     tensor.buffer().watch_writes(Box::new(watcher));
+}
+
+fn as_set(parts: &[Range<usize>]) -> RangeSet<usize> {
+    parts.iter().filter(|part| !part.is_empty()).cloned().collect()
 }
 
 fn raw(buffer: Buffer) -> Result<Tensor> {

@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::{Node, Operation, operation};
 use crate::{
-    Error, Rank, Result, Tensor, TensorSet,
-    protocol::{Lease, Outcome, Returned},
+    Error, Failed, Rank, Result, Tensor, TensorSet,
+    protocol::{Handle, Lease, Outcome, Returned},
+    tensor::Overlaps,
 };
 
 /// One whole version of a set of tensors, which this node serves to others for as long as the
@@ -54,24 +55,69 @@ impl Node {
     ///
     /// Dropping the operation frees what it has fetched, once that is whole.
     pub fn fetch(&self, name: &str, version: impl Into<Option<u64>>) -> Operation<Result<Version>> {
-        let version = version.into();
+        let started = self.start_fetch(name, version.into(), &mut None, Overlaps::default());
+        Operation::new(self, started, |outcome, node| Ok(verified(outcome, node)?))
+    }
+
+    /// As [`fetch`](Self::fetch), into `tensors`, which must share their memory with nothing. They
+    /// become the version's, and [`Version::withdraw`] returns them.
+    ///
+    /// Unless they have the version's names, element types and shapes, the error is
+    /// [`Error::Mismatch`] and none is written. Dropping the operation loses them.
+    pub fn fetch_into(
+        &self,
+        name: &str,
+        version: impl Into<Option<u64>>,
+        tensors: TensorSet,
+    ) -> Operation<Result<Version, Failed<TensorSet>>> {
+        self.start_fetch_into(name, version.into(), tensors, Overlaps::default())
+    }
+
+    pub(super) fn start_fetch_into(
+        &self,
+        name: &str,
+        version: Option<u64>,
+        tensors: TensorSet,
+        overlaps: Overlaps,
+    ) -> Operation<Result<Version, Failed<TensorSet>>> {
+        let all = || tensors.iter().map(|(_, tensor)| tensor);
+        let ordered = Tensor::order_after_callers(all());
+        let fences = Tensor::fences(all());
+        let mut into = Some(tensors);
+        let started = ordered.and_then(|()| self.start_fetch(name, version, &mut into, overlaps));
+        let started = started.map_err(|error| Outcome::failed(error, into));
+        Operation::new(self, started, verified).after(fences)
+    }
+
+    fn start_fetch(
+        &self,
+        name: &str,
+        version: Option<u64>,
+        into: &mut Option<TensorSet>,
+        overlaps: Overlaps,
+    ) -> Result<Handle> {
         // Any other rank sees arrivals only while it has rank 0 as a peer.
         let expects_arrivals = self.rank() == 0 && self.0.admitter.upgrade().is_some();
-        Operation::new(
-            self,
-            self.driver().try_call(|engine, _| engine.fetch(name, version, expects_arrivals)),
-            verified,
-        )
+        self.driver()
+            .try_call(|engine, _| engine.fetch(name, version, expects_arrivals, into, overlaps))
     }
 }
 
-fn verified(outcome: Outcome, node: &Node) -> Result<Version> {
-    let (result, returned) = outcome.unpack();
-    result?;
-    let Returned::Version(lease) = returned else { unreachable!("a fetch ends with a version") };
-    let is_intact = digest(&lease.tensors).is_ok_and(|digest| digest == lease.digest);
-    let version = Version { node: node.clone(), lease: Some(*lease) };
-    if is_intact { Ok(version) } else { Err(Error::Corrupt) }
+fn verified(outcome: Outcome, node: &Node) -> Result<Version, Failed<TensorSet>> {
+    let mut lease = match outcome.unpack() {
+        (Ok(()), Returned::Version(lease)) => *lease,
+        (Ok(()), _) => unreachable!("a fetch ends with a version"),
+        (Err(error), Returned::Set(set)) => return Err(Failed { error, returned: Some(*set) }),
+        (Err(error), _) => return Err(Failed { error, returned: None }),
+    };
+    let published = lease.digest;
+    let ours = lease.deliver(&node.driver().pool).and_then(|()| digest(&lease.tensors));
+    let version = Version { node: node.clone(), lease: Some(lease) };
+    match ours {
+        Ok(ours) if ours == published => Ok(version),
+        Ok(_) => Err(Failed { error: Error::Corrupt, returned: None }),
+        Err(error) => Err(Failed { error, returned: None }),
+    }
 }
 
 impl Version {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{StridedBox, in_flight::InFlight};
-use crate::{Result, memory::Buffer};
+use crate::{Error, Result, memory::Buffer};
 
 /// Appends these `bytes` of a box in host memory to `out`.
 #[inline]
@@ -65,8 +65,11 @@ pub(super) unsafe fn start_gather(
     // SAFETY: the caller's promise.
     unsafe {
         match buffer.device() {
-            Some(memory) => downloads.start(memory, from, bytes, to)?,
             None => gather(buffer, from, bytes, to),
+            Some(memory) => match &*memory.hold() {
+                None => downloads.start(memory, from, bytes, to)?,
+                Some(stand_in) => gather(stand_in.as_ref().map_err(Error::clone)?, from, bytes, to),
+            },
         }
     }
     Ok(())
@@ -87,8 +90,13 @@ pub(super) unsafe fn start_scatter(
     // SAFETY: the caller's promise. An upload only reads the host's side.
     unsafe {
         match buffer.device() {
-            Some(memory) => uploads.start(memory, to, range, bytes.as_ptr().cast_mut())?,
             None => scatter(bytes, buffer, to, offset),
+            Some(memory) => match &*memory.hold() {
+                None => uploads.start(memory, to, range, bytes.as_ptr().cast_mut())?,
+                Some(stand_in) => {
+                    scatter(bytes, stand_in.as_ref().map_err(Error::clone)?, to, offset);
+                }
+            },
         }
     }
     Ok(())

@@ -26,13 +26,16 @@ impl Tensor {
             device.check_owns(Address(address))?;
         }
         let memory = DeviceMemory::new(device, Address(address));
-        Self::over(Buffer::on_device(owner, memory, info.byte_len()), info)
+        Self::over(Buffer::on_device(owner, memory.into(), info.byte_len()), info)
     }
 
     pub(crate) fn zeroed_on(device: Device, info: TensorInfo) -> Result<Self> {
         let allocation = device.gpu().alloc_zeroed(info.byte_len())?;
         let memory = DeviceMemory::new(device, allocation.address());
-        Self::over(Buffer::on_device(Offloaded::new(allocation), memory, info.byte_len()), info)
+        Self::over(
+            Buffer::on_device(Offloaded::new(allocation), memory.into(), info.byte_len()),
+            info,
+        )
     }
 
     /// The GPU that it lies on, unless it is in host memory.

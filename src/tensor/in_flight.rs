@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda::{Address, Copies, Direction, Rows};
+use cuda::{Copies, Direction, Rows};
 use smallvec::SmallVec;
 
 use super::StridedBox;
@@ -37,7 +37,8 @@ impl InFlight {
                 self.by_gpu.len() - 1
             });
         strided.try_for_each_row(bytes, |run, axis| {
-            let start = Address(memory.start.0 + run.start as u64);
+            let rise = (axis.count - 1) * axis.step.max(0) as usize;
+            let start = memory.address_of(run.start..run.end + rise);
             let rows = Rows { start, width: run.len(), height: axis.count, pitch: axis.step };
             // SAFETY: the caller's promise. The rows add up to the bytes at `host`.
             unsafe {

@@ -237,6 +237,29 @@ int cuCtxPopCurrent_v2(intptr_t *context) {
     return SUCCESS;
 }
 
+int cuCtxGetCurrent(intptr_t *context) {
+    check_process();
+    *context = depth ? contexts[depth - 1] + 1 : 0;
+    return SUCCESS;
+}
+
+int cuCtxSetCurrent(intptr_t context) {
+    if (depth) depth--;
+    return context ? cuCtxPushCurrent_v2(context) : SUCCESS;
+}
+
+int cuCtxGetDevice(int *device) {
+    ENTER();
+    *device = gpu;
+    return SUCCESS;
+}
+
+// These are the first two GPUs of topology/tests/machines/two-packages.xml.
+int cuDeviceGetPCIBusId(char *text, int len, int device) {
+    snprintf(text, len, "0000:1%d:02.0", device + 1);
+    return SUCCESS;
+}
+
 int cuStreamCreate(Stream **stream, unsigned flags) {
     ENTER();
     require(flags == 1, "a stream that waits for the default one");
@@ -268,6 +291,20 @@ int cuEventRecord(Event *event, Stream *stream) {
     event->stream = resolve(stream, gpu);
     event->position = event->stream->queued;
     return SUCCESS;
+}
+
+static void await_event(void *argument) {
+    Event *event = argument;
+    pthread_mutex_lock(&lock);
+    await(event->stream, event->position);
+    pthread_mutex_unlock(&lock);
+    free(event);
+}
+
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
+    ENTER();
+    char *copy = memcpy(malloc(sizeof *event), event, sizeof *event);
+    return enqueue(resolve(stream, gpu), (Work){.function = await_event, .to = copy});
 }
 
 int cuEventQuery(Event *event) {

@@ -235,7 +235,10 @@ impl Actor {
                 );
             }
             6 => leases.push(engine.publish("", peer.into(), &set(tensor), blake3::hash(b""))?),
-            7 => handles.push(engine.fetch("", is_given.then_some(peer.into()), false)?),
+            7 => {
+                let version = is_given.then_some(peer.into());
+                handles.push(engine.fetch("", version, false, &mut None, Default::default())?);
+            }
             8 => {
                 let local = vec![(0..REGION).into()];
                 let access = Access { region: 1, is_write: is_given, boxes: local.clone() };
@@ -370,8 +373,8 @@ mod tests {
         let set = TensorSet::from([("", Tensor::from(vec![0u8; LEN]))]);
         let _lease = actors[0].engine.publish("", 1, &set, blake3::hash(b"")).unwrap();
         settle(&mut actors, Duration::ZERO, 4);
-        actors[1].engine.fetch("", None, false).unwrap();
-        let fetch = actors[2].engine.fetch("", None, false).unwrap();
+        actors[1].engine.fetch("", None, false, &mut None, Default::default()).unwrap();
+        let fetch = actors[2].engine.fetch("", None, false, &mut None, Default::default()).unwrap();
         // The publisher answers both fetches, grants to the first, and then stalls.
         for from in [1, 2, 0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
             take_turn(&mut actors, from, Duration::ZERO);

@@ -3,8 +3,8 @@
 use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
-    protocol::{Lease, Notification, OpId, PageBatch},
-    tensor::Exposed,
+    protocol::{Lease, Notification, OpId, PageBatch, ops::filled::Destination},
+    tensor::{Exposed, Overlaps},
 };
 
 impl Engine {
@@ -81,17 +81,22 @@ impl Engine {
         self.versions.publish(name.into(), version, tensors, digest, &mut self.cx)
     }
 
-    /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
+    /// With `expects_arrivals`, it waits for a publisher even when every peer has gone. It takes the
+    /// tensors to be filled, unless it fails.
     pub fn fetch(
         &mut self,
         name: &str,
         version: Option<u64>,
         expects_arrivals: bool,
+        into: &mut Option<TensorSet>,
+        overlaps: Overlaps,
     ) -> Result<Handle> {
         self.check_usable()?;
         Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
+        let Destination { tensors, overlaps, .. } = Destination::take(into, overlaps)?;
         let op = self.cx.ops.start();
-        self.versions.fetch(op, name.into(), version, expects_arrivals, &mut self.cx);
+        self.cx.ops.set_aside(op, tensors.into());
+        self.versions.fetch(op, name.into(), version, expects_arrivals, overlaps, &mut self.cx);
         Ok(op.into())
     }
 

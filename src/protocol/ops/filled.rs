@@ -9,12 +9,14 @@ use crate::{
     tensor::{Overlaps, Payload},
 };
 
-/// What a receiver brings to a broadcast.
+/// What a receiver brings to a broadcast or a fetch.
 #[derive(Default)]
 pub(in crate::protocol) struct Destination {
     /// With none, it gets new ones.
     pub tensors: Option<TensorSet>,
     pub overlaps: Overlaps,
+    /// Whether they need the very shapes that were sent.
+    pub is_exact: bool,
 }
 
 /// The tensors that a broadcast has filled, or was filling.
@@ -32,7 +34,7 @@ impl Destination {
         for (_, tensor) in tensors.iter_mut().flat_map(TensorSet::iter_mut) {
             tensor.check_writable()?;
         }
-        Ok(Self { tensors: tensors.take(), overlaps })
+        Ok(Self { tensors: tensors.take(), overlaps, is_exact: false })
     }
 
     /// Gives up the tensors in the manifest's order, or keeps them all if any does not fit.
@@ -50,7 +52,8 @@ impl Destination {
             Err(Error::Mismatch(mismatch.into()))
         };
         for (name, sent) in manifest.iter() {
-            if !into.get(name).is_some_and(|tensor| sent.can_fill(tensor.info())) {
+            let fits = |ours| if self.is_exact { sent == ours } else { sent.can_fill(ours) };
+            if !into.get(name).map(Tensor::info).is_some_and(fits) {
                 return mismatch(name, Some(sent));
             }
         }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::{Rank, TensorSet, protocol::wire::frame::VersionId};
+use super::{Filled, filled::Destination};
+use crate::{
+    Rank, Result, TensorSet, memory::Pool, protocol::wire::frame::VersionId, tensor::Overlaps,
+};
 
 /// A caller's hold on a whole version.
 pub(crate) struct Lease {
@@ -10,12 +13,42 @@ pub(crate) struct Lease {
     pub version: u64,
     pub digest: blake3::Hash,
     pub tensors: TensorSet,
+    pub(in crate::protocol) delivery: Delivery,
     pub(in crate::protocol) _hold: Arc<()>,
+}
+
+/// What is left to do before a fetcher has the version where it wants it.
+#[derive(Default)]
+pub(in crate::protocol) enum Delivery {
+    #[default]
+    Done,
+    /// It has come into the fetcher's tensors, which stand for arrays that have these overlaps.
+    Compare(Overlaps),
+    /// It lies in tensors that are not for this fetcher.
+    Copy(Destination),
 }
 
 impl Lease {
     pub fn publisher(&self) -> Rank {
         self.id.publisher
+    }
+
+    /// Makes `tensors` those that the fetcher asked for. This may copy them, so hold no lock.
+    pub fn deliver(&mut self, pool: &Arc<Pool>) -> Result<()> {
+        match std::mem::take(&mut self.delivery) {
+            Delivery::Done => {}
+            Delivery::Compare(overlaps) => {
+                let (names, tensors): (Vec<_>, Vec<_>) = self.tensors.iter().unzip();
+                let mut check = overlaps.check(names.into_iter());
+                while !check.advance(|place| tensors[place])? {}
+            }
+            Delivery::Copy(destination) => {
+                let mut filled = Filled::of_set(self.tensors.clone(), self.publisher());
+                filled.redirect(destination);
+                self.tensors = filled.finish(pool)?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives up the hold. Only the engine may: were there a moment between this and a withdrawal,

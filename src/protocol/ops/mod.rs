@@ -1,7 +1,7 @@
 //! The table of operations. Each finishes exactly once, and then waits here to be collected.
 
 pub(super) mod filled;
-mod lease;
+pub(super) mod lease;
 
 use slotmap::SlotMap;
 
@@ -122,6 +122,12 @@ impl Ops {
         if let State::Running(aside) = &mut self.states[op] {
             *aside = returned;
         }
+    }
+
+    /// Takes back the set that was set aside, unless the caller has given the operation up.
+    pub fn take_set(&mut self, op: OpId) -> Option<TensorSet> {
+        let State::Running(aside) = &mut self.states[op] else { return None };
+        if let Returned::Set(set) = std::mem::take(aside) { Some(*set) } else { None }
     }
 
     #[inline]

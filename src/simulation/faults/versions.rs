@@ -30,7 +30,7 @@ impl World {
 
     pub fn fetch(&mut self, process: &mut Process) {
         let Some(latest) = (self.versions.len() as u64).checked_sub(1) else { return };
-        match process.engine.fetch(NAME, Some(latest), false) {
+        match process.engine.fetch(NAME, Some(latest), false, &mut None, Default::default()) {
             Ok(handle) => process.wait_for(handle, Task::Fetch(latest), None),
             Err(error) => self.check_error(process, &error),
         }

@@ -70,6 +70,7 @@ checks! {
     pages::scattered_pages_are_read,
     pages::ranges_rights_and_stale_handles_are_refused,
     versions::a_fetch_gets_one_whole_version,
+    versions::a_fetch_fills_tensors_that_fit_and_others_get_their_own,
     versions::withdrawing_waits_for_readers_or_fails_them,
 }
 

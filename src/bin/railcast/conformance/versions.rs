@@ -38,6 +38,33 @@ pub async fn a_fetch_gets_one_whole_version(job: &Job) -> Result<()> {
     job.barrier().await
 }
 
+pub async fn a_fetch_fills_tensors_that_fit_and_others_get_their_own(job: &Job) -> Result<()> {
+    let node = &job.node;
+    let _published = (job.me == 0).then(|| node.publish("own", 1, weights(job, 1))).transpose()?;
+    if job.me > 0 {
+        let mut short = weights(job, 2);
+        short.insert("bias", job.patterned(2u8, SMALL - 1));
+        let refused = node.fetch_into("own", 1, short).await.unwrap_err();
+        ensure!(matches!(refused.error, Error::Mismatch(_)), "{refused:?}");
+        ensure!(refused.returned.is_some_and(|set| set["matrix"] == weights(job, 2)["matrix"]));
+    }
+    let (ours, spare) = (weights(job, 2), weights(job, 3));
+    let places = [place(&ours), place(&spare)];
+    let (first, second) = (node.fetch_into("own", 1, ours), node.fetch_into("own", 1, spare));
+    let plain = node.fetch("own", 1).await?;
+    let (first, second) = (first.await?, second.await?);
+    ensure!([place(first.tensors()), place(second.tensors())] == places);
+    ensure!(!places.contains(&place(plain.tensors())));
+    ensure!([&first, &second, &plain].iter().all(|it| *it.tensors() == weights(job, 1)));
+    job.barrier().await
+}
+
+/// Where a set's matrix lies.
+fn place(set: &TensorSet) -> Option<u64> {
+    let on_host = set["matrix"].as_bytes().map(|bytes| bytes.as_ptr().addr() as u64);
+    on_host.ok().or(set["matrix"].device_address())
+}
+
 pub async fn withdrawing_waits_for_readers_or_fails_them(job: &Job) -> Result<()> {
     let node = &job.node;
     for (version, is_patient) in [(1, true), (2, false)] {

@@ -189,7 +189,7 @@ impl Broadcasts {
             )));
         }
         let destination = if root == cx.me {
-            Destination { tensors: tensors.take(), overlaps: Overlaps::default() }
+            Destination { tensors: tensors.take(), ..Destination::default() }
         } else {
             Destination::take(tensors, request.overlaps)?
         };

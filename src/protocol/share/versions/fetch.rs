@@ -6,16 +6,17 @@ use smol_str::SmolStr;
 
 use super::{Contents, LocalVersion, Versions, publishers};
 use crate::{
-    Error, OperationKind, Rank, Waiting,
+    Error, OperationKind, Rank, Tensor, Waiting,
     protocol::{
         Context, OpId, Outcome, Returned,
+        ops::{filled::Destination, lease::Delivery},
         share::plan::check_stripes,
         wire::{
             frame::{Frame, TransferId, VersionId, VersionInfo, Violation},
             manifest::Manifest,
         },
     },
-    tensor::Payload,
+    tensor::{Overlaps, Payload},
 };
 
 /// Nobody knows how long the pipeline behind a fetcher will grow, so each passes on little at a
@@ -31,6 +32,16 @@ pub(super) struct PendingFetch {
     pub publisher: Option<Rank>,
     /// Whether a publisher may yet join, even when every peer has gone.
     expects_arrivals: bool,
+    overlaps: Overlaps,
+}
+
+/// A fetch that has been told which version it gets. The tensors that it has brought are set aside
+/// with its operation until they are used, so that a failure returns them.
+pub(super) struct Fetcher {
+    pub op: OpId,
+    overlaps: Overlaps,
+    /// Whether the version is coming into its tensors.
+    is_in_place: bool,
 }
 
 impl Versions {
@@ -40,12 +51,13 @@ impl Versions {
         name: SmolStr,
         version: Option<u64>,
         expects_arrivals: bool,
+        overlaps: Overlaps,
         cx: &mut Context,
     ) {
         self.count += 1;
         self.asking.insert(
             self.count,
-            PendingFetch { op, name, version, publisher: None, expects_arrivals },
+            PendingFetch { op, name, version, publisher: None, expects_arrivals, overlaps },
         );
         self.ask(self.count, cx);
     }
@@ -121,28 +133,29 @@ impl Versions {
             check_stripes(&info.stripes, manifest.byte_len())?;
         }
         // Our last copy may still be being read. The fetch then asks again when that has gone.
-        let op = if manifest.is_some() && cx.transfers.contains(TransferId::Version(id)) {
+        let mut fetcher = None;
+        if manifest.is_some() && cx.transfers.contains(TransferId::Version(id)) {
             self.asking.entry(number).and_modify(|asking| asking.publisher = None);
-            None
-        } else {
-            self.asking.remove(&number).map(|asking| asking.op)
-        };
-        if let (Some(op), Some(manifest)) = (op, manifest)
-            && let Err(error) = self.start_fetching(id, info, manifest, cx)
-        {
-            cx.ops.finish(op, error);
+        } else if let Some(PendingFetch { op, overlaps, .. }) = self.asking.remove(&number) {
+            fetcher = Some(Fetcher { op, overlaps, is_in_place: false });
+        }
+        if let (Some(fetcher), Some(manifest)) = (&mut fetcher, manifest) {
+            match fetcher.arrange(&manifest, publisher, cx) {
+                Ok(tensors) => {
+                    self.start_fetching(id, info, manifest, tensors, fetcher.is_in_place, cx);
+                }
+                Err(error) => cx.ops.finish(fetcher.op, error),
+            }
         }
         let holds = match self.local.get_mut(&id) {
             None => false,
             Some(LocalVersion { contents: Contents::Arriving { fetchers, .. }, .. }) => {
-                if let Some(op) = op {
-                    fetchers.push(op);
-                }
+                fetchers.extend(fetcher);
                 return Ok(());
             }
             Some(local) => {
-                if let Some(op) = op {
-                    local.hand_to(op, id, cx);
+                if let Some(fetcher) = fetcher {
+                    local.hand_to(fetcher, id, cx);
                 }
                 true
             }
@@ -158,23 +171,24 @@ impl Versions {
         id: VersionId,
         info: VersionInfo,
         manifest: Manifest,
+        tensors: Vec<Tensor>,
+        is_in_place: bool,
         cx: &mut Context,
-    ) -> Result<(), Error> {
+    ) {
         let transfer = TransferId::Version(id);
-        let payload = Payload::sink(manifest.allocate(&cx.pool)?);
-        cx.transfers.expect(transfer, payload, CHUNK, &mut cx.links);
+        cx.transfers.expect(transfer, Payload::sink(tensors), CHUNK, &mut cx.links);
         cx.transfers.fetch_striped(transfer, info.stripes, id.publisher, &mut cx.links);
         let contents = Contents::Arriving { names: manifest.into_names(), fetchers: Vec::new() };
         let version = LocalVersion {
             version: info.version,
             digest: info.digest,
             contents,
+            is_in_place,
             leases: Weak::new(),
             withdrawers: Vec::new(),
             publication: None,
         };
         self.local.insert(id, version);
-        Ok(())
     }
 
     /// Gives a version to those who wait for it, if it has just become whole.
@@ -189,15 +203,45 @@ impl Versions {
         let fetchers = std::mem::take(fetchers);
         local.contents = Contents::Whole(tensors);
         cx.links.push(id.publisher, &Frame::Holds { serial: id.serial, holds: true });
-        for op in fetchers {
-            local.hand_to(op, id, cx);
+        for fetcher in fetchers {
+            local.hand_to(fetcher, id, cx);
         }
     }
 }
 
+impl Fetcher {
+    fn take_destination(&self, cx: &mut Context) -> Destination {
+        Destination { tensors: cx.ops.take_set(self.op), is_exact: true, ..Default::default() }
+    }
+
+    /// The tensors for the version to come into: its own if it has brought any, or else new ones.
+    fn arrange(
+        &mut self,
+        manifest: &Manifest,
+        publisher: Rank,
+        cx: &mut Context,
+    ) -> Result<Vec<Tensor>, Error> {
+        let mut destination = self.take_destination(cx);
+        self.is_in_place = destination.tensors.is_some();
+        let arranged = destination.arrange(manifest, publisher, &cx.pool);
+        let tensors =
+            arranged.inspect_err(|_| cx.ops.set_aside(self.op, destination.tensors.into()))?;
+        // Other fetchers make their copies from these.
+        let tags = manifest.iter().map(|(_, info)| info.tag());
+        Ok(tensors.into_iter().zip(tags).map(|(tensor, tag)| tensor.with_tag(tag)).collect())
+    }
+}
+
 impl LocalVersion {
-    fn hand_to(&mut self, op: OpId, id: VersionId, cx: &mut Context) {
-        let lease = self.lease(id).expect("it is whole");
+    fn hand_to(&mut self, fetcher: Fetcher, id: VersionId, cx: &mut Context) {
+        let mut lease = self.lease(id).expect("it is whole");
+        let destination = fetcher.take_destination(cx);
+        let Fetcher { op, overlaps, is_in_place } = fetcher;
+        if is_in_place {
+            lease.delivery = Delivery::Compare(overlaps);
+        } else if destination.tensors.is_some() || self.is_in_place {
+            lease.delivery = Delivery::Copy(Destination { overlaps, ..destination });
+        }
         cx.ops.finish(op, Outcome::ok(Returned::Version(lease.into())));
         // The version is wanted again, so a withdrawal has nothing to wait for.
         for op in self.withdrawers.drain(..) {

@@ -17,6 +17,7 @@ use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
         Context, Lease, Map, OpId,
+        ops::lease::Delivery,
         transfer::Notice,
         wire::{
             frame::{Frame, TransferId, VersionId, VersionInfo},
@@ -26,7 +27,7 @@ use crate::{
     tensor::Payload,
 };
 use catalogue::{Catalogue, Lookup, WaitingFetch};
-use fetch::PendingFetch;
+use fetch::{Fetcher, PendingFetch};
 use publishers::Publisher;
 
 /// A version that we have, or are fetching.
@@ -34,6 +35,8 @@ struct LocalVersion {
     version: u64,
     digest: blake3::Hash,
     contents: Contents,
+    /// Whether it is in the tensors that a fetcher brought, so that others need copies.
+    is_in_place: bool,
     leases: Weak<()>,
     withdrawers: Vec<OpId>,
     /// If we are its publisher.
@@ -41,7 +44,7 @@ struct LocalVersion {
 }
 
 enum Contents {
-    Arriving { names: Vec<SmolStr>, fetchers: Vec<OpId> },
+    Arriving { names: Vec<SmolStr>, fetchers: Vec<Fetcher> },
     Whole(TensorSet),
 }
 
@@ -75,6 +78,7 @@ impl LocalVersion {
             version: self.version,
             digest: self.digest,
             tensors: tensors.clone(),
+            delivery: Delivery::Done,
             _hold,
         })
     }
@@ -124,6 +128,7 @@ impl Versions {
             version,
             digest,
             contents: Contents::Whole(tensors.clone()),
+            is_in_place: false,
             leases: Weak::new(),
             withdrawers: Vec::new(),
             publication,
@@ -310,8 +315,8 @@ impl Versions {
         };
         cx.transfers.discard(TransferId::Version(id), &mut cx.links);
         if let Contents::Arriving { fetchers, .. } = contents {
-            for op in fetchers {
-                cx.ops.finish(op, error.clone());
+            for fetcher in fetchers {
+                cx.ops.finish(fetcher.op, error.clone());
             }
         }
         for op in withdrawers {

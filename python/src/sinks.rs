@@ -1,0 +1,70 @@
+//! A receiver's arrays by name, as a broadcast or a fetch fills them.
+
+use std::collections::{HashMap, HashSet};
+
+use pyo3::prelude::*;
+use railcast::{Node, Result, TensorSet, foreign::Overlaps};
+
+use crate::view::{Sink, View};
+
+/// An array to be filled: its name, where to receive it, and where it lies if that is elsewhere.
+#[derive(FromPyObject)]
+pub struct Destination(String, View, Option<View>);
+
+#[derive(Default)]
+pub struct Sinks {
+    sinks: HashMap<String, Sink>,
+    /// Those that are the same elements as another, and so need no filling of their own.
+    tied: HashSet<String>,
+}
+
+impl Sinks {
+    /// Tensors for an operation to fill, and the arrays to settle with them. With `may_relay`,
+    /// peers are to read the tensors too.
+    ///
+    /// Of arrays that share memory, all but one get memory of their own, to be compared.
+    pub fn lend(
+        py: Python<'_>,
+        node: &Node,
+        arrays: Vec<Destination>,
+        may_relay: bool,
+    ) -> Result<(TensorSet, Overlaps, Self)> {
+        let mut places = TensorSet::new();
+        for Destination(name, view, place) in &arrays {
+            places.insert(name, place.as_ref().unwrap_or(view).source_by_address(py)?);
+        }
+        let overlaps = Overlaps::find(&places);
+        let displaced = HashSet::<&str>::from_iter(overlaps.displaced());
+        let (mut tensors, mut sinks, mut seen) =
+            (TensorSet::new(), Self::default(), HashSet::new());
+        for Destination(name, view, _) in arrays {
+            let is_repeat = !displaced.is_empty() && !seen.insert(view.identity());
+            let (sink, tensor) = if displaced.contains(&*name) {
+                view.displaced_sink(node)?
+            } else if may_relay {
+                view.relay_sink(node)?
+            } else {
+                view.sink(None)?
+            };
+            if is_repeat {
+                sinks.tied.insert(name.clone());
+            }
+            tensors.insert(&name, tensor);
+            sinks.sinks.insert(name, sink);
+        }
+        drop(displaced);
+        Ok((tensors, overlaps, sinks))
+    }
+
+    /// Takes the arrays back, with the elements of the tensors that the operation has returned.
+    pub fn settle(mut self, filled: TensorSet) -> Result<Vec<(String, View)>> {
+        let mut arrays = Vec::new();
+        for (name, tensor) in filled {
+            let sink = self.sinks.remove(&name).expect("an operation returns what it was given");
+            let array =
+                if self.tied.contains(&name) { sink.into_view() } else { sink.settle(tensor)? };
+            arrays.push((name, array));
+        }
+        Ok(arrays)
+    }
+}
