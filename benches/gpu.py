@@ -48,6 +48,8 @@ def contestants(
 def run(rank: int, device: str, queue: mp.Queue) -> None:
     dist.init_process_group("gloo", rank=rank, world_size=2)
     nodes = {f"railcast over {it}": railcast.join_torch(provider=it) for it in ("shm", "tcp")}
+    if device != "cpu":
+        nodes["railcast by IPC"] = railcast.join_torch(provider="shm", cuda_ipc=True)
     ours = torch.ones(SIZE, dtype=torch.uint8, device=device)
 
     def settle() -> None:
@@ -71,10 +73,10 @@ def run(rank: int, device: str, queue: mp.Queue) -> None:
             assert name.endswith("copy") or ours.all(), f"{name} gave wrong bytes"
     if rank == 0:
         medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
+        print(f"{'':18} {'GB/s':>8} {'to pinned':>10} {'to device':>10}")
         for name, rate in medians.items():
-            print(
-                f"{name:18} {rate:8.1f} GB/s {rate / medians['pinned copy']:7.2f} of a pinned copy"
-            )
+            pinned, device_copy = rate / medians["pinned copy"], rate / medians["device copy"]
+            print(f"{name:18} {rate:8.1f} {pinned:10.2f} {device_copy:10.2f}")
     for node in nodes.values():
         node.close()
     dist.destroy_process_group()

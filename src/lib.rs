@@ -47,7 +47,7 @@ mod tensor;
 #[cfg(test)]
 extern crate self as railcast;
 
-pub use config::{Config, Provider};
+pub use config::{Config, GpuDirect, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, Result};
 pub use half::{bf16, f16};
 pub use memory::Device;
@@ -55,7 +55,7 @@ pub use node::{
     Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version, foreign,
 };
 pub use report::{RailReport, Report};
-pub use stats::{Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
+pub use stats::{DevicePath, Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
 pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};
 
 /// A process's number in its job, from 0.

@@ -20,6 +20,12 @@ pub struct Report {
     pub placement: String,
     /// The version and path of the libfabric in use, if any is.
     pub libfabric: Option<String>,
+    /// CUDA's number for the GPU whose bytes have a direct path, if any has.
+    pub gpu: Option<usize>,
+    /// The neighbours whose GPUs it reaches by CUDA IPC. Bytes for the others are staged.
+    pub ipc_neighbours: Vec<Rank>,
+    /// Whether its NICs reach that GPU. If not, bytes for other hosts are staged.
+    pub gpudirect: bool,
     /// What was passed over, and why.
     pub notes: Vec<String>,
 }
@@ -49,6 +55,11 @@ impl fmt::Display for Report {
         let rails: Vec<_> = self.rails.iter().map(RailReport::to_string).collect();
         let rails = if rails.is_empty() { "no rails".into() } else { rails.join(", ") };
         write!(f, "{rails}: {}", self.placement)?;
+        if let Some(gpu) = self.gpu {
+            let ipc = if self.ipc_neighbours.is_empty() { "is staged" } else { "uses CUDA IPC" };
+            let rdma = if self.gpudirect { "uses GPUDirect" } else { "is staged" };
+            write!(f, "\ncuda:{gpu} {ipc} within the host, and {rdma} beyond")?;
+        }
         self.notes.iter().try_for_each(|note| write!(f, "\n{note}"))
     }
 }

@@ -38,6 +38,10 @@ pub struct PeerStats {
     pub bytes_sent: u64,
     /// Bytes that came from it, in messages or by our reading them.
     pub bytes_received: u64,
+    /// How the bytes of our GPU go to and from it.
+    pub device_path: DevicePath,
+    /// Bytes of a GPU, sent or received, that took that path if it is a direct one.
+    pub direct_bytes: u64,
     /// Messages that were sent again, as they may have been lost.
     pub resent_messages: u64,
     /// Messages that came again, and were dropped.
@@ -75,6 +79,19 @@ pub struct PathStats {
     pub retried_reads: u64,
     /// How often it has failed.
     pub failures: u64,
+}
+
+/// The way of a GPU's bytes to and from a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DevicePath {
+    /// Through pinned host memory.
+    Staged,
+    /// From GPU to GPU within a host, by CUDA IPC.
+    Ipc,
+    /// Between our GPU and our NICs, by GPUDirect RDMA.
+    GpuDirect,
 }
 
 /// Whether a peer or a path works, from best to worst.

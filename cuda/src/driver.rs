@@ -6,7 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Flat, IpcHandle, Result};
 
 pub const LIBRARY: &CStr = c"libcuda.so.1";
 
@@ -41,12 +41,12 @@ pub struct Side {
 }
 
 impl Side {
-    pub fn host(host: *mut c_void, pitch: usize) -> Self {
-        Self { x: 0, y: 0, memory_type: 1, host, device: 0, array: Handle(0), pitch }
-    }
-
-    pub fn device(device: u64, pitch: usize) -> Self {
-        Self { memory_type: 2, device, ..Self::host(ptr::null_mut(), pitch) }
+    pub fn new(start: Flat, pitch: usize) -> Self {
+        let (memory_type, host, device) = match start {
+            Flat::Host(host) => (1, host.cast(), 0),
+            Flat::Device(address) => (2, ptr::null_mut(), address.0),
+        };
+        Self { x: 0, y: 0, memory_type, host, device, array: Handle(0), pitch }
     }
 }
 
@@ -80,6 +80,8 @@ functions! {
     cuGetErrorName(Status, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetByPCIBusId(*mut c_int, *const c_char);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
@@ -98,7 +100,14 @@ functions! {
     cuMemsetD8Async(u64, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);
+    cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
     cuMemcpy2DAsync_v2(*const Copy2d, Handle);
+    cuIpcGetMemHandle(*mut IpcHandle, u64);
+    cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
+    cuIpcCloseMemHandle(u64);
+    cuPointerSetAttribute(*const c_void, c_int, u64);
+    cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_int, u64);
+    cuFlushGPUDirectRDMAWrites(c_int, c_int);
 }
 
 /// Calls a function of the driver, and turns its status into a result.

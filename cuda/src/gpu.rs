@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::{CString, c_int},
     fmt,
     sync::{Mutex, PoisonError},
 };
@@ -21,6 +22,7 @@ pub struct Gpu(&'static Context);
 #[derive(PartialEq, Eq)]
 struct Context {
     index: usize,
+    device: c_int,
     handle: Handle,
     /// Our streams. GPUs have an engine for each direction, so these run at once.
     upload: Handle,
@@ -42,7 +44,23 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// The number by which it was opened.
+    /// The GPU at a PCI address such as `0000:53:00.0`.
+    pub fn open_at(pci_address: &str) -> Result<Self> {
+        let (driver, mut index) = (Driver::get()?, 0);
+        let name = CString::new(pci_address).unwrap_or_default();
+        // SAFETY: the name is a C string, and the call only writes the number.
+        unsafe { call!(driver, cuDeviceGetByPCIBusId(&mut index, name.as_ptr()))? };
+        Self::open(index as usize)
+    }
+
+    pub(crate) fn attribute(self, attribute: c_int) -> Result<c_int> {
+        let (driver, mut value) = (Driver::get()?, 0);
+        // SAFETY: the call only writes the value.
+        unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, self.0.device))? };
+        Ok(value)
+    }
+
+    /// CUDA's number for it.
     pub fn index(self) -> usize {
         self.0.index
     }
@@ -80,7 +98,7 @@ impl Context {
         };
         let upload = enter(handle, new_stream)?;
         let download = enter(handle, new_stream)?;
-        Ok(Self { index, handle, upload, download })
+        Ok(Self { index, device, handle, upload, download })
     }
 }
 

@@ -11,12 +11,14 @@ mod driver;
 mod event;
 mod gpu;
 mod memory;
+mod sharing;
 
-pub use copies::{Copies, Direction, Rows};
+pub use copies::{Copies, Direction, Flat, Rows};
 pub use current::CurrentContext;
 pub use event::{Event, Stream};
 pub use gpu::Gpu;
 pub use memory::{Address, Allocation, Pinned};
+pub use sharing::{IpcHandle, Mapping};
 
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -34,6 +36,9 @@ pub enum Error {
     /// CUDA does not survive a fork.
     #[error("CUDA cannot be used in a forked child")]
     Forked,
+    /// The GPU neither orders a NIC's writes nor can be told to.
+    #[error("the GPU cannot be made to see what a NIC has written")]
+    UnorderedWrites,
     /// The driver has refused a call.
     #[error("{call} failed with {status}")]
     Call { call: &'static str, status: String },

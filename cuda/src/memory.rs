@@ -16,8 +16,9 @@ pub struct Address(pub u64);
 /// Memory on a GPU. Dropping it can wait for all the work of that GPU.
 #[derive(Debug)]
 pub struct Allocation {
-    gpu: Gpu,
-    address: Address,
+    pub(crate) gpu: Gpu,
+    pub(crate) address: Address,
+    pub(crate) len: usize,
 }
 
 /// Keeps host memory pinned. Dropping it can wait for all the work of a GPU.
@@ -25,6 +26,14 @@ pub struct Allocation {
 pub struct Pinned {
     gpu: Gpu,
     start: usize,
+}
+
+impl Address {
+    /// The place so many bytes further on.
+    #[must_use]
+    pub fn offset(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
 }
 
 impl Gpu {
@@ -37,7 +46,7 @@ impl Gpu {
             let mut address = 0;
             // SAFETY: the call only writes the address.
             unsafe { call!(driver, cuMemAlloc_v2(&mut address, len))? };
-            let allocation = Allocation { gpu: self, address: Address(address) };
+            let allocation = Allocation { gpu: self, address: Address(address), len };
             // SAFETY: the memory is new, and has that length.
             unsafe { call!(driver, cuMemsetD8Async(address, 0, len, stream.handle))? };
             Ok(allocation)

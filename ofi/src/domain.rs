@@ -8,7 +8,7 @@ use crate::completion::CompletionQueue;
 use crate::error::check;
 use crate::fid::{Fid, call};
 use crate::info::{Info, Infos};
-use crate::{CallError, Error, Libfabric, Offer, Provider, Result, Version};
+use crate::{CallError, Error, Libfabric, Offer, Provider, Result, Version, dmabuf};
 
 /// An open NIC, on which regions are registered and endpoints opened. Clones share it.
 #[derive(Clone)]
@@ -23,17 +23,45 @@ struct Shared {
     /// Where in `infos` the offer is.
     position: usize,
     offer: Offer,
+    /// Whether it was opened with `FI_HMEM`.
+    has_hmem: bool,
 }
 
 impl Domain {
     /// Opens the NIC that `offer` describes.
     #[doc(alias("fi_domain", "fi_fabric"))]
     pub fn open(libfabric: Libfabric, offer: &Offer) -> Result<Self> {
+        Self::open_with(libfabric, offer, false)
+    }
+
+    /// As [`Self::open`], for a NIC that is also to [reach GPUs](crate::Region::register_dmabuf).
+    #[doc(alias = "FI_HMEM")]
+    pub fn open_for_gpus(libfabric: Libfabric, offer: &Offer) -> Result<Self> {
+        let (provider, version) = (offer.provider, libfabric.version());
+        let reason = if provider == Provider::Tcp {
+            "tcp reaches only host memory".into()
+        } else if version < dmabuf::FIRST_RELEASE {
+            format!("libfabric {version} takes no dmabuf, which needs {}", dmabuf::FIRST_RELEASE)
+        } else {
+            return Self::open_with(libfabric, offer, provider == Provider::Efa);
+        };
+        Err(Error::Unavailable { provider, reason })
+    }
+
+    fn open_with(libfabric: Libfabric, offer: &Offer, has_hmem: bool) -> Result<Self> {
         let provider = offer.provider;
-        let infos = Infos::query(libfabric.0, provider)?;
+        let query = if has_hmem { Infos::query_hmem } else { Infos::query };
+        let infos = query(libfabric.0, provider)?;
         let found = infos.iter().enumerate().find(|(_, info)| info.describe(provider) == *offer);
         let Some((position, info)) = found else {
-            let reason = format!("{provider} no longer offers {}", offer.nic());
+            let reason = if has_hmem {
+                format!(
+                    "{provider} offers no FI_HMEM on {}; libfabric must be built with CUDA",
+                    offer.nic()
+                )
+            } else {
+                format!("{provider} no longer offers {}", offer.nic())
+            };
             return Err(Error::Unavailable { provider, reason });
         };
         let info = info.as_ptr();
@@ -49,7 +77,14 @@ impl Domain {
             })?;
             (fabric, domain)
         };
-        Ok(Self(Arc::new(Shared { domain, fabric, infos, position, offer: offer.clone() })))
+        Ok(Self(Arc::new(Shared {
+            domain,
+            fabric,
+            infos,
+            position,
+            offer: offer.clone(),
+            has_hmem,
+        })))
     }
 
     /// The offer that was opened.
@@ -86,6 +121,9 @@ impl Domain {
             let both_ways = (completions.object.base(), sys::FI_SEND | sys::FI_RECV);
             for (other, flags) in others.map(|other| (other, 0)).into_iter().chain([both_ways]) {
                 call!("fi_ep_bind", endpoint.base(), ops.bind(other, flags))?;
+            }
+            if self.0.has_hmem {
+                dmabuf::require_peer_access(endpoint.as_ptr())?;
             }
             call!("fi_enable", endpoint.base(), ops.control(sys::FI_ENABLE, null_mut()))?;
             Ok(endpoint)

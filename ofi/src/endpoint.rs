@@ -368,7 +368,7 @@ impl Endpoint {
 
     /// Whether efa moves the bytes of reads in software. A provider that does not say may do so.
     #[doc(alias("fi_getopt", "FI_OPT_EFA_EMULATED_READ"))]
-    pub(crate) fn emulates_reads(&self) -> bool {
+    pub fn emulates_reads(&self) -> bool {
         let Reach::Datagrams(datagrams) = &self.objects.reach else { return true };
         let (mut is_emulated, mut len) = (true, size_of::<bool>());
         let (endpoint, out) = (datagrams.endpoint.as_ptr(), (&raw mut is_emulated).cast());

@@ -10,7 +10,7 @@ use sys::{Library, fi_info};
 use crate::endpoint::MAX_PIECES;
 use crate::environment::rxm_buffer_size;
 use crate::error::check;
-use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider};
+use crate::{CallError, Limits, Modes, Offer, PciAddress, Provider, Version, dmabuf};
 
 /// What fits in one packet of every EFA device, with the provider's headers.
 const EFA_EAGER: usize = 8000;
@@ -37,7 +37,22 @@ unsafe impl Sync for Infos {}
 impl Infos {
     pub fn query(library: &'static Library, provider: Provider) -> Result<Self, CallError> {
         let hints = Self::hints(library, provider)?;
-        let api = provider.api(library.version).packed();
+        Self::answer(&hints, provider.api(library.version))
+    }
+
+    /// As [`Self::query`], for NICs that take GPU memory as such.
+    pub fn query_hmem(library: &'static Library, provider: Provider) -> Result<Self, CallError> {
+        let hints = Self::hints(library, provider)?;
+        // SAFETY: the hints are ours alone, and complete.
+        unsafe {
+            (*hints.head).caps |= dmabuf::FI_HMEM;
+            (*(*hints.head).domain_attr).mr_mode |= dmabuf::FI_MR_HMEM;
+        }
+        Self::answer(&hints, dmabuf::FIRST_RELEASE)
+    }
+
+    fn answer(hints: &Self, api: Version) -> Result<Self, CallError> {
+        let (library, api) = (hints.library, api.packed());
         let mut head = ptr::null_mut();
         // SAFETY: the hints are complete, and a node and service are optional.
         let status = unsafe {

@@ -25,6 +25,7 @@ mod completion;
 mod connections;
 mod datagrams;
 mod device;
+mod dmabuf;
 mod domain;
 mod endpoint;
 mod environment;
@@ -43,6 +44,7 @@ mod strangers;
 
 pub use completion::Completion;
 pub use device::Device;
+pub use dmabuf::Dmabuf;
 pub use domain::Domain;
 pub use endpoint::{Endpoint, Notice, Peer};
 pub use environment::{LOCK_LIMIT_CURE, ROOMY_LOCK_LIMIT, locked_memory_limit};

@@ -10,7 +10,7 @@ use crate::{CallError, Domain};
 
 /// What a region may be used for. Combine these with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access(u64);
+pub struct Access(pub(crate) u64);
 
 impl Access {
     /// Our sends and receives. Providers let peers read such memory too, if they know its key.
@@ -36,10 +36,10 @@ impl BitOr for Access {
 /// A registration. It does not own the memory, and dropping it stops no transfer in progress.
 #[doc(alias = "fid_mr")]
 pub struct Region {
-    fid: Fid<sys::fid_mr>,
-    domain: Domain,
-    start: *mut u8,
-    len: usize,
+    pub(crate) fid: Fid<sys::fid_mr>,
+    pub(crate) domain: Domain,
+    pub(crate) start: *mut u8,
+    pub(crate) len: usize,
 }
 
 // SAFETY: a region never follows its pointer.

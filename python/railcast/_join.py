@@ -32,6 +32,8 @@ class Settings(TypedDict, total=False):
     nics: str | Iterable[str] | None
     ports: str | int | range | tuple[int, int] | None
     gpu: int | str | None
+    cuda_ipc: bool | None
+    gpudirect: bool | str | None
     rail_threads: bool | None
     peer_timeout: float | timedelta | None
     join_timeout: float | timedelta | None
@@ -43,7 +45,7 @@ def join(**settings: Unpack[Settings]) -> Node:
 
     Under a launcher no keyword is needed. Each overrides the `RAILCAST_` variable of its name:
     `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `ports`, `gpu`,
-    `rail_threads`, `peer_timeout`, `join_timeout` and `libfabric`.
+    `cuda_ipc`, `gpudirect`, `rail_threads`, `peer_timeout`, `join_timeout` and `libfabric`.
 
     `ports` is one port, a `range`, or the first and last as `(7000, 7100)` or `"7000-7100"`.
     """

@@ -1,5 +1,6 @@
 //! Settings: from the program, then from `RAILCAST_*` variables, then from the launcher.
 
+mod gpudirect;
 mod hub_address;
 mod launcher;
 mod path;
@@ -10,6 +11,7 @@ mod tests;
 
 use std::{fmt, net::TcpListener, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
+pub use gpudirect::GpuDirect;
 pub(crate) use hub_address::HubAddress;
 use launcher::Launch;
 pub use provider::Provider;
@@ -27,6 +29,8 @@ const NICS: &str = "RAILCAST_NICS";
 const PORTS: &str = "RAILCAST_PORTS";
 const RAIL_THREADS: &str = "RAILCAST_RAIL_THREADS";
 pub(crate) const GPU: &str = "RAILCAST_GPU";
+pub(crate) const CUDA_IPC: &str = "RAILCAST_CUDA_IPC";
+const GPUDIRECT: &str = "RAILCAST_GPUDIRECT";
 const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
 const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
 const LIBFABRIC: &str = "RAILCAST_LIBFABRIC";
@@ -58,6 +62,8 @@ pub struct Config {
     ports: Option<RangeInclusive<u16>>,
     rail_threads: Option<bool>,
     gpu: Option<String>,
+    cuda_ipc: Option<bool>,
+    gpudirect: Option<GpuDirect>,
     peer_timeout: Option<Duration>,
     join_timeout: Option<Duration>,
     libfabric: Option<PathBuf>,
@@ -81,6 +87,8 @@ pub(crate) struct Settings {
     pub ports: Option<RangeInclusive<u16>>,
     pub rail_threads: Option<bool>,
     pub gpu: Option<String>,
+    pub cuda_ipc: bool,
+    pub gpudirect: GpuDirect,
     pub peer_timeout: Duration,
     pub join_timeout: Duration,
     pub libfabric: Option<PathBuf>,
@@ -173,9 +181,21 @@ impl Config {
         Self { rail_threads: Some(rail_threads), ..self }
     }
 
-    /// The GPU whose nearest NICs are wanted: its index in PCI order, name or PCI address.
+    /// The rank's GPU: its index in PCI order, name or PCI address. By default the current CUDA
+    /// device. The rank takes the NICs nearest to it, and only it has direct paths.
     pub fn gpu(self, gpu: impl Into<String>) -> Self {
         Self { gpu: Some(gpu.into()), ..self }
+    }
+
+    /// Whether a GPU's bytes go straight to the GPUs of neighbours that say the same. By default
+    /// they are staged through host memory.
+    pub fn cuda_ipc(self, cuda_ipc: bool) -> Self {
+        Self { cuda_ipc: Some(cuda_ipc), ..self }
+    }
+
+    /// Whether NICs reach the GPU's memory. By default its bytes are staged through host memory.
+    pub fn gpudirect(self, gpudirect: GpuDirect) -> Self {
+        Self { gpudirect: Some(gpudirect), ..self }
     }
 
     /// How long a peer may be silent before it is taken for lost. By default 10 s.
@@ -208,6 +228,8 @@ impl Config {
             "ports" => self.ports(ports::parse(text)?),
             "rail_threads" => self.rail_threads(switch(RAIL_THREADS, text)?),
             "gpu" => self.gpu(text),
+            "cuda_ipc" => self.cuda_ipc(switch(CUDA_IPC, text)?),
+            "gpudirect" => self.gpudirect(text.parse()?),
             "peer_timeout" => self.peer_timeout(seconds(PEER_TIMEOUT, text)?),
             "join_timeout" => self.join_timeout(seconds(JOIN_TIMEOUT, text)?),
             "libfabric" => self.libfabric(text),
@@ -244,6 +266,8 @@ impl Config {
             (PORTS, self.ports.is_none()),
             (RAIL_THREADS, self.rail_threads.is_none()),
             (GPU, self.gpu.is_none()),
+            (CUDA_IPC, self.cuda_ipc.is_none()),
+            (GPUDIRECT, self.gpudirect.is_none()),
             (PEER_TIMEOUT, self.peer_timeout.is_none()),
             (JOIN_TIMEOUT, self.join_timeout.is_none()),
             (LIBFABRIC, self.libfabric.is_none()),
@@ -295,6 +319,8 @@ impl Config {
             ports: self.ports.map(ports::check).transpose()?,
             rail_threads: self.rail_threads,
             gpu: self.gpu,
+            cuda_ipc: self.cuda_ipc.unwrap_or(false),
+            gpudirect: self.gpudirect.unwrap_or_default(),
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
             libfabric: libfabric.map_err(|error| bad(LIBFABRIC, error.to_string()))?,

@@ -2,16 +2,17 @@
 
 use std::{net::IpAddr, sync::Arc};
 
+use cuda::{CurrentContext, IpcHandle};
 use topology::{CpuList, Peer, Topology};
 
 use super::{blocking, channel, fabric::Site, rounds::Rounds};
 use crate::{
-    Error, Provider, RailReport, Rank, Report, Result,
+    DevicePath, Error, Provider, RailReport, Rank, Report, Result,
     config::{self, Settings},
     digest::digest,
     driver::Parts,
     inert::inert,
-    memory::{Pool, PoolOptions},
+    memory::{GpuSlots, Pool, PoolOptions},
     protocol::{Member, RailCard, Roster},
     rail::{Fabrics, Rail, ShmRail},
 };
@@ -25,7 +26,10 @@ pub(super) struct HostInfo {
     pub machine: String,
     topology: Topology,
     package: Option<u32>,
+    /// The PCI address of the rank's GPU.
     gpu: Option<String>,
+    /// The slots on that which neighbours are to map.
+    ipc: Option<(&'static GpuSlots, IpcHandle)>,
     shm: Result<ShmRail, String>,
 }
 
@@ -43,13 +47,14 @@ impl HostInfo {
     pub fn discover(settings: &Settings) -> Result<Self> {
         let unknown = |error: topology::Error| Error::Unavailable(error.to_string());
         let topology = Topology::discover().map_err(unknown)?;
-        if let Some(gpu) = &settings.gpu {
-            topology.gpu(gpu).map_err(|error| config::bad(config::GPU, error.to_string()))?;
-        }
-        // A virtual machine may hide the GPU's place from hwloc.
-        let current_gpu =
-            || cuda::CurrentContext::get().pci_address().filter(|pci| topology.gpu(pci).is_ok());
-        let gpu = settings.gpu.clone().or_else(current_gpu);
+        let named = settings.gpu.as_ref().map(|name| topology.gpu(name)).transpose();
+        let gpu = match named.map_err(|error| config::bad(config::GPU, error.to_string()))? {
+            Some(gpu) => Some(gpu.pci().to_string()),
+            None => CurrentContext::get().pci_address(),
+        };
+        let export = || GpuSlots::of(gpu.as_deref()).and_then(|it| Ok((it, it.ipc_handle()?)));
+        let ipc = settings.cuda_ipc.then(export).transpose();
+        let ipc = ipc.map_err(|error| config::bad(config::CUDA_IPC, error.to_string()))?;
         let random = channel::random().map_err(|error| Error::os("get random bytes", error))?;
         Ok(Self {
             incarnation: u64::from_le_bytes(random),
@@ -57,6 +62,7 @@ impl HostInfo {
             package: topology::current_cpus().ok().and_then(|cpus| topology.package_of(&cpus)),
             topology,
             gpu,
+            ipc,
             shm: match settings.provider {
                 Provider::Auto | Provider::Shm => {
                     ShmRail::open().map_err(|error| error.to_string())
@@ -67,7 +73,9 @@ impl HostInfo {
     }
 
     pub fn peer(&self, rank: Rank) -> Peer {
-        Peer { rank, package: self.package, gpu: self.gpu.clone() }
+        // A virtual machine may hide the GPU's place from hwloc.
+        let gpu = self.gpu.clone().filter(|pci| self.topology.gpu(pci).is_ok());
+        Peer { rank, package: self.package, gpu }
     }
 
     /// The cores that this process can count on, if `ranks` share the machine.
@@ -133,6 +141,8 @@ impl NodeBuilder {
             ip,
             named: self.settings.nics.clone(),
             ports: self.settings.ports.clone(),
+            gpudirect: self.settings.gpudirect,
+            gpu: self.host_info.gpu.clone(),
             has_neighbours: self.neighbourhood.is_some(),
         });
         let mut refusals = Vec::new();
@@ -150,6 +160,7 @@ impl NodeBuilder {
                         self.report.rails.push(described);
                     }
                     self.report.notes.extend(refusals.into_iter().chain(opened.notes));
+                    self.report.gpudirect = opened.pool.gpu_slots().is_some();
                     self.report.placement = opened.reason;
                     self.placed = Some((opened.pool, opened.cpus));
                     return Ok(());
@@ -174,6 +185,8 @@ impl NodeBuilder {
             package: self.host_info.package,
             rails: cards.collect(),
             peer_timeout: self.settings.peer_timeout,
+            ipc_handle: self.host_info.ipc.map(|(_, handle)| handle.0.into()),
+            has_gpudirect: self.report.gpudirect,
         }
     }
 
@@ -181,9 +194,15 @@ impl NodeBuilder {
         let others = roster.iter().map(|(rank, _)| rank).filter(|&rank| rank != roster.me);
         self.report.neighbours =
             others.filter(|&rank| roster.are_neighbours(roster.me, rank)).collect();
-        tracing::info!(rank = roster.me, "joined: {}", self.report);
         let unplaced = PoolOptions { shareable: self.neighbourhood.is_some(), numa_node: None };
         let (pool, cpus) = self.placed.unwrap_or_else(|| (Pool::new(unplaced), None));
+        if let Some((slots, _)) = self.host_info.ipc {
+            pool.add_gpu_slots(slots);
+        }
+        self.report.gpu = pool.gpu_slots().map(|slots| slots.gpu.index());
+        self.report.ipc_neighbours = self.report.neighbours.clone();
+        self.report.ipc_neighbours.retain(|&rank| roster.device_path(rank) == DevicePath::Ipc);
+        tracing::info!(rank = roster.me, "joined: {}", self.report);
         let host = roster.member(roster.me).host;
         let ranks_here = roster.iter().filter(|(_, member)| member.host == host).count();
         // One core is the caller's, and one polls the node.

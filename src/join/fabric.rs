@@ -5,8 +5,8 @@ use std::{net::IpAddr, ops::RangeInclusive, sync::Arc};
 use topology::{CpuList, Nic, PciAddress, Peer, Topology};
 
 use crate::{
-    Provider, RailReport, Rank, limits,
-    memory::{Pool, PoolOptions},
+    GpuDirect, Provider, RailReport, Rank, limits,
+    memory::{GpuSlots, Pool, PoolOptions},
     rail::{FabricNic, FabricRail, Fabrics, Rail, ThreadedRail},
 };
 
@@ -22,6 +22,10 @@ pub(super) struct Site {
     pub named: Vec<String>,
     /// `RAILCAST_PORTS`.
     pub ports: Option<RangeInclusive<u16>>,
+    /// `RAILCAST_GPUDIRECT`.
+    pub gpudirect: GpuDirect,
+    /// The PCI address of the rank's GPU.
+    pub gpu: Option<String>,
     pub has_neighbours: bool,
     /// `RAILCAST_RAIL_THREADS`.
     pub rail_threads: Option<bool>,
@@ -40,12 +44,40 @@ pub(super) struct Opened {
 }
 
 impl Site {
-    /// A NIC that placement chose and that does not open is passed over. One that was named, or
-    /// that alone reaches rank 0, is not.
     pub fn open(
         &self,
         fabrics: Fabrics,
+        candidate: (Provider, ofi::Provider),
+    ) -> Result<Opened, String> {
+        if self.gpudirect == GpuDirect::Off {
+            return self.open_nics(fabrics, candidate, None);
+        }
+        // A fabric that has no NICs is no reason to start CUDA.
+        fabrics.nics(candidate.1)?;
+        let slots = match candidate.0 {
+            Provider::Tcp => Err("tcp reaches only host memory".into()),
+            _ => GpuSlots::of(self.gpu.as_deref()).map_err(|error| error.to_string()),
+        };
+        match slots.and_then(|slots| self.open_nics(fabrics, candidate, Some(slots))) {
+            Ok(opened) => Ok(opened),
+            Err(why) if self.gpudirect == GpuDirect::On => {
+                Err(format!("RAILCAST_GPUDIRECT is on, but {why}"))
+            }
+            Err(why) => {
+                let mut opened = self.open_nics(fabrics, candidate, None)?;
+                opened.notes.push(format!("GPUDirect is passed over: {why}"));
+                Ok(opened)
+            }
+        }
+    }
+
+    /// A NIC that placement chose and that does not open is passed over. One that was named, or
+    /// that alone reaches rank 0, is not, and neither is one that is to reach `gpu_slots`.
+    fn open_nics(
+        &self,
+        fabrics: Fabrics,
         (provider, fabric): (Provider, ofi::Provider),
+        gpu_slots: Option<&'static GpuSlots>,
     ) -> Result<Opened, String> {
         let (mut nics, mut notes) = fabrics.nics(fabric)?;
         let is_placed = self.named.is_empty() && provider != Provider::Tcp;
@@ -64,12 +96,15 @@ impl Site {
             let first = chosen.first().and_then(|nic| self.locate_among_packages(nic));
             let numa_node = first.as_ref().and_then(Nic::numa_node);
             let pool = Pool::new(PoolOptions { shareable: self.has_neighbours, numa_node });
+            if let Some(slots) = gpu_slots {
+                pool.add_gpu_slots(slots);
+            }
             match self.open_rails(provider, &chosen, &pool) {
                 Ok(rails) => {
                     let cpus = first.and_then(|nic| self.topology.cpus_near(&nic));
                     return Ok(Opened { rails, pool, cpus, reason, notes });
                 }
-                Err((failed, why)) if is_placed => {
+                Err((failed, why)) if is_placed && gpu_slots.is_none() => {
                     tracing::warn!("{why}");
                     notes.push(why);
                     nics.retain(|nic| nic.name() != failed.name());

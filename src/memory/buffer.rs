@@ -8,8 +8,8 @@ use std::{
 };
 
 use super::{
-    Alias, Block, Borrowed, Device, DeviceMemory, DmaGuard, HUGE_PAGE, Hold, Memory, cache::Place,
-    pool::Lease, received::Received,
+    Alias, Block, Borrowed, Device, DeviceMemory, DmaGuard, GpuSlot, GpuSlots, HUGE_PAGE, Hold,
+    Memory, cache::Place, pool::Lease, received::Received,
 };
 use crate::{Error, Result};
 
@@ -31,6 +31,8 @@ enum Backing {
     Borrowed(Arc<Borrowed>),
     /// The block is empty, and only keeps the owner.
     Device(Arc<DeviceMemory>),
+    /// The block is empty.
+    GpuSlot(Box<GpuSlot>),
 }
 
 impl Buffer {
@@ -65,6 +67,10 @@ impl Buffer {
     ) -> Self {
         let block = Block::new(Memory::writable(owner, |_| &mut []));
         Self::new(block, 0..len, Backing::Device(memory))
+    }
+
+    pub(super) fn in_gpu_slot(slot: GpuSlot, len: usize) -> Self {
+        Self::new(slot.slots.block.clone(), 0..len, Backing::GpuSlot(slot.into()))
     }
 
     #[inline]
@@ -110,7 +116,7 @@ impl Buffer {
             Backing::Part(ours) => std::ptr::addr_eq(&**ours, &**keeper),
             Backing::Borrowed(ours) => std::ptr::addr_eq(&**ours, &**keeper),
             Backing::Device(ours) => std::ptr::addr_eq(&**ours, &**keeper),
-            Backing::Whole | Backing::Pool(_) => false,
+            Backing::Whole | Backing::Pool(_) | Backing::GpuSlot(_) => false,
         }
     }
 
@@ -187,7 +193,9 @@ impl Buffer {
         let range = self.within_block(range);
         match &self.backing {
             Backing::Borrowed(borrowed) => borrowed.pointer(range),
-            Backing::Device(_) => unreachable!("the CPU cannot reach a GPU's memory"),
+            Backing::Device(_) | Backing::GpuSlot(_) => {
+                unreachable!("the CPU cannot reach a GPU's memory")
+            }
             Backing::Pool(Lease { received: Some(received), .. }) => {
                 received.as_ptr().wrapping_add(range.start - self.range.start)
             }
@@ -246,7 +254,7 @@ impl Span {
     pub fn place(&self) -> Option<Place> {
         match &self.buffer.backing {
             Backing::Borrowed(borrowed) => borrowed.place(self.range.clone()),
-            Backing::Device(_) => None,
+            Backing::Device(_) | Backing::GpuSlot(_) => None,
             _ => Some(self.block().place(self.offset())),
         }
     }
@@ -307,9 +315,16 @@ impl Span {
         }
     }
 
-    /// Whether it lies on a GPU. No rail can use such a span.
-    pub fn is_on_device(&self) -> bool {
-        self.buffer.device().is_some()
+    /// The GPU of the tensor that it is part of, if that has one. No rail can use such a span.
+    pub fn device(&self) -> Option<Device> {
+        self.buffer.device().map(|memory| memory.device)
+    }
+
+    /// The slots of a GPU that it lies in, if it does, and where.
+    #[inline]
+    pub fn in_gpu_slots(&self) -> Option<(&'static GpuSlots, usize)> {
+        let Backing::GpuSlot(slot) = &self.buffer.backing else { return None };
+        Some((slot.slots, slot.offset() + self.range.start))
     }
 
     /// Lets GPUs copy to and from a [staging slot](super::Pool::alloc_staging) by themselves. The

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use cuda::{Address, Copies, Direction, Event, Gpu, Rows, Stream};
+use cuda::{Address, Copies, Direction, Event, Flat, Gpu, Rows, Stream};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::{Buffer, Memory};
@@ -92,7 +92,7 @@ impl DeviceMemory {
     /// The address of `range`, for a copy that is started under a [hold](Self::hold).
     pub fn address_of(&self, range: Range<usize>) -> Address {
         self.reached.fetch_max(range.end, Relaxed);
-        Address(self.start.0 + range.start as u64)
+        self.start.offset(range.start)
     }
 
     /// Waits for the copies in flight, and moves to a stand-in that has what `parts` have so far.
@@ -124,10 +124,9 @@ impl DeviceMemory {
         let mut downloads = Copies::new(gpu, Direction::Download);
         for part in parts.filter(|part| part.start < reached) {
             let part = part.start..part.end.min(reached);
-            let start = Address(self.start.0 + part.start as u64);
-            let rows = Rows { start, width: part.len(), height: 1, pitch: 0 };
+            let rows = Rows::one(self.start.offset(part.start), part.len());
             // SAFETY: the part lies within both sides, and the downloads end before `bytes` does.
-            unsafe { downloads.start(rows, bytes.as_mut_ptr().add(part.start))? };
+            unsafe { downloads.start(rows, Flat::Host(bytes.as_mut_ptr()).offset(part.start))? };
         }
         downloads.wait()?;
         Ok(bytes)

@@ -8,7 +8,8 @@
 //! fabric is done. Quarantine is no more than a span that is never let go. Memory that cannot
 //! wait there is [`Borrowed`], or seen by its owner through an [`Alias`].
 //!
-//! A buffer can also be [`DeviceMemory`]. It then has no pointer, and rails never see it.
+//! A buffer can also be [`DeviceMemory`]. It then has no pointer, and rails never see it. Of a
+//! GPU's memory they see only [`GpuSlots`].
 //!
 //! A binding makes a new block of a caller's array at each call. The [`cache`] has lasting blocks
 //! that rails register in the place of those.
@@ -21,6 +22,7 @@ pub(crate) mod cache;
 mod children;
 mod deferral;
 mod device;
+mod gpu_slots;
 mod inheritance;
 mod pool;
 mod received;
@@ -34,6 +36,7 @@ pub(crate) use buffer::{Buffer, Span};
 pub(crate) use deferral::{Deferral, Offloaded};
 pub use device::Device;
 pub(crate) use device::{DeviceMemory, Fences};
+pub(crate) use gpu_slots::{GpuSlot, GpuSlots, Import};
 pub(crate) use pool::{Pool, PoolOptions};
 pub(crate) use received::make_private_at;
 #[cfg(target_os = "linux")]

@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::{
-    Alias, Block, BlockId, Buffer, HUGE_PAGE, Memory,
+    Alias, Block, BlockId, Buffer, GpuSlots, HUGE_PAGE, Memory,
     children::{Forks, NextFork},
     inheritance,
     received::Received,
@@ -51,6 +51,8 @@ pub(crate) struct Pool {
     sibling: OnceLock<Arc<Self>>,
     /// A pool for the slots that GPUs copy to and from, so that little has to be pinned for them.
     staging: OnceLock<Arc<Self>>,
+    /// If the node has a direct path for GPU memory.
+    gpu_slots: OnceLock<&'static GpuSlots>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,8 +100,8 @@ struct Arena {
 impl Pool {
     pub fn new(options: PoolOptions) -> Arc<Self> {
         let generation = crate::fork::Generation::current();
-        let (state, sibling, staging) = Default::default();
-        Arc::new(Self { options, generation, state, sibling, staging })
+        let (state, sibling, staging, gpu_slots) = Default::default();
+        Arc::new(Self { options, generation, state, sibling, staging, gpu_slots })
     }
 
     /// This pool if its memory lies in files, or else one like it whose memory does.
@@ -126,6 +128,14 @@ impl Pool {
     pub fn alloc_staging(&self, len: usize) -> Result<Buffer> {
         let staging = self.staging.get_or_init(|| Self::new(self.options));
         Ok(staging.carve(len, Purpose::Staging)?.0)
+    }
+
+    pub fn add_gpu_slots(&self, slots: &'static GpuSlots) {
+        self.gpu_slots.get_or_init(|| slots);
+    }
+
+    pub fn gpu_slots(&self) -> Option<&'static GpuSlots> {
+        self.gpu_slots.get().copied()
     }
 
     /// Unmaps the arenas that are empty, and from now on each that becomes so.

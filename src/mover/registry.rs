@@ -13,7 +13,7 @@ use std::{
 use foldhash::HashMap;
 
 use crate::{
-    memory::{BlockId, Memory, Retired, Span, cache::Place},
+    memory::{Block, BlockId, Memory, Retired, Span, cache::Place},
     protocol::Registration,
 };
 
@@ -54,6 +54,10 @@ pub(crate) enum Lookup<'a, R> {
 }
 
 impl Window {
+    pub fn whole(block: &Block) -> Self {
+        Self { block: block.id(), memory: block.memory().clone(), range: 0..block.memory().len() }
+    }
+
     pub fn bytes(&self) -> *mut [u8] {
         let start = self.memory.as_ptr().wrapping_add(self.range.start);
         std::ptr::slice_from_raw_parts_mut(start, self.range.len())

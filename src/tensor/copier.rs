@@ -3,10 +3,37 @@
 //! A copy in host memory ends with its call. One to or from a GPU is only *started*, and must not
 //! be made under a node's lock.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
+
+use cuda::{Address, Copies, Direction, Flat, Gpu, Rows};
 
 use super::{StridedBox, in_flight::InFlight};
 use crate::{Error, Result, memory::Buffer};
+
+/// Flat memory that boxes are copied to or from.
+#[derive(Clone, Copy)]
+pub(super) enum Slot {
+    Host(*mut u8),
+    /// In the context of that GPU.
+    Gpu(Gpu, Address),
+}
+
+impl Slot {
+    pub fn offset(self, bytes: usize) -> Self {
+        match self {
+            Self::Host(start) => Self::Host(start.wrapping_add(bytes)),
+            Self::Gpu(gpu, start) => Self::Gpu(gpu, start.offset(bytes)),
+        }
+    }
+
+    /// The slot as `gpu` copies it, if that can.
+    fn for_gpu(self, gpu: Gpu) -> Option<Flat> {
+        match self {
+            Self::Host(start) => Some(Flat::Host(start)),
+            Self::Gpu(ours, start) => (ours == gpu).then_some(Flat::Device(start)),
+        }
+    }
+}
 
 /// Appends these `bytes` of a box in host memory to `out`.
 #[inline]
@@ -59,47 +86,98 @@ pub(super) unsafe fn start_gather(
     buffer: &Buffer,
     from: &StridedBox,
     bytes: Range<usize>,
-    to: *mut u8,
+    to: Slot,
     downloads: &mut InFlight,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise. Each copy through `detour` has ended before the next begins.
     unsafe {
-        match buffer.device() {
-            None => gather(buffer, from, bytes, to),
-            Some(memory) => match &*memory.hold() {
-                None => downloads.start(memory, from, bytes, to)?,
-                Some(stand_in) => gather(stand_in.as_ref().map_err(Error::clone)?, from, bytes, to),
-            },
+        if let Some(memory) = buffer.device() {
+            let stand_in = memory.hold();
+            if let Some(stand_in) = &*stand_in {
+                return start_gather(
+                    stand_in.as_ref().map_err(Error::clone)?,
+                    from,
+                    bytes,
+                    to,
+                    downloads,
+                );
+            }
+            if let Some(to) = to.for_gpu(memory.device.gpu()) {
+                return downloads.start(memory, from, bytes, to);
+            }
+        }
+        match to {
+            Slot::Host(to) => gather(buffer, from, bytes, to),
+            Slot::Gpu(gpu, to) => {
+                let mut detour = vec![0; bytes.len()];
+                let mut first = InFlight::new(Direction::Download);
+                start_gather(buffer, from, bytes, Slot::Host(detour.as_mut_ptr()), &mut first)?;
+                first.wait()?;
+                copy_and_wait(gpu, Direction::Upload, to, &mut detour)?;
+            }
         }
     }
     Ok(())
 }
 
-/// As [`scatter`], for memory of either kind.
+/// As [`scatter`], for memory of either kind: it overwrites these `bytes` of a box.
 ///
 /// # Safety
-/// As there, and `bytes` stay as they are, until the `uploads` have ended.
+/// As there, and the slot has as many bytes, until the `uploads` have ended.
 pub(super) unsafe fn start_scatter(
-    bytes: &[u8],
+    from: Slot,
     buffer: &Buffer,
     to: &StridedBox,
-    offset: usize,
+    bytes: Range<usize>,
     uploads: &mut InFlight,
 ) -> Result<()> {
-    let range = offset..offset + bytes.len();
-    // SAFETY: the caller's promise. An upload only reads the host's side.
+    // SAFETY: the caller's promise. Each copy through `detour` has ended before the next begins.
     unsafe {
-        match buffer.device() {
-            None => scatter(bytes, buffer, to, offset),
-            Some(memory) => match &*memory.hold() {
-                None => uploads.start(memory, to, range, bytes.as_ptr().cast_mut())?,
-                Some(stand_in) => {
-                    scatter(bytes, stand_in.as_ref().map_err(Error::clone)?, to, offset);
-                }
-            },
+        if let Some(memory) = buffer.device() {
+            let stand_in = memory.hold();
+            if let Some(stand_in) = &*stand_in {
+                return start_scatter(
+                    from,
+                    stand_in.as_ref().map_err(Error::clone)?,
+                    to,
+                    bytes,
+                    uploads,
+                );
+            }
+            if let Some(from) = from.for_gpu(memory.device.gpu()) {
+                return uploads.start(memory, to, bytes, from);
+            }
+        }
+        match from {
+            Slot::Host(from) => {
+                scatter(slice::from_raw_parts(from, bytes.len()), buffer, to, bytes.start)
+            }
+            Slot::Gpu(gpu, from) => {
+                let mut detour = vec![0; bytes.len()];
+                copy_and_wait(gpu, Direction::Download, from, &mut detour)?;
+                let mut second = InFlight::new(Direction::Upload);
+                start_scatter(Slot::Host(detour.as_mut_ptr()), buffer, to, bytes, &mut second)?;
+                second.wait()?;
+            }
         }
     }
     Ok(())
+}
+
+/// For the few boxes that share a GPU's slot, and are not on that GPU.
+///
+/// # Safety
+/// The slot has as many bytes as `host`, and is the caller's to use.
+unsafe fn copy_and_wait(
+    gpu: Gpu,
+    direction: Direction,
+    slot: Address,
+    host: &mut [u8],
+) -> Result<()> {
+    let mut copies = Copies::new(gpu, direction);
+    // SAFETY: the caller's promise, and the copy ends before we return, however that is.
+    unsafe { copies.start(Rows::one(slot, host.len()), Flat::Host(host.as_mut_ptr()))? };
+    Ok(copies.wait()?)
 }
 
 /// Calls `visit` with the start and length of each run, which is valid during that call.

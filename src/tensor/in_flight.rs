@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda::{Copies, Direction, Rows};
+use cuda::{Copies, Direction, Flat, Rows};
 use smallvec::SmallVec;
 
 use super::StridedBox;
@@ -19,7 +19,7 @@ impl InFlight {
         Self { direction, by_gpu: SmallVec::new() }
     }
 
-    /// Starts to copy between these `bytes` of a box in `memory`, and flat memory at `host`.
+    /// Starts to copy between these `bytes` of a box in `memory`, and `flat` memory.
     ///
     /// # Safety
     /// Both sides stay valid until the copies have ended, and the destination is theirs alone.
@@ -28,7 +28,7 @@ impl InFlight {
         memory: &DeviceMemory,
         strided: &StridedBox,
         bytes: Range<usize>,
-        mut host: *mut u8,
+        mut flat: Flat,
     ) -> Result<()> {
         let gpu = memory.device.gpu();
         let index =
@@ -40,11 +40,9 @@ impl InFlight {
             let rise = (axis.count - 1) * axis.step.max(0) as usize;
             let start = memory.address_of(run.start..run.end + rise);
             let rows = Rows { start, width: run.len(), height: axis.count, pitch: axis.step };
-            // SAFETY: the caller's promise. The rows add up to the bytes at `host`.
-            unsafe {
-                self.by_gpu[index].start(rows, host)?;
-                host = host.add(rows.width * rows.height);
-            }
+            // SAFETY: the caller's promise. The rows add up to the flat bytes.
+            unsafe { self.by_gpu[index].start(rows, flat)? };
+            flat = flat.offset(rows.width * rows.height);
             Ok(())
         })
     }

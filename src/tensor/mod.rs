@@ -23,6 +23,7 @@ use std::{
 };
 
 pub(crate) use boxes::StridedBox;
+use copier::Slot;
 use cuda::Direction;
 pub use dtype::{DType, Element};
 pub(crate) use exposed::Exposed;
@@ -277,7 +278,7 @@ impl Tensor {
         // SAFETY: there is room for `len` more bytes. The downloads end before we return, however
         // that is, and if they succeed they have written all of those.
         unsafe {
-            let to = out.as_mut_ptr().add(out.len());
+            let to = Slot::Host(out.as_mut_ptr().add(out.len()));
             copier::start_gather(&self.buffer, &self.layout.to_box(), bytes, to, &mut downloads)?;
             downloads.wait()?;
             out.set_len(out.len() + len);
@@ -331,8 +332,9 @@ impl Tensor {
         let to = self.layout.to_box();
         source.for_each_part(|start, part| {
             let mut uploads = InFlight::new(Direction::Upload);
+            let (from, bytes) = (Slot::Host(part.as_ptr().cast_mut()), start..start + part.len());
             // SAFETY: we borrow the only reference to a writable buffer, and wait for the uploads.
-            unsafe { copier::start_scatter(part, &self.buffer, &to, start, &mut uploads)? };
+            unsafe { copier::start_scatter(from, &self.buffer, &to, bytes, &mut uploads)? };
             uploads.wait()
         })
     }

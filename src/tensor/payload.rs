@@ -4,7 +4,11 @@ use std::{ops::Range, sync::Arc};
 
 use cuda::Direction;
 
-use super::{DType, Repeat, StridedBox, Tensor, TensorInfo, copier, in_flight::InFlight};
+use super::{
+    DType, Repeat, StridedBox, Tensor, TensorInfo,
+    copier::{self, Slot},
+    in_flight::InFlight,
+};
 use crate::{
     Device, Error, Result,
     memory::{Block, Fences, Pool, Span},
@@ -81,39 +85,35 @@ impl Stream {
         self.parts[first..].iter().take_while(move |part| part.range.start < end)
     }
 
-    /// Starts to fill `out` with the bytes from `start` on.
+    /// Starts to copy the bytes of `range` to a slot.
     ///
     /// # Safety
-    /// Until the result has ended, `out` is valid and ours alone, and the tensors live.
-    pub unsafe fn gather(&self, start: usize, out: *mut [u8]) -> Result<InFlight> {
+    /// Until the result has ended, the slot is long enough and ours alone, and the tensors live.
+    pub unsafe fn gather(&self, range: Range<usize>, mut to: Slot) -> Result<InFlight> {
         let mut downloads = InFlight::new(Direction::Download);
-        let range = start..start + out.len();
-        let mut to = out.cast::<u8>();
         for part in self.overlapping(&range) {
             let (buffer, bytes) = (&self.tensors[part.tensor].buffer, part.cut(&range));
             let len = bytes.len();
-            // SAFETY: the caller's promise, and the parts add up to `out`.
-            unsafe {
-                copier::start_gather(buffer, &part.strided, bytes, to, &mut downloads)?;
-                to = to.add(len);
-            }
+            // SAFETY: the caller's promise, and the parts add up to the range.
+            unsafe { copier::start_gather(buffer, &part.strided, bytes, to, &mut downloads)? };
+            to = to.offset(len);
         }
         Ok(downloads)
     }
 
-    /// Starts to overwrite the bytes from `start` on.
+    /// Starts to overwrite the bytes of `range` from a slot.
     ///
     /// # Safety
-    /// Until the result has ended, `bytes` stay as they are, the tensors are writable, and no Rust
-    /// reference to their bytes exists.
-    pub unsafe fn scatter(&self, start: usize, mut bytes: &[u8]) -> Result<InFlight> {
+    /// Until the result has ended, the slot is valid and long enough, the tensors are writable, and
+    /// no Rust reference to their bytes exists.
+    pub unsafe fn scatter(&self, range: Range<usize>, mut from: Slot) -> Result<InFlight> {
         let mut uploads = InFlight::new(Direction::Upload);
-        let range = start..start + bytes.len();
         for part in self.overlapping(&range) {
-            let (buffer, cut) = (&self.tensors[part.tensor].buffer, part.cut(&range));
-            let from = bytes.split_off(..cut.len()).expect("parts add up to their range");
-            // SAFETY: the caller's promise.
-            unsafe { copier::start_scatter(from, buffer, &part.strided, cut.start, &mut uploads)? };
+            let (buffer, bytes) = (&self.tensors[part.tensor].buffer, part.cut(&range));
+            let len = bytes.len();
+            // SAFETY: the caller's promise, and the parts add up to the range.
+            unsafe { copier::start_scatter(from, buffer, &part.strided, bytes, &mut uploads)? };
+            from = from.offset(len);
         }
         Ok(uploads)
     }
@@ -229,15 +229,17 @@ impl Payload {
     pub fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
         self.fences().wait()?;
         // SAFETY: `out` is borrowed uniquely until the copies have ended.
-        unsafe { self.stream.gather(start, out) }?.wait()
+        unsafe { self.stream.gather(start..start + out.len(), Slot::Host(out.as_mut_ptr())) }?
+            .wait()
     }
 
     /// Overwrites the bytes from `start` on. It waits for a GPU if it must.
     pub fn write(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
         assert!(self.is_sink);
         self.fences().wait()?;
+        let from = Slot::Host(bytes.as_ptr().cast_mut());
         // SAFETY: a sink's tensors are writable, and nobody holds a reference to their bytes.
-        unsafe { self.stream.scatter(start, bytes) }?.wait()
+        unsafe { self.stream.scatter(start..start + bytes.len(), from) }?.wait()
     }
 
     /// Keeps the memory mapped for as long as the result lives, but not from being reused.

@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{OverlapCheck, Payload, Tensor, in_flight::InFlight, payload::Stream};
+use super::{OverlapCheck, Payload, Tensor, copier::Slot, in_flight::InFlight, payload::Stream};
 use crate::{
     Result,
-    memory::{Buffer, Fences, Pool, Span},
+    memory::{Buffer, Fences, Import, Pool, Span},
 };
 
 /// The most bytes that one step of a relocation copies.
@@ -30,9 +30,9 @@ enum Kind {
         to: Span,
     },
     Scatter {
-        from: Span,
+        from: Origin,
         to: Arc<Stream>,
-        start: usize,
+        range: Range<usize>,
         /// These keep the tensors from counting as their payload's alone, as a rail's spans do.
         _buffers: SmallVec<[Arc<Buffer>; 1]>,
     },
@@ -45,6 +45,14 @@ enum Kind {
         came: Arc<Stream>,
         check: OverlapCheck,
     },
+}
+
+/// Where bytes that are to be scattered lie.
+enum Origin {
+    /// A slot of ours, which has been read into.
+    Bounce(Span),
+    /// At that offset among a neighbour's slots.
+    Neighbour(Arc<Import>, usize),
 }
 
 /// The new buffers of some of a payload's tensors, each with that tensor's index.
@@ -78,20 +86,26 @@ impl Task {
         match &mut self.kind {
             Kind::Nothing => Ok(true),
             Kind::Gather { from, start, to } => {
-                from.pin(to)?;
-                let slot = std::ptr::slice_from_raw_parts_mut(to.as_ptr(), to.len());
+                let (range, slot) = (*start..*start + to.len(), from.prepare(to)?);
                 // SAFETY: the slot is new, and no reader is told of it before this task has ended.
                 // We keep both sides for longer than the copies.
-                self.in_flight.insert(unsafe { from.gather(*start, slot)? }).poll()
+                self.in_flight.insert(unsafe { from.gather(range, slot)? }).poll()
             }
-            Kind::Scatter { from, to, start, .. } => {
-                to.pin(from)?;
-                // SAFETY: the read into the slot has ended. The tensors were a sink's, and cannot
-                // leave it while we hold their buffers, which is for longer than the copies.
-                let uploads = unsafe {
-                    to.scatter(*start, std::slice::from_raw_parts(from.as_ptr(), from.len()))?
+            Kind::Scatter { from, to, range, .. } => {
+                let slot = match from {
+                    Origin::Bounce(span) => {
+                        if let Some((slots, _)) = span.in_gpu_slots() {
+                            slots.flush()?;
+                        }
+                        to.prepare(span)?
+                    }
+                    Origin::Neighbour(import, offset) => {
+                        Slot::Gpu(import.gpu, import.address()?.offset(*offset))
+                    }
                 };
-                self.in_flight.insert(uploads).poll()
+                // SAFETY: the slot has been filled. The tensors were a sink's, and cannot leave it
+                // while we hold their buffers, which is for longer than the copies.
+                self.in_flight.insert(unsafe { to.scatter(range.clone(), slot)? }).poll()
             }
             Kind::Relocate { pairs, copied } => {
                 if let Some((old, new)) = pairs.last() {
@@ -111,8 +125,15 @@ impl Task {
 }
 
 impl Stream {
-    fn pin(&self, slot: &Span) -> Result<()> {
-        self.device.map_or(Ok(()), |device| slot.pin(device))
+    /// Makes a span ready for copies to or from this stream.
+    fn prepare(&self, span: &Span) -> Result<Slot> {
+        if let Some((slots, offset)) = span.in_gpu_slots() {
+            return Ok(Slot::Gpu(slots.gpu, slots.address().offset(offset)));
+        }
+        if let Some(device) = self.device {
+            span.pin(device)?;
+        }
+        Ok(Slot::Host(span.as_ptr()))
     }
 }
 
@@ -140,16 +161,24 @@ impl Payload {
 
     /// Puts the bytes of a `slot` that has been read into in place, from `start` on.
     pub fn scatter_task(&self, start: usize, slot: Span) -> Task {
+        self.scatter_from(start..start + slot.len(), Origin::Bounce(slot))
+    }
+
+    /// Puts the bytes of `range` in place, from `offset` among a neighbour's slots.
+    pub fn import_task(&self, range: Range<usize>, slots: Arc<Import>, offset: usize) -> Task {
+        self.scatter_from(range, Origin::Neighbour(slots, offset))
+    }
+
+    fn scatter_from(&self, range: Range<usize>, from: Origin) -> Task {
         assert!(self.is_sink);
-        let range = start..start + slot.len();
         let mut tensors: SmallVec<[usize; 1]> =
             self.stream.overlapping(&range).map(|part| part.tensor).collect();
         tensors.dedup();
         let buffers = tensors.iter().map(|&index| self.stream.tensors[index].buffer.clone());
         Task::from(Kind::Scatter {
-            from: slot,
+            from,
             to: self.stream.clone(),
-            start,
+            range,
             _buffers: buffers.collect(),
         })
     }

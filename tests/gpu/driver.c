@@ -4,6 +4,7 @@
 // driver would refuse or punish: with no context, out of bounds, or in a forked child.
 
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,6 +15,8 @@
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 enum { GPUS = 2, DEVICE_MEMORY = 2, DEVICE_ORDINAL = 9, LARGEST_ALLOCATION = 1 << 30 };
+// Allocations from this size on lie in a memfd, and only those can be exported.
+enum { SMALLEST_EXPORT = 64 << 20 };
 
 // A GPU's allocation, or pinned host memory, which has no `bytes`.
 typedef struct Range {
@@ -21,8 +24,17 @@ typedef struct Range {
     uintptr_t start;
     size_t len;
     char *bytes;
-    int gpu;
+    int gpu, fd, is_exported, is_imported;
 } Range;
+
+typedef union {
+    struct {
+        pid_t process;
+        int fd;
+        size_t len;
+    };
+    char bytes[64];
+} IpcHandle;
 
 // A function of the caller's, a fill with `value` if there is no `from`, or else a copy.
 typedef struct Work {
@@ -67,9 +79,9 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static pid_t process;
 static Range *allocations, *pinned;
 static Stream *streams, *default_streams[GPUS];
-static int failure;
+static int failure, refuses_imports;
 static unsigned longest_delay = 200;
-static size_t pinned_len, most_pinned;
+static size_t pinned_len, most_pinned, imports;
 static __thread int contexts[8], depth;
 
 static void require(int holds, const char *otherwise) {
@@ -218,6 +230,12 @@ int cuDeviceGet(int *device, int index) {
     return SUCCESS;
 }
 
+// These GPUs see a NIC's writes only after a flush by the host.
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = attribute == 117;
+    return SUCCESS;
+}
+
 int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
     check_process();
     *context = device + 1;
@@ -258,6 +276,13 @@ int cuCtxGetDevice(int *device) {
 int cuDeviceGetPCIBusId(char *text, int len, int device) {
     snprintf(text, len, "0000:1%d:02.0", device + 1);
     return SUCCESS;
+}
+
+int cuDeviceGetByPCIBusId(int *device, const char *text) {
+    int bus = 0;
+    sscanf(text, "0000:%d:02.0", &bus);
+    *device = bus - 11;
+    return *device >= 0 && *device < GPUS ? SUCCESS : INVALID_VALUE;
 }
 
 int cuStreamCreate(Stream **stream, unsigned flags) {
@@ -323,27 +348,94 @@ int cuEventDestroy_v2(Event *event) {
     return SUCCESS;
 }
 
+// The bytes lie in `fd`, unless that is -1.
+static Range *map(int gpu, size_t len, int fd) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    uintptr_t start = (uintptr_t)mmap(NULL, len, PROT_NONE, flags, -1, 0);
+    char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, fd < 0 ? flags : MAP_SHARED, fd, 0);
+    require(bytes != MAP_FAILED, "no memory to stand for the GPU's");
+    madvise(bytes, len, MADV_HUGEPAGE);
+    add(&allocations, (Range){.start = start, .len = len, .bytes = bytes, .gpu = gpu, .fd = fd});
+    return allocations;
+}
+
+static Range unmap(uintptr_t address) {
+    await_all();
+    Range range = take(&allocations, address);
+    munmap((void *)range.start, range.len);
+    munmap(range.bytes, range.len);
+    if (range.fd >= 0) close(range.fd);
+    return range;
+}
+
 int cuMemAlloc_v2(uintptr_t *address, size_t len) {
     ENTER();
     if (len == 0) return INVALID_VALUE;
     if (len > LARGEST_ALLOCATION) return OUT_OF_MEMORY;
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS;
-    *address = (uintptr_t)mmap(NULL, len, PROT_NONE, flags, -1, 0);
-    char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, flags, -1, 0);
-    require(bytes != MAP_FAILED, "no memory to stand for the GPU's");
-    madvise(bytes, len, MADV_HUGEPAGE);
+    int fd = len < SMALLEST_EXPORT ? -1 : memfd_create("gpu", MFD_CLOEXEC);
+    require(fd < 0 || ftruncate(fd, len) == 0, "no file to stand for the GPU's memory");
+    Range *range = map(gpu, len, fd);
     // New memory is not zero.
-    bytes[0] = bytes[len - 1] = 0x5a;
-    add(&allocations, (Range){.start = *address, .len = len, .bytes = bytes, .gpu = gpu});
+    range->bytes[0] = range->bytes[len - 1] = 0x5a;
+    *address = range->start;
     return SUCCESS;
 }
 
 int cuMemFree_v2(uintptr_t address) {
     ENTER();
-    await_all();
-    Range range = take(&allocations, address);
-    munmap((void *)range.start, range.len);
-    munmap(range.bytes, range.len);
+    Range range = unmap(address);
+    require(!range.is_exported && !range.is_imported, "memory is freed that others may be using");
+    return SUCCESS;
+}
+
+static Range *export(uintptr_t address) {
+    Range *range = find(allocations, address, 1);
+    require(range && range->start == address && range->fd >= 0, "this cannot be exported");
+    range->is_exported = 1;
+    return range;
+}
+
+int cuIpcGetMemHandle(IpcHandle *handle, uintptr_t address) {
+    ENTER();
+    Range *range = export(address);
+    *handle = (IpcHandle){.process = process, .fd = range->fd, .len = range->len};
+    return SUCCESS;
+}
+
+// It fails once the exporter has died, and for a handle of this process's own.
+int cuIpcOpenMemHandle_v2(uintptr_t *address, IpcHandle handle, unsigned flags) {
+    ENTER();
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.fd);
+    int fd = handle.process == process || refuses_imports ? -1 : open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return INVALID_VALUE;
+    Range *range = map(gpu, handle.len, fd);
+    range->is_imported = 1;
+    imports++;
+    *address = range->start;
+    return SUCCESS;
+}
+
+int cuIpcCloseMemHandle(uintptr_t address) {
+    ENTER();
+    require(unmap(address).is_imported, "memory is closed that was not opened");
+    imports--;
+    return SUCCESS;
+}
+
+int cuMemGetHandleForAddressRange(int *fd, uintptr_t address, size_t len, int type, uint64_t flags) {
+    ENTER();
+    *fd = fcntl(export(address)->fd, F_DUPFD_CLOEXEC, 0);
+    return SUCCESS;
+}
+
+int cuPointerSetAttribute(const void *value, int attribute, uintptr_t address) {
+    ENTER();
+    return find(allocations, address, 1) ? SUCCESS : INVALID_VALUE;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    ENTER();
     return SUCCESS;
 }
 
@@ -378,23 +470,28 @@ int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t len, Stream *
     return enqueue(resolve(stream, gpu), fill);
 }
 
+static char *bytes_of(int gpu, const Side *side, const Copy2d *copy) {
+    if (side->type != DEVICE_MEMORY) return side->host;
+    return bytes_at(gpu, side->device, (copy->height - 1) * side->pitch + copy->width);
+}
+
 int cuMemcpy2DAsync_v2(const Copy2d *copy, Stream *stream) {
     ENTER();
-    int is_upload = copy->to.type == DEVICE_MEMORY;
-    const Side *device = is_upload ? &copy->to : &copy->from;
-    const Side *host = is_upload ? &copy->from : &copy->to;
-    require(device->type == DEVICE_MEMORY && host->type == 1, "a copy is not between GPU and host");
-    if (device->pitch < copy->width || device->pitch > INT32_MAX) return INVALID_VALUE;
-    size_t rows_before_last = copy->height - 1;
-    char *bytes = bytes_at(gpu, device->device, rows_before_last * device->pitch + copy->width);
-    stream = resolve(stream, gpu);
-    enqueue(stream, (Work){.to = is_upload ? bytes : host->host,
-                           .from = is_upload ? host->host : bytes,
-                           .width = copy->width,
-                           .height = copy->height,
-                           .to_pitch = copy->to.pitch,
-                           .from_pitch = copy->from.pitch});
-    return SUCCESS;
+    for (const Side *side = &copy->from; side <= &copy->to; side++) {
+        if (side->pitch < copy->width || side->pitch > INT32_MAX) return INVALID_VALUE;
+    }
+    return enqueue(resolve(stream, gpu), (Work){.to = bytes_of(gpu, &copy->to, copy),
+                                                .from = bytes_of(gpu, &copy->from, copy),
+                                                .width = copy->width,
+                                                .height = copy->height,
+                                                .to_pitch = copy->to.pitch,
+                                                .from_pitch = copy->from.pitch});
+}
+
+int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, Stream *stream) {
+    Side source = {.type = DEVICE_MEMORY, .device = from, .pitch = len};
+    Side destination = {.type = DEVICE_MEMORY, .device = to, .pitch = len};
+    return cuMemcpy2DAsync_v2(&(Copy2d){source, destination, len, 1}, stream);
 }
 
 int cuMemcpyHtoDAsync_v2(uintptr_t to, char *from, size_t len, Stream *stream) {
@@ -424,6 +521,20 @@ void test_fail_for_good(void) {
     failure = ILLEGAL_ADDRESS;
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
+}
+
+// As between GPUs that cannot reach each other.
+void test_refuse_imports(void) {
+    pthread_mutex_lock(&lock);
+    refuses_imports = 1;
+    pthread_mutex_unlock(&lock);
+}
+
+size_t test_open_imports(void) {
+    pthread_mutex_lock(&lock);
+    size_t count = imports;
+    pthread_mutex_unlock(&lock);
+    return count;
 }
 
 size_t test_most_pinned(void) {

@@ -3,6 +3,7 @@
 
 #[path = "../../src/bin/railcast/conformance/mod.rs"]
 mod conformance;
+mod direct;
 mod faults;
 mod ordering;
 mod program;
@@ -140,9 +141,9 @@ fn a_model_is_broadcast_in_bounded_host_memory() {
 
         let mut host = peak_resident_bytes()? - before;
         if let Some(pinned) = program::most_pinned() {
-            ensure!((1..=256 * MIB).contains(&pinned), "{pinned} bytes were pinned");
-            // The test driver keeps a GPU's bytes on the host.
-            host = host.saturating_sub(model.byte_len());
+            ensure!(pinned <= 256 * MIB, "{pinned} bytes were pinned");
+            // The test driver keeps a GPU's bytes on the host, the slots that it maps among them.
+            host = host.saturating_sub(model.byte_len() + program::open_imports() * 128 * MIB);
         }
         eprintln!("rank {} took {} MiB of host memory", node.rank(), host / MIB);
         ensure!(host <= 256 * MIB);

@@ -105,3 +105,13 @@ pub fn fail_for_good() {
 pub fn most_pinned() -> Option<usize> {
     call!(c"test_most_pinned", fn() -> usize)
 }
+
+/// Makes the test driver refuse to map other processes' memory.
+pub fn refuse_imports() {
+    call!(c"test_refuse_imports", fn() -> ()).expect("only the test driver can be made to refuse");
+}
+
+/// How many allocations of other processes the test driver has mapped.
+pub fn open_imports() -> usize {
+    call!(c"test_open_imports", fn() -> usize).expect("only the test driver counts them")
+}

@@ -28,6 +28,7 @@ pub struct Job {
     size: u32,
     rounds: u32,
     is_elastic: bool,
+    is_over_ipc: bool,
     peer_timeout: Duration,
     victim: fn(u32) -> Option<Rank>,
 }
@@ -44,7 +45,14 @@ impl Drop for Process {
 
 impl Job {
     pub fn of(size: u32) -> Self {
-        Self { size, rounds: 1, is_elastic: false, peer_timeout: peer_timeout(), victim: |_| None }
+        Self {
+            size,
+            rounds: 1,
+            is_elastic: false,
+            is_over_ipc: false,
+            peer_timeout: peer_timeout(),
+            victim: |_| None,
+        }
     }
 
     /// Runs that many jobs. See [`round`].
@@ -67,6 +75,11 @@ impl Job {
         Self { is_elastic: true, ..self }
     }
 
+    /// Has the ranks use shm alone, with CUDA IPC.
+    pub fn over_ipc(self) -> Self {
+        Self { is_over_ipc: true, ..self }
+    }
+
     pub fn run(self, body: impl AsyncFnOnce(Node) -> anyhow::Result<()>) {
         if env::var_os(ROUND).is_some() {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -74,6 +87,7 @@ impl Job {
             pass();
         }
         let providers = env::var("RAILCAST_PROVIDER").unwrap_or("tcp shm".into());
+        let providers = if self.is_over_ipc { "shm" } else { &providers };
         let rounds = |provider| (0..self.rounds).map(move |round| (provider, round));
         let jobs = Vec::from_iter(providers.split_whitespace().flat_map(rounds));
         // A job with a victim spends most of its time waiting for the peer timeout.
@@ -102,6 +116,9 @@ impl Job {
             command.env("RAILCAST_ADDR", addr.to_string()).env("RAILCAST_TOKEN", "test");
             command.env("RAILCAST_PROVIDER", provider);
             command.env("RAILCAST_PEER_TIMEOUT", self.peer_timeout.as_secs_f64().to_string());
+            if self.is_over_ipc {
+                command.env("RAILCAST_CUDA_IPC", "1");
+            }
             Process(command.stdout(Stdio::null()).spawn().unwrap())
         };
         let (mut ranks, started) = (Vec::from_iter((0..self.size).map(start)), Instant::now());

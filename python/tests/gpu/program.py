@@ -25,6 +25,13 @@ context = c_void_p()
 assert driver.cuInit(0) == 0 and driver.cuDevicePrimaryCtxRetain(byref(context), 0) == 0
 
 
+@pytest.fixture(params=["shm", "tcp", "ipc"])
+def provider(request, monkeypatch):
+    """In the place of the usual fixture, for the tests that import it."""
+    monkeypatch.setenv("RAILCAST_CUDA_IPC", str(request.param == "ipc"))
+    return "shm" if request.param == "ipc" else request.param
+
+
 def call(name, *arguments):
     assert driver.cuCtxPushCurrent_v2(context) == 0
     status = getattr(driver, name)(*arguments)

@@ -11,6 +11,8 @@ from program import Array
 
 import railcast
 
+provider = program.provider
+
 MIB = 1 << 20
 # Sizes that travel in a frame, in one slot, and in more slots than a peer can have.
 SIZES = [100, 100_000, 20 * MIB]
@@ -60,6 +62,17 @@ def test_element_types_are_those_of_numpy_also_without_dlpack_versions(pair, str
     for source in Array(stream, values), Unversioned(stream, values):
         pair[0].send(1, "x", source, PATIENCE)
         np.testing.assert_array_equal(pair[1].recv(0, "x", np.zeros(5, dtype), PATIENCE), values)
+
+
+def test_stats_say_which_way_the_bytes_went(pair, stream):
+    send = pair[0].isend(1, "x", full(stream, MIB, 1))
+    out = pair[1].recv(0, "x", full(stream, MIB, 0), PATIENCE)
+    send.wait(PATIENCE)
+    assert out.whole().all()
+    expected = ("ipc", MIB) if os.environ["RAILCAST_CUDA_IPC"] == "True" else ("staged", 0)
+    for node in pair:
+        peer = node.stats()["peers"][0]
+        assert (peer["device_path"], peer["direct_bytes"]) == expected
 
 
 def test_bad_arrays_are_refused_with_the_cause(pair, stream):

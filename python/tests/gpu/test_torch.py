@@ -11,6 +11,8 @@ from conftest import PATIENCE
 
 import railcast
 
+provider = program.provider
+
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # About a fifth of a second.
 LONG_KERNEL = 300_000_000

@@ -60,9 +60,11 @@ fn keep_libfabric_off_gpus() {
 async fn main() -> ExitCode {
     let cli = Cli::parse();
     output::start_logging();
-    // The programs that `launch` starts may well use GPUs.
-    if !matches!(cli.command, Command::Launch(_)) {
-        keep_libfabric_off_gpus();
+    match &cli.command {
+        // The programs that `launch` starts may well use GPUs.
+        Command::Launch(_) => {}
+        Command::Doctor(args) if args.may_use_gpudirect() => {}
+        _ => keep_libfabric_off_gpus(),
     }
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,

@@ -63,6 +63,12 @@ pub struct Settings {
     /// The GPU whose nearest NICs are to be used
     #[arg(long)]
     gpu: Option<String>,
+    /// Move GPU memory within a host by CUDA IPC
+    #[arg(long)]
+    cuda_ipc: bool,
+    /// Whether NICs reach GPU memory [default: off]
+    #[arg(long, value_name = "on|off|auto")]
+    gpudirect: Option<String>,
     /// Whether each NIC gets a thread while bulk data streams [default: if there are cores]
     #[arg(long, value_name = "1|0")]
     rail_threads: Option<String>,
@@ -100,6 +106,8 @@ impl Settings {
             ("nics", self.nics.as_deref()),
             ("ports", self.ports.as_deref()),
             ("gpu", self.gpu.as_deref()),
+            ("cuda_ipc", self.cuda_ipc.then_some("true")),
+            ("gpudirect", self.gpudirect.as_deref()),
             ("rail_threads", self.rail_threads.as_deref()),
             ("peer_timeout", self.peer_timeout.as_deref()),
             ("join_timeout", self.join_timeout.as_deref()),

@@ -134,6 +134,7 @@ impl Engine {
                 cx.transfers.handle(peer, frame, tail, &mut cx.links)?;
             }
             Frame::Grant { .. }
+            | Frame::IpcGrant { .. }
             | Frame::Bytes { .. }
             | Frame::Check { .. }
             | Frame::Confirm { .. }

@@ -141,6 +141,7 @@ impl Script<'_> {
                 descriptor,
             },
             1 => Frame::Pull { attempt, range, is_inline: is_so },
+            2 if number == 2 => Frame::IpcGrant { attempt, offset: range.start, range },
             2 => Frame::Grant { attempt, range, descriptor, is_slot: number == 1 },
             3 => Frame::Bytes { attempt, offset: range.start, is_confirmed: is_so },
             4 => Frame::Refuse { attempt },
@@ -206,6 +207,7 @@ impl Actor {
                 package: None,
                 rails,
                 peer_timeout,
+                ..Member::default()
             }
         };
         let roster = Roster::new(me, (0..RANKS).map(|rank| (rank, member(rank)))).expect("valid");

@@ -38,7 +38,10 @@ impl Engine {
             health: best.filter(|_| link.lost.is_none()).unwrap_or(Health::Dead),
             loss: link.lost.clone(),
             bytes_sent: link.bytes_served + paths.iter().map(|path| path.bytes_sent).sum::<u64>(),
-            bytes_received: paths.iter().map(|path| path.bytes_received + path.bytes_read).sum(),
+            bytes_received: link.bytes_imported
+                + paths.iter().map(|path| path.bytes_received + path.bytes_read).sum::<u64>(),
+            device_path: link.device_path,
+            direct_bytes: link.direct_bytes,
             resent_messages: paths.iter().map(|path| path.resent_messages).sum(),
             duplicate_messages: paths.iter().map(|path| path.duplicate_messages).sum(),
             duplicate_requests: link.duplicate_requests,

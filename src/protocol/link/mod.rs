@@ -23,7 +23,7 @@ use super::{
         key::OwnedKey,
     },
 };
-use crate::{Health, Loss, Rank, Tensor};
+use crate::{DevicePath, Health, Loss, Rank, Tensor};
 
 /// How long we keep trying to tell a lost peer so, or to acknowledge its last frame.
 const LINGER: Duration = Duration::from_secs(1);
@@ -87,6 +87,11 @@ pub(crate) struct Link {
 
     /// Bytes that the peer has read from us in place.
     pub bytes_served: u64,
+    /// Bytes that we have copied from its slots by CUDA IPC.
+    pub bytes_imported: u64,
+    pub device_path: DevicePath,
+    /// Bytes that have gone to or from it through slots on a GPU.
+    pub direct_bytes: u64,
     pub duplicate_requests: u64,
 
     /// How long since we last heard and last probed, counted in ticks.
@@ -111,6 +116,9 @@ impl Link {
             incoming: Incoming::default(),
             splitter: Splitter::default(),
             bytes_served: 0,
+            bytes_imported: 0,
+            device_path: roster.device_path(peer),
+            direct_bytes: 0,
             duplicate_requests: 0,
             silence: Duration::ZERO,
             since_probe: Duration::ZERO,

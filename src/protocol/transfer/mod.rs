@@ -14,6 +14,7 @@
 
 mod fair_queue;
 mod fetch;
+mod ipc;
 mod lending;
 mod ordering;
 mod ranges;
@@ -43,7 +44,7 @@ use super::{
 };
 use crate::{
     Error, Rank,
-    memory::Pool,
+    memory::{Import, Pool},
     tensor::{OverlapCheck, Payload, Task},
 };
 use fair_queue::FairQueue;
@@ -97,6 +98,8 @@ struct Lane {
     grants: FairQueue<Grant>,
     staged_slots: SlotCount,
     bounce_slots: SlotCount,
+    /// The peer's slots on its GPU, once it has granted one.
+    import: Option<Arc<Import>>,
 }
 
 pub(crate) struct Transfers {
@@ -262,6 +265,9 @@ impl Transfers {
             Frame::Grant { attempt, range, descriptor, is_slot } => {
                 self.handle_grant(peer, attempt, range, descriptor, is_slot)?;
             }
+            Frame::IpcGrant { attempt, range, offset } => {
+                self.handle_ipc_grant(peer, attempt, range, offset, links)?;
+            }
             Frame::Bytes { attempt, offset, is_confirmed } => {
                 let checking = if is_confirmed { Checking::Never } else { Checking::Batched };
                 self.handle_bytes(peer, attempt, offset, tail, checking, links)?;
@@ -307,6 +313,7 @@ impl Transfers {
             (Purpose::Download { id, receiver }, _) => {
                 self.notify(id, Notice::Downloaded { receiver });
             }
+            (Purpose::Scatter { source, .. }, Some(_)) if self.lose_if_unmapped(source, links) => {}
             (
                 Purpose::Order(id)
                 | Purpose::Gather { id, .. }

@@ -12,7 +12,7 @@ use super::{
     slots::Slot,
 };
 use crate::{
-    Rank,
+    DevicePath, Rank,
     memory::Span,
     protocol::{
         Refusal, Registration, Remote, Route, Wire,
@@ -172,17 +172,21 @@ impl Transfers {
         let mut range = grant.next..grant.next + len;
         let (mut span, mut bounce) = (payload.first_run(&range), None);
         let is_short = span.len() < len.min(link.paths.min_read);
-        let must_bounce = grant.must_bounce || span.is_on_device();
+        let must_bounce = grant.must_bounce || span.device().is_some();
         if is_short || must_bounce {
             if !must_bounce {
                 range.end = payload.next_long_run(&range, link.paths.min_read).unwrap_or(range.end);
             }
             let count = &self.lanes[&route.peer].bounce_slots;
-            if !self.slots.has_room(payload, count, BOUNCE_SLOTS) {
-                return Target::Later;
-            }
-            let Ok(slot) = self.slots.allocate(payload, range.len(), count) else {
-                return Target::Unsuitable { was_bounce: true };
+            // Whatever comes by a rail from a neighbour lies in host memory.
+            let path = match link.device_path {
+                DevicePath::GpuDirect => self.slots.path_for(&span, DevicePath::GpuDirect),
+                _ => DevicePath::Staged,
+            };
+            let slot = match self.slots.take(payload, range.len(), path, count, BOUNCE_SLOTS) {
+                Ok(Some(slot)) => slot,
+                Ok(None) => return Target::Later,
+                Err(_) => return Target::Unsuitable { was_bounce: true },
             };
             span = slot.span.clone();
             bounce = Some(slot);
@@ -217,6 +221,9 @@ impl Transfers {
         } else if transfer.relocating.is_some() {
             source.missed.insert(range);
         } else if let Some(slot) = bounce {
+            if slot.span.in_gpu_slots().is_some() {
+                links.open(peer).direct_bytes += range.len() as u64;
+            }
             self.start_scatter(id, peer, range, slot, checking);
         } else {
             self.arrived(id, peer, range, checking, links);

@@ -15,6 +15,7 @@ use crate::{
         link::links::Links,
         wire::frame::TransferId,
     },
+    tensor::Task,
 };
 
 /// The slots that reads from one peer can tie up: as many bytes as four paths have in flight.
@@ -24,7 +25,8 @@ pub(super) struct Scatter {
     pub range: Range<usize>,
     checking: Checking,
     job: JobHandle,
-    _slot: Slot,
+    /// Unless the bytes lie in the holder's.
+    _slot: Option<Slot>,
 }
 
 impl Transfers {
@@ -37,12 +39,23 @@ impl Transfers {
         slot: Slot,
         checking: Checking,
     ) {
-        let transfer = self.table.get_mut(&id).expect("a transfer outlives its reads");
-        let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
-        assert!(source.state == State::Reading, "an attempt that has ended writes nothing");
         self.bounced_bytes += range.len() as u64;
-        let task = transfer.payload.scatter_task(range.start, slot.span.clone());
+        let task = self.table[&id].payload.scatter_task(range.start, slot.span.clone());
+        self.run_scatter(id, peer, range, task, Some(slot), checking);
+    }
+
+    pub(super) fn run_scatter(
+        &mut self,
+        id: TransferId,
+        peer: Rank,
+        range: Range<usize>,
+        task: Task,
+        slot: Option<Slot>,
+        checking: Checking,
+    ) {
         let job = self.jobs.start(Purpose::Scatter { id, source: peer }, task);
+        let source = self.source(id, peer);
+        assert!(source.state == State::Reading, "an attempt that has ended writes nothing");
         source.scatters.push(Scatter { range, checking, job, _slot: slot });
     }
 

@@ -8,10 +8,10 @@ use super::{
     lending::confirmed_end,
     ranges::Ranges,
     slots::{Slot, slot_len},
-    staging::{STAGED_SLOTS, Staged},
+    staging::{Handover, STAGED_SLOTS, Staged},
 };
 use crate::{
-    Health, Loss, Rank, Result, limits,
+    DevicePath, Health, Loss, Rank, Result, limits,
     memory::Span,
     protocol::{
         Flush, Registration, Wire,
@@ -82,7 +82,7 @@ pub(crate) enum Exposure {
 
 /// Exposes `span` on each of our rails that may reach the link's peer. They register it together.
 pub(crate) fn expose(link: &Link, span: &Span, wire: &mut dyn Wire) -> Exposure {
-    if span.is_on_device() {
+    if span.device().is_some() {
         return Exposure::Refused;
     }
     let mut len = span.len();
@@ -284,13 +284,14 @@ impl Transfers {
     ) -> Served {
         let payload = &self.table[&attempt.id].payload;
         let (run, min_read) = (payload.first_run(ready), link.paths.min_read);
-        let mut end = ready.end.min(ready.start + slot_len(payload));
-        if run.is_on_device() {
-            return self.stage(peer, attempt, ready.start..end, link, wire);
+        let path = self.slots.path_for(&run, link.device_path);
+        let mut end = ready.end.min(ready.start + slot_len(payload, path));
+        if run.device().is_some() {
+            return self.stage(peer, attempt, ready.start..end, path, link, wire);
         }
         if run.len() < min_read {
             end = payload.next_long_run(&(ready.start..end), min_read).unwrap_or(end);
-            return self.stage(peer, attempt, ready.start..end, link, wire);
+            return self.stage(peer, attempt, ready.start..end, path, link, wire);
         }
         match expose(link, &run, wire) {
             Exposure::Ready { len, mut descriptor } => {
@@ -305,7 +306,7 @@ impl Transfers {
             }
             Exposure::Registering => Served::Later,
             Exposure::Unreachable => Served::Unsuitable,
-            Exposure::Refused => self.stage(peer, attempt, ready.start..end, link, wire),
+            Exposure::Refused => self.stage(peer, attempt, ready.start..end, path, link, wire),
         }
     }
 
@@ -315,30 +316,40 @@ impl Transfers {
         peer: Rank,
         attempt: Attempt,
         range: Range<usize>,
+        path: DevicePath,
         link: &Link,
         wire: &mut impl Wire,
     ) -> Served {
         if range.len() <= limits::SMALL_TENSOR {
             return Served::Unsuitable;
         }
-        let mut slot = match self.take_slot(peer, attempt.id, range.len()) {
+        let mut slot = match self.take_slot(peer, attempt.id, range.len(), path) {
             Ok(Some(slot)) => slot,
             Ok(None) => return Served::Later,
             Err(_) => return Served::Unsuitable,
         };
+        if let (DevicePath::Ipc, Some((_, offset))) = (path, slot.span.in_gpu_slots()) {
+            return self.start_gather(
+                peer,
+                attempt.id,
+                range.start,
+                slot,
+                Handover::Ipc { offset },
+            );
+        }
         let (len, descriptor) = match expose(link, &slot.span, wire) {
             Exposure::Ready { len, descriptor } => (len, descriptor),
             Exposure::Registering => return Served::Later,
             Exposure::Refused | Exposure::Unreachable => return Served::Unsuitable,
         };
         slot.span.truncate(len);
-        self.start_gather(peer, attempt.id, range.start, slot, Some(descriptor))
+        self.start_gather(peer, attempt.id, range.start, slot, Handover::Read(descriptor))
     }
 
     /// Starts to gather the start of `ready` from a GPU, to be sent in a frame.
     fn stage_for_frame(&mut self, peer: Rank, id: TransferId, ready: &Range<usize>) -> Served {
-        match self.take_slot(peer, id, ready.len().min(INLINE_FRAME)) {
-            Ok(Some(slot)) => self.start_gather(peer, id, ready.start, slot, None),
+        match self.take_slot(peer, id, ready.len().min(INLINE_FRAME), DevicePath::Staged) {
+            Ok(Some(slot)) => self.start_gather(peer, id, ready.start, slot, Handover::Frame),
             Ok(None) => Served::Later,
             Err(error) => {
                 self.fail(id, error);
@@ -348,12 +359,15 @@ impl Transfers {
     }
 
     /// A slot for up to `len` bytes, unless `peer` has all that it may for now.
-    fn take_slot(&self, peer: Rank, id: TransferId, len: usize) -> Result<Option<Slot>> {
+    fn take_slot(
+        &self,
+        peer: Rank,
+        id: TransferId,
+        len: usize,
+        path: DevicePath,
+    ) -> Result<Option<Slot>> {
         let (payload, count) = (&self.table[&id].payload, &self.lanes[&peer].staged_slots);
-        if !self.slots.has_room(payload, count, STAGED_SLOTS) {
-            return Ok(None);
-        }
-        self.slots.allocate(payload, len, count).map(Some)
+        self.slots.take(payload, len, path, count, STAGED_SLOTS)
     }
 
     fn start_gather(
@@ -362,14 +376,14 @@ impl Transfers {
         id: TransferId,
         start: usize,
         slot: Slot,
-        descriptor: Option<Descriptor>,
+        handover: Handover,
     ) -> Served {
         let range = start..start + slot.span.len();
         let task = self.table[&id].payload.gather_task(start, slot.span.clone());
         let job = self.jobs.start(Purpose::Gather { id, reader: peer }, task);
         let reader = self.reader(id, peer);
         reader.granted += range.len();
-        reader.staged.push(Staged::new(range.clone(), slot, job, descriptor));
+        reader.staged.push(Staged::new(range.clone(), slot, job, handover));
         Served::UpTo(range.end)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Result,
+    DevicePath, Result,
     memory::{Pool, Span},
     tensor::Payload,
 };
@@ -15,6 +15,9 @@ const DEVICE_SLOT: usize = 1 << 20;
 /// Once a node has this many of those in use, a peer gets only one in each direction. So staging
 /// takes little more than 128 MiB, and frozen peers cannot starve the others.
 const DEVICE_SLOTS: usize = 128;
+
+/// A copy within a GPU is so fast that only one of this size pays for its grant.
+const IPC_SLOT: usize = 4 << 20;
 
 /// Counts slots in use. One peer's in one direction are counted apart, so that a slow peer ties up
 /// only its own.
@@ -33,9 +36,13 @@ pub(super) struct Slots {
     for_devices: SlotCount,
 }
 
-/// The longest slot for this payload's bytes.
-pub(super) fn slot_len(payload: &Payload) -> usize {
-    if payload.has_device_memory() { DEVICE_SLOT } else { SLOT }
+/// The longest slot for this payload's bytes, if they take that path.
+pub(super) fn slot_len(payload: &Payload, path: DevicePath) -> usize {
+    match path {
+        DevicePath::Ipc => IPC_SLOT,
+        _ if payload.has_device_memory() => DEVICE_SLOT,
+        _ => SLOT,
+    }
 }
 
 impl SlotCount {
@@ -55,9 +62,53 @@ impl Slots {
         count.in_use() < if is_crowded { 1 } else { limit }
     }
 
-    /// A slot for `len` bytes of `payload`, or for as many as one can have.
+    /// The path for `run` to or from a peer that has `path`. Only one GPU has slots.
+    pub fn path_for(&self, run: &Span, path: DevicePath) -> DevicePath {
+        let gpus = run.device().zip(self.pool.gpu_slots());
+        if gpus.is_some_and(|(device, slots)| device.gpu() == slots.gpu) {
+            path
+        } else {
+            DevicePath::Staged
+        }
+    }
+
+    /// A slot for up to `len` bytes on that path, unless the peer must first give one back.
+    pub fn take(
+        &self,
+        payload: &Payload,
+        len: usize,
+        path: DevicePath,
+        count: &SlotCount,
+        limit: usize,
+    ) -> Result<Option<Slot>> {
+        if !self.has_room(payload, count, limit) {
+            return Ok(None);
+        }
+        if let Some(slots) = self.pool.gpu_slots().filter(|_| path != DevicePath::Staged) {
+            // Half of them are kept for peers that have few.
+            if slots.are_half_taken() && count.in_use() >= 2 {
+                return Ok(None);
+            }
+            if let Some(buffer) = slots.take(len.min(slot_len(payload, path))) {
+                let len = buffer.len();
+                let span = Span::new(Arc::new(buffer), 0..len);
+                return Ok(Some(Slot {
+                    span,
+                    _counted: count.0.clone(),
+                    _counted_for_devices: None,
+                }));
+            }
+            // The others may be frozen, so a peer that has none makes do with the host.
+            if count.in_use() > 0 {
+                return Ok(None);
+            }
+        }
+        self.allocate(payload, len, count).map(Some)
+    }
+
+    /// A slot in host memory for `len` bytes of `payload`, or for as many as one can have.
     pub fn allocate(&self, payload: &Payload, len: usize, count: &SlotCount) -> Result<Slot> {
-        let len = len.min(slot_len(payload));
+        let len = len.min(slot_len(payload, DevicePath::Staged));
         let is_for_device = payload.has_device_memory();
         let buffer =
             if is_for_device { self.pool.alloc_staging(len) } else { self.pool.alloc(len) };

@@ -23,21 +23,23 @@ pub(super) const STAGED_SLOTS: usize = 16;
 pub(super) struct Staged {
     range: Range<usize>,
     pub slot: Slot,
-    /// Until the slot is granted: the job that fills it, and where it is unless it goes in a frame.
-    gathering: Option<(JobHandle, Option<Descriptor>)>,
+    /// Until the slot is granted: the job that fills it, and what is to follow.
+    gathering: Option<(JobHandle, Handover)>,
     /// What the reader may still want from it.
     unread: Ranges,
 }
 
+/// How a slot's bytes get to their reader.
+pub(super) enum Handover {
+    Read(Descriptor),
+    Ipc { offset: usize },
+    Frame,
+}
+
 impl Staged {
-    pub fn new(
-        range: Range<usize>,
-        slot: Slot,
-        job: JobHandle,
-        descriptor: Option<Descriptor>,
-    ) -> Self {
+    pub fn new(range: Range<usize>, slot: Slot, job: JobHandle, handover: Handover) -> Self {
         let unread = Ranges::from(range.clone());
-        Self { range, slot, gathering: Some((job, descriptor)), unread }
+        Self { range, slot, gathering: Some((job, handover)), unread }
     }
 }
 
@@ -63,19 +65,26 @@ impl Transfers {
         let Some(reader) = transfer.readers.get_mut(&peer) else { return };
         let attempt = reader.attempt;
         reader.staged.retain_mut(|Staged { range, slot, gathering, .. }| {
-            match gathering.take_if(|(job, _)| job.has_succeeded()) {
-                None => true,
-                Some((_, Some(descriptor))) => {
-                    let range = range.clone();
-                    links.push(peer, &Frame::Grant { attempt, range, descriptor, is_slot: true });
-                    true
-                }
-                Some((_, None)) => {
-                    let frame = Frame::Bytes { attempt, offset: range.start, is_confirmed: false };
-                    links.open(peer).push(&frame, |tail| slot.span.append_to(tail));
-                    false
-                }
+            let Some((_, handover)) = gathering.take_if(|(job, _)| job.has_succeeded()) else {
+                return true;
+            };
+            let (range, link) = (range.clone(), links.open(peer));
+            if slot.span.in_gpu_slots().is_some() {
+                link.direct_bytes += range.len() as u64;
             }
+            let grant = match handover {
+                Handover::Read(descriptor) => {
+                    Frame::Grant { attempt, range, descriptor, is_slot: true }
+                }
+                Handover::Ipc { offset } => Frame::IpcGrant { attempt, range, offset },
+                Handover::Frame => {
+                    let frame = Frame::Bytes { attempt, offset: range.start, is_confirmed: false };
+                    link.push(&frame, |tail| slot.span.append_to(tail));
+                    return false;
+                }
+            };
+            link.push(&grant, |_| ());
+            true
         });
     }
 }

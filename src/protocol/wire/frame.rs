@@ -72,6 +72,12 @@ pub(crate) enum Frame {
         descriptor: Descriptor,
         is_slot: bool,
     },
+    /// As a grant of a slot, which lies at `offset` among those that the holder shares by CUDA IPC.
+    IpcGrant {
+        attempt: Attempt,
+        range: Range<usize>,
+        offset: usize,
+    },
     /// Part of a transfer, in the tail. It needs no check, unless a relay is passing it on early.
     Bytes {
         attempt: Attempt,

@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::Route;
-use crate::{Error, Provider, Rank, Result, digest::digest, inert::inert, limits};
+use crate::{DevicePath, Error, Provider, Rank, Result, digest::digest, inert::inert, limits};
 
 /// The members of the job that one of them knows of. It is replaced whole when another comes.
 #[derive(Clone, Debug)]
@@ -26,6 +26,10 @@ pub(crate) struct Member {
     pub package: Option<u32>,
     pub rails: Vec<RailCard>,
     pub peer_timeout: Duration,
+    /// That of its slots on a GPU, if it uses CUDA IPC.
+    pub ipc_handle: Option<Vec<u8>>,
+    /// Whether its NICs reach those slots.
+    pub has_gpudirect: bool,
 }
 
 /// What peers know of a rail.
@@ -103,6 +107,16 @@ impl Roster {
 
     pub fn are_neighbours(&self, a: Rank, b: Rank) -> bool {
         self.member(a).neighbourhood == self.member(b).neighbourhood
+    }
+
+    /// How the bytes of our GPU go to and from `peer`.
+    pub fn device_path(&self, peer: Rank) -> DevicePath {
+        let (ours, theirs) = (self.member(self.me), self.member(peer));
+        match self.are_neighbours(self.me, peer) {
+            true if ours.ipc_handle.is_some() && theirs.ipc_handle.is_some() => DevicePath::Ipc,
+            false if ours.has_gpudirect => DevicePath::GpuDirect,
+            _ => DevicePath::Staged,
+        }
     }
 
     /// The peer's rail on `route`.

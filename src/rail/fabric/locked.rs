@@ -65,6 +65,11 @@ pub(super) struct Locked<T> {
 }
 
 impl<T> Locked<T> {
+    /// A region of a GPU, which does not count against the limit.
+    pub fn on_gpu(region: Region, owner: T) -> Self {
+        Self { region, owner, _claim: Claim(0) }
+    }
+
     /// # Safety
     /// `owner` must keep `len` bytes mapped at `start`. The result must outlive the domain's
     /// endpoint, or every transfer that uses the region.

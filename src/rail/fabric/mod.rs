@@ -127,7 +127,7 @@ pub(crate) struct FabricRail {
 
 impl FabricRail {
     /// Opens a rail on `nic`, at one of `ports` if they are given, with message buffers from `pool`.
-    /// Its threads belong on `cpus`.
+    /// Its threads belong on `cpus`. If the pool has slots on a GPU, it fails unless the NIC reaches those.
     pub fn open(
         nic: &FabricNic,
         ports: Option<RangeInclusive<u16>>,
@@ -147,7 +147,8 @@ impl FabricRail {
         let limits = nic.offer.limits;
         let min_read = if nic.provider() == Provider::Tcp { tcp::MIN_READ } else { MIN_RDMA_READ };
         let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer), min_read };
-        let domain = Domain::open(nic.libfabric, &nic.offer)?;
+        let open = if pool.gpu_slots().is_some() { Domain::open_for_gpus } else { Domain::open };
+        let domain = open(nic.libfabric, &nic.offer)?;
         let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;
         let mut slots = Slots::new(domain.clone(), pool.clone(), sizes.message)?;
         let receives = (RECEIVE_BYTES / sizes.message).clamp(1, RECEIVES);
@@ -181,6 +182,12 @@ impl FabricRail {
             max_inject: if nic.provider() == Provider::Tcp { limits.inject } else { 0 },
             _providers_share: providers_share,
         };
+        if let Some(slots) = pool.gpu_slots() {
+            if rail.provider == Provider::Efa && rail.endpoint.emulates_reads() {
+                return Err("the device has no RDMA reads, so it cannot reach a GPU".into());
+            }
+            rail.registrar.lock().add_gpu_slots(slots)?;
+        }
         rail.post_receives()?;
         Ok(rail)
     }

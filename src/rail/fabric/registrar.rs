@@ -4,12 +4,12 @@
 use std::sync::{Arc, Once};
 
 use crossbeam::queue::SegQueue;
-use ofi::{Access, Domain};
+use ofi::{Access, Dmabuf, Domain};
 use topology::CpuList;
 
 use super::locked::{Locked, Unregistered};
 use crate::{
-    memory::{Memory, Span, cache},
+    memory::{GpuSlots, Memory, Span, cache},
     mover::{Lookup, Registry, Window, Workers},
     rail::{Registered, Remote},
 };
@@ -25,6 +25,8 @@ pub(super) struct Registrar {
     /// None where registering pins nothing, and so takes no time.
     worker: Option<Workers>,
     registry: Registry<Region>,
+    /// The region of the node's slots on a GPU, under GPUDirect.
+    gpu_slots: Option<Region>,
     domain: Domain,
     done: Arc<SegQueue<Done>>,
     /// How many regions the worker has yet to report closed.
@@ -55,6 +57,7 @@ impl Registrar {
         Self {
             worker: pins.then(|| Workers::new("railcast-pin", 1, cpus)),
             registry: Registry::new(if pins { WINDOW } else { usize::MAX }),
+            gpu_slots: None,
             domain,
             done: Arc::default(),
             closing: 0,
@@ -67,8 +70,26 @@ impl Registrar {
         self.domain.clone()
     }
 
+    /// Registers a GPU's slots, for good. The domain must have been opened for that.
+    pub fn add_gpu_slots(
+        &mut self,
+        slots: &'static GpuSlots,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let (fd, device, address) = (slots.dmabuf()?, slots.gpu.index(), slots.address().0);
+        let memory = Dmabuf { fd, device, address, len: GpuSlots::LEN };
+        let access = Access::REMOTE_READ | Access::READ_INTO;
+        // SAFETY: the slots are never freed, and rails use a span only for reads.
+        let region = unsafe { ofi::Region::register_dmabuf(&self.domain, memory, access) }?;
+        self.gpu_slots = Some(Locked::on_gpu(region, Window::whole(&slots.block)).into());
+        Ok(())
+    }
+
     /// Finds the region in which `span` starts, or begins to register that.
     pub fn look_up(&mut self, span: &Span) -> Lookup<'_, Region> {
+        if let Some((_, offset)) = span.in_gpu_slots() {
+            let found = |region| Lookup::Found { region, range: offset..offset + span.len() };
+            return self.gpu_slots.as_ref().map_or(Lookup::Refused, found);
+        }
         self.registry.look_up(span);
         while let Some(window) = self.registry.poll_request() {
             self.start(window, WhenFull::Evict);

@@ -84,6 +84,7 @@ impl Job {
                 package: Some(rank % ranks_per_host * 2 / ranks_per_host),
                 rails: cards,
                 peer_timeout: PEER_TIMEOUT,
+                ..Member::default()
             });
             all_rails.push(rails);
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Args,
     crossing::{self, Crossing},
+    direct,
     finding::{self, Finding},
     limits::Limits,
     probe::{self, Speed},
@@ -20,6 +21,9 @@ use crate::{conformance, output};
 const KEY: &str = "doctor/member";
 const REACH_CURE: &str = "name NICs that reach each other in RAILCAST_NICS, and set RAILCAST_PORTS \
     to ports that any firewall passes between the ranks";
+
+const DIRECT_CURE: &str = "unset RAILCAST_GPUDIRECT and RAILCAST_CUDA_IPC, so that it is staged; an \
+    IOMMU or PCIe ACS can keep a NIC from a GPU";
 
 #[derive(Serialize)]
 struct Job {
@@ -40,6 +44,9 @@ struct Member {
     path: Path,
     /// None in a job on one host.
     crossing: Option<Crossing>,
+    /// What came of moving a pattern between GPUs, if that was tried.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    direct: Option<Result<(), String>>,
 }
 
 /// The way to the next rank.
@@ -76,7 +83,7 @@ async fn lead(node: &Node, ours: Member, args: &Args, json: bool) -> Result<()> 
     job.diagnose(node.world_size(), asked.unwrap_or_default());
     if args.conformance && finding::verdict(&job.findings).is_ok() {
         let passed = job.conformance.insert(Vec::new());
-        let checked = conformance::run(node, None, |name| {
+        let checked = conformance::run(node, direct::device(node)?, |name| {
             output::progress(format_args!("passed {name}"));
             passed.push(name);
         });
@@ -93,7 +100,11 @@ async fn follow(node: &Node, ours: Member, args: &Args) -> Result<()> {
         return Err(anyhow!(why));
     }
     sent.context("cannot report to rank 0")?;
-    if args.conformance { conformance::run(node, None, |_| ()).await } else { Ok(()) }
+    if args.conformance {
+        conformance::run(node, direct::device(node)?, |_| ()).await
+    } else {
+        Ok(())
+    }
 }
 
 impl Member {
@@ -105,6 +116,7 @@ impl Member {
         };
         let speed = probe::ring(node).await;
         let crossing = crossing::check(node).await;
+        let direct = direct::check(node).await;
         let error = speed.as_ref().err().map(ToString::to_string);
         Self {
             rank: node.rank(),
@@ -113,6 +125,7 @@ impl Member {
             limits: Limits::read(),
             path: Path { to, provider, speed: speed.ok(), error },
             crossing,
+            direct,
         }
     }
 
@@ -147,6 +160,10 @@ impl Job {
         let mut shared: IndexMap<Finding, Vec<String>> = IndexMap::new();
         for member in &self.ranks {
             self.findings.extend(member.reachability());
+            if let Some(Err(why)) = &member.direct {
+                let what = format!("on rank {}, GPU memory does not move: {why}", member.rank);
+                self.findings.push(Finding::problem(what).cured_by(DIRECT_CURE));
+            }
             let fell_back = asked == Provider::Auto && member.path.provider == Provider::Tcp;
             let fallback = fell_back.then(|| {
                 Finding::warning("traffic to the next rank fell back to tcp").cured_by(
@@ -198,6 +215,11 @@ impl fmt::Display for Job {
             let reached: usize = crossings.iter().map(|it| it.reached.len()).sum();
             let all = reached + crossings.iter().map(|it| it.unreached.len()).sum::<usize>();
             writeln!(f, "\n{reached} of {all} rails reach another host")?;
+        }
+        let tried = Vec::from_iter(self.ranks.iter().flat_map(|member| &member.direct));
+        if !tried.is_empty() {
+            let passed = tried.iter().filter(|result| result.is_ok()).count();
+            writeln!(f, "\n{passed} of {} ranks moved a pattern between GPUs", tried.len())?;
         }
         if let Some(passed) = &self.conformance {
             writeln!(f, "\n{} conformance checks passed", passed.len())?;

@@ -1,6 +1,7 @@
 //! `railcast doctor`: checks this host and, run as a job, the paths between ranks.
 
 mod crossing;
+mod direct;
 mod finding;
 mod host;
 mod job;
@@ -8,7 +9,7 @@ mod limits;
 mod probe;
 
 use anyhow::Result;
-use railcast::Error;
+use railcast::{Error, GpuDirect};
 
 use self::{finding::Finding, host::Host};
 use crate::{output, settings::JobSettings};
@@ -20,6 +21,13 @@ pub struct Args {
     conformance: bool,
     #[command(flatten)]
     settings: JobSettings,
+}
+
+impl Args {
+    pub fn may_use_gpudirect(&self) -> bool {
+        let setting = self.settings.shared.value("gpudirect").and_then(|text| text.parse().ok());
+        matches!(setting, Some(GpuDirect::Auto | GpuDirect::On))
+    }
 }
 
 pub async fn run(args: Args, json: bool) -> Result<()> {
