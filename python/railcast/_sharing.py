@@ -24,7 +24,7 @@ class Version:
     """One whole version of some arrays, which this rank serves to others until it is withdrawn.
 
     Leaving a `with` block withdraws it. So does garbage collection, except that a publisher keeps
-    the latest two such versions of each name.
+    the latest two such versions of each name. One from `fetch(out=...)` is not served.
     """
 
     number: int

@@ -202,6 +202,17 @@ def test_a_fetch_that_is_given_up_writes_no_more_and_can_be_repeated(pair):
             assert (out == 9).all()
 
 
+def test_a_fetch_into_the_arrays_that_hold_the_version_leaves_them_or_is_refused(pair):
+    whole = torch.arange(200_000.0)
+    weights = {"a": whole[:100_000], "b": whole[100_000:]}
+    with pair[0].publish("policy", 1, weights), pair[1].fetch("policy", 1, PATIENCE) as held:
+        for node, ours in (pair[0], weights), (pair[1], held.arrays):
+            node.fetch("policy", timeout=PATIENCE, out=ours)
+            with pytest.raises(railcast.InvalidError, match="shares memory with the version"):
+                node.fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
+            assert torch.equal(torch.cat([ours["a"], ours["b"]]), torch.arange(200_000.0))
+
+
 def test_a_fetch_into_tied_weights_needs_equal_values(pair):
     tied, untied, ours = model(tied=True), model(tied=False), model(tied=True)
     with pair[0].publish("policy", 1, tied.state_dict()):

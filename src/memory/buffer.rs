@@ -80,7 +80,11 @@ impl Buffer {
 
     /// Where it starts, as a number. CUDA keeps the addresses of the host and of all GPUs apart.
     pub fn address(&self) -> usize {
-        self.device().map_or_else(|| self.pointer(0..0).addr(), |memory| memory.start.0 as usize)
+        let Some(memory) = self.device() else { return self.pointer(0..0).addr() };
+        match &*memory.hold() {
+            None => memory.start.0 as usize,
+            Some(stand_in) => stand_in.as_ref().map_or(0, Self::address),
+        }
     }
 
     /// `range` as a buffer of its own. `keeper` must keep `self`, and settle who writes where.

@@ -328,6 +328,9 @@ impl Tensor {
             return Err(Error::Invalid(format!("{self:?} and {source:?} differ in size")));
         }
         self.check_writable()?;
+        if self.is_same_view_as(source) {
+            return Ok(());
+        }
         Self::fences([&*self]).wait()?;
         let to = self.layout.to_box();
         source.for_each_part(|start, part| {

@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
+use rangemap::RangeSet;
+
 use super::{Layout, Tensor, TensorSet};
 use crate::{Error, Result};
 
@@ -80,6 +82,35 @@ impl Overlaps {
             }
         }
         OverlapCheck { clusters: self.0, model: Vec::new(), visits: 0, offset: 0 }
+    }
+}
+
+impl Tensor {
+    fn addresses(&self) -> Range<usize> {
+        let (base, extent) = (self.buffer.address(), self.layout.extent());
+        base + extent.start..base + extent.end
+    }
+
+    /// Whether both are the same elements in the same memory, as two views of a caller's array can be.
+    pub(super) fn is_same_view_as(&self, other: &Self) -> bool {
+        self.addresses() == other.addresses()
+            && self.info() == other.info()
+            && self.strides() == other.strides()
+    }
+}
+
+impl TensorSet {
+    /// The name of a tensor of ours that copying `sources` by name would write while it is read.
+    pub(crate) fn find_alias<'a>(&'a self, sources: &Self) -> Option<&'a str> {
+        let has_bytes = |(_, tensor): &(&str, &Tensor)| tensor.byte_len() > 0;
+        let read =
+            RangeSet::from_iter(sources.iter().filter(has_bytes).map(|(_, it)| it.addresses()));
+        let is_alias = |(name, ours): &(&str, &Tensor)| {
+            let is_its_source =
+                sources.get(name).is_some_and(|source| ours.is_same_view_as(source));
+            read.overlaps(&ours.addresses()) && !is_its_source
+        };
+        self.iter().filter(has_bytes).find(is_alias).map(|(name, _)| name)
     }
 }
 

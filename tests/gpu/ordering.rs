@@ -99,6 +99,30 @@ fn broadcasts_and_pages_follow_their_streams() {
     });
 }
 
+/// Each receiver's stream is busy in turn, so one of them is the other's relay.
+#[test]
+#[ignore = "./dev test-gpu runs it"]
+fn a_receivers_busy_stream_holds_up_no_other_receiver() {
+    Job::of(3).run(async |node| {
+        let stream = Stream::new();
+        for busy_rank in 1..3 {
+            let weights = filled(&node, &stream, SIZES[2], 1 + node.rank() as u8)?;
+            stream.synchronize();
+            let held = (node.rank() == busy_rank).then(|| stream.hold());
+            let broadcast = node.broadcast(0, TensorSet::from([("weights", weights)]));
+            if held.is_some() {
+                node.recv(3 - busy_rank, "finished").await?;
+                drop(held);
+            }
+            ensure!(is_all(&broadcast.await?["weights"], 1));
+            if node.rank() == 3 - busy_rank {
+                node.send(busy_rank, "finished", &Tensor::scalar(0u8)).await?;
+            }
+        }
+        Ok(node.close().await?)
+    });
+}
+
 #[test]
 #[ignore = "./dev test-gpu runs it"]
 fn a_busy_stream_defeats_no_timeout_and_a_close_loses_nothing_behind_it() {

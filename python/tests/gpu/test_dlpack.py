@@ -125,6 +125,24 @@ def test_a_receive_that_is_given_up_writes_no_more_and_loses_nothing(pair, strea
         assert (out.whole() == 9).all(), "a copy landed after its array was handed back"
 
 
+def test_an_array_that_was_given_up_is_filled_by_the_next_call(pair, stream):
+    values, out = np.ones(8 * MIB, np.uint8), full(stream, 8 * MIB, 0)
+    with pair[0].publish("policy", 1, values):
+        for turn in range(8):
+            send = pair[0].isend(1, "x", values)
+            for start in (
+                lambda: pair[1].irecv(0, "x", out),
+                lambda: pair[1].ifetch("policy", out=out),
+            ):
+                given_up = start()
+                time.sleep(0.001 * turn)
+                given_up.cancel()
+                out.fill(9)
+                start().wait(PATIENCE)
+                assert (out.whole() == 1).all()
+            send.wait(PATIENCE)
+
+
 @pytest.mark.parametrize("size", SIZES)
 def test_a_send_that_is_given_up_delivers_the_bytes_that_it_had(pair, stream, size):
     source = full(stream, size, 0)

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Filled, filled::Destination};
 use crate::{
-    Rank, Result, TensorSet, memory::Pool, protocol::wire::frame::VersionId, tensor::Overlaps,
+    Error, Rank, Result, TensorSet, memory::Pool, protocol::wire::frame::VersionId,
+    tensor::Overlaps,
 };
 
 /// A caller's hold on a whole version.
@@ -43,6 +44,11 @@ impl Lease {
                 while !check.advance(|place| tensors[place])? {}
             }
             Delivery::Copy(destination) => {
+                let ours = destination.tensors.as_ref();
+                if let Some(name) = ours.and_then(|ours| ours.find_alias(&self.tensors)) {
+                    let why = "shares memory with the version, which this rank holds already";
+                    return Err(Error::Invalid(format!("the destination {name:?} {why}")));
+                }
                 let mut filled = Filled::of_set(self.tensors.clone(), self.publisher());
                 filled.redirect(destination);
                 self.tensors = filled.finish(pool)?;

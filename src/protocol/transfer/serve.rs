@@ -26,7 +26,7 @@ use crate::{
 const INLINE_FRAME: usize = 64 << 10;
 /// How long a pull waits for its relay to start before it is sent elsewhere. Short of this,
 /// waiting is better than loading the origin with a second copy.
-const RELAY_START_LIMIT: Duration = Duration::from_millis(500);
+pub(super) const RELAY_START_LIMIT: Duration = Duration::from_millis(500);
 
 pub(super) struct Reader {
     pub attempt: Attempt,

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{Notice, Transfer, Transfers, ranges::Ranges};
+use super::{Notice, Transfer, Transfers, ranges::Ranges, serve::RELAY_START_LIMIT};
 use crate::{
     Rank,
     protocol::{
@@ -64,7 +64,8 @@ impl Transfers {
     }
 
     /// A peer that does not answer may be alive, but nobody waits for it who has another source.
-    /// Nor does a relay wait for such a reader, since that has another source too.
+    /// Nor does a relay wait for such a reader, since that has another source too. And one that
+    /// waits for its caller's stream is as late as one that has not been called.
     pub(super) fn leave_stalled_peers(&mut self, elapsed: Duration, links: &mut Links) {
         let (mut sources, mut readers) = (Vec::new(), Vec::new());
         for (&id, transfer) in self.table.iter_mut().filter(|(_, t)| !t.stripes.is_empty()) {
@@ -76,7 +77,8 @@ impl Transfers {
             }
             for (&peer, reader) in &mut transfer.readers {
                 reader.age += elapsed;
-                if links.is_stalled(peer, reader.age) {
+                let are_we_late = transfer.ordering.is_some() && reader.age >= RELAY_START_LIMIT;
+                if are_we_late || links.is_stalled(peer, reader.age) {
                     readers.push((id, peer));
                 }
             }

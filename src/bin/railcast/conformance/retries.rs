@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use railcast::{Error, Failed};
 
-use super::{BRIEFLY, Job, LARGE, SMALL, keyed::FLOOD};
+use super::{BRIEFLY, Job, LARGE, SMALL, keyed::FLOOD, pattern};
 
 pub async fn a_receive_that_is_given_up_loses_nothing(job: &Job) -> Result<()> {
     let Job { node, next, previous, .. } = job;
@@ -69,8 +69,9 @@ pub async fn a_retry_never_takes_the_next_tensor(job: &Job) -> Result<()> {
 /// A sender without credit parts with a tensor only on request, so a second one would show.
 pub async fn a_request_that_reaches_the_sender_twice_is_answered_once(job: &Job) -> Result<()> {
     let (Job { node, next, previous, .. }, (count, len)) = (job, FLOOD);
+    // From the host, since a GPU's tensors take their credit only once they have been copied.
     let flood: Vec<_> =
-        (0..count).map(|n| node.send(*next, "flood", &job.patterned(n, len))).collect();
+        (0..count).map(|n| node.send(*next, "flood", &pattern(n, len).into())).collect();
     let [asked, unasked] = [0u8, 1].map(|n| node.send(*next, "asked", &job.patterned(n, len)));
     job.sync().await?;
     // The retry is on the wire before the first request can have been answered.
