@@ -22,7 +22,7 @@ pub struct Report {
     pub libfabric: Option<String>,
     /// CUDA's number for the GPU whose bytes have a direct path, if any has.
     pub gpu: Option<usize>,
-    /// The neighbours whose GPUs it reaches by CUDA IPC. Bytes for the others are staged.
+    /// Those of the `neighbours` whose GPUs it reaches by CUDA IPC. Bytes for the others are staged.
     pub ipc_neighbours: Vec<Rank>,
     /// Whether its NICs reach that GPU. If not, bytes for other hosts are staged.
     pub gpudirect: bool,

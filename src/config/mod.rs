@@ -301,6 +301,16 @@ impl Config {
         if provider == Provider::Shm && !nics.is_empty() {
             return Err(bad(NICS, "the shm provider uses no NIC"));
         }
+        let cuda_ipc = self.cuda_ipc.unwrap_or(false);
+        let gpudirect = self.gpudirect.unwrap_or_default();
+        if provider == Provider::Shm && gpudirect == GpuDirect::On {
+            return Err(bad(GPUDIRECT, "the shm provider uses no NIC"));
+        }
+        if cuda_ipc && !matches!(provider, Provider::Auto | Provider::Shm) {
+            let why =
+                format!("it needs the provider auto or shm, since {provider} carries everything");
+            return Err(bad(CUDA_IPC, why));
+        }
         let libfabric = self.libfabric.map(|library| path::expand(&library, None)).transpose();
         let settings = Settings {
             rank,
@@ -319,8 +329,8 @@ impl Config {
             ports: self.ports.map(ports::check).transpose()?,
             rail_threads: self.rail_threads,
             gpu: self.gpu,
-            cuda_ipc: self.cuda_ipc.unwrap_or(false),
-            gpudirect: self.gpudirect.unwrap_or_default(),
+            cuda_ipc,
+            gpudirect,
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
             libfabric: libfabric.map_err(|error| bad(LIBFABRIC, error.to_string()))?,

@@ -30,6 +30,16 @@ fn case_and_spaces_do_not_matter() {
 }
 
 #[test]
+fn a_direct_path_that_the_provider_rules_out_is_refused_by_name() {
+    for (provider, setting) in [("tcp", CUDA_IPC), ("shm", GPUDIRECT)] {
+        let refused = resolve(Config::new(), &[(PROVIDER, provider), (setting, "On")]);
+        assert!(matches!(refused, Err(Error::Setting { name, .. }) if name == setting));
+    }
+    let settings = resolve(Config::new(), &[(CUDA_IPC, "1"), (GPUDIRECT, " AUTO ")]).unwrap();
+    assert_eq!((settings.cuda_ipc, settings.gpudirect), (true, GpuDirect::Auto));
+}
+
+#[test]
 fn the_program_beats_a_variable_and_that_the_innermost_launcher() {
     let slurm = [(ADDR, "a:1"), ("SLURM_PROCID", "1"), ("SLURM_STEP_NUM_TASKS", "2")];
     let torchrun = [&slurm[..], &[("RANK", "5"), ("WORLD_SIZE", "8")]].concat();

@@ -7,7 +7,7 @@ use topology::{CpuList, Peer, Topology};
 
 use super::{blocking, channel, fabric::Site, rounds::Rounds};
 use crate::{
-    DevicePath, Error, Provider, RailReport, Rank, Report, Result,
+    DevicePath, Error, GpuDirect, Provider, RailReport, Rank, Report, Result,
     config::{self, Settings},
     digest::digest,
     driver::Parts,
@@ -195,19 +195,33 @@ impl NodeBuilder {
         self.report.neighbours =
             others.filter(|&rank| roster.are_neighbours(roster.me, rank)).collect();
         let unplaced = PoolOptions { shareable: self.neighbourhood.is_some(), numa_node: None };
-        let (pool, cpus) = self.placed.unwrap_or_else(|| (Pool::new(unplaced), None));
+        let (pool, cpus) = self.placed.take().unwrap_or_else(|| (Pool::new(unplaced), None));
         if let Some((slots, _)) = self.host_info.ipc {
             pool.add_gpu_slots(slots);
         }
-        self.report.gpu = pool.gpu_slots().map(|slots| slots.gpu.index());
-        self.report.ipc_neighbours = self.report.neighbours.clone();
-        self.report.ipc_neighbours.retain(|&rank| roster.device_path(rank) == DevicePath::Ipc);
+        self.report_direct_paths(&roster, &pool);
         tracing::info!(rank = roster.me, "joined: {}", self.report);
         let host = roster.member(roster.me).host;
         let ranks_here = roster.iter().filter(|(_, member)| member.host == host).count();
         // One core is the caller's, and one polls the node.
         let copiers = self.host_info.cores(ranks_here).saturating_sub(2).min(MAX_COPIERS);
         (Parts { roster, rails: self.rails, pool, cpus, copiers, membership }, self.report)
+    }
+
+    fn report_direct_paths(&mut self, roster: &Roster, pool: &Pool) {
+        let report = &mut self.report;
+        report.gpu = pool.gpu_slots().map(|slots| slots.gpu.index());
+        for &rank in &report.neighbours {
+            if roster.device_path(rank) == DevicePath::Ipc {
+                report.ipc_neighbours.push(rank);
+            } else if self.settings.cuda_ipc {
+                report.notes.push(format!("CUDA IPC is passed over: rank {rank} has not set it"));
+            }
+        }
+        if self.settings.gpudirect != GpuDirect::Off && roster.member(roster.me).fabric().is_none()
+        {
+            report.notes.push("GPUDirect is passed over: no NIC is in use".into());
+        }
     }
 }
 

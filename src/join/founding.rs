@@ -8,7 +8,8 @@ use super::{
     rounds::{Ends, Rounds},
 };
 use crate::{
-    Error, Provider, Rank, Result, config::Settings, inert::inert, protocol::Roster, rail::ShmRail,
+    Error, GpuDirect, Provider, Rank, Result, config::Settings, inert::inert, protocol::Roster,
+    rail::ShmRail,
 };
 
 /// What a rank says in the first round.
@@ -68,9 +69,10 @@ pub(super) async fn join(
     let ours = &all[settings.rank as usize];
     let neighbours = probe_neighbours(&settings, all, &mut builder.report.notes);
     let neighbours = rounds.share_failure(neighbours).await?;
-    // A NIC or library that was named must not go unchecked, and latecomers may be anywhere.
+    // A NIC, library or path that was named must not go unchecked, and latecomers may be anywhere.
     let wants_fabric = !settings.nics.is_empty()
         || settings.libfabric.is_some()
+        || settings.gpudirect == GpuDirect::On
         || rounds.is_open_to_other_hosts(&settings);
     let reachabilities = rounds.all_gather(Reachability { neighbours, wants_fabric }).await?;
 

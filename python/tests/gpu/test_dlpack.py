@@ -1,6 +1,8 @@
 """Arrays on a GPU, from a producer that has nothing but DLPack."""
 
 import os
+import shutil
+import subprocess
 import time
 
 import numpy as np
@@ -73,6 +75,16 @@ def test_stats_say_which_way_the_bytes_went(pair, stream):
     for node in pair:
         peer = node.stats()["peers"][0]
         assert (peer["device_path"], peer["direct_bytes"]) == expected
+
+
+@pytest.mark.skipif(not shutil.which("railcast"), reason="needs the command")
+def test_doctor_counts_only_the_ranks_whose_bytes_took_a_direct_path():
+    doctor = "RAILCAST_CUDA_IPC=$((RAILCAST_RANK != 2)) exec railcast doctor"
+    for ranks, direct in (2, "2 of 2"), (3, "2 of 3"):
+        command = ["railcast", "launch", "-n", str(ranks), "--", "sh", "-c", doctor]
+        said = subprocess.check_output(command, text=True, timeout=PATIENCE)
+        assert f"{direct} ranks moved a pattern by a direct path" in said
+        assert ("CUDA IPC is passed over: rank 2 has not set it" in said) == (ranks == 3)
 
 
 def test_bad_arrays_are_refused_with_the_cause(pair, stream):

@@ -16,8 +16,8 @@ pub fn device(node: &Node) -> Result<Option<Device>> {
     Ok(node.report().gpu.map(Device::cuda).transpose()?)
 }
 
-/// Every rank calls this. It says how the bytes from the previous rank came, if either has a GPU.
-pub async fn check(node: &Node) -> Option<Result<(), String>> {
+/// Every rank calls this. If it takes part, it says how many of its bytes took a direct path.
+pub async fn check(node: &Node) -> Option<Result<u64, String>> {
     let previous = (node.rank() + node.world_size() - 1) % node.world_size();
     // A path that is broken has been reported already.
     let (to_next, from_previous) =
@@ -25,7 +25,12 @@ pub async fn check(node: &Node) -> Option<Result<(), String>> {
     let sending = async { if to_next { send(node).await } else { Ok(()) } };
     let receiving = async { if from_previous { receive(node, previous).await } else { Ok(()) } };
     let (sent, received) = join(sending, receiving).await;
-    (to_next || from_previous).then(|| received.and(sent).map_err(|error| format!("{error:#}")))
+    let moved = received.and(sent).and_then(|()| direct_bytes(node));
+    (to_next || from_previous).then(|| moved.map_err(|error| format!("{error:#}")))
+}
+
+fn direct_bytes(node: &Node) -> Result<u64> {
+    Ok(node.stats()?.peers.iter().map(|peer| peer.direct_bytes).sum())
 }
 
 /// Whether this rank or `peer` has a direct path.

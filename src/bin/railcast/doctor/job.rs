@@ -44,9 +44,9 @@ struct Member {
     path: Path,
     /// None in a job on one host.
     crossing: Option<Crossing>,
-    /// What came of moving a pattern between GPUs, if that was tried.
+    /// How many bytes of a pattern took a direct path, if that was tried.
     #[serde(skip_serializing_if = "Option::is_none")]
-    direct: Option<Result<(), String>>,
+    direct: Option<Result<u64, String>>,
 }
 
 /// The way to the next rank.
@@ -171,7 +171,14 @@ impl Job {
                      uses that provider or fails",
                 )
             });
-            for finding in member.limits.findings(world_size).chain(fallback) {
+            let is_staged = member.report.gpu.is_some() && member.direct == Some(Ok(0));
+            let staged = is_staged.then(|| {
+                Finding::warning(
+                    "GPU memory was staged both ways, so no direct path has been tried",
+                )
+                .cured_by("give all ranks the same settings, and run GPUDirect across hosts")
+            });
+            for finding in member.limits.findings(world_size).chain(fallback).chain(staged) {
                 shared.entry(finding).or_default().push(member.rank.to_string());
             }
         }
@@ -218,8 +225,8 @@ impl fmt::Display for Job {
         }
         let tried = Vec::from_iter(self.ranks.iter().flat_map(|member| &member.direct));
         if !tried.is_empty() {
-            let passed = tried.iter().filter(|result| result.is_ok()).count();
-            writeln!(f, "\n{passed} of {} ranks moved a pattern between GPUs", tried.len())?;
+            let passed = tried.iter().filter(|result| matches!(result, Ok(1..))).count();
+            writeln!(f, "\n{passed} of {} ranks moved a pattern by a direct path", tried.len())?;
         }
         if let Some(passed) = &self.conformance {
             writeln!(f, "\n{} conformance checks passed", passed.len())?;
