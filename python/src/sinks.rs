@@ -59,10 +59,17 @@ impl Sinks {
     /// Takes the arrays back, with the elements of the tensors that the operation has returned.
     pub fn settle(mut self, filled: TensorSet) -> Result<Vec<(String, View)>> {
         let mut arrays = Vec::new();
-        for (name, tensor) in filled {
+        // A tied array's tensor may share another's memory, which would then seem to be in use.
+        let needed = |(name, tensor)| {
+            let tensor = (!self.tied.contains(&name)).then_some(tensor);
+            (name, tensor)
+        };
+        for (name, tensor) in Vec::from_iter(filled.into_iter().map(needed)) {
             let sink = self.sinks.remove(&name).expect("an operation returns what it was given");
-            let array =
-                if self.tied.contains(&name) { sink.into_view() } else { sink.settle(tensor)? };
+            let array = match tensor {
+                Some(tensor) => sink.settle(tensor)?,
+                None => sink.into_view(),
+            };
             arrays.push((name, array));
         }
         Ok(arrays)

@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use rangemap::RangeSet;
 
-use super::{Layout, Tensor, TensorSet};
+use super::{Layout, Repeat, Tensor, TensorSet};
 use crate::{Error, Result};
 
 /// The most bytes that one step of a check handles, so that it holds nothing up for long.
@@ -141,6 +141,18 @@ impl View {
 impl OverlapCheck {
     pub fn is_empty(&self) -> bool {
         self.clusters.is_empty()
+    }
+
+    /// Those of the `repeats` whose arrays are tied here too, and were [displaced](Overlaps::displaced).
+    /// Nobody needs a copy for them.
+    pub fn tied(&self, repeats: &[Repeat]) -> Vec<Repeat> {
+        let mut firsts = HashMap::new();
+        for cluster in &self.clusters {
+            let first = &cluster.views[0];
+            let tied = cluster.views[1..].iter().filter(|view| view.is_same_as(first));
+            firsts.extend(tied.map(|view| (view.place, first.place)));
+        }
+        repeats.iter().copied().filter(|it| firsts.get(&it.place) == Some(&it.of)).collect()
     }
 
     /// Takes one step, and says whether all is checked. `came` gives the tensor at a place.

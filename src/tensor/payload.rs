@@ -29,8 +29,9 @@ pub(crate) struct Payload {
 pub(super) struct Stream {
     pub tensors: Vec<Tensor>,
     parts: Vec<Part>,
-    /// Tensors that have no bytes in the stream, and get those of another at the end.
-    repeats: Vec<(Repeat, Tensor)>,
+    /// Tensors that have no bytes in the stream, and get those of another at the end. One that is
+    /// missing becomes a clone of that other.
+    repeats: Vec<(Repeat, Option<Tensor>)>,
     /// That of some tensor, if any lies on a GPU.
     pub device: Option<Device>,
 }
@@ -128,10 +129,10 @@ impl Stream {
 
     /// The tensors, with the repeats back in their places.
     fn into_tensors(self) -> Vec<Tensor> {
-        let (mut streamed, mut all) = (self.tensors.into_iter(), Vec::new());
+        let (mut streamed, mut all) = (self.tensors.into_iter(), Vec::<Tensor>::new());
         for (repeat, tensor) in self.repeats {
             all.extend(streamed.by_ref().take(repeat.place - all.len()));
-            all.push(tensor);
+            all.push(tensor.unwrap_or_else(|| all[repeat.of].clone()));
         }
         all.extend(streamed);
         all
@@ -161,12 +162,13 @@ impl Payload {
         }
     }
 
-    /// Takes the `repeats` out of the stream.
-    pub fn without(self, repeats: &[Repeat]) -> Self {
+    /// Takes the `repeats` out of the stream. Those that are also `tied` need no memory of their own.
+    pub fn without(self, repeats: &[Repeat], tied: &[Repeat]) -> Self {
+        let is_tied = |place| tied.binary_search_by_key(&place, |repeat| repeat.place).is_ok();
         let (mut next, mut kept, mut taken) = (repeats.iter().peekable(), Vec::new(), Vec::new());
         for (place, tensor) in Arc::unwrap_or_clone(self.stream).tensors.into_iter().enumerate() {
             match next.next_if(|repeat| repeat.place == place) {
-                Some(&repeat) => taken.push((repeat, tensor)),
+                Some(&repeat) => taken.push((repeat, (!is_tied(place)).then_some(tensor))),
                 None => kept.push(tensor),
             }
         }
@@ -272,7 +274,8 @@ impl Payload {
 
     /// The tensors of a sink that has all its bytes, with the repeats filled too.
     pub fn into_whole(self) -> Result<Vec<Tensor>> {
-        let repeats = Vec::from_iter(self.stream.repeats.iter().map(|(repeat, _)| *repeat));
+        let unfilled = self.stream.repeats.iter().filter(|(_, tensor)| tensor.is_some());
+        let repeats = Vec::from_iter(unfilled.map(|(repeat, _)| *repeat));
         let mut tensors = self.reclaim().ok_or(Error::Shared)?;
         for Repeat { place, of } in repeats {
             let (earlier, rest) = tensors.split_at_mut(place);

@@ -99,6 +99,42 @@ fn broadcasts_are_right_or_fail_in_time_when_a_rank_is_lost() {
     });
 }
 
+/// Only one end has a GPU. Either end is killed or frozen.
+#[test]
+#[ignore = "./dev test-gpu runs it"]
+fn sends_between_a_gpu_and_a_host_are_right_or_fail_in_time() {
+    let victim = |round| Some(round / 2 % 2);
+    Job::of(2).rounds(ranks::trials(8)).victim(victim).run(async |node| {
+        let len = ranks::scaled(8 * MIB);
+        let mut tensor = if node.rank() == ranks::round() / 4 % 2 {
+            node.alloc_on(Device::cuda(0)?, DType::U8, &[len])?
+        } else {
+            node.alloc(DType::U8, &[len])?
+        };
+        let is_victim = Some(node.rank()) == victim(ranks::round());
+        if is_victim {
+            node.recv(1 - node.rank(), "ready").await?;
+            ranks::die_or_freeze_soon();
+        } else {
+            node.send(1 - node.rank(), "ready", &Tensor::scalar(0u8)).await?;
+        }
+        for turn in (1..=u8::MAX).cycle() {
+            let moved = if node.rank() == 0 {
+                tensor.copy_from(&vec![turn; len].into())?;
+                node.send(1, "key", &tensor).timeout(longest_wait()).await.map(|()| tensor)
+            } else {
+                node.recv_into(0, "key", tensor).timeout(longest_wait()).await.map_err(Error::from)
+            };
+            tensor = match moved {
+                Err(Error::PeerLost { .. }) if !is_victim => break,
+                moved => moved?,
+            };
+            ensure!(is_all(&tensor, turn), "turn {turn} is wrong");
+        }
+        Ok(())
+    });
+}
+
 /// What a failed read was to bring comes in frames.
 #[test]
 #[ignore = "./dev test-gpu runs it"]

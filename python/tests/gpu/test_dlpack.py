@@ -188,6 +188,24 @@ def test_a_broadcast_fills_gpus_and_hosts_and_checks_tied_arrays(job, stream):
         nodes[1].broadcast(states[1], timeout=PATIENCE)
 
 
+def test_weights_that_are_tied_at_both_ends_take_no_host_memory(with_child, stream):
+    node, child = with_child(f"""
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        import program
+        weights = program.Array(program.Stream(), np.broadcast_to(np.uint8(0), 400 << 20))
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+        before = peak()
+        node.broadcast({{"embedding": weights, "head": weights}})
+        grown = peak() - before
+        print(weights.whole().all(), grown >> 10)
+        node.close()
+    """)
+    weights = full(stream, 400 * MIB, 1)
+    node.broadcast({"embedding": weights, "head": weights}, timeout=PATIENCE)
+    is_right, mib = child.stdout.readline().split()
+    assert is_right == "True" and int(mib) <= 256
+
+
 def test_a_version_goes_from_one_gpu_to_another(pair, stream):
     weights = {str(size): full(stream, size, 0) for size in SIZES}
     out = {str(size): full(stream, size, 0) for size in SIZES}

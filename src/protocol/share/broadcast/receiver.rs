@@ -104,7 +104,7 @@ impl Receiver {
         };
         let check =
             mem::take(&mut destination.overlaps).check(manifest.iter().map(|(name, _)| name));
-        let payload = Payload::sink(tensors).without(repeats);
+        let payload = Payload::sink(tensors).without(repeats, &check.tied(repeats));
         cx.transfers.expect(self.transfer(), payload, chunk, &mut cx.links);
         cx.transfers.fetch_striped(self.transfer(), stripes, self.root, &mut cx.links);
         self.state = State::Fetching(manifest, check);

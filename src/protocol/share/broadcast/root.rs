@@ -40,7 +40,7 @@ impl Root {
         let roster = cx.links.roster.clone();
         let all = Vec::from_iter(set.iter().map(|(_, tensor)| tensor.clone()));
         let repeats = Repeat::find(&all);
-        let payload = Payload::source(all).without(&repeats);
+        let payload = Payload::source(all).without(&repeats, &[]);
         // Ranks that are known to be gone are left out, so that nobody waits for them to relay.
         let me = cx.me;
         let mut ranks = Vec::new();
