@@ -40,6 +40,12 @@ SEND_FOR_EVER = f"""
         node.send(0, "x", words)
 """
 
+SEND_STRIDED_FOR_EVER = f"""
+    words = np.arange(1, {WORDS} + 1, dtype=np.uint32).repeat(2)[::2]
+    while True:
+        node.send(0, "x", words)
+"""
+
 
 class Sender:
     """Rank 0, whose peer in another process answers with the sum of what it got."""
@@ -341,8 +347,12 @@ def test_giving_up_waits_without_the_gil_for_a_sender_that_wakes(with_child, giv
 
 
 @pytest.mark.parametrize("fate", ["killed", "frozen", "frozen and given up"])
-def test_a_lost_sender_holds_a_registered_array_no_longer_than_the_peer_timeout(with_child, fate):
-    node, child = with_child(SEND_FOR_EVER, peer_timeout=2)
+def test_a_lost_sender_holds_a_registered_array_no_longer_than_the_peer_timeout(
+    with_child, provider, fate
+):
+    # A neighbour reads a contiguous array with no help, so freezing its sender would stop nothing.
+    sender = SEND_FOR_EVER if provider == "tcp" else SEND_STRIDED_FOR_EVER
+    node, child = with_child(sender, peer_timeout=2)
     out = np.zeros(WORDS, np.uint32)
     with node.register(out):
         receiving, start = freeze_in_mid_transfer(node, child, out), time.monotonic()
