@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use railcast::{Error, Loss, Node, Tensor, TensorSet, feed::Options};
+use railcast::{Error, Loss, Node, Provider, Tensor, TensorSet, feed::Options};
 use ranks::{Job, longest_wait, peer_timeout};
 
 /// The tensor with that number in a stream. Each element tells both the tensor and its own place.
@@ -60,7 +60,12 @@ fn a_stream_arrives_once_and_in_order() {
         stream(&node).await?;
         let peer = node.stats()?.peers.remove(0);
         let troubles = peer.paths.iter().map(|path| path.failures + path.retried_reads);
-        ensure!(peer.resent_messages + troubles.sum::<u64>() > 0, "no fault shows in {peer:?}");
+        let faults = peer.resent_messages + troubles.sum::<u64>();
+        node.send(peer.rank, "faults", &Tensor::scalar(faults)).await?;
+        let peers_faults = node.recv(peer.rank, "faults").await?.to_vec::<u64>()?[0];
+        // verbs reports a cut only to a rank that has work pending, however long it lasts.
+        let is_verbs = node.report().rails.iter().any(|rail| rail.provider == Provider::Verbs);
+        ensure!(faults > 0 || (is_verbs && peers_faults > 0), "no fault shows in {peer:?}");
         if node.rank() == 0 {
             let more = node.recv(1, "stream").await;
             ensure!(matches!(more, Err(Error::PeerLost { cause: Loss::Left, .. })), "{more:?}");
