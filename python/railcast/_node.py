@@ -249,7 +249,7 @@ class Node:
         It waits for one that has yet to be published. One that was withdrawn is a `GoneError`.
 
         With `out` it fills those arrays, which need the version's names, element types and shapes.
-        They are yours again when it returns, and may be partly filled if it raises.
+        They are yours again when it returns, and may hold anything if it raises.
         """
         return run(lambda: self.ifetch(name, version, out=out), timeout)
 
