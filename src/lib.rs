@@ -52,11 +52,12 @@ pub use error::{Error, Failed, Loss, Mismatch, Result};
 pub use half::{bf16, f16};
 pub use memory::Device;
 pub use node::{
-    Access, Group, Key, Node, Operation, Pages, Region, RegionHandle, RequestId, Version, foreign,
+    Access, Fetch, FetchFailed, Group, Key, Node, Operation, Pages, Publish, Region, RegionHandle,
+    RequestId, Version, foreign,
 };
 pub use report::{RailReport, Report};
 pub use stats::{DevicePath, Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
-pub use tensor::{DType, Element, Tensor, TensorInfo, TensorSet};
+pub use tensor::{DType, Element, Shard, Tensor, TensorInfo, TensorSet};
 
 /// A process's number in its job, from 0.
 pub type Rank = u32;

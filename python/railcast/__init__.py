@@ -28,8 +28,10 @@ from ._join import join, join_late, join_torch
 from ._native import RequestId, __version__
 from ._node import Node
 from ._operation import Operation
+from ._regions import Region
 from ._registration import Registration
-from ._sharing import Region, Version
+from ._shards import Shard
+from ._versions import Version
 
 __all__ = [
     "ClosedError",
@@ -50,6 +52,7 @@ __all__ = [
     "Registration",
     "RequestError",
     "RequestId",
+    "Shard",
     "StepEndedError",
     "UnsupportedError",
     "Version",

@@ -52,7 +52,7 @@ def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
     Autograd hears of the write when an operation takes the view, and again when it lets go.
     """
     if view := _usual_tensor(array):
-        return _destination(view, array), _storage.watch(array)
+        return destination(view, array), _storage.watch(array)
     array, kind = _recognise(array)
     _check_writable(array)
     if (view := _view(array, kind)) is None:
@@ -60,7 +60,7 @@ def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
         return _plain_view(host, kind), functools.partial(_unstage, array, host)
     if (tensor := _storage.tensor_under(array)) is None:
         return view, None
-    return _destination(view, tensor), _storage.watch(tensor)
+    return destination(view, tensor), _storage.watch(tensor)
 
 
 def in_place(array: Array, *, writable: bool) -> View:
@@ -72,7 +72,7 @@ def in_place(array: Array, *, writable: bool) -> View:
     if view is None or view[4] is not None:
         raise InvalidError("pages need a contiguous array in native byte order, on the CPU or CUDA")
     if writable and (tensor := _storage.tensor_under(array)) is not None:
-        return _destination(view, tensor)
+        return destination(view, tensor)
     return view
 
 
@@ -134,15 +134,16 @@ def _usual_tensor(array: Array) -> View | None:
     return owner, address, dtype, array.shape, None, Kind.TORCH, None
 
 
-def _destination(view: View, tensor: Array) -> View:
-    """The view, with an owner that marks `tensor` as written."""
-    if tensor.is_inference():
+def destination(view: View, *tensors: Array) -> View:
+    """The view, with an owner that marks `tensors` as written."""
+    tensors = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    if not tensors:
         return view
-    return _native.Destination(view[0], _version_incrementer(), (tensor,)), *view[1:]
+    return _native.Destination(view[0], _version_incrementer(), tensors), *view[1:]
 
 
 @functools.cache
-def _version_incrementer() -> Callable[[tuple[Array]], None]:
+def _version_incrementer() -> Callable[[tuple[Array, ...]], None]:
     """It is built in if possible, since Python code in a destructor can swallow a Ctrl-C."""
     torch = sys.modules["torch"]
     increment: Callable[[Any], None] = torch._C._increment_version
@@ -209,8 +210,10 @@ def _dense(tensor: Array, torch: Any) -> Array:
         raise UnsupportedError(f"a {what} tensor has no plain elements to send or fill")
     _storage.check_tensor(tensor)
     if tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
-        what = type(tensor).__name__
-        raise UnsupportedError(f"this {what} has no memory of its own; pass its local tensor")
+        raise UnsupportedError(
+            f"this {type(tensor).__name__} has no memory of its own; pass its local tensor."
+            " Only `publish` and `fetch` take DTensors"
+        )
     return tensor.detach()
 
 

@@ -25,9 +25,12 @@ _COMMON_NAMES = {
     "f8e8m0": "float8_e8m0fnu",
     "f8e4m3fnuz": "float8_e4m3fnuz",
     "f8e5m2fnuz": "float8_e5m2fnuz",
+    "f4x2": "float4_e2m1fn_x2",
 }
 # NumPy alone lacks these.
-_EXOTIC_NAMES = {name for name in _COMMON_NAMES.values() if name.startswith(("bfloat", "float8"))}
+_EXOTIC_NAMES = {
+    name for name in _COMMON_NAMES.values() if name.startswith(("bf", "float8", "float4"))
+}
 NAMES = [_COMMON_NAMES.get(name) for name in DTYPES]
 
 

@@ -4,6 +4,9 @@
 class Error(Exception):
     """The base of railcast's exceptions."""
 
+    out_is_incomplete: bool = False
+    """Whether a fetch had begun to fill its `out`. If not, that is as it was."""
+
 
 class InvalidError(Error, ValueError):
     """An argument or setting makes no sense, or passes a documented limit."""
@@ -14,7 +17,7 @@ class UnsupportedError(InvalidError, TypeError):
 
 
 class MismatchError(InvalidError):
-    """What was sent does not fit the array to be filled, or ranks disagree on the root."""
+    """What was sent does not fit the array to be filled, or ranks disagree on what they send."""
 
 
 class RequestError(InvalidError):

@@ -82,8 +82,9 @@ class Group:
         if call.root == self._rank:
             views = _sets.sources(arrays)
             return lambda: self._native.send(call, views), returning(arrays, [])
-        sinks, finishers = _sets.sinks(arrays)
-        return lambda: self._native.recv_into(call, sinks), returning(arrays, finishers)
+        sinks = _sets.Sinks(arrays)
+        own = sinks.views()
+        return lambda: self._native.recv_into(call, own, sinks.tree.placeholders), sinks.finish
 
 
 def _is_rank(number: int) -> bool:

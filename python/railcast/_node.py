@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _dtypes, _native, _sets, _sharing
+from . import _arrays, _dtypes, _native, _regions, _sets, _trees, _versions
 from ._arrays import Array
-from ._errors import InvalidError
+from ._errors import InvalidError, MismatchError
 from ._group import Group
 from ._native import RequestId
 from ._operation import Operation, Timeout, returning, run
+from ._regions import Notification, Pages, Region
 from ._registration import Registration
 from ._sets import Arrays
-from ._sharing import Notification, Pages, Region, Version
+from ._versions import Publishing, Version, Wanted
 from .feed import Feed
 
 
@@ -91,7 +92,7 @@ class Node:
         return _arrays.as_torch(raw, dtype, sizes) if is_torch else np.ndarray(sizes, dtype, raw)
 
     def register(self, arrays: Arrays, timeout: Timeout = None) -> Registration:
-        """Pins an array, or a dict of them, on every NIC until the result is closed or dropped.
+        """Pins an array, or those of a tree, on every NIC until the result is closed or dropped.
 
         Meanwhile NICs fill these arrays, and views of them, with no copy. In return, giving up an
         operation that is filling one waits for its reads in flight: for a round trip, or up to the
@@ -108,7 +109,7 @@ class Node:
     def send(
         self, peer: int, key: str, array: Array, timeout: Timeout = None, *, step: int | None = None
     ) -> None:
-        """Sends `array` to `peer` under `key`. Each peer, key and step is first in, first out.
+        """Sends an array or a tree to `peer`. Each peer, key and step is first in, first out.
 
         It returns when the array may be changed again: at once for one of up to 32 KiB, unless the
         peer has 4 MiB yet to receive, and otherwise when the peer has received it. So two ranks
@@ -116,13 +117,18 @@ class Node:
 
         A send that times out goes on from a copy, so the array may be changed then too.
         """
-        self._native.send(peer, key, step, _arrays.source(array)).wait(timeout)
+        self._send(peer, key, step, array).wait(timeout)
 
     def isend(
         self, peer: int, key: str, array: Array, *, step: int | None = None
     ) -> Operation[None]:
         """Starts a `send`. Leave the array unchanged until it is done or given up."""
-        return Operation(self._native.send(peer, key, step, _arrays.source(array)), _nothing)
+        return Operation(self._send(peer, key, step, array), _nothing)
+
+    def _send(self, peer: int, key: str, step: int | None, array: Arrays) -> _native.Operation:
+        if _trees.is_tree(array):
+            return self._native.send_tree(peer, key, step, _sets.sources(array))
+        return self._native.send(peer, key, step, _arrays.source(array))
 
     def recv(
         self,
@@ -134,7 +140,7 @@ class Node:
         step: int | None = None,
         request_id: RequestId | None = None,
     ) -> Array:
-        """Returns the next array that `peer` sends under `key`, as the kind that was sent.
+        """Returns the next array or tree that `peer` sends under `key`, as the kind that was sent.
 
         With `out`, it fills and returns that, which needs the sender's element type and shape. A
         timeout or `MismatchError` loses nothing: the array goes to the next receive of its key.
@@ -142,13 +148,15 @@ class Node:
         With a `request_id` it keeps its place and its array for a repeat with the same id, which
         never takes the next array: once delivered, a repeat is a `RequestError`.
         """
+        if out is not None and _trees.is_tree(out):
+            return self.irecv(peer, key, out, step=step, request_id=request_id).wait(timeout)
         view, finish = (None, None) if out is None else _arrays.sink(out)
         receive = self._native.recv(peer, key, step, request_id, view)
         try:
             received = receive.wait(timeout)
             if finish:
                 finish()
-            return _arrays.wrap(received) if out is None else out
+            return _sets.wrap_message(received) if out is None else out
         except BaseException:
             receive.undo()
             raise
@@ -164,10 +172,31 @@ class Node:
     ) -> Operation[Array]:
         """Starts a `recv`."""
         if out is None:
-            return Operation(self._native.recv(peer, key, step, request_id, None), _arrays.wrap)
+            receive = self._native.recv(peer, key, step, request_id, None)
+            return Operation(receive, _sets.wrap_message)
+        if _trees.is_tree(out):
+            return self._irecv_tree(peer, key, out, step, request_id)
         view, unstage = _arrays.sink(out)
         receive = self._native.recv(peer, key, step, request_id, view)
         return Operation(receive, returning(out, [unstage] if unstage else []))
+
+    def _irecv_tree(
+        self, peer: int, key: str, out: Arrays, step: int | None, request_id: RequestId | None
+    ) -> Operation[Arrays]:
+        """A tree comes as one message, from which its arrays are copied."""
+        sinks = _sets.Sinks(out)
+        views = sinks.views()
+        receive = self._native.recv(peer, key, step, request_id, None)
+
+        def conclude(received: _native.Received | _sets.Named) -> Arrays:
+            came = received if isinstance(received, list) else [(_trees.LONE, received)]
+            try:
+                return sinks.finish(self._native.fill(peer, came, views, sinks.tree.placeholders))
+            except MismatchError:
+                receive.undo()
+                raise
+
+        return Operation(receive, conclude)
 
     def request_id(self) -> RequestId:
         """A new id for `recv`. It expires if 130,000 later receives start before its first use."""
@@ -198,7 +227,7 @@ class Node:
         step: int | None = None,
         resume: bool = False,
     ) -> Arrays:
-        """Gives every rank the array, or dict of arrays, of `root`, and returns it.
+        """Gives every rank the array or tree of `root`, and returns it.
 
         The other ranks pass `None` for new arrays, or their own to fill in place. Those need the
         same names and element types, and the same shapes or ones with neighbouring axes merged. So
@@ -233,43 +262,65 @@ class Node:
         """
         return Group(self._native.group(list(ranks), name), self.rank)
 
-    def publish(self, name: str, version: int, arrays: Arrays) -> Version:
-        """Offers an array or dict to every rank, present and future, until it is withdrawn.
+    def publish(
+        self,
+        name: str,
+        version: int,
+        arrays: Arrays,
+        *,
+        ranks: Iterable[int] | None = None,
+        dtype: Any = None,
+        delta: bool = False,
+        copy: bool = False,
+    ) -> Version:
+        """Offers an array or a tree to every rank, present and future, until it is withdrawn.
+
+        With `ranks`, each of those publishes the DTensors or `Shard`s that it has, and the version
+        exists once all have. The call waits for none of them.
+
+        The arrays are served from where they lie: if they change, fetches fail. `copy` takes a
+        snapshot instead. So does `dtype`, which casts float32, float16 and bfloat16 to one of
+        those. So does `delta`, which also notes what has changed since the last version.
 
         Versions of a name must rise. Of those whose `Version` is dropped, the latest two stay.
-        The arrays are not copied: if they change, fetches fail their checksum.
         """
-        return Version(self._native.publish(name, version, _sets.sources(arrays)), version, arrays)
+        how = Publishing.of(ranks, dtype, delta, copy)
+        return _versions.publish(self._native, name, version, arrays, how)
 
     def fetch(
-        self, name: str, version: int | None = None, timeout: Timeout = None, *, out: Arrays = None
+        self,
+        name: str,
+        version: int | None = None,
+        timeout: Timeout = None,
+        *,
+        out: Arrays = None,
+        after: Version | int | None = None,
+        base: Version | int | None = None,
     ) -> Version:
-        """Gets that version of `name`, or the latest, whole and checked against its checksum.
+        """Gets that version of `name`, or the latest, or the latest once there is one `after` that.
 
         It waits for one that has yet to be published. One that was withdrawn is a `GoneError`.
 
-        With `out` it fills those arrays, which need the version's names, element types and shapes.
-        They are yours again when it returns, and may hold anything if it raises.
+        With `out` it fills those arrays, DTensors or `Shard`s, and gets nothing else. If `out`
+        holds the version `base`, only changes need travel. If the call raises, the error's
+        `out_is_incomplete` says whether it has written any of `out`.
         """
-        return run(lambda: self.ifetch(name, version, out=out), timeout)
+        return run(lambda: self.ifetch(name, version, out=out, after=after, base=base), timeout)
 
     def ifetch(
-        self, name: str, version: int | None = None, *, out: Arrays = None
+        self,
+        name: str,
+        version: int | None = None,
+        *,
+        out: Arrays = None,
+        after: Version | int | None = None,
+        base: Version | int | None = None,
     ) -> Operation[Version]:
         """Starts a `fetch`."""
-        if out is not None:
-            sinks, finishers = _sets.sinks(out)
-            filled = returning(out, finishers)
-            fetch = self._native.fetch_into(name, version, sinks)
-            return Operation(fetch, lambda number: Version(None, number, filled(number)))
-
-        def conclude(
-            fetched: tuple[int, list[tuple[str, _native.Received]], _native.Version],
-        ) -> Version:
-            number, tensors, native = fetched
-            return Version(native, number, _sets.wrap(tensors, writable=False))
-
-        return Operation(self._native.fetch(name, version), conclude)
+        wanted = Wanted.of(version, after, base)
+        if out is None:
+            return _versions.fetch(self._native, name, wanted)
+        return _versions.fetch_into(self._native, name, wanted, out)
 
     def expose(self, array: Array, *, writable: bool = False) -> Region:
         """Lets peers read a contiguous array in pages, and perhaps write it, until revoked."""
@@ -304,7 +355,7 @@ class Node:
         step: int | None = None,
     ) -> Operation[None]:
         """Starts a `write_pages`."""
-        batch = _sharing.batch(handle, pages, notify, step)
+        batch = _regions.batch(handle, pages, notify, step)
         view = _arrays.in_place(array, writable=False)
         return Operation(self._native.write_pages(batch, view), _nothing)
 
@@ -331,7 +382,7 @@ class Node:
         step: int | None = None,
     ) -> Operation[Array]:
         """Starts a `read_pages`."""
-        batch = _sharing.batch(handle, pages, notify, step)
+        batch = _regions.batch(handle, pages, notify, step)
         view = _arrays.in_place(out, writable=True)
         return Operation(self._native.read_pages(batch, view), returning(out, _arrays.watch(out)))
 

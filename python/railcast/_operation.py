@@ -29,9 +29,24 @@ class Operation(Coroutine[Any, Any, T]):
     One thread or task may wait at a time, while any calls `done` or `cancel`.
     """
 
-    __slots__ = ("_conclude", "_error", "_has_waiter", "_lock", "_native", "_result", "_task")
+    __slots__ = (
+        "_conclude",
+        "_error",
+        "_explain",
+        "_has_waiter",
+        "_lock",
+        "_native",
+        "_result",
+        "_task",
+    )
 
-    def __init__(self, native: _native.Operation, conclude: Callable[[Any], T]) -> None:
+    def __init__(
+        self,
+        native: _native.Operation,
+        conclude: Callable[[Any], T],
+        explain: Callable[[Error], None] | None = None,
+    ) -> None:
+        self._explain = explain
         # Let go of once the caller has the result. Until then an interrupt can undo the operation.
         self._native: _native.Operation | None = native
         self._conclude: Callable[[Any], T] | None = conclude
@@ -136,6 +151,8 @@ class Operation(Coroutine[Any, Any, T]):
             except Error as error:
                 if isinstance(error, DeadlineError) and native.is_lasting:
                     raise
+                if self._explain:
+                    self._explain(error)
                 self._error = error
             self._conclude = None
         return True

@@ -1,42 +1,92 @@
-"""Dicts of arrays, as broadcasts and versions carry them."""
+"""Trees as the named arrays that the native module sends and fills."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from . import _arrays, _native
+from . import _arrays, _native, _trees
 from ._arrays import Array, View
-from ._errors import InvalidError, UnsupportedError
+from ._errors import InvalidError
 
-T = TypeVar("T")
 Arrays = Any
-"""An array, or a dict of arrays by name."""
+"""An array, or a tree of dicts, lists and tuples with arrays and plain values as its leaves."""
 
-_LONE = "(array)"
-"""The name under which an array that is in no dict travels."""
+Named = list[tuple[str, _native.Received]]
+Sink = tuple[str, View, View | None]
+"""An array's name, a view to receive into, and the array's place if that differs."""
 
 
 def sources(arrays: Arrays) -> list[tuple[str, View]]:
     """Views to send."""
-    return list(_each(arrays, _arrays.source))
-
-
-def sinks(arrays: Arrays) -> tuple[list[tuple[str, View, View | None]], list[Callable[[], None]]]:
-    """Views to receive into, each with its array's place if that differs, and what to call then."""
-    views, finishers = [], []
-    for name, (array, (view, finish)) in _each(arrays, lambda it: (it, _arrays.sink(it))):
-        views.append((name, view, _place(array, view)))
-        if finish:
-            finishers.append(finish)
-    return views, finishers
+    views = []
+    for name, array in _trees.flatten(arrays).items():
+        with naming(name):
+            views.append((name, _arrays.source(array)))
+    return views
 
 
 def registrables(arrays: Arrays) -> list[tuple[View, bool]]:
     """Views to register, each with whether it is writable."""
-    return [described for _, described in _each(arrays, _arrays.registrable)]
+    views = []
+    for name, array in _trees.flatten(arrays).items():
+        with naming(name):
+            views.append(_arrays.registrable(array))
+    return views
+
+
+def wrap(received: Named, *, writable: bool = True) -> Arrays:
+    """The array or tree that was sent."""
+    return _trees.unflatten({name: _arrays.wrap(it, writable=writable) for name, it in received})
+
+
+def wrap_message(received: _native.Received | Named) -> Arrays:
+    """As `wrap`, for what a receive has got."""
+    return wrap(received) if isinstance(received, list) else _arrays.wrap(received)
+
+
+class Sinks:
+    """A receiver's tree, while it is being filled."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.tree = _trees.Destination(arrays)
+        self._finishers: list[Callable[[], None]] = []
+
+    def views(self) -> list[Sink]:
+        """All of its arrays."""
+        views = []
+        for name, array in self.tree.arrays.items():
+            with naming(name):
+                views.append(self.view(name, array))
+        return views
+
+    def view(self, name: str, array: Array) -> Sink:
+        """One array, or a part of one."""
+        view, finish = _arrays.sink(array)
+        if finish:
+            self._finishers.append(finish)
+        return name, view, _place(array, view)
+
+    def finish(self, new: Named, *, is_subset: bool = False) -> Arrays:
+        """The tree, once its arrays are full and the `new` ones have come."""
+        for finish in self._finishers:
+            finish()
+        return self.tree.update({name: _arrays.wrap(it) for name, it in new}, is_subset=is_subset)
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Has a refusal say which array it is for."""
+    name.encode()  # Fails here, where a broadcast can still take its turn.
+    try:
+        yield
+    except InvalidError as error:
+        if name == _trees.LONE:
+            raise
+        raise type(error)(f"{name!r}: {error}") from None
 
 
 def _place(array: Array, view: View) -> View | None:
@@ -50,23 +100,3 @@ def _place(array: Array, view: View) -> View | None:
     if hasattr(array, "data_ptr") and array.data_ptr() != received_at:
         return array, array.data_ptr(), dtype, shape, array.stride(), kind, None
     return None
-
-
-def wrap(received: list[tuple[str, _native.Received]], *, writable: bool = True) -> Arrays:
-    """The array or dict that was sent."""
-    arrays = {name: _arrays.wrap(tensor, writable=writable) for name, tensor in received}
-    return arrays[_LONE] if arrays.keys() == {_LONE} else arrays
-
-
-def _each(arrays: Arrays, describe: Callable[[Array], T]) -> Iterator[tuple[str, T]]:
-    if not isinstance(arrays, Mapping):
-        yield _LONE, describe(arrays)
-        return
-    for name, array in arrays.items():
-        if not isinstance(name, str) or name == _LONE:
-            raise UnsupportedError(f"{name!r} cannot name an array; use another string")
-        name.encode()  # Fails here, where a broadcast can still take its turn.
-        try:
-            yield name, describe(array)
-        except InvalidError as error:
-            raise type(error)(f"{name!r}: {error}") from None

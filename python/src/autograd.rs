@@ -18,7 +18,7 @@ use railcast::{Tensor, foreign};
 /// The owner in a view of a tensor that is to be filled.
 #[pyclass(frozen)]
 pub struct Destination {
-    _owner: Py<PyAny>,
+    pub owner: Py<PyAny>,
     mark: Py<PyAny>,
     /// The argument for `mark`.
     tensors: Py<PyAny>,
@@ -52,7 +52,7 @@ static ANY_IS_WRITTEN: AtomicBool = AtomicBool::new(false);
 impl Destination {
     #[new]
     fn new(owner: Py<PyAny>, mark: Py<PyAny>, tensors: Py<PyAny>) -> Self {
-        Self { _owner: owner, mark, tensors }
+        Self { owner, mark, tensors }
     }
 }
 

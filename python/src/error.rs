@@ -48,9 +48,10 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         Error::Unavailable(_) | Error::Join(_) => ("JoinError", fields!()),
         Error::JoinTimeout { missing, .. } => ("JoinTimeoutError", fields!(missing = missing)),
         Error::PeerLost { peer, .. } => ("PeerLostError", fields!(peer = peer)),
-        Error::Mismatch(_) | Error::Overlap { .. } | Error::WrongRoot { .. } => {
-            ("MismatchError", fields!())
-        }
+        Error::Mismatch(_)
+        | Error::Overlap { .. }
+        | Error::Sharding(_)
+        | Error::WrongRoot { .. } => ("MismatchError", fields!()),
         Error::DuplicateRequest | Error::ExpiredRequest => ("RequestError", fields!()),
         Error::StepEnded { step, by, reason, .. } => {
             ("StepEndedError", fields!(step = step, by = by, reason = &**reason))

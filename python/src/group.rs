@@ -3,14 +3,14 @@
 use pyo3::prelude::*;
 use railcast::{
     Error, Node, Rank, Result, TensorSet,
-    foreign::{self, BroadcastReceipt, Control, Matching, Overlaps},
+    foreign::{self, Arrays, BroadcastReceipt, Control, Matching},
 };
 
 use crate::{
     error::OrRaise,
     memory::Received,
     operation::{Operation, Undo},
-    sinks::{Destination, Sinks},
+    sinks::{Destination, Settled, Sinks},
     view::{View, cached_sources, sources, with_sinks},
 };
 
@@ -53,7 +53,7 @@ impl Group {
     fn start<T, F, S>(
         &self,
         call: &Call,
-        (tensors, overlaps): (Option<TensorSet>, Overlaps),
+        (tensors, arrays): (Option<TensorSet>, Arrays),
         sinks: S,
         conclude: impl FnOnce(TensorSet, S) -> Result<(T, F)> + Send + 'static,
     ) -> Operation
@@ -63,7 +63,7 @@ impl Group {
         S: Send + 'static,
     {
         let broadcast =
-            foreign::broadcast(&self.group, call.matching(), call.root, tensors, overlaps);
+            foreign::broadcast(&self.group, call.matching(), call.root, tensors, arrays);
         let (control, receipt) = (Control::of(&broadcast), BroadcastReceipt::of(&broadcast));
         let lent = with_sinks((broadcast, sinks));
         let operation = Operation::undoable(async {
@@ -100,7 +100,7 @@ impl Group {
     /// As the root.
     fn send(&self, py: Python<'_>, call: Call, arrays: Vec<(String, View)>) -> PyResult<Operation> {
         let tensors = cached_sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));
-        let tensors = (Some(tensors.or_raise()?), Overlaps::default());
+        let tensors = (Some(tensors.or_raise()?), Arrays::default());
         let node = self.node.clone();
         let conclude = move |sent: TensorSet, ()| {
             foreign::release(&node, sent.into_iter().map(|(_, tensor)| tensor));
@@ -113,7 +113,7 @@ impl Group {
     fn recv(&self, call: Call) -> Operation {
         let conclude =
             |set: TensorSet, ()| Ok((Received::all(set.clone()), |_: Python<'_>| Ok(set)));
-        self.start(&call, (None, Overlaps::default()), (), conclude)
+        self.start(&call, (None, Arrays::default()), (), conclude)
     }
 
     fn recv_into(
@@ -121,15 +121,20 @@ impl Group {
         py: Python<'_>,
         call: Call,
         arrays: Vec<Destination>,
+        placeholders: Vec<String>,
     ) -> PyResult<Operation> {
         let lent = Sinks::lend(py, &self.node, arrays, self.may_relay);
         let lent = lent.inspect_err(|error| self.refuse_for(&call, error));
         let (tensors, overlaps, sinks) = lent.or_raise()?;
         let conclude = |set, sinks: Sinks| {
-            let arrays = sinks.settle(set)?;
-            Ok(((), |py: Python<'_>| sources(py, arrays)))
+            let Settled { arrays, new } = sinks.settle(set)?;
+            let received = Received::all(new.clone());
+            Ok((received, |py: Python<'_>| {
+                Ok(sources(py, arrays)?.into_iter().chain(new).collect())
+            }))
         };
-        Ok(self.start(&call, (Some(tensors), overlaps), sinks, conclude))
+        let arrays = Arrays { overlaps, placeholders: placeholders.into_iter().collect() };
+        Ok(self.start(&call, (Some(tensors), arrays), sinks, conclude))
     }
 
     /// Takes this rank's turn with nothing, so that peers are told and later broadcasts match.

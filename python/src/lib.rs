@@ -11,15 +11,17 @@ mod error;
 mod feed;
 mod group;
 mod memory;
+mod message;
 mod node;
 mod numpy;
 mod operation;
 mod owner;
 mod receive;
+mod regions;
 mod registration;
-mod sharing;
 mod sinks;
 mod storage;
+mod versions;
 mod view;
 
 #[pyo3::pymodule]
@@ -36,9 +38,10 @@ mod _native {
         memory::{Allocation, Received},
         node::{Node, RequestId, join},
         operation::Operation,
+        regions::Region,
         registration::Registration,
-        sharing::{Region, Version},
         storage::Hold,
+        versions::{Progress, Version},
     };
 
     #[pymodule_init]

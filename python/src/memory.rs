@@ -76,6 +76,10 @@ impl Received {
         set.into_iter().map(named).collect()
     }
 
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
+    }
+
     /// The tensor is tracked if it has at least `min_len` bytes.
     fn tracked_from(min_len: usize, tensor: Tensor) -> Self {
         let mut tracked = None;

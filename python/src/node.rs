@@ -10,18 +10,23 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use railcast::{Config, Key, Rank, foreign::Lendable};
+use railcast::{
+    Config, Key, Rank,
+    foreign::{self, Arrays, Lendable},
+};
 
 use crate::{
     error::{OrRaise, invalid},
     group::Group,
-    memory::Allocation,
+    memory::{Allocation, Received},
+    message,
     operation::{Operation, SIGNAL_CHECK, Undo},
     receive::Receive,
+    regions::{self, Batch, Region},
     registration::Registration,
-    sharing::{self, Batch, Region, Version},
-    sinks::Destination,
-    view::{SMALL_MESSAGE, View, cached_sources},
+    sinks::{Destination, Sinks},
+    versions::{self, Progress, Publishing, Shards, Version, Wanted},
+    view::{SMALL_MESSAGE, View, sources},
 };
 
 /// With the arrivals that interrupted calls have put back.
@@ -135,6 +140,36 @@ impl Node {
         Ok(Operation::sending(send))
     }
 
+    fn send_tree(
+        &self,
+        py: Python<'_>,
+        peer: Peer,
+        name: &str,
+        step: Option<u64>,
+        arrays: Vec<(String, View)>,
+    ) -> PyResult<Operation> {
+        let arrays = sources(py, arrays).or_raise()?;
+        let message = py.detach(|| message::pack(&self.0, &arrays)).or_raise()?;
+        Ok(Operation::new(self.0.send(peer.0, key(name, step), &message)).lasting())
+    }
+
+    /// Copies a tree that `came` to a receiver's `arrays`, and returns what came for its placeholders.
+    fn fill(
+        &self,
+        py: Python<'_>,
+        peer: Peer,
+        came: Vec<(String, Bound<'_, Received>)>,
+        arrays: Vec<Destination>,
+        placeholders: Vec<String>,
+    ) -> PyResult<Vec<(String, Received)>> {
+        let came = came.into_iter().map(|(name, it)| (name, it.get().tensor().clone())).collect();
+        let (into, overlaps, sinks) = Sinks::lend(py, &self.0, arrays, false).or_raise()?;
+        let arrays = Arrays { overlaps, placeholders: placeholders.into_iter().collect() };
+        let settled =
+            py.detach(|| sinks.settle(foreign::fill(&self.0, came, peer.0, into, arrays)?));
+        Ok(Received::all(settled.or_raise()?.new))
+    }
+
     fn recv(
         &self,
         py: Python<'_>,
@@ -188,24 +223,26 @@ impl Node {
         name: &str,
         version: u64,
         arrays: Vec<(String, View)>,
+        shards: Shards,
+        how: Publishing,
     ) -> PyResult<Version> {
-        let tensors = cached_sources(py, arrays).or_raise()?;
-        let published = py.detach(|| self.0.publish(name, version, tensors)).or_raise()?;
-        Ok(Version(Some((published, self.0.clone()))))
+        versions::publish(py, &self.0, (name, version), arrays, shards, how).or_raise()
     }
 
-    fn fetch(&self, name: &str, version: Option<u64>) -> Operation {
-        sharing::fetch(&self.0, name, version)
+    fn fetch(&self, name: &str, wanted: Wanted) -> Operation {
+        versions::fetch(&self.0, name, wanted)
     }
 
     fn fetch_into(
         &self,
         py: Python<'_>,
         name: &str,
-        version: Option<u64>,
+        wanted: Wanted,
         arrays: Vec<Destination>,
-    ) -> PyResult<Operation> {
-        sharing::fetch_into(py, &self.0, name, version, arrays).or_raise()
+        shards: Shards,
+        placeholders: Vec<String>,
+    ) -> PyResult<(Operation, Progress)> {
+        versions::fetch_into(py, &self.0, (name, wanted), arrays, shards, placeholders).or_raise()
     }
 
     fn expose(&self, py: Python<'_>, array: View, is_writable: bool) -> PyResult<Region> {
@@ -213,11 +250,11 @@ impl Node {
     }
 
     fn write_pages(&self, py: Python<'_>, batch: Batch, array: View) -> PyResult<Operation> {
-        sharing::write_pages(py, &self.0, &batch, &array).or_raise()
+        regions::write_pages(py, &self.0, &batch, &array).or_raise()
     }
 
     fn read_pages(&self, py: Python<'_>, batch: Batch, into: View) -> PyResult<Operation> {
-        sharing::read_pages(py, &self.0, &batch, into).or_raise()
+        regions::read_pages(py, &self.0, &batch, into).or_raise()
     }
 
     fn next_arrival(&self) -> Operation {

@@ -5,6 +5,7 @@ use railcast::{Key, Node, Rank, RequestId, Result, Tensor, foreign};
 
 use crate::{
     memory::Received,
+    message,
     operation::{Operation, Undo},
     view::{SMALL_MESSAGE, View},
 };
@@ -16,6 +17,21 @@ pub struct Receive {
     pub id: Option<RequestId>,
 }
 
+#[derive(IntoPyObject)]
+enum Message {
+    Array(Received),
+    Tree(Vec<(String, Received)>),
+}
+
+impl Message {
+    fn of(tensor: &Tensor) -> Self {
+        match message::unpack(tensor) {
+            Some(arrays) => Self::Tree(Received::all(arrays)),
+            None => Self::Array(Received::new(tensor.clone())),
+        }
+    }
+}
+
 impl Receive {
     pub fn start(self) -> Operation {
         let receive = match self.id {
@@ -24,7 +40,7 @@ impl Receive {
         };
         Operation::undoable(async {
             match receive.await {
-                Ok(tensor) => (Ok(Received::new(tensor.clone())), Some(self.undo(|_| Ok(tensor)))),
+                Ok(tensor) => (Ok(Message::of(&tensor)), Some(self.undo(|_| Ok(tensor)))),
                 Err(error) => (Err(error), None),
             }
         })

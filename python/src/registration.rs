@@ -10,6 +10,7 @@ use pyo3::{
 use railcast::{Node, Result, foreign};
 
 use crate::{
+    autograd::Destination,
     error::{self, OrRaise},
     memory::Allocation,
     numpy,
@@ -90,6 +91,9 @@ impl Drop for Registration {
 /// `owner` is from `_storage.py`: a guard, or a pair of an array and its guard. This runs no Python
 /// code, in which a Ctrl-C could be raised.
 pub fn track(owner: &Bound<'_, PyAny>, bytes: *const [u8]) -> PyResult<()> {
+    if let Ok(destination) = owner.cast_exact::<Destination>() {
+        return track(destination.get().owner.bind(owner.py()), bytes);
+    }
     let guard = match owner.cast_exact::<PyTuple>() {
         Ok(pair) => pair.get_item(1)?,
         Err(_) => owner.clone(),

@@ -1,4 +1,4 @@
-//! A receiver's arrays by name, as a broadcast or a fetch fills them.
+//! A receiver's arrays by name, as a broadcast fills them.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,7 +9,28 @@ use crate::view::{Sink, View};
 
 /// An array to be filled: its name, where to receive it, and where it lies if that is elsewhere.
 #[derive(FromPyObject)]
-pub struct Destination(String, View, Option<View>);
+pub struct Destination(pub String, pub View, pub Option<View>);
+
+/// What has become of a receiver's arrays.
+pub struct Settled {
+    pub arrays: Vec<(String, View)>,
+    /// What came for its placeholders.
+    pub new: TensorSet,
+}
+
+impl Destination {
+    pub fn is_staged(&self) -> bool {
+        self.2.is_some()
+    }
+
+    pub fn overlaps(py: Python<'_>, arrays: &[Self]) -> Result<Overlaps> {
+        let mut places = TensorSet::new();
+        for Self(name, view, place) in arrays {
+            places.insert(name, place.as_ref().unwrap_or(view).source_by_address(py)?);
+        }
+        Ok(Overlaps::find(&places))
+    }
+}
 
 #[derive(Default)]
 pub struct Sinks {
@@ -29,11 +50,7 @@ impl Sinks {
         arrays: Vec<Destination>,
         may_relay: bool,
     ) -> Result<(TensorSet, Overlaps, Self)> {
-        let mut places = TensorSet::new();
-        for Destination(name, view, place) in &arrays {
-            places.insert(name, place.as_ref().unwrap_or(view).source_by_address(py)?);
-        }
-        let overlaps = Overlaps::find(&places);
+        let overlaps = Destination::overlaps(py, &arrays)?;
         let displaced = HashSet::<&str>::from_iter(overlaps.displaced());
         let (mut tensors, mut sinks, mut seen) =
             (TensorSet::new(), Self::default(), HashSet::new());
@@ -57,21 +74,24 @@ impl Sinks {
     }
 
     /// Takes the arrays back, with the elements of the tensors that the operation has returned.
-    pub fn settle(mut self, filled: TensorSet) -> Result<Vec<(String, View)>> {
-        let mut arrays = Vec::new();
+    pub fn settle(mut self, filled: TensorSet) -> Result<Settled> {
+        let (mut arrays, mut new) = (Vec::new(), TensorSet::new());
         // A tied array's tensor may share another's memory, which would then seem to be in use.
         let needed = |(name, tensor)| {
             let tensor = (!self.tied.contains(&name)).then_some(tensor);
             (name, tensor)
         };
         for (name, tensor) in Vec::from_iter(filled.into_iter().map(needed)) {
-            let sink = self.sinks.remove(&name).expect("an operation returns what it was given");
+            let Some(sink) = self.sinks.remove(&name) else {
+                new.insert(name, tensor.expect("only arrays are tied"));
+                continue;
+            };
             let array = match tensor {
                 Some(tensor) => sink.settle(tensor)?,
                 None => sink.into_view(),
             };
             arrays.push((name, array));
         }
-        Ok(arrays)
+        Ok(Settled { arrays, new })
     }
 }

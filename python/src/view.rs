@@ -167,12 +167,33 @@ impl View {
         if self.byte_len() < MIN_REGISTERED || self.location.is_some() {
             return self.source_by_address(py);
         }
+        self.track(py);
+        self.lay_out(foreign::source(self.owned_bytes(py))?)
+    }
+
+    /// The array as a tensor for a fetch to fill, and then for peers to read.
+    pub fn cached_destination(&self, py: Python<'_>) -> Result<Tensor> {
+        if self.location.is_some() {
+            return self.source_by_address(py);
+        }
+        if self.byte_len() >= MIN_REGISTERED {
+            self.track(py);
+        }
+        // SAFETY: the view's promise. The tensor goes to a fetch, and we take no slice of it.
+        self.lay_out(unsafe { foreign::destination(self.owned_bytes(py))? })
+    }
+
+    /// Dropping the result tells autograd of the write.
+    pub fn take_fill(&mut self) -> Option<Py<Fill>> {
+        self.owner.fill.take()
+    }
+
+    fn track(&self, py: Python<'_>) {
         if !foreign::is_cached(self.extent())
             && let Err(error) = registration::track(self.owner.object.bind(py), self.extent())
         {
             tracing::debug!(%error, "an array is registered for this call only");
         }
-        self.lay_out(foreign::source(self.owned_bytes(py))?)
     }
 
     fn owned_bytes(&self, py: Python<'_>) -> OwnedBytes {
@@ -267,7 +288,7 @@ impl View {
 
 impl Sink {
     fn new(loan: Option<Loan>, mut view: View) -> Self {
-        Self { loan, fill: view.owner.fill.take(), view }
+        Self { loan, fill: view.take_fill(), view }
     }
 
     /// Takes the array back with the elements of `filled`, which the operation has returned.

@@ -110,8 +110,8 @@ def test_a_rank_that_does_not_fit_fails_alone(job):
 @pytest.mark.parametrize("refused", [0, 1])
 def test_a_refused_call_keeps_its_place_in_the_order(pair, refused):
     other = pair[1 - refused].ibroadcast({"w": np.zeros(2)})
-    with pytest.raises(railcast.UnsupportedError, match="'extra': a dict"):
-        pair[refused].broadcast({"w": np.zeros(2), "extra": {}})
+    with pytest.raises(railcast.UnsupportedError, match="'extra': a set"):
+        pair[refused].broadcast({"w": np.zeros(2), "extra": set()})
     with pytest.raises(railcast.Error, match=f"rank {refused}.*extra.*a dict") as failure:
         other.wait(PATIENCE)
     assert not isinstance(failure.value, TimeoutError)
@@ -202,15 +202,23 @@ def test_a_fetch_that_is_given_up_writes_no_more_and_can_be_repeated(pair):
             assert (out == 9).all()
 
 
-def test_a_fetch_into_the_arrays_that_hold_the_version_leaves_them_or_is_refused(pair):
+def test_a_fetch_into_the_arrays_that_publish_the_version_leaves_them_or_is_refused(pair):
+    whole = torch.arange(200_000.0)
+    ours = {"a": whole[:100_000], "b": whole[100_000:]}
+    with pair[0].publish("policy", 1, ours):
+        pair[0].fetch("policy", timeout=PATIENCE, out=ours)
+        with pytest.raises(railcast.InvalidError, match="shares memory with the version"):
+            pair[0].fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
+        assert torch.equal(whole, torch.arange(200_000.0))
+
+
+def test_a_fetch_into_arrays_that_relay_the_version_never_reads_what_it_has_written(pair):
     whole = torch.arange(200_000.0)
     weights = {"a": whole[:100_000], "b": whole[100_000:]}
     with pair[0].publish("policy", 1, weights), pair[1].fetch("policy", 1, PATIENCE) as held:
-        for node, ours in (pair[0], weights), (pair[1], held.arrays):
-            node.fetch("policy", timeout=PATIENCE, out=ours)
-            with pytest.raises(railcast.InvalidError, match="shares memory with the version"):
-                node.fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
-            assert torch.equal(torch.cat([ours["a"], ours["b"]]), torch.arange(200_000.0))
+        ours = held.arrays
+        pair[1].fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
+        assert torch.equal(torch.cat([ours["b"], ours["a"]]), whole)
 
 
 def test_a_fetch_into_tied_weights_needs_equal_values(pair):

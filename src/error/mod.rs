@@ -133,8 +133,14 @@ pub enum Error {
         version: u64,
     },
     /// What was fetched does not have its publisher's checksum.
-    #[error("the fetched tensors do not have their publisher's checksum")]
+    #[error(
+        "the fetched tensors do not have their publisher's checksum: it may have changed them \
+         since it published them"
+    )]
     Corrupt,
+    /// Shards do not make up their tensor, disagree on it, or lie outside it. The text names it.
+    #[error("{0}")]
+    Sharding(String),
     /// A peer could not do its part of the operation.
     #[error("rank {peer} failed: {}", inert(reason))]
     #[non_exhaustive]

@@ -101,6 +101,13 @@ impl Memory {
         Self::new(bytes.cast(), bytes.len(), true, None, owner)
     }
 
+    /// # Safety
+    /// The bytes may be written, whatever the borrow of their owner said.
+    pub unsafe fn assume_writable(mut self) -> Self {
+        self.writable = true;
+        self
+    }
+
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }

@@ -1,13 +1,18 @@
 //! What a binding needs in order to keep the promises for callers that can be interrupted at any
 //! point, and that go on using their arrays afterwards. Users see these in [`foreign`](super::foreign).
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+};
 
-use super::{Group, Key, Node, Operation, RequestId, Version, group::Broadcasting};
+use super::{
+    Fetch, FetchFailed, Group, Key, Node, Operation, RequestId, Version, group::Broadcasting,
+};
 use crate::{
-    Error, Failed, Rank, Result, Tensor, TensorSet,
-    protocol::{BroadcastRequest, Handle, Matching, OpId, Receipt},
-    tensor::{Overlaps, Payload},
+    Error, Rank, Result, Tensor, TensorSet,
+    protocol::{Arrays, BroadcastRequest, FetchRequest, Filled, Handle, Matching, OpId, Receipt},
+    tensor::{Payload, Placeholders},
 };
 
 /// Acts on an operation from outside its future.
@@ -74,27 +79,46 @@ impl BroadcastReceipt {
     }
 }
 
-/// Starts a broadcast whose `tensors` stand in for arrays that have those `overlaps`. It fails with
-/// [`Error::Overlap`] unless they get the same values there.
+/// Starts a broadcast whose `tensors` stand in for those `arrays`.
 pub fn broadcast(
     group: &Group,
     matching: Matching,
     root: Rank,
     tensors: Option<TensorSet>,
-    overlaps: Overlaps,
+    arrays: Arrays,
 ) -> Broadcasting {
-    group.start(matching, root, tensors, overlaps)
+    group.start(matching, root, tensors, arrays)
 }
 
-/// As [`broadcast`], for [`Node::fetch_into`].
+/// As [`Node::fetch_into`]. It sets `is_written` before its first write, so that a caller that has
+/// dropped it can tell whether the tensors are as they were.
 pub fn fetch_into(
     node: &Node,
     name: &str,
-    version: Option<u64>,
+    fetch: Fetch,
     tensors: TensorSet,
-    overlaps: Overlaps,
-) -> Operation<Result<Version, Failed<TensorSet>>> {
-    node.start_fetch_into(name, version, tensors, overlaps)
+    placeholders: Placeholders,
+    is_written: Arc<AtomicBool>,
+) -> Operation<Result<Version, FetchFailed>> {
+    node.start_fetch_into(name, FetchRequest { placeholders, is_written, ..fetch.0 }, tensors)
+}
+
+/// Copies tensors that `came` from `peer` to others, as a [`broadcast`] would have filled those.
+pub fn fill(
+    node: &Node,
+    came: TensorSet,
+    peer: Rank,
+    into: TensorSet,
+    arrays: Arrays,
+) -> Result<TensorSet> {
+    Tensor::order_after_callers(into.iter().map(|(_, tensor)| tensor))?;
+    Filled::copy(came, peer, into, arrays, &node.driver().pool)
+}
+
+/// The bytes of `tensors`, one after another in the pool. It waits for their streams.
+pub fn concatenate(node: &Node, tensors: Vec<Tensor>) -> Result<Tensor> {
+    Tensor::order_after_callers(&tensors)?;
+    Payload::source(tensors).snapshot(&node.driver().pool)
 }
 
 /// Takes this rank's turn in a broadcast that it cannot start, and tells its peers the `reason`.
@@ -123,9 +147,7 @@ pub fn put_back(
 
 /// A contiguous copy in the pool, with the same tag. It waits for the stream of a tensor on a GPU.
 pub fn copy(node: &Node, tensor: &Tensor) -> Result<Tensor> {
-    Tensor::order_after_callers([tensor])?;
-    let bytes = Payload::source(vec![tensor.clone()]).snapshot(&node.driver().pool)?;
-    Ok(bytes.described_as(tensor.info().clone()))
+    Ok(concatenate(node, vec![tensor.clone()])?.described_as(tensor.info().clone()))
 }
 
 impl fmt::Debug for Control {

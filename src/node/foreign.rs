@@ -22,17 +22,20 @@ use rangemap::RangeSet;
 
 pub use super::{
     bindings::{
-        BroadcastReceipt, Control, broadcast, copy, fetch_into, put_back, refuse_broadcast,
-        sent_tag,
+        BroadcastReceipt, Control, broadcast, concatenate, copy, fetch_into, fill, put_back,
+        refuse_broadcast, sent_tag,
     },
-    registration::{Registration, Tracked, is_cached, is_registered, source},
+    registration::{Registration, Tracked, destination, is_cached, is_registered, source},
 };
 use crate::{
     DType, Device, Error, Node, Result, Tensor, TensorInfo,
     fork::Generation,
     memory::{self, Alias, Borrowed, Buffer, DeviceMemory, Pool, Span},
 };
-pub use crate::{protocol::Matching, tensor::Overlaps};
+pub use crate::{
+    protocol::{Arrays, Matching},
+    tensor::{Overlaps, Placeholders},
+};
 
 /// How many ranges of pool pages a process may have lent or detached. Detaching one costs up to
 /// two mappings, of which Linux allows 65,530 by default, and cannot be allowed to fail.

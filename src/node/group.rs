@@ -3,8 +3,7 @@
 use super::{JoinRole, Node, Operation, operation};
 use crate::{
     Error, Failed, Rank, Result, Tensor, TensorSet,
-    protocol::{BroadcastRequest, Matching, Members, Outcome},
-    tensor::Overlaps,
+    protocol::{Arrays, BroadcastRequest, Matching, Members, Outcome},
 };
 
 /// The future of a broadcast.
@@ -92,7 +91,7 @@ impl Node {
         tensors: Option<TensorSet>,
     ) -> Broadcasting {
         match self.world() {
-            Ok(world) => world.start(matching, root, tensors, Overlaps::default()),
+            Ok(world) => world.start(matching, root, tensors, Arrays::default()),
             Err(error) => {
                 Operation::new(self, Err(Outcome::failed(error, tensors)), operation::set)
             }
@@ -108,7 +107,7 @@ impl Group {
 
     /// As [`Node::broadcast`], among this group's ranks. `root` is a rank of the job.
     pub fn broadcast(&self, root: Rank, tensors: impl Into<Option<TensorSet>>) -> Broadcasting {
-        self.start(Matching::Next, root, tensors.into(), Overlaps::default())
+        self.start(Matching::Next, root, tensors.into(), Arrays::default())
     }
 
     /// As [`Node::broadcast_step`], among this group's ranks.
@@ -118,7 +117,7 @@ impl Group {
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
     ) -> Broadcasting {
-        self.start(Matching::Step(step), root, tensors.into(), Overlaps::default())
+        self.start(Matching::Step(step), root, tensors.into(), Arrays::default())
     }
 
     /// Takes up the earliest [`broadcast`](Self::broadcast) that was given up, or starts the next
@@ -128,7 +127,7 @@ impl Group {
         root: Rank,
         tensors: impl Into<Option<TensorSet>>,
     ) -> Broadcasting {
-        self.start(Matching::Resume, root, tensors.into(), Overlaps::default())
+        self.start(Matching::Resume, root, tensors.into(), Arrays::default())
     }
 
     /// Does without the result of the earliest [`broadcast`](Self::broadcast) that was given up,
@@ -142,9 +141,9 @@ impl Group {
         matching: Matching,
         root: Rank,
         mut tensors: Option<TensorSet>,
-        overlaps: Overlaps,
+        arrays: Arrays,
     ) -> Broadcasting {
-        let request = BroadcastRequest { group: &self.members, matching, root, overlaps };
+        let request = BroadcastRequest { group: &self.members, matching, root, arrays };
         let all = tensors.iter().flat_map(TensorSet::iter).map(|(_, tensor)| tensor);
         let ordered = Tensor::order_after_callers(all);
         let started = self.node.driver().try_call(|engine, _| {

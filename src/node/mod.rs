@@ -1,22 +1,26 @@
 //! A process's handle on its job.
 
 mod bindings;
+mod fetch;
 pub mod foreign;
 mod group;
 mod joining;
 mod key;
 mod members;
 mod operation;
+mod publish;
 mod region;
 mod registration;
 mod version;
 
 use std::{fmt, sync::Arc};
 
+pub use fetch::{Fetch, FetchFailed};
 pub use group::Group;
 pub use key::{Key, RequestId};
 pub(crate) use members::{Admitter, Distance, Process};
 pub use operation::Operation;
+pub use publish::Publish;
 pub use region::{Access, Pages, Region, RegionHandle};
 pub use version::Version;
 

@@ -212,7 +212,7 @@ pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<Ten
     let (mut result, returned) = outcome.unpack();
     let set = match returned {
         Returned::None | Returned::Tensor(_) | Returned::Pair(..) | Returned::Version(_) => None,
-        Returned::Set(set) => Some(*set),
+        Returned::Set(set) | Returned::Incomplete(set) => Some(*set),
         Returned::Filled(filled) if result.is_err() => filled.reclaim(),
         Returned::Filled(filled) => match filled.finish(&node.driver().pool) {
             Ok(set) => Some(set),

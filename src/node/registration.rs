@@ -75,7 +75,20 @@ pub fn is_registered(bytes: *const [u8]) -> bool {
 /// The bytes of `owner` as a tensor of `u8` to send from. If they lie in memory that is
 /// [`Tracked`] or has a [`Registration`], they are pinned only once for all such tensors.
 pub fn source(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Tensor> {
-    let memory = Memory::read_only(owner);
+    cached(Memory::read_only(owner))
+}
+
+/// As [`source`], for a fetch to fill and then to serve. That needs no [`Loan`](super::foreign::Loan),
+/// since only our own CPUs write it, and they stop when the fetch is dropped.
+///
+/// # Safety
+/// The bytes must be writable, and no slice of the tensor may be taken.
+pub unsafe fn destination(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Tensor> {
+    // SAFETY: the caller's promise.
+    cached(unsafe { Memory::read_only(owner).assume_writable() })
+}
+
+fn cached(memory: Memory) -> Result<Tensor> {
     let place = cache::find(std::ptr::slice_from_raw_parts(memory.as_ptr(), memory.len()));
     let buffer = Buffer::cached(memory, place);
     let info = TensorInfo::new(DType::U8, &[buffer.len()])?;

@@ -35,7 +35,8 @@ pub(super) enum Purpose {
         receiver: Rank,
     },
     Relocate(TransferId),
-    Compare(TransferId),
+    /// Work for whoever has that transfer, or is about to.
+    Owner(TransferId),
 }
 
 /// The engine's hold on a job. Dropping it cancels the job, and waits for a step that is under way

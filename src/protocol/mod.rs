@@ -34,15 +34,20 @@ pub(crate) use jobs::Job;
 pub(crate) use keyed::requests::Ids;
 pub(crate) use link::Flush;
 pub(crate) use maps::{Map, StickyMap};
+pub use ops::Arrays;
 pub(crate) use ops::{Filled, Lease, OpId, Outcome, Returned};
 pub use share::broadcast::Matching;
+#[cfg(test)]
+pub(crate) use share::planning;
 pub(crate) use share::{
     broadcast::{Members, Receipt, Request as BroadcastRequest},
     regions::{Access, Notification, PageBatch},
+    versions::{Base, FetchRequest, PublishRequest},
 };
 pub(crate) use wire::{
     Refusal, Registration, Remote, Route, Wire,
     frame::VERSION,
     key::{OwnedKey, Step},
     roster::{Member, RailCard, Roster},
+    versions::Wanted,
 };

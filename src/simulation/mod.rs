@@ -3,6 +3,7 @@
 #[path = "../bin/railcast/conformance/mod.rs"]
 mod conformance;
 mod faults;
+mod planning;
 mod scale;
 
 use std::time::Duration;

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 macro_rules! dtypes {
-    ($($variant:ident $name:literal $bits:literal $safetensors:ident $doc:literal,)*) => {
-        /// The type of a tensor's elements: any that safetensors has.
+    ($($variant:ident $name:literal $bits:literal $($safetensors:ident)? $doc:literal,)*) => {
+        /// The type of a tensor's elements: any that safetensors has, and PyTorch's pairs of `F4`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum DType {
@@ -22,13 +22,18 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $bits,)* }
             }
 
+            /// The size of one element in bytes, which is 0 if it is packed.
+            pub(crate) fn width(self) -> usize {
+                self.bits() / 8
+            }
+
             fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
 
             pub(super) fn from_safetensors(dtype: safetensors::Dtype) -> Option<Self> {
                 match dtype {
-                    $(safetensors::Dtype::$safetensors => Some(Self::$variant),)*
+                    $($(safetensors::Dtype::$safetensors => Some(Self::$variant),)?)*
                     _ => None,
                 }
             }
@@ -60,6 +65,7 @@ dtypes! {
     F6E2M3 "f6e2m3" 6 F6_E2M3 "Packed 6-bit float with 2 exponent bits.",
     F6E3M2 "f6e3m2" 6 F6_E3M2 "Packed 6-bit float with 3 exponent bits.",
     F4 "f4" 4 F4 "Packed 4-bit float.",
+    F4x2 "f4x2" 8 "Two 4-bit floats in a byte, which PyTorch counts as one element.",
 }
 
 impl fmt::Display for DType {

@@ -10,8 +10,10 @@ mod info;
 mod layout;
 mod overlaps;
 mod payload;
+mod placeholders;
 mod repeats;
 mod set;
+pub(crate) mod shard;
 mod task;
 mod view;
 
@@ -34,13 +36,15 @@ use layout::Layout;
 pub(crate) use overlaps::OverlapCheck;
 pub use overlaps::Overlaps;
 pub(crate) use payload::Payload;
+pub use placeholders::Placeholders;
 pub(crate) use repeats::Repeat;
 pub use set::TensorSet;
+pub use shard::Shard;
 pub(crate) use task::{Relocation, Task};
 
 use crate::{
     Error, Result,
-    memory::{Buffer, Memory, Pool},
+    memory::{Buffer, Memory, Pool, Span},
 };
 
 /// An element type, a shape and strides over memory from a node's pool or from the caller.
@@ -93,6 +97,19 @@ impl Tensor {
         Self::over(pool.alloc(info.byte_len())?, info)
     }
 
+    /// At least `len` bytes of the pool, to pass through. With `is_for_device` they can be pinned.
+    pub(crate) fn scratch(pool: &Arc<Pool>, len: usize, is_for_device: bool) -> Result<Self> {
+        // With few sizes, one that has been freed is used again while it is in the cache.
+        let room = len.next_multiple_of(len.next_power_of_two().div_ceil(4));
+        let buffer = if is_for_device { pool.alloc_staging(room) } else { pool.alloc(room) };
+        Self::over(buffer?, TensorInfo::new(DType::U8, &[room])?)?.narrow(0, 0..len)
+    }
+
+    /// Lets the GPU of `other`, if it has one, copy to and from [scratch](Self::scratch) by itself.
+    fn pin_for(&self, other: &Self) -> Result<()> {
+        other.device().map_or(Ok(()), |device| Span::new(self.buffer.clone(), 0..0).pin(device))
+    }
+
     pub(crate) fn over(buffer: Buffer, info: TensorInfo) -> Result<Self> {
         let (needed, given) = (info.byte_len(), buffer.len());
         if needed != given {
@@ -119,7 +136,7 @@ impl Tensor {
     /// The tensor with a byte of the caller's own, which a receiver finds in
     /// [`TensorInfo::tag`] unless it brings a tensor to fill. Views have none.
     ///
-    /// Tags 1 to 3 are reserved: they have Python make a PyTorch tensor, a CUDA one or `bytes`.
+    /// Tags 1 to 4 are reserved: they have Python make a PyTorch tensor, a CUDA one, `bytes` or a tree.
     #[must_use]
     pub fn with_tag(mut self, tag: u8) -> Self {
         Arc::make_mut(&mut self.layout).info.tag.0 = tag;
@@ -233,19 +250,30 @@ impl Tensor {
         Err(Error::Invalid(format!("{self:?} is not contiguous; copy it with `to_vec`")))
     }
 
-    /// Whether nothing else refers to the buffer, of which there are no weak references.
+    /// Whether nothing else refers to the buffer.
     fn is_exclusive(&self) -> bool {
-        let is_alone = Arc::strong_count(&self.buffer) == 1;
+        self.has_owners(1)
+    }
+
+    /// Whether the buffer has that many references. There are no weak ones.
+    fn has_owners(&self, count: usize) -> bool {
+        let has_no_others = Arc::strong_count(&self.buffer) == count;
         // Acquire: whatever the last other owner did to the bytes comes before our use of them.
         atomic::fence(atomic::Ordering::Acquire);
-        is_alone
+        has_no_others
     }
 
     #[inline]
     pub(crate) fn check_writable(&mut self) -> Result<()> {
+        self.check_writable_among(1)
+    }
+
+    /// The caller has `views` tensors in this buffer, and borrows them all uniquely.
+    #[inline]
+    fn check_writable_among(&self, views: usize) -> Result<()> {
         self.buffer.check_ours()?;
         let is_writable = self.buffer.is_writable() && self.layout.is_injective();
-        if is_writable && self.is_exclusive() {
+        if is_writable && self.has_owners(views) {
             self.buffer.prepare_to_write()
         } else {
             Err(self.why_unwritable())

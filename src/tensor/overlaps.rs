@@ -2,8 +2,6 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use rangemap::RangeSet;
-
 use super::{Layout, Repeat, Tensor, TensorSet};
 use crate::{Error, Result};
 
@@ -73,6 +71,14 @@ impl Overlaps {
         self.0.iter().flat_map(|cluster| &cluster.views[1..]).map(|view| view.name.as_str())
     }
 
+    /// Fails unless the tensors that `came` for the arrays agree wherever those share memory.
+    pub fn verify(self, came: &TensorSet) -> Result<()> {
+        let (names, tensors): (Vec<_>, Vec<_>) = came.iter().unzip();
+        let mut check = self.check(names.into_iter());
+        while !check.advance(|place| tensors[place])? {}
+        Ok(())
+    }
+
     /// Prepares to check tensors that come in the order of `names`, which must include ours.
     pub(crate) fn check<'a>(mut self, names: impl Iterator<Item = &'a str>) -> OverlapCheck {
         if !self.0.is_empty() {
@@ -86,7 +92,7 @@ impl Overlaps {
 }
 
 impl Tensor {
-    fn addresses(&self) -> Range<usize> {
+    pub(super) fn addresses(&self) -> Range<usize> {
         let (base, extent) = (self.buffer.address(), self.layout.extent());
         base + extent.start..base + extent.end
     }
@@ -96,21 +102,6 @@ impl Tensor {
         self.addresses() == other.addresses()
             && self.info() == other.info()
             && self.strides() == other.strides()
-    }
-}
-
-impl TensorSet {
-    /// The name of a tensor of ours that copying `sources` by name would write while it is read.
-    pub(crate) fn find_alias<'a>(&'a self, sources: &Self) -> Option<&'a str> {
-        let has_bytes = |(_, tensor): &(&str, &Tensor)| tensor.byte_len() > 0;
-        let read =
-            RangeSet::from_iter(sources.iter().filter(has_bytes).map(|(_, it)| it.addresses()));
-        let is_alias = |(name, ours): &(&str, &Tensor)| {
-            let is_its_source =
-                sources.get(name).is_some_and(|source| ours.is_same_view_as(source));
-            read.overlaps(&ours.addresses()) && !is_its_source
-        };
-        self.iter().filter(has_bytes).find(is_alias).map(|(name, _)| name)
     }
 }
 
@@ -249,10 +240,7 @@ mod tests {
         let memory = Tensor::from(vec![0u32; 24]).reshape(&[4, 6]).unwrap();
         let overlaps = Overlaps::find(&views(&memory));
         assert_eq!(Vec::from_iter(overlaps.displaced()), ["right", "turned"]);
-        let mut check = overlaps.check(came.iter().map(|(name, _)| name));
-        let tensors = Vec::from_iter(came.iter().map(|(_, tensor)| tensor));
-        while !check.advance(|place| tensors[place])? {}
-        Ok(())
+        overlaps.verify(came)
     }
 
     #[test]

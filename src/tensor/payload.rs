@@ -284,15 +284,6 @@ impl Payload {
         Ok(tensors)
     }
 
-    /// Turns a sink that has all its bytes into a source, whose tensors can be shared.
-    pub fn freeze(&mut self) -> Result<&[Tensor]> {
-        if self.is_quarantined() {
-            return Err(Error::Shared);
-        }
-        self.is_sink = false;
-        Ok(&self.stream.tensors)
-    }
-
     pub fn can_move(&self) -> bool {
         !self.is_exposed
     }

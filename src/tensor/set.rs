@@ -1,6 +1,6 @@
 //! Named tensors.
 
-use std::ops::Index;
+use std::{collections::HashMap, ops::Index, sync::Arc};
 
 use indexmap::IndexMap;
 use safetensors::SafeTensors;
@@ -80,6 +80,15 @@ impl TensorSet {
     /// The names and tensors, in order, to write to.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
         self.0.iter_mut().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Fails unless the tensors can be written, and share their memory only with each other.
+    pub(crate) fn check_writable(&mut self) -> Result<()> {
+        let mut views = HashMap::<_, usize>::new();
+        for tensor in self.0.values() {
+            *views.entry(Arc::as_ptr(&tensor.buffer)).or_default() += 1;
+        }
+        self.0.values().try_for_each(|it| it.check_writable_among(views[&Arc::as_ptr(&it.buffer)]))
     }
 }
 

@@ -45,6 +45,7 @@ enum Kind {
         came: Arc<Stream>,
         check: OverlapCheck,
     },
+    Steps(Box<dyn FnMut() -> Result<bool> + Send>),
 }
 
 /// Where bytes that are to be scattered lie.
@@ -68,6 +69,11 @@ impl Task {
     /// Does nothing but wait.
     pub fn waiting_for(fences: Fences) -> Self {
         Self::from(Kind::Nothing).after(fences)
+    }
+
+    /// Calls `step` until that says that it was the last.
+    pub(super) fn stepping(step: impl FnMut() -> Result<bool> + Send + 'static) -> Self {
+        Self::from(Kind::Steps(Box::new(step)))
     }
 
     /// Has it begin only when `fences` have been passed.
@@ -120,6 +126,7 @@ impl Task {
                 Ok(pairs.is_empty())
             }
             Kind::Compare { came, check } => check.advance(|place| came.tensor(place)),
+            Kind::Steps(step) => step(),
         }
     }
 }

@@ -104,26 +104,14 @@ impl Engine {
             Frame::Access { number, region, is_write, boxes } => {
                 self.regions.handle_access(peer, number, Access { region, is_write, boxes }, cx)?;
             }
-            Frame::Publishes { name } => self.versions.handle_publishes(peer, name, cx),
-            Frame::PublisherLost { name, publisher, incarnation } => {
-                self.versions.handle_publisher_lost(name, publisher, incarnation, cx);
-            }
-            Frame::Fetch { number, name, version } => {
-                self.versions.handle_fetch(peer, number, name, version, cx);
-            }
-            Frame::FetchReply { number, info } => {
-                self.versions.handle_fetch_reply(peer, number, info, tail, cx)?
-            }
-            Frame::CancelFetch { number, name } => {
-                self.versions.handle_cancel_fetch(peer, number, &name)
-            }
-            Frame::Holds { serial, holds } => self.versions.handle_holds(peer, serial, holds, cx),
+            Frame::Version(frame) => self.versions.handle(peer, frame, tail, cx)?,
 
             Frame::Pull { attempt, range, is_inline } => {
                 let may_come = match attempt.id {
                     TransferId::Broadcast { id, .. } => self.broadcasts.may_come(id),
-                    TransferId::Version(_) => self.versions.is_asking(),
-                    TransferId::Tensor { .. } | TransferId::Pages { .. } => false,
+                    TransferId::Tensor { .. } | TransferId::Pages { .. } | TransferId::Chunk(_) => {
+                        false
+                    }
                 };
                 let may_come = may_come && !cx.is_closing;
                 let pull = Pull { attempt, range, is_inline };
@@ -227,7 +215,6 @@ impl Engine {
             .ended
             .frames(self.cx.me)
             .chain(self.versions.frames())
-            .chain(self.versions.lost_publishers())
             .chain(self.closing.frames())
         {
             self.cx.links.push(peer, &frame);
@@ -272,7 +259,7 @@ impl Engine {
                 );
             }
             (TransferId::Tensor { .. }, Notice::Gone) => {}
-            (TransferId::Version(id), notice) => self.versions.handle_notice(id, notice, cx),
+            (TransferId::Chunk(id), notice) => self.versions.handle_notice(id, notice, cx),
             (TransferId::Pages { .. }, notice) => {
                 if let Some((op, owner, notification)) = self.regions.handle_notice(id, notice, cx)
                 {
@@ -335,6 +322,6 @@ impl Engine {
     #[cold]
     fn tick(&mut self, now: Duration, elapsed: Duration) {
         self.cx.transfers.tick(now, elapsed, &mut self.cx.links);
-        self.versions.sweep(&mut self.cx);
+        self.versions.tick(elapsed, &mut self.cx);
     }
 }

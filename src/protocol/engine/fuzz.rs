@@ -14,17 +14,20 @@ use crate::{
     Provider, Rank, Tensor, TensorSet,
     memory::{Pool, PoolOptions, Span},
     protocol::{
-        Access, BroadcastRequest, Flush, Lease, Matching, Member, Members, OwnedKey, PageBatch,
-        RailCard, Refusal, Registration, Remote, Roster, Route, Step, Wire,
+        Access, BroadcastRequest, FetchRequest, Flush, Lease, Matching, Member, Members, OwnedKey,
+        PageBatch, PublishRequest, RailCard, Refusal, Registration, Remote, Roster, Route, Step,
+        Wanted, Wire,
         wire::{
             eager::Eager,
             frame::{
                 Attempt, BroadcastId, BroadcastStatus, Descriptor, Frame, GroupId, Part, Stripe,
-                TransferId, Turn, VersionId, VersionInfo,
+                TransferId, Turn,
             },
             manifest::Manifest,
+            versions::{ChunkId, Holder, Unavailable, VersionFrame},
         },
     },
+    tensor::shard::{Bounds, Piece, PieceHeader, Publication, TensorKey},
 };
 
 const RANKS: Rank = 3;
@@ -129,7 +132,7 @@ impl Script<'_> {
             0 => TransferId::Tensor { sender: rank, number },
             1 => TransferId::Broadcast { id: round, root: rank },
             2 => TransferId::Pages { initiator: rank, number: serial },
-            _ => TransferId::Version(VersionId { publisher: rank, serial }),
+            _ => TransferId::Chunk(ChunkId { reader: Holder { rank, holding: serial }, number }),
         };
         let descriptor = Descriptor::from_iter(is_so.then_some((0, Remote::new(0, 0))));
         let attempt = Attempt { id, number: self.number() };
@@ -165,23 +168,57 @@ impl Script<'_> {
                 is_write: is_so,
                 boxes: vec![range.into()],
             },
-            10 => Frame::Holds { serial, holds: is_so },
             11 => Frame::Check { attempt, range },
             12 => Frame::Confirm { attempt, range },
             13 => Frame::Recall { attempt },
             14 => {
                 Frame::Report { id: round, status: BroadcastStatus::OtherGroup { restarted: rank } }
             }
-            15 => Frame::PublisherLost { name: "".into(), publisher: rank, incarnation: number },
-            _ => {
-                let info = VersionInfo {
-                    serial,
-                    version: 0,
-                    digest: blake3::hash(b""),
-                    stripes: vec![Stripe { range, sources: [rank].into_iter().collect() }],
-                };
-                Frame::FetchReply { number: self.number(), info: is_so.then_some(info) }
+            _ => Frame::Version(self.version_frame()),
+        }
+    }
+
+    fn version_frame(&mut self) -> VersionFrame {
+        let (kind, rank, number) = (self.byte(), self.rank(), self.number());
+        let (name, is_so, fetch, holding) =
+            ("".into(), kind >= 128, self.number() + 1, self.number() + 1);
+        match kind % 11 {
+            0 => VersionFrame::PublisherLost { name, publisher: rank, incarnation: number },
+            1 => VersionFrame::Part {
+                name,
+                version: number,
+                ranks: vec![rank, self.rank()],
+                holding,
+            },
+            2 => VersionFrame::Fetch {
+                holding,
+                name,
+                wanted: Wanted::After(number),
+                is_probe: is_so,
+            },
+            3 => VersionFrame::Found {
+                holding,
+                version: is_so.then_some(number).ok_or(Unavailable::Lost(rank)),
+            },
+            4 => VersionFrame::Join { holding },
+            5 => VersionFrame::Relays {
+                holding,
+                relays: Vec::from_iter(is_so.then_some(Holder { rank, holding: fetch })),
+            },
+            6 if is_so => VersionFrame::Whole { holding },
+            6 => VersionFrame::Leave { holding },
+            7 => VersionFrame::Release { holding },
+            8 => {
+                let bounds = Bounds::at(&[self.size()], &[self.size()]);
+                let pieces =
+                    vec![Piece { tensor: TensorKey::of(""), bounds, dtype: crate::DType::U8 }];
+                VersionFrame::Want { fetch, number, holding, pieces, is_delta: is_so }
             }
+            9 => {
+                let header = PieceHeader { checksum: 0, patch_len: is_so.then(|| self.size()) };
+                VersionFrame::Chunk { fetch, number, headers: Ok(vec![header]) }
+            }
+            _ => VersionFrame::Cancel { fetch, number },
         }
     }
 }
@@ -236,10 +273,16 @@ impl Actor {
                     engine.broadcast(BroadcastRequest::new(&group, matching, peer), &mut set)?,
                 );
             }
-            6 => leases.push(engine.publish("", peer.into(), &set(tensor), blake3::hash(b""))?),
+            6 => {
+                let publication = Publication::new(set(tensor), &Default::default(), None)?;
+                let ranks = vec![engine.cx.me, if is_given { peer } else { engine.cx.me }];
+                let request = PublishRequest::new(publication, ranks, None, false)?;
+                leases.push(engine.publish("", peer.into(), request)?);
+            }
             7 => {
-                let version = is_given.then_some(peer.into());
-                handles.push(engine.fetch("", version, false, &mut None, Default::default())?);
+                let wanted = if is_given { Wanted::Exactly(peer.into()) } else { Wanted::Latest };
+                let request = FetchRequest { wanted, ..FetchRequest::default() };
+                handles.push(engine.fetch("", request, &mut None, false)?);
             }
             8 => {
                 let local = vec![(0..REGION).into()];
@@ -372,21 +415,24 @@ mod tests {
     fn a_relay_confirms_nothing_before_its_own_source_has() {
         const LEN: usize = 600 << 10;
         let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
-        let set = TensorSet::from([("", Tensor::from(vec![0u8; LEN]))]);
-        let _lease = actors[0].engine.publish("", 1, &set, blake3::hash(b"")).unwrap();
-        settle(&mut actors, Duration::ZERO, 4);
-        actors[1].engine.fetch("", None, false, &mut None, Default::default()).unwrap();
-        let fetch = actors[2].engine.fetch("", None, false, &mut None, Default::default()).unwrap();
-        // The publisher answers both fetches, grants to the first, and then stalls.
-        for from in [1, 2, 0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
+        let mut handles = Vec::new();
+        for (rank, Actor { engine, .. }) in actors.iter_mut().enumerate() {
+            let mut set =
+                (rank == 0).then(|| TensorSet::from([("", Tensor::from(vec![0u8; LEN]))]));
+            let group = Members::new(engine.roster(), None, 0..RANKS).unwrap();
+            let request = BroadcastRequest::new(&group, Matching::Next, 0);
+            handles.push(engine.broadcast(request, &mut set).unwrap());
+        }
+        // The root sends its plans, grants to the first receiver, and then stalls.
+        for from in [0, 1, 2, 0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
             take_turn(&mut actors, from, Duration::ZERO);
         }
         let peers = actors[2].engine.stats().peers;
         assert!(peers.iter().any(|peer| peer.rank == 1 && peer.bytes_received >= LEN as u64));
-        assert!(actors[2].engine.collect(fetch).is_none(), "unconfirmed bytes were delivered");
+        assert!(actors[2].engine.collect(handles[2]).is_none(), "unconfirmed bytes were delivered");
 
         settle(&mut actors, Duration::ZERO, 4);
-        assert!(actors[2].engine.collect(fetch).unwrap().result.is_ok());
+        assert!(actors[2].engine.collect(handles[2]).unwrap().result.is_ok());
     }
 
     #[test]
@@ -426,7 +472,7 @@ mod tests {
 
     #[test]
     fn a_name_past_the_limit_is_not_kept() {
-        let frame = |len| Frame::Publishes { name: "x".repeat(len).into() };
+        let frame = |len| Frame::Version(VersionFrame::Publishes { name: "x".repeat(len).into() });
         let naming = |len| breach(|link| link.push(&frame(len), |_| ()), 1);
         assert_eq!(naming(limits::TEXT), None);
         assert_eq!(naming(limits::TEXT + 1), Some("a name is too long"));

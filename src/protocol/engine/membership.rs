@@ -55,7 +55,7 @@ impl Engine {
             self.broadcasts.forget(rank);
         }
         self.versions.forget(rank);
-        if self.versions.frames().next().is_some() {
+        if self.versions.is_coordinator() {
             self.cx.links.open(rank);
         }
         Ok(true)

@@ -23,8 +23,9 @@ use super::{
     share::{broadcast::Broadcasts, regions::Regions, versions::Versions},
     transfer::Transfers,
     wire::{
-        frame::{Frame, TransferId, VersionId},
+        frame::{Frame, TransferId},
         key::Scope,
+        versions::HoldingId,
     },
 };
 use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
@@ -63,7 +64,8 @@ enum Kind {
         request: Option<u64>,
     },
     Broadcast,
-    Withdraw(VersionId),
+    Fetch(HoldingId),
+    Withdraw(HoldingId),
     Revoke {
         region: u64,
     },
@@ -76,9 +78,9 @@ impl From<OpId> for Handle {
 }
 
 impl Handle {
-    /// Only a receive with no id of its caller's is undone by giving it up.
+    /// Only a fetch, and a receive with no id of its caller's, are undone by giving them up.
     pub fn outlives_caller(&self) -> bool {
-        !matches!(self.kind, Kind::Recv { request: None, .. })
+        !matches!(self.kind, Kind::Recv { request: None, .. } | Kind::Fetch(_))
     }
 }
 
@@ -319,7 +321,7 @@ impl Engine {
                 }
             }
             Kind::Broadcast => self.broadcasts.collected(handle.op, &mut outcome),
-            Kind::Lasting | Kind::Withdraw(_) | Kind::Revoke { .. } => {}
+            Kind::Lasting | Kind::Fetch(_) | Kind::Withdraw(_) | Kind::Revoke { .. } => {}
         }
         Some(outcome)
     }
@@ -335,10 +337,17 @@ impl Engine {
             }
             Kind::Broadcast => self.broadcasts.give_up(op, has_waited, cx),
             Kind::Lasting => cx.ops.detach(op),
+            Kind::Fetch(id) => {
+                self.versions.give_up(id, cx);
+                return match cx.ops.remove(op).map(|outcome| outcome.returned) {
+                    Some(Returned::Version(lease)) => Returned::Incomplete(lease.tensors.into()),
+                    returned => returned.unwrap_or_default(),
+                };
+            }
             // The memory is its owner's again from now on, so those who still use it must fail.
             Kind::Withdraw(id) => {
                 cx.ops.detach(op);
-                self.versions.drop_if_unused(id, cx);
+                self.versions.release(id, cx);
             }
             Kind::Revoke { region } => {
                 cx.ops.detach(op);

@@ -3,8 +3,8 @@
 use super::{Engine, Handle, Kind};
 use crate::{
     Error, Rank, Result, Tensor, TensorSet, limits,
-    protocol::{Lease, Notification, OpId, PageBatch, ops::filled::Destination},
-    tensor::{Exposed, Overlaps},
+    protocol::{Base, FetchRequest, Lease, Notification, OpId, PageBatch, PublishRequest},
+    tensor::Exposed,
 };
 
 impl Engine {
@@ -69,16 +69,15 @@ impl Engine {
         }
     }
 
-    pub fn publish(
-        &mut self,
-        name: &str,
-        version: u64,
-        tensors: &TensorSet,
-        digest: blake3::Hash,
-    ) -> Result<Lease> {
+    /// What a delta of `name` would be found from.
+    pub fn base(&self, name: &str) -> Option<Base> {
+        self.versions.base(name)
+    }
+
+    pub fn publish(&mut self, name: &str, version: u64, request: PublishRequest) -> Result<Lease> {
         self.check_usable()?;
         Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
-        self.versions.publish(name.into(), version, tensors, digest, &mut self.cx)
+        self.versions.publish(name.into(), version, request, &mut self.cx)
     }
 
     /// With `expects_arrivals`, it waits for a publisher even when every peer has gone. It takes the
@@ -86,37 +85,48 @@ impl Engine {
     pub fn fetch(
         &mut self,
         name: &str,
-        version: Option<u64>,
-        expects_arrivals: bool,
+        request: FetchRequest,
         into: &mut Option<TensorSet>,
-        overlaps: Overlaps,
+        expects_arrivals: bool,
     ) -> Result<Handle> {
         self.check_usable()?;
         Error::check_limit(name.len(), limits::TEXT, "bytes in a name")?;
-        let Destination { tensors, overlaps, .. } = Destination::take(into, overlaps)?;
+        into.as_mut().map_or(Ok(()), TensorSet::check_writable)?;
         let op = self.cx.ops.start();
-        self.cx.ops.set_aside(op, tensors.into());
-        self.versions.fetch(op, name.into(), version, expects_arrivals, overlaps, &mut self.cx);
-        Ok(op.into())
+        let id = self.versions.fetch(
+            op,
+            name.into(),
+            request,
+            into.take(),
+            expects_arrivals,
+            &mut self.cx,
+        );
+        Ok(Handle { op, kind: Kind::Fetch(id) })
+    }
+
+    /// Waits for the version of `name` that the lease is on to exist.
+    pub fn probe(&mut self, name: &str, lease: &Lease) -> Result<Handle> {
+        self.check_usable()?;
+        let op = self.cx.ops.start();
+        let id = self.versions.probe(op, name.into(), lease.version, lease.publisher, &mut self.cx);
+        Ok(Handle { op, kind: Kind::Fetch(id) })
     }
 
     /// Ends the lease. The caller gets its tensors back when the version's readers end.
-    pub fn withdraw(&mut self, lease: Lease) -> Handle {
-        let (id, tensors) = lease.end();
+    pub fn withdraw(&mut self, Lease { holding, tensors, .. }: Lease) -> Handle {
         let op = self.cx.ops.start();
         self.cx.ops.set_aside(op, Some(tensors).into());
-        self.versions.withdraw(id, op, &mut self.cx);
-        Handle { op, kind: Kind::Withdraw(id) }
+        self.versions.withdraw(holding, Some(op), &mut self.cx);
+        Handle { op, kind: Kind::Withdraw(holding) }
     }
 
     /// Leaves a version that we publish to us, until later ones take its place.
     pub fn detach_version(&mut self, lease: Lease) {
-        self.versions.detach(lease, &mut self.cx);
+        self.versions.detach(lease.holding, &mut self.cx);
     }
 
     /// Ends the lease, and waits for no reader.
     pub fn release_version(&mut self, lease: Lease) {
-        let (id, _) = lease.end();
-        self.versions.drop_if_unused(id, &mut self.cx);
+        self.versions.release(lease.holding, &mut self.cx);
     }
 }

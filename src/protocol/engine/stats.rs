@@ -17,7 +17,7 @@ impl Engine {
         let waiting = keyed
             .chain(self.broadcasts.waits(&self.cx))
             .chain(self.regions.waits())
-            .chain(self.versions.waits(&self.cx))
+            .chain(self.versions.waits())
             .chain(self.closing_waits());
         Stats {
             peers,

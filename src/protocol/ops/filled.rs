@@ -6,17 +6,24 @@ use crate::{
     Error, Mismatch, Rank, Result, Tensor, TensorInfo, TensorSet,
     memory::Pool,
     protocol::wire::manifest::Manifest,
-    tensor::{Overlaps, Payload},
+    tensor::{Overlaps, Payload, Placeholders},
 };
 
-/// What a receiver brings to a broadcast or a fetch.
+/// What a receiver brings to a broadcast.
 #[derive(Default)]
 pub(in crate::protocol) struct Destination {
     /// With none, it gets new ones.
     pub tensors: Option<TensorSet>,
+    pub arrays: Arrays,
+}
+
+/// What a binding knows of the arrays that a receiver's tensors stand in for.
+#[derive(Debug, Default)]
+pub struct Arrays {
+    /// Where these share memory, they must be sent the same values.
     pub overlaps: Overlaps,
-    /// Whether they need the very shapes that were sent.
-    pub is_exact: bool,
+    /// What it has no arrays for.
+    pub placeholders: Placeholders,
 }
 
 /// The tensors that a broadcast has filled, or was filling.
@@ -30,11 +37,11 @@ pub(crate) struct Filled {
 
 impl Destination {
     /// Takes the tensors, unless one cannot be written.
-    pub fn take(tensors: &mut Option<TensorSet>, overlaps: Overlaps) -> Result<Self> {
+    pub fn take(tensors: &mut Option<TensorSet>, arrays: Arrays) -> Result<Self> {
         for (_, tensor) in tensors.iter_mut().flat_map(TensorSet::iter_mut) {
             tensor.check_writable()?;
         }
-        Ok(Self { tensors: tensors.take(), overlaps, is_exact: false })
+        Ok(Self { tensors: tensors.take(), arrays })
     }
 
     /// Gives up the tensors in the manifest's order, or keeps them all if any does not fit.
@@ -52,8 +59,8 @@ impl Destination {
             Err(Error::Mismatch(mismatch.into()))
         };
         for (name, sent) in manifest.iter() {
-            let fits = |ours| if self.is_exact { sent == ours } else { sent.can_fill(ours) };
-            if !into.get(name).map(Tensor::info).is_some_and(fits) {
+            let is_new = || self.arrays.placeholders.cover(name);
+            if !into.get(name).map_or_else(is_new, |ours| sent.can_fill(ours.info())) {
                 return mismatch(name, Some(sent));
             }
         }
@@ -61,8 +68,14 @@ impl Destination {
         if let Some((extra, _)) = into.iter().find(|(name, _)| !sent.contains(name)) {
             return mismatch(extra, None);
         }
-        let twice = || Error::PeerFailed { peer: root, reason: "sent one name twice".into() };
-        manifest.iter().map(|(name, _)| into.swap_remove(name).ok_or_else(twice)).collect()
+        if sent.len() < manifest.iter().count() {
+            return Err(Error::PeerFailed { peer: root, reason: "sent one name twice".into() });
+        }
+        let lacking = manifest.iter().filter(|(name, _)| into.get(name).is_none());
+        let new = lacking.map(|(name, info)| Ok((name, Tensor::pooled(pool, info.clone())?)));
+        let mut new: TensorSet = new.collect::<Result<_>>()?;
+        let take = |(name, _)| into.swap_remove(name).or_else(|| new.swap_remove(name));
+        Ok(manifest.iter().filter_map(take).collect())
     }
 }
 
@@ -80,6 +93,19 @@ impl Filled {
         self.repeat = Some(repeat);
     }
 
+    /// Copies tensors that have come from `peer` to a receiver's own, as a broadcast would fill them.
+    pub fn copy(
+        came: TensorSet,
+        peer: Rank,
+        into: TensorSet,
+        arrays: Arrays,
+        pool: &Arc<Pool>,
+    ) -> Result<TensorSet> {
+        let mut filled = Self::of_set(came, peer);
+        filled.redirect(Destination::take(&mut Some(into), arrays)?);
+        filled.finish(pool)
+    }
+
     /// The tensors of a broadcast that has failed, unless the fabric may still write to one.
     pub fn reclaim(self) -> Option<TensorSet> {
         Some(self.manifest.into_names().into_iter().zip(self.payload.reclaim()?).collect())
@@ -90,7 +116,8 @@ impl Filled {
         let mut tensors = self.payload.into_whole()?;
         if let Some(mut repeat) = self.repeat {
             let mut into = repeat.arrange(&self.manifest, self.root, pool)?;
-            let mut check = repeat.overlaps.check(self.manifest.iter().map(|(name, _)| name));
+            let mut check =
+                repeat.arrays.overlaps.check(self.manifest.iter().map(|(name, _)| name));
             while !check.advance(|place| &tensors[place])? {}
             for (into, came) in into.iter_mut().zip(&tensors) {
                 into.overwrite_with(came)?;

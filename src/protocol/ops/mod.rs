@@ -6,6 +6,7 @@ pub(super) mod lease;
 use slotmap::SlotMap;
 
 use crate::{Error, Result, Tensor, TensorSet, limits};
+pub use filled::Arrays;
 pub(crate) use filled::Filled;
 pub(crate) use lease::Lease;
 
@@ -39,6 +40,8 @@ pub(crate) enum Returned {
     Pair(Tensor, Tensor),
     /// A set that nothing was received into.
     Set(Box<TensorSet>),
+    /// A set that a fetch had begun to fill.
+    Incomplete(Box<TensorSet>),
     Filled(Box<Filled>),
     Version(Box<Lease>),
 }
@@ -122,12 +125,6 @@ impl Ops {
         if let State::Running(aside) = &mut self.states[op] {
             *aside = returned;
         }
-    }
-
-    /// Takes back the set that was set aside, unless the caller has given the operation up.
-    pub fn take_set(&mut self, op: OpId) -> Option<TensorSet> {
-        let State::Running(aside) = &mut self.states[op] else { return None };
-        if let Returned::Set(set) = std::mem::take(aside) { Some(*set) } else { None }
     }
 
     #[inline]

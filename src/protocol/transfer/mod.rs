@@ -185,7 +185,7 @@ impl Transfers {
         self.table.is_empty()
     }
 
-    /// Whether any transfer has a source or a reader. A version that is only held has neither.
+    /// Whether any transfer has a source or a reader.
     #[inline]
     pub fn are_moving(&self) -> bool {
         self.partners > 0
@@ -244,6 +244,12 @@ impl Transfers {
         self.take_if_quiet(id)
     }
 
+    /// Discards a transfer that we read from `peer`, and does not wait for reads that are stuck.
+    pub fn abandon(&mut self, id: TransferId, peer: Rank, links: &mut Links) {
+        self.give_up_reads(id, peer, links);
+        self.discard(id, links);
+    }
+
     fn notify(&mut self, id: TransferId, notice: Notice) {
         if self.table.get(&id).is_some_and(|transfer| transfer.is_stopped) {
             let gone = self.take_if_quiet(id).map(|_| (id, Notice::Gone));
@@ -286,7 +292,12 @@ impl Transfers {
 
     /// Starts a job that checks a [filled](Self::filled) transfer, and ends with a notice.
     pub(super) fn compare(&mut self, id: TransferId, check: OverlapCheck) -> JobHandle {
-        self.jobs.start(Purpose::Compare(id), self.table[&id].payload.compare_task(check))
+        self.start_job(id, self.table[&id].payload.compare_task(check))
+    }
+
+    /// Starts a job that ends with a notice of progress, whether or not there is such a transfer.
+    pub(super) fn start_job(&mut self, id: TransferId, task: Task) -> JobHandle {
+        self.jobs.start(Purpose::Owner(id), task)
     }
 
     /// Starts a job for a send that has no transfer. It ends with a notice.
@@ -309,7 +320,7 @@ impl Transfers {
             return;
         }
         match (job.purpose, job.error()) {
-            (Purpose::Compare(id), _) => self.notify(id, Notice::Progress),
+            (Purpose::Owner(id), _) => self.notify(id, Notice::Progress),
             (Purpose::Download { id, receiver }, _) => {
                 self.notify(id, Notice::Downloaded { receiver });
             }

@@ -10,11 +10,11 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use smol_str::SmolStr;
 
 use super::{
     Remote,
     key::{OwnedKey, Step},
+    versions::{ChunkId, VersionFrame},
 };
 use crate::{
     Rank, TensorInfo, limits,
@@ -145,37 +145,7 @@ pub(crate) enum Frame {
         boxes: Vec<StridedBox>,
     },
 
-    /// The sender is the one to ask for versions of this name.
-    Publishes {
-        name: SmolStr,
-    },
-    /// The sender has lost the process that last announced this name, or been told so.
-    PublisherLost {
-        name: SmolStr,
-        publisher: Rank,
-        incarnation: u64,
-    },
-    /// Asks for a version, or the latest, when there is one.
-    Fetch {
-        number: u64,
-        name: SmolStr,
-        version: Option<u64>,
-    },
-    /// The fetch needs no answer any more.
-    CancelFetch {
-        number: u64,
-        name: SmolStr,
-    },
-    /// The answer to `Fetch`. If the version was found, the tail is the manifest.
-    FetchReply {
-        number: u64,
-        info: Option<VersionInfo>,
-    },
-    /// To the publisher: the sender now has the whole version, or serves it no more.
-    Holds {
-        serial: u64,
-        holds: bool,
-    },
+    Version(VersionFrame),
 
     /// The sender will start nothing more and receive nothing more, but still serves what it sent.
     Closing,
@@ -192,7 +162,7 @@ pub(crate) enum TransferId {
     Tensor { sender: Rank, number: u64 },
     Broadcast { id: BroadcastId, root: Rank },
     Pages { initiator: Rank, number: u64 },
-    Version(VersionId),
+    Chunk(ChunkId),
 }
 
 /// One word, since each read looks its transfer up several times.
@@ -203,7 +173,7 @@ impl Hash for TransferId {
             Self::Tensor { sender: rank, number } | Self::Pages { initiator: rank, number } => {
                 (rank, number)
             }
-            Self::Version(id) => (id.publisher, id.serial),
+            Self::Chunk(id) => (id.reader.rank, id.reader.holding << 24 ^ id.number),
             Self::Broadcast { id, root } => {
                 let (Turn::Nth(turn) | Turn::Step(turn)) = id.turn;
                 (root, id.group.label ^ turn)
@@ -216,7 +186,7 @@ impl Hash for TransferId {
 impl TransferId {
     /// Whether anyone may pull it from anyone, as opposed to one reader from one holder.
     pub fn is_relayed(self) -> bool {
-        matches!(self, Self::Broadcast { .. } | Self::Version(_))
+        matches!(self, Self::Broadcast { .. })
     }
 }
 
@@ -233,23 +203,6 @@ impl Attempt {
     pub fn offered(id: TransferId) -> Self {
         Self { id, number: 0 }
     }
-}
-
-/// One publication. The serial is random, so a restarted publisher's are not taken for the old.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct VersionId {
-    pub publisher: Rank,
-    pub serial: u64,
-}
-
-/// A publisher's answer to a fetch.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct VersionInfo {
-    pub serial: u64,
-    pub version: u64,
-    pub digest: blake3::Hash,
-    /// Who is to serve it.
-    pub stripes: Vec<Stripe>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -327,9 +280,7 @@ impl Frame {
     fn name(&self) -> &str {
         match self {
             Self::Offer { key, .. } | Self::Request { key, .. } => &key.name,
-            Self::Publishes { name }
-            | Self::PublisherLost { name, .. }
-            | Self::Fetch { name, .. } => name,
+            Self::Version(frame) => frame.name(),
             _ => "",
         }
     }

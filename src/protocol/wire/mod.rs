@@ -7,6 +7,7 @@ pub(super) mod header;
 pub(super) mod key;
 pub(super) mod manifest;
 pub(super) mod roster;
+pub(super) mod versions;
 
 use std::sync::Arc;
 

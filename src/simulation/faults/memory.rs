@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use crate::{DType, Tensor, TensorInfo, memory::Pool};
+use crate::{DType, Tensor, TensorInfo, memory::Pool, protocol::Returned};
 
 /// In elements: tiny, on either side of the largest small tensor, and of several chunks.
 pub const LENGTHS: [usize; 6] = [1, 9, 2000, 4096, 4097, 20_000];
@@ -76,6 +76,13 @@ impl Memory {
         tensor.as_bytes_mut().expect("memory was handed back while still in use").fill(0xff);
         self.returned.push_back(tensor);
         self.watch_only(WATCHED);
+    }
+
+    /// Takes what a fetch has returned without a version.
+    pub fn take_back_set(&mut self, returned: Returned) {
+        if let Returned::Set(set) | Returned::Incomplete(set) = returned {
+            set.into_iter().for_each(|(_, tensor)| self.take_back(tensor));
+        }
     }
 
     /// Takes a tensor that may stay shared for now.

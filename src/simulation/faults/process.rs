@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{keyed::Receive, memory::Pattern};
+use super::{keyed::Receive, memory::Pattern, versions::Area};
 use crate::{
     Rank, Tensor,
     memory::Pool,
@@ -56,7 +56,7 @@ pub enum Task {
     /// By its place in `receives`.
     Receive(usize),
     Broadcast(usize),
-    Fetch(u64),
+    Fetch(u64, Area),
     Withdraw,
     /// With the elements that it reads.
     ReadPage(std::ops::Range<usize>),

@@ -8,10 +8,11 @@ use super::{
     broadcasts::Broadcast,
     contact::Contact,
     keyed::{Ledger, STEPS},
-    memory::{LENGTHS, Memory, Pattern},
+    memory::{LENGTHS, Memory},
     pages::Region,
     process::{Pending, Pid, Process, Task, pid_of},
     storm::Storm,
+    versions::{self, Versions},
 };
 use crate::{
     Error, Rank,
@@ -41,7 +42,7 @@ const CALLS: [(u32, Call); 14] = [
     (50, World::time_out_a_send),
     (2, World::end_a_step),
     (25, World::broadcast),
-    (25, World::publish),
+    (50, World::publish),
     (60, World::fetch),
     (60, World::end_a_lease),
     (20, World::expose_or_revoke),
@@ -68,7 +69,7 @@ pub struct World {
     pub memory: Memory,
     pub keyed: Ledger,
     pub broadcasts: Vec<Broadcast>,
-    pub versions: Vec<Pattern>,
+    pub versions: Versions,
     pub regions: Vec<Region>,
 }
 
@@ -90,7 +91,7 @@ impl World {
             memory: Memory::default(),
             keyed: Ledger::default(),
             broadcasts: Vec::new(),
-            versions: Vec::new(),
+            versions: Versions::new(size, &mut die),
             regions: Vec::new(),
             die,
         };
@@ -284,7 +285,7 @@ impl World {
             Task::Send(pattern) => self.check_send(process, pattern, outcome.unpack().0),
             Task::Receive(index) => self.check_receive(process, index, outcome),
             Task::Broadcast(number) => self.check_broadcast(process, number, outcome),
-            Task::Fetch(number) => self.check_fetch(process, number, outcome),
+            Task::Fetch(number, area) => self.check_fetch(process, number, &area, outcome),
             Task::Withdraw => self.check_withdrawal(outcome),
             Task::ReadPage(page) => self.check_read(process, page, outcome),
             Task::WritePage(region, page) => self.check_write(process, region, page, outcome),
@@ -321,8 +322,9 @@ impl World {
             self.end_loan(process, index);
         }
         let Pending { handle, task, source, .. } = process.pending.remove(index);
-        if let Returned::Tensor(unused) = process.engine.give_up(handle, has_waited) {
-            self.memory.take_back(unused);
+        match process.engine.give_up(handle, has_waited) {
+            Returned::Tensor(unused) => self.memory.take_back(unused),
+            returned => self.memory.take_back_set(returned),
         }
         source.into_iter().for_each(|source| self.memory.take_back_when_free(source));
         match task {
@@ -349,12 +351,13 @@ impl World {
         (0..STEPS).for_each(|step| process.engine.end_step(Step::callers(step), "the run is over"));
         self.let_go(process);
         self.memory.watch_only(0);
+        let has_base = process.engine.base(versions::NAME).is_some();
         !self.contact.is_departed(process.pid)
             && !process.engine.has_transfers()
             && process.engine.stats().waiting.is_empty()
             && process.engine.stats().quarantined_bytes == 0
             && !self.has_unstopped_reads(process)
-            && (process.buffers() == 0 || self.may_have_quarantine(process))
+            && (process.buffers() == usize::from(has_base) || self.may_have_quarantine(process))
     }
 
     pub fn close(&mut self, process: &mut Process) {

@@ -11,11 +11,10 @@ use super::{
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
-        Context, Filled, OpId, Outcome, Returned, Step,
+        Arrays, Context, Filled, OpId, Outcome, Returned, Step,
         ops::filled::Destination,
         wire::frame::{BroadcastId, BroadcastStatus, Frame},
     },
-    tensor::Overlaps,
 };
 
 /// What a caller asks for.
@@ -24,12 +23,12 @@ pub(crate) struct Request<'a> {
     pub matching: Matching,
     pub root: Rank,
     /// Those of a receiver's tensors that stand for the same memory.
-    pub overlaps: Overlaps,
+    pub arrays: Arrays,
 }
 
 impl<'a> Request<'a> {
     pub fn new(group: &'a Members, matching: Matching, root: Rank) -> Self {
-        Self { group, matching, root, overlaps: Overlaps::default() }
+        Self { group, matching, root, arrays: Arrays::default() }
     }
 }
 
@@ -137,12 +136,12 @@ impl Broadcasts {
         tensors: &mut Option<TensorSet>,
         cx: &mut Context,
     ) -> Result<Role> {
-        let Request { group, root, overlaps, .. } = request;
+        let Request { group, root, arrays, .. } = request;
         cx.ops.check_room()?;
         group.check(root, &cx.links.roster)?;
         cx.check_open(id.turn.step(), root)?;
         if root != cx.me {
-            let destination = Destination::take(tensors, overlaps)?;
+            let destination = Destination::take(tensors, arrays)?;
             return Ok(Role::Receiver(Receiver::new(id, group, root, destination)));
         }
         let nothing = || Error::Invalid("the root of a broadcast must pass its tensors".into());
@@ -191,7 +190,7 @@ impl Broadcasts {
         let destination = if root == cx.me {
             Destination { tensors: tensors.take(), ..Destination::default() }
         } else {
-            Destination::take(tensors, request.overlaps)?
+            Destination::take(tensors, request.arrays)?
         };
         call.repeat = match self.running.get_mut(&id) {
             Some((running, Role::Receiver(receiver))) if *running == op => {

@@ -102,8 +102,8 @@ impl Receiver {
                 return Ok(());
             }
         };
-        let check =
-            mem::take(&mut destination.overlaps).check(manifest.iter().map(|(name, _)| name));
+        let check = mem::take(&mut destination.arrays.overlaps)
+            .check(manifest.iter().map(|(name, _)| name));
         let payload = Payload::sink(tensors).without(repeats, &check.tied(repeats));
         cx.transfers.expect(self.transfer(), payload, chunk, &mut cx.links);
         cx.transfers.fetch_striped(self.transfer(), stripes, self.root, &mut cx.links);

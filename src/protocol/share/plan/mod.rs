@@ -1,9 +1,16 @@
 //! The one planner: it says who reads which bytes from whom.
 //!
-//! A reader's plan is a list of stripes, each with its sources in order of preference. Broadcasts,
-//! versions and the files that travel as either are all fetched by such a list.
+//! A broadcast's readers all want the same bytes at once. Each gets a list of stripes, with their
+//! sources in order of preference.
+//!
+//! A version's readers come one at a time, and each wants its own boxes. The publishers' parts are
+//! put together ([`assembly`]) as a [`sharding`], and the [`swarm`] names earlier readers that can
+//! relay. From those, each reader makes its own [`schedule`].
 
+pub(super) mod assembly;
 pub(super) mod broadcast;
+pub(super) mod schedule;
+pub(super) mod sharding;
 pub(super) mod swarm;
 mod tree;
 

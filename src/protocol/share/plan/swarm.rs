@@ -1,80 +1,140 @@
-//! The plan for ranks that come one at a time, as those who fetch a version do.
+//! Which earlier fetchers of a version a new one can get its pieces from.
+//!
+//! A fetcher is given only those that joined before it, so none can wait for another in a circle.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use crate::{
-    Rank,
-    protocol::{Roster, wire::frame::Stripe},
+    limits,
+    protocol::{Map, Roster, wire::versions::Holder},
 };
+
+/// The most relays that a fetcher is given on its own host, and on others.
+const NEAR: usize = 32;
+const FAR: usize = 8;
 
 /// Who has or is fetching one version.
 #[derive(Default)]
 pub(crate) struct Swarm {
-    /// In order of asking, with the source of each that is still fetching.
-    current: IndexMap<Rank, Option<Rank>>,
-    ever: BTreeSet<Rank>,
+    /// Those that have joined are in the order in which they did.
+    fetchers: IndexMap<Holder, Fetcher>,
+}
+
+#[derive(Default)]
+struct Fetcher {
+    /// Encoded, once it has joined. *Twins*, which need the same, share this.
+    needs: Option<Arc<[u8]>>,
+    host: u64,
+    /// The twin on another host that it reads from, while it does.
+    feeder: Option<Holder>,
+    is_whole: bool,
 }
 
 impl Swarm {
-    /// Adds `fetcher`, and says where it is to get the `bytes`. We are its last resort.
-    pub fn plan(&mut self, fetcher: Rank, bytes: usize, roster: &Roster) -> Vec<Stripe> {
-        let sources = self.assign(fetcher, roster).into_iter().chain([roster.me]).collect();
-        if bytes == 0 { Vec::new() } else { vec![Stripe { range: 0..bytes, sources }] }
+    /// Notes a fetch that has been told of the version.
+    pub fn start(&mut self, fetcher: Holder) {
+        self.fetchers.insert(fetcher, Fetcher::default());
     }
 
-    /// Chooses a source for `fetcher`: one on its own host, else one that is feeding nobody else
-    /// over the network, whole ones first. A crowd thus forms a pipeline behind each whole copy.
-    fn assign(&mut self, fetcher: Rank, roster: &Roster) -> Option<Rank> {
-        // Others may still be fetching from its last copy, and it must not wait for them in turn.
-        if !self.ever.insert(fetcher) {
-            self.current.entry(fetcher).or_insert(Some(roster.me));
-            return None;
-        }
-        let is_beside = |a, b| roster.member(a).host == roster.member(b).host;
-        let mut feeds = BTreeMap::<u64, usize>::new();
-        for (&rank, source) in &self.current {
-            if let Some(source) = source.filter(|&source| !is_beside(rank, source)) {
-                *feeds.entry(roster.member(source).host).or_default() += 1;
+    /// The relays of `fetcher` in order of preference, each with its needs.
+    ///
+    /// Its neighbours come first, so that bytes enter a host once. Then comes the twin whose host
+    /// feeds the fewest others, so that twins form a pipeline, and in case that fails its feeder.
+    pub fn join(
+        &mut self,
+        fetcher: Holder,
+        needs: &[u8],
+        roster: &Roster,
+    ) -> Vec<(Holder, Arc<[u8]>)> {
+        self.fetchers.shift_remove(&fetcher);
+        let known =
+            self.fetchers.values().filter_map(|it| it.needs.as_ref()).find(|it| ***it == *needs);
+        let needs = known.cloned().unwrap_or_else(|| needs.into());
+        let host = roster.member(fetcher.rank).host;
+        let is_twin =
+            |other: &Fetcher| other.needs.as_ref().is_some_and(|it| Arc::ptr_eq(it, &needs));
+
+        let latest_first = || self.fetchers.iter().rev().filter(|(_, it)| it.needs.is_some());
+        let near = latest_first().filter(|(_, it)| it.host == host);
+        let mut relays: SmallVec<[Holder; 8]> =
+            near.take(NEAR).map(|(&holder, _)| holder).collect();
+        let mut feeder = None;
+        if !relays.iter().any(|relay| is_twin(&self.fetchers[relay])) {
+            let mut feeds = Map::<u64, usize>::default();
+            for twin in self.fetchers.values().filter(|it| is_twin(it)) {
+                if let Some(feeder) = twin.feeder.and_then(|it| self.fetchers.get(&it)) {
+                    *feeds.entry(feeder.host).or_default() += 1;
+                }
+            }
+            let twins = self.fetchers.iter().filter(|(_, it)| is_twin(it));
+            match twins.min_by_key(|(_, it)| (feeds.get(&it.host), !it.is_whole)) {
+                Some((&holder, twin)) => {
+                    feeder = Some(holder);
+                    relays.push(holder);
+                    relays.extend(twin.feeder.filter(|it| self.fetchers.contains_key(it)));
+                }
+                None => {
+                    let far = latest_first().filter(|(_, it)| it.host != host);
+                    relays.extend(far.take(FAR).map(|(&holder, _)| holder));
+                }
             }
         }
-        let candidates = [(&roster.me, &None)].into_iter().chain(&self.current);
-        let (&source, _) = candidates.min_by_key(|&(&rank, source)| {
-            (!is_beside(rank, fetcher), feeds.get(&roster.member(rank).host), source.is_some())
-        })?;
-        self.current.insert(fetcher, Some(source));
-        Some(source)
+        let (mut offered, mut room) = (Vec::new(), limits::MANIFEST);
+        for relay in relays {
+            let needs = self.fetchers[&relay].needs.clone().expect("relays have joined");
+            if let Some(rest) = room.checked_sub(needs.len()) {
+                room = rest;
+                offered.push((relay, needs));
+            }
+        }
+        self.fetchers
+            .insert(fetcher, Fetcher { needs: Some(needs), host, feeder, is_whole: false });
+        offered
     }
 
-    pub fn update(&mut self, rank: Rank, holds: bool) {
-        if !holds {
-            self.current.shift_remove(&rank);
-        } else {
-            self.current.insert(rank, None);
+    pub fn finish(&mut self, fetcher: Holder) {
+        if let Some(fetcher) = self.fetchers.get_mut(&fetcher) {
+            fetcher.is_whole = true;
+            fetcher.feeder = None;
         }
+    }
+
+    pub fn leave(&mut self, fetcher: Holder) {
+        self.fetchers.shift_remove(&fetcher);
+    }
+
+    pub fn fetchers(&self) -> impl Iterator<Item = Holder> {
+        self.fetchers.keys().copied()
     }
 
     pub fn are_fetching(&self) -> bool {
-        self.current.values().any(Option::is_some)
+        self.fetchers.values().any(|fetcher| !fetcher.is_whole)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Member;
+    use crate::{Rank, protocol::Member};
 
     #[test]
-    fn a_crowd_queues_behind_itself_and_not_on_the_publisher() {
+    fn twins_queue_behind_each_other_and_neighbours_come_first() {
         let member = |rank: Rank| (rank, Member { host: (rank % 10).into(), ..Member::default() });
         let (roster, mut swarm) = (Roster::new(0, (0..20).map(member)).unwrap(), Swarm::default());
-        let mut assign = |ranks: &[Rank]| {
-            Vec::from_iter(ranks.iter().map(|&r| swarm.assign(r, &roster).unwrap()))
+        let holder = |rank| Holder { rank, holding: 0 };
+        let join = |swarm: &mut Swarm, rank, needs: &[u8]| {
+            Vec::from_iter(swarm.join(holder(rank), needs, &roster).iter().map(|(it, _)| it.rank))
         };
-        assert_eq!(assign(&[1, 2, 3, 12]), [0, 1, 2, 2]);
-        [1, 2, 3, 12].into_iter().for_each(|rank| swarm.update(rank, true));
-        swarm.update(1, false);
-        assert_eq!([4, 5, 6, 7].map(|rank| swarm.assign(rank, &roster).unwrap()), [0, 2, 3, 4]);
+        let relays = [1, 2, 3, 12].map(|rank| join(&mut swarm, rank, b"left"));
+        assert_eq!(relays, [&[][..], &[1], &[2, 1], &[2]]);
+        assert_eq!(join(&mut swarm, 13, b"right"), [3, 12, 2, 1]);
+        assert_eq!(join(&mut swarm, 11, b"right"), [1, 13]);
+
+        [1, 2, 3, 12].into_iter().for_each(|rank| swarm.finish(holder(rank)));
+        swarm.leave(holder(1));
+        assert_eq!([4, 5, 6].map(|rank| join(&mut swarm, rank, b"left")[0]), [2, 3, 4]);
     }
 }

@@ -1,251 +1,355 @@
-//! The fetcher's side of a version.
+//! A fetch, from its call to its result.
 
-use std::sync::Weak;
+use std::{collections::BTreeSet, mem, sync::atomic::Ordering::Relaxed};
 
 use smol_str::SmolStr;
 
-use super::{Contents, LocalVersion, Versions, publishers};
+use super::{
+    Versions,
+    download::Download,
+    holdings::{Holding, Role},
+    mail::check_reachable,
+    names,
+    request::{FetchRequest, Placement},
+};
 use crate::{
-    Error, OperationKind, Rank, Tensor, Waiting,
+    Error, Loss, OperationKind, Rank, Result, TensorSet, Waiting,
+    inert::inert,
+    limits,
     protocol::{
-        Context, OpId, Outcome, Returned,
-        ops::{filled::Destination, lease::Delivery},
-        share::plan::check_stripes,
+        Context, Lease, OpId, Outcome, Returned,
+        jobs::JobHandle,
+        share::plan::{schedule::Schedule, sharding::Sharding},
         wire::{
-            frame::{Frame, TransferId, VersionId, VersionInfo, Violation},
-            manifest::Manifest,
+            frame::{TransferId, Violation},
+            versions::{ChunkId, Holder, HoldingId, Unavailable, VersionFrame, Wanted},
         },
     },
-    tensor::{Overlaps, Payload},
+    tensor::{Task, shard::Store},
 };
 
-/// Nobody knows how long the pipeline behind a fetcher will grow, so each passes on little at a
-/// time.
-const CHUNK: usize = 256 << 10;
-
-/// A fetch that has yet to be lent its version.
-pub(super) struct PendingFetch {
-    pub op: OpId,
-    pub name: SmolStr,
-    version: Option<u64>,
+pub(super) struct Fetch {
+    op: OpId,
+    name: SmolStr,
+    request: FetchRequest,
+    /// The caller's own.
+    tensors: Option<TensorSet>,
+    new: TensorSet,
     /// Whom it has asked, once anybody has announced the name.
-    pub publisher: Option<Rank>,
-    /// Whether a publisher may yet join, even when every peer has gone.
-    expects_arrivals: bool,
-    overlaps: Overlaps,
+    coordinator: Option<Rank>,
+    pub state: State,
 }
 
-/// A fetch that has been told which version it gets. The tensors that it has brought are set aside
-/// with its operation until they are used, so that a failure returns them.
-pub(super) struct Fetcher {
-    pub op: OpId,
-    overlaps: Overlaps,
-    /// Whether the version is coming into its tensors.
-    is_in_place: bool,
+pub(super) enum State {
+    /// With whether a publisher may yet join, even when every peer has gone.
+    Asking {
+        expects_arrivals: bool,
+    },
+    /// It only waits for its version to exist.
+    Probing,
+    /// Waiting for callers' streams. Until they have passed, nobody is told to wait for us.
+    Ordering(Download, JobHandle),
+    /// Waiting to hear of relays.
+    Joining(Download),
+    Downloading(Download),
+    /// All has come, and a job looks at the destinations that may share memory.
+    Comparing(JobHandle),
+}
+
+impl Fetch {
+    pub fn new(
+        op: OpId,
+        name: SmolStr,
+        request: FetchRequest,
+        tensors: Option<TensorSet>,
+        state: State,
+    ) -> Self {
+        Self { op, name, request, tensors, new: TensorSet::new(), coordinator: None, state }
+    }
+
+    pub fn waiting(&self) -> Waiting {
+        let peers = match &self.state {
+            State::Downloading(download) => BTreeSet::from_iter(download.sources()),
+            _ => BTreeSet::from_iter(self.coordinator),
+        };
+        Waiting::new(OperationKind::Fetch, peers).under(&self.name, None)
+    }
+
+    fn error_for(&self, why: Unavailable, coordinator: Rank, cx: &mut Context) -> Error {
+        match why {
+            Unavailable::Gone => {
+                let version =
+                    if let Wanted::Exactly(version) = self.request.wanted { version } else { 0 };
+                Error::NoSuchVersion {
+                    publisher: coordinator,
+                    name: self.name.to_string(),
+                    version,
+                }
+            }
+            Unavailable::Lost(peer) => check_reachable(peer, cx).err().unwrap_or_else(|| {
+                let why = format!("rank {coordinator} lost it before it had published its part");
+                Error::PeerLost { peer, cause: Loss::Disconnected(why) }
+            }),
+            Unavailable::Inconsistent(why) => Error::Sharding(inert(&why)),
+        }
+    }
+}
+
+/// Jobs that concern a whole fetch are known as its chunk 0.
+fn job_id(holding: HoldingId, cx: &Context) -> TransferId {
+    TransferId::Chunk(ChunkId { reader: Holder { rank: cx.me, holding }, number: 0 })
 }
 
 impl Versions {
-    pub fn fetch(
-        &mut self,
-        op: OpId,
-        name: SmolStr,
-        version: Option<u64>,
-        expects_arrivals: bool,
-        overlaps: Overlaps,
-        cx: &mut Context,
-    ) {
-        self.count += 1;
-        self.asking.insert(
-            self.count,
-            PendingFetch { op, name, version, publisher: None, expects_arrivals, overlaps },
-        );
-        self.ask(self.count, cx);
+    /// Sends the fetches that have asked nobody, if they now know whom to ask.
+    pub(super) fn ask_all(&mut self, cx: &mut Context) {
+        let unasked = self.fetches.iter().filter(|(_, fetch)| fetch.coordinator.is_none());
+        for id in Vec::from_iter(unasked.map(|(&id, _)| id)) {
+            self.ask(id, None, cx);
+        }
     }
 
-    /// Whether a version may be lent to us at any moment.
-    pub fn is_asking(&self) -> bool {
-        !self.asking.is_empty()
-    }
-
-    pub fn waits(&self, cx: &Context) -> impl Iterator<Item = Waiting> {
-        let asking = self.asking.values().map(|asking| {
-            Waiting::new(OperationKind::Fetch, asking.publisher).under(&asking.name, None)
-        });
-        let arriving = self.local.iter().filter_map(|(&id, local)| {
-            let Contents::Arriving { fetchers, .. } = &local.contents else { return None };
-            let sources = cx.transfers.partners(TransferId::Version(id));
-            Some(vec![Waiting::new(OperationKind::Fetch, sources); fetchers.len()])
-        });
-        asking.chain(arriving.flatten())
-    }
-
-    fn ask(&mut self, number: u64, cx: &mut Context) {
-        let asking = self.asking.get_mut(&number).expect("it has yet to ask");
-        let op = asking.op;
-        let name = asking.name.clone();
-        let version = asking.version;
-        let publisher = match self.publishers.get(&name) {
-            Some(publisher) => publisher.check(cx),
-            None => match publishers::listen(cx) {
-                Err(error) if !asking.expects_arrivals => Err(error),
-                _ => return,
-            },
-        };
-        asking.publisher = publisher.as_ref().ok().copied();
-        match publisher {
-            Ok(rank) if rank == cx.me => self.handle_fetch(rank, number, name, version, cx),
-            Ok(rank) => cx.links.push(rank, &Frame::Fetch { number, name, version }),
-            Err(error) => {
-                self.asking.remove(&number);
-                cx.ops.finish(op, error);
+    /// Asks the name's coordinator, unless another is given.
+    pub(super) fn ask(&mut self, id: HoldingId, coordinator: Option<Rank>, cx: &mut Context) {
+        let fetch = self.fetches.get_mut(&id).expect("it has yet to ask");
+        let Some(coordinator) = coordinator.or_else(|| self.names.coordinator(&fetch.name)) else {
+            if let (Err(error), State::Asking { expects_arrivals: false }) =
+                (names::listen(cx), &fetch.state)
+            {
+                self.fail_fetch(id, error, cx);
             }
+            return;
+        };
+        if let Err(error) = check_reachable(coordinator, cx) {
+            return self.fail_fetch(id, error, cx);
         }
+        fetch.coordinator = Some(coordinator);
+        let (name, wanted) = (fetch.name.clone(), fetch.request.wanted);
+        let is_probe = matches!(fetch.state, State::Probing);
+        self.mail.send(
+            coordinator,
+            VersionFrame::Fetch { holding: id, name, wanted, is_probe },
+            cx,
+        );
     }
 
-    /// Sends the `chosen` among the fetches that have asked nobody.
-    pub(super) fn ask_all(&mut self, chosen: impl Fn(&PendingFetch) -> bool, cx: &mut Context) {
-        let unasked = self.asking.iter().filter(|(_, a)| a.publisher.is_none() && chosen(a));
-        for number in Vec::from_iter(unasked.map(|(&number, _)| number)) {
-            self.ask(number, cx);
-        }
-    }
-
-    pub fn handle_fetch_reply(
+    pub(super) fn handle_found(
         &mut self,
-        publisher: Rank,
-        number: u64,
-        info: Option<VersionInfo>,
-        manifest: &[u8],
+        coordinator: Rank,
+        id: HoldingId,
+        version: Result<u64, Unavailable>,
+        sharding: &[u8],
         cx: &mut Context,
     ) -> Result<(), Violation> {
-        let Some(info) = info else {
-            if let Some(PendingFetch { op, name, version, .. }) = self.asking.remove(&number) {
-                let name = name.into();
-                let version = version.unwrap_or_default();
-                cx.ops.finish(op, Error::NoSuchVersion { publisher, name, version });
-            }
+        let Some(fetch) = self.fetches.get(&id).filter(|it| it.coordinator == Some(coordinator))
+        else {
             return Ok(());
         };
-        let id = VersionId { publisher, serial: info.serial };
-        let manifest =
-            if self.local.contains_key(&id) { None } else { Some(Manifest::decode(manifest)?) };
-        if let Some(manifest) = &manifest {
-            check_stripes(&info.stripes, manifest.byte_len())?;
-        }
-        // Our last copy may still be being read. The fetch then asks again when that has gone.
-        let mut fetcher = None;
-        if manifest.is_some() && cx.transfers.contains(TransferId::Version(id)) {
-            self.asking.entry(number).and_modify(|asking| asking.publisher = None);
-        } else if let Some(PendingFetch { op, overlaps, .. }) = self.asking.remove(&number) {
-            fetcher = Some(Fetcher { op, overlaps, is_in_place: false });
-        }
-        if let (Some(fetcher), Some(manifest)) = (&mut fetcher, manifest) {
-            match fetcher.arrange(&manifest, publisher, cx) {
-                Ok(tensors) => {
-                    self.start_fetching(id, info, manifest, tensors, fetcher.is_in_place, cx);
-                }
-                Err(error) => cx.ops.finish(fetcher.op, error),
+        let started = match (version, &fetch.state) {
+            (Err(why), _) => Err(fetch.error_for(why, coordinator, cx)),
+            (Ok(version), State::Asking { .. }) => {
+                self.start_download(id, version, Sharding::decode(sharding)?, cx)
             }
-        }
-        let holds = match self.local.get_mut(&id) {
-            None => false,
-            Some(LocalVersion { contents: Contents::Arriving { fetchers, .. }, .. }) => {
-                fetchers.extend(fetcher);
-                return Ok(());
+            (Ok(_), State::Probing) => {
+                cx.ops.finish(fetch.op, Ok(()));
+                self.fetches.remove(&id);
+                Ok(())
             }
-            Some(local) => {
-                if let Some(fetcher) = fetcher {
-                    local.hand_to(fetcher, id, cx);
-                }
-                true
-            }
+            (Ok(_), _) => return Err("a fetch is answered twice"),
         };
-        if publisher != cx.me {
-            cx.links.push(publisher, &Frame::Holds { serial: id.serial, holds });
+        if let Err(error) = started {
+            self.fail_fetch(id, error, cx);
         }
         Ok(())
     }
 
-    fn start_fetching(
+    fn start_download(
         &mut self,
-        id: VersionId,
-        info: VersionInfo,
-        manifest: Manifest,
-        tensors: Vec<Tensor>,
-        is_in_place: bool,
+        id: HoldingId,
+        version: u64,
+        sharding: Sharding,
         cx: &mut Context,
-    ) {
-        let transfer = TransferId::Version(id);
-        cx.transfers.expect(transfer, Payload::sink(tensors), CHUNK, &mut cx.links);
-        cx.transfers.fetch_striped(transfer, info.stripes, id.publisher, &mut cx.links);
-        let contents = Contents::Arriving { names: manifest.into_names(), fetchers: Vec::new() };
-        let version = LocalVersion {
-            version: info.version,
-            digest: info.digest,
-            contents,
-            is_in_place,
-            leases: Weak::new(),
-            withdrawers: Vec::new(),
-            publication: None,
-        };
-        self.local.insert(id, version);
+    ) -> Result<()> {
+        Error::check_limit(self.holdings.len() + 1, limits::EXPOSURES, "versions")?;
+        let fetch = &self.fetches[&id];
+        let (name, coordinator) = (fetch.name.clone(), fetch.coordinator.expect("it has answered"));
+        let Placement { store, needs, new } =
+            fetch.request.place(fetch.tensors.as_ref(), &sharding, coordinator, &cx.pool)?;
+        if fetch.tensors.is_some() {
+            self.make_room(&name, version, &store, cx)?;
+        }
+        let fetch = self.fetches.get_mut(&id).expect("just found");
+        let is_delta = fetch.tensors.is_some()
+            && sharding.base.is_some()
+            && fetch.request.base == sharding.base;
+        let schedule = Schedule::new(sharding, needs, is_delta, &cx.links.roster);
+        let download = Download::new(
+            Holder { rank: cx.me, holding: id },
+            schedule,
+            fetch.request.is_written.clone(),
+        );
+        let fences = store.fences();
+        fetch.new = new;
+        self.holdings
+            .insert(id, Holding::new(name, version, coordinator, store.into(), Role::Fetching));
+        if fences.is_empty() {
+            return self.join(id, download, cx);
+        }
+        let job = cx.transfers.start_job(job_id(id, cx), Task::waiting_for(fences));
+        fetch.state = State::Ordering(download, job);
+        Ok(())
     }
 
-    /// Gives a version to those who wait for it, if it has just become whole.
-    pub(super) fn deliver(&mut self, id: VersionId, cx: &mut Context) {
-        let Some(local) = self.local.get_mut(&id) else { return };
-        let Contents::Arriving { names, fetchers } = &mut local.contents else { return };
-        let tensors = match cx.transfers.filled(TransferId::Version(id)).map(Payload::freeze) {
-            None => return,
-            Some(Err(error)) => return self.drop_version(id, error, cx),
-            Some(Ok(tensors)) => names.drain(..).zip(tensors.iter().cloned()).collect(),
+    /// Withdraws the versions of `name` that are served from memory that `store` is about to fill.
+    fn make_room(
+        &mut self,
+        name: &str,
+        version: u64,
+        store: &Store,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let mut displaced = Vec::new();
+        for (&id, holding) in
+            self.holdings.iter().filter(|(_, it)| it.name == name && it.role != Role::Fetching)
+        {
+            let mut shared = store.shared_with(&holding.store);
+            if !holding.is_published() || holding.version != version {
+                displaced.extend(shared.next().map(|_| id));
+            } else if let Some((name, _)) = shared.find(|(_, is_the_same)| !is_the_same) {
+                let why = "shares memory with the version, which this rank publishes";
+                return Err(Error::Invalid(format!("the destination {name:?} {why}")));
+            }
+        }
+        for id in displaced {
+            self.drop_holding(id, cx);
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, id: HoldingId, download: Download, cx: &mut Context) -> Result<()> {
+        let (offer, coordinator) =
+            (download.schedule.encode_offer(), self.holdings[&id].coordinator);
+        Error::check_limit(offer.len(), limits::MANIFEST, "bytes of names and shapes in a set")?;
+        check_reachable(coordinator, cx)?;
+        self.mail.send_with_tail(coordinator, VersionFrame::Join { holding: id }, &offer, cx);
+        self.fetches.get_mut(&id).expect("it has a holding").state = State::Joining(download);
+        Ok(())
+    }
+
+    pub(super) fn handle_relays(
+        &mut self,
+        coordinator: Rank,
+        id: HoldingId,
+        relays: &[Holder],
+        offers: &[u8],
+        cx: &mut Context,
+    ) -> Result<(), Violation> {
+        let Some(fetch) =
+            self.fetches.get_mut(&id).filter(|it| it.coordinator == Some(coordinator))
+        else {
+            return Ok(());
         };
-        let fetchers = std::mem::take(fetchers);
-        local.contents = Contents::Whole(tensors);
-        cx.links.push(id.publisher, &Frame::Holds { serial: id.serial, holds: true });
-        for fetcher in fetchers {
-            local.hand_to(fetcher, id, cx);
+        let State::Joining(download) = &mut fetch.state else { return Err("relays came unasked") };
+        download.schedule.add_relays(relays, offers, &cx.links.roster)?;
+        if let State::Joining(download) = mem::replace(&mut fetch.state, State::Probing) {
+            fetch.state = State::Downloading(download);
+        }
+        self.advance_fetch(id, cx);
+        Ok(())
+    }
+
+    /// Takes a fetch as far as it can go for now.
+    pub(super) fn advance_fetch(&mut self, id: HoldingId, cx: &mut Context) {
+        if let Err(error) = self.try_advance(id, cx) {
+            self.fail_fetch(id, error, cx);
         }
     }
-}
 
-impl Fetcher {
-    fn take_destination(&self, cx: &mut Context) -> Destination {
-        Destination { tensors: cx.ops.take_set(self.op), is_exact: true, ..Default::default() }
-    }
-
-    /// The tensors for the version to come into: its own if it has brought any, or else new ones.
-    fn arrange(
-        &mut self,
-        manifest: &Manifest,
-        publisher: Rank,
-        cx: &mut Context,
-    ) -> Result<Vec<Tensor>, Error> {
-        let mut destination = self.take_destination(cx);
-        self.is_in_place = destination.tensors.is_some();
-        let arranged = destination.arrange(manifest, publisher, &cx.pool);
-        let tensors =
-            arranged.inspect_err(|_| cx.ops.set_aside(self.op, destination.tensors.into()))?;
-        // Other fetchers make their copies from these.
-        let tags = manifest.iter().map(|(_, info)| info.tag());
-        Ok(tensors.into_iter().zip(tags).map(|(tensor, tag)| tensor.with_tag(tag)).collect())
-    }
-}
-
-impl LocalVersion {
-    fn hand_to(&mut self, fetcher: Fetcher, id: VersionId, cx: &mut Context) {
-        let mut lease = self.lease(id).expect("it is whole");
-        let destination = fetcher.take_destination(cx);
-        let Fetcher { op, overlaps, is_in_place } = fetcher;
-        if is_in_place {
-            lease.delivery = Delivery::Compare(overlaps);
-        } else if destination.tensors.is_some() || self.is_in_place {
-            lease.delivery = Delivery::Copy(Destination { overlaps, ..destination });
+    fn try_advance(&mut self, id: HoldingId, cx: &mut Context) -> Result<()> {
+        let Some(fetch) = self.fetches.get_mut(&id) else { return Ok(()) };
+        match &mut fetch.state {
+            State::Asking { .. } | State::Probing | State::Joining(_) => {}
+            State::Ordering(_, job) => {
+                if job.result().cloned().transpose()?.is_some()
+                    && let State::Ordering(download, _) =
+                        mem::replace(&mut fetch.state, State::Probing)
+                {
+                    self.join(id, download, cx)?;
+                }
+            }
+            State::Downloading(download) => {
+                if download.advance(&mut self.mail, cx)? {
+                    match self.holdings[&id].store.overlap_check() {
+                        Some(task) => {
+                            fetch.state =
+                                State::Comparing(cx.transfers.start_job(job_id(id, cx), task))
+                        }
+                        None => self.deliver(id, cx),
+                    }
+                }
+            }
+            State::Comparing(job) => {
+                if job.result().cloned().transpose()?.is_some() {
+                    self.deliver(id, cx);
+                }
+            }
         }
+        Ok(())
+    }
+
+    fn deliver(&mut self, id: HoldingId, cx: &mut Context) {
+        let Fetch { op, tensors, new, .. } = self.fetches.remove(&id).expect("it has just ended");
+        let holding = self.holdings.get_mut(&id).expect("it has filled one");
+        holding.role = Role::Relay;
+        self.mail.send(holding.coordinator, VersionFrame::Whole { holding: id }, cx);
+        let tensors = tensors.into_iter().flatten().chain(new).collect();
+        let lease = Lease {
+            holding: id,
+            version: holding.version,
+            publisher: holding.coordinator,
+            tensors,
+        };
         cx.ops.finish(op, Outcome::ok(Returned::Version(lease.into())));
-        // The version is wanted again, so a withdrawal has nothing to wait for.
-        for op in self.withdrawers.drain(..) {
-            cx.ops.finish(op, Ok(()));
+    }
+
+    pub(super) fn fail_fetch(&mut self, id: HoldingId, error: Error, cx: &mut Context) {
+        let Some(Fetch { op, request, tensors, coordinator, state, .. }) = self.fetches.remove(&id)
+        else {
+            return;
+        };
+        match state {
+            State::Downloading(download) => download.cancel(&mut self.mail, cx),
+            other => drop(other),
         }
+        if self.holdings.contains_key(&id) {
+            self.drop_holding(id, cx);
+        } else if let Some(coordinator) = coordinator {
+            self.mail.send(coordinator, VersionFrame::Leave { holding: id }, cx);
+        }
+        let returned = match tensors {
+            Some(tensors) if request.is_written.load(Relaxed) => {
+                Returned::Incomplete(tensors.into())
+            }
+            untouched => untouched.into(),
+        };
+        cx.ops.finish(op, Outcome::failed(error, returned));
+    }
+
+    /// The peer will neither answer nor serve.
+    pub(super) fn leave_peer(&mut self, peer: Rank, error: &Error, cx: &mut Context) {
+        for id in Vec::from_iter(self.fetches.keys().copied()) {
+            let Fetch { coordinator, state, .. } = self.fetches.get_mut(&id).expect("just listed");
+            match state {
+                State::Downloading(download) => {
+                    download.handle_departure(peer, error, &mut self.mail, cx);
+                    self.advance_fetch(id, cx);
+                }
+                State::Comparing(_) => {}
+                _ if *coordinator == Some(peer) => self.fail_fetch(id, error.clone(), cx),
+                _ => {}
+            }
+        }
+        // Those that know of no publisher may have been listening to it.
+        self.ask_all(cx);
     }
 }

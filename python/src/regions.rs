@@ -1,19 +1,13 @@
-//! Published versions and one-sided pages.
+//! One-sided pages.
 
 use pyo3::prelude::*;
-use railcast::{Access, Error, Node, Pages, RegionHandle, Result, TensorSet, foreign};
+use railcast::{Access, Error, Node, Pages, RegionHandle, Result, foreign};
 
 use crate::{
-    memory::Received,
     node::key,
     operation::{Operation, drop_without_gil},
-    sinks::{Destination, Sinks},
     view::{SMALL_MESSAGE, Sink, View, with_sinks},
 };
-
-/// A version that this rank serves. Dropping it leaves a published one to the node.
-#[pyclass]
-pub struct Version(pub Option<(railcast::Version, Node)>);
 
 #[pyclass]
 pub struct Region {
@@ -26,66 +20,6 @@ pub struct Region {
 /// A region's handle, pages as (local, remote, length), and a notification's key, step and array.
 #[derive(FromPyObject)]
 pub struct Batch(Vec<u8>, Vec<[usize; 3]>, Option<(String, Option<u64>, View)>);
-
-impl Drop for Version {
-    fn drop(&mut self) {
-        if let Some((version, _)) = self.0.take() {
-            version.detach();
-        }
-    }
-}
-
-/// A version's number and tensors, and the version itself.
-type Fetched = (u64, Vec<(String, Received)>, Version);
-
-pub fn fetch(node: &Node, name: &str, version: Option<u64>) -> Operation {
-    let (fetch, node) = (node.fetch(name, version), node.clone());
-    Operation::new(async move { fetched(&node, fetch.await?) }).going_on(false)
-}
-
-/// Its result is the version's number. The arrays are the caller's again then, and serve nobody.
-pub fn fetch_into(
-    py: Python<'_>,
-    node: &Node,
-    name: &str,
-    version: Option<u64>,
-    arrays: Vec<Destination>,
-) -> Result<Operation> {
-    let (tensors, overlaps, sinks) = Sinks::lend(py, node, arrays, false)?;
-    let lent = with_sinks((foreign::fetch_into(node, name, version, tensors, overlaps), sinks));
-    let fetch = Operation::new(async {
-        let (version, sinks) = lent.await;
-        let version = version?;
-        let (number, filled) = (version.number(), version.tensors().clone());
-        drop(version);
-        sinks.settle(filled).map(|_| number)
-    });
-    Ok(fetch.going_on(false))
-}
-
-fn fetched(node: &Node, version: railcast::Version) -> Result<Fetched> {
-    let (number, tensors) = (version.number(), version.tensors().clone());
-    if version.publisher() != node.rank() {
-        return Ok((number, Received::all(tensors), Version(Some((version, node.clone())))));
-    }
-    // These are the publisher's own arrays, which it may change once it has withdrawn them.
-    let copy = |(name, tensor)| Ok((name, foreign::copy(node, &tensor)?));
-    let copies: TensorSet = tensors.into_iter().map(copy).collect::<Result<_>>()?;
-    Ok((number, Received::all(copies), Version(None)))
-}
-
-#[pymethods]
-impl Version {
-    fn withdraw(&mut self) -> Option<Operation> {
-        let (version, node) = self.0.take()?;
-        let withdrawal = version.withdraw();
-        let released = async move {
-            foreign::release(&node, withdrawal.await?.into_iter().map(|(_, tensor)| tensor));
-            Ok(())
-        };
-        Some(Operation::new(released).going_on(false))
-    }
-}
 
 impl Region {
     pub fn expose(py: Python<'_>, node: &Node, array: View, is_writable: bool) -> Result<Self> {

@@ -1,4 +1,4 @@
-"""Memory that peers use with no call by its owner: published versions, and regions."""
+"""Regions: memory that peers read and write in pages, with no call by its owner."""
 
 from __future__ import annotations
 
@@ -11,39 +11,12 @@ from . import _arrays, _native
 from ._arrays import Array, View
 from ._errors import InvalidError
 from ._operation import Timeout
-from ._sets import Arrays
 
 Pages = Sequence[tuple[int, int, int]] | np.ndarray[Any, Any]
 """Rows of a local offset, a remote offset and a length, all in bytes."""
 
 Notification = tuple[str, Array] | None
 Batch = tuple[bytes, list[list[int]], tuple[str, int | None, View] | None]
-
-
-class Version:
-    """One whole version of some arrays, which this rank serves to others until it is withdrawn.
-
-    Leaving a `with` block withdraws it. So does garbage collection, except that a publisher keeps
-    the latest two such versions of each name. One from `fetch(out=...)` is not served.
-    """
-
-    number: int
-    arrays: Arrays
-    """The array or dict. Do not change it while it is served."""
-
-    def __init__(self, native: _native.Version | None, number: int, arrays: Arrays) -> None:
-        self._native, self.number, self.arrays = native, number, arrays
-
-    def withdraw(self, timeout: Timeout = None) -> None:
-        """Takes no new readers, and waits for those that have started. A timeout fails them."""
-        if self._native and (withdrawal := self._native.withdraw()):
-            withdrawal.wait(timeout)
-
-    def __enter__(self) -> Version:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.withdraw()
 
 
 class Region:

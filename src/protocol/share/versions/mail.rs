@@ -1,0 +1,56 @@
+//! A rank can be publisher, coordinator, relay and fetcher of one version. Those roles speak to each
+//! other as they do to other ranks.
+
+use std::collections::VecDeque;
+
+use crate::{
+    Error, Loss, Rank, Result, Tensor,
+    protocol::{
+        Context,
+        wire::{frame::Frame, versions::VersionFrame},
+    },
+};
+
+/// Frames that we have sent to ourselves.
+#[derive(Default)]
+pub(super) struct Mail(VecDeque<Letter>);
+
+pub(super) struct Letter {
+    pub frame: VersionFrame,
+    pub tail: Vec<u8>,
+    /// The bytes of a chunk, which need no transfer.
+    pub chunk: Option<Tensor>,
+}
+
+impl Mail {
+    pub fn send(&mut self, to: Rank, frame: VersionFrame, cx: &mut Context) {
+        self.send_with_tail(to, frame, &[], cx);
+    }
+
+    pub fn send_with_tail(&mut self, to: Rank, frame: VersionFrame, tail: &[u8], cx: &mut Context) {
+        if to == cx.me {
+            self.0.push_back(Letter { frame, tail: tail.into(), chunk: None });
+        } else {
+            cx.links.open(to).push(&Frame::Version(frame), |stream| stream.extend_from_slice(tail));
+        }
+    }
+
+    pub fn hand_over(&mut self, frame: VersionFrame, chunk: Tensor) {
+        self.0.push_back(Letter { frame, tail: Vec::new(), chunk: Some(chunk) });
+    }
+
+    pub fn pop(&mut self) -> Option<Letter> {
+        self.0.pop_front()
+    }
+}
+
+/// Fails unless `rank` is ours or can still be spoken to.
+pub(super) fn check_reachable(rank: Rank, cx: &mut Context) -> Result<()> {
+    if cx.links.roster.is_peer(rank) {
+        cx.links.check_staying(rank)
+    } else if rank == cx.me {
+        Ok(())
+    } else {
+        Err(Error::PeerLost { peer: rank, cause: Loss::Left })
+    }
+}

@@ -1,0 +1,174 @@
+//! Publishing, and the end of any holding.
+
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+
+use super::{
+    Versions,
+    holdings::{Holding, Role, Withdrawal},
+    mail::check_reachable,
+};
+use crate::{
+    Error, Rank, Result, TensorSet, limits,
+    protocol::{
+        Context, Lease, OpId,
+        share::plan::assembly::{Assembly, encode_part},
+        wire::versions::{Holder, HoldingId, VersionFrame},
+    },
+    tensor::shard::{Publication, Store},
+};
+
+/// A rank's part of a version, ready to be published.
+pub(crate) struct PublishRequest {
+    /// In order.
+    ranks: Vec<Rank>,
+    store: Arc<Store>,
+    tensors: TensorSet,
+    shards: Vec<u8>,
+    is_delta: bool,
+}
+
+/// The snapshot that the next delta of a name is found from.
+pub(crate) struct Base {
+    pub version: u64,
+    pub store: Arc<Store>,
+}
+
+impl PublishRequest {
+    /// `base` is the version that the publication has its changes from.
+    pub fn new(
+        publication: Publication,
+        mut ranks: Vec<Rank>,
+        base: Option<u64>,
+        is_delta: bool,
+    ) -> Result<Self> {
+        let Publication { store, tensors, described } = publication;
+        let shards = encode_part(&described, base)?;
+        ranks.sort_unstable();
+        ranks.dedup();
+        if let [rank] = ranks[..] {
+            // A lone publisher can be told of its mistakes at once.
+            let mut assembly = Assembly::default();
+            assembly.add(Holder { rank, holding: 0 }, &shards).expect("we encoded it");
+            assembly.finish().map_err(Error::Sharding)?;
+        }
+        Ok(Self { ranks, store: store.into(), tensors, shards, is_delta })
+    }
+}
+
+impl Versions {
+    pub fn base(&self, name: &str) -> Option<Base> {
+        let series = self.series.get(name)?;
+        Some(Base { version: series.highest?, store: series.base.clone()? })
+    }
+
+    pub fn publish(
+        &mut self,
+        name: SmolStr,
+        version: u64,
+        request: PublishRequest,
+        cx: &mut Context,
+    ) -> Result<Lease> {
+        let PublishRequest { ranks, store, tensors, shards, is_delta } = request;
+        Error::check_limit(self.holdings.len() + 1, limits::EXPOSURES, "versions")?;
+        let is_new = !self.series.contains_key(&name);
+        Error::check_limit(self.series.len() + usize::from(is_new), limits::EXPOSURES, "names")?;
+        ranks.iter().try_for_each(|&rank| cx.links.roster.check(rank))?;
+        if !ranks.contains(&cx.me) {
+            return Err(Error::Invalid(format!(
+                "rank {} is not among the ranks that publish",
+                cx.me
+            )));
+        }
+        let coordinator = ranks[0];
+        check_reachable(coordinator, cx)?;
+        let series = self.series.entry(name.clone()).or_default();
+        if let Some(highest) = series.highest.filter(|&highest| version <= highest) {
+            return Err(Error::Invalid(format!(
+                "version {version} of {name:?} is not above {highest}, the last"
+            )));
+        }
+        series.highest = Some(version);
+        series.base = is_delta.then(|| store.clone());
+
+        let (id, role) = (self.new_id(cx), Role::Publisher { is_released: false });
+        self.holdings.insert(id, Holding::new(name.clone(), version, coordinator, store, role));
+        self.mail.send_with_tail(
+            coordinator,
+            VersionFrame::Part { name, version, ranks, holding: id },
+            &shards,
+            cx,
+        );
+        self.settle(cx);
+        Ok(Lease { holding: id, version, publisher: coordinator, tensors })
+    }
+
+    /// Keeps a holding in its caller's place, until enough later ones of its name have come here too.
+    pub fn detach(&mut self, id: HoldingId, cx: &mut Context) {
+        let Some(holding) = self.holdings.get(&id).filter(|holding| holding.is_published()) else {
+            return self.release(id, cx);
+        };
+        let detached = &mut self.series.get_mut(&holding.name).expect("names stay").detached;
+        detached.insert(holding.version, id);
+        if detached.len() > limits::DETACHED_VERSIONS
+            && let Some((_, oldest)) = detached.pop_first()
+        {
+            self.withdraw(oldest, None, cx);
+        }
+    }
+
+    /// Sees to it that no new fetcher is sent here. `op` finishes when no reader needs the holding.
+    pub fn withdraw(&mut self, id: HoldingId, op: Option<OpId>, cx: &mut Context) {
+        match self.holdings.get_mut(&id) {
+            Some(holding) => {
+                holding.withdrawal = Some(Withdrawal { op });
+                self.mail.send(holding.coordinator, VersionFrame::Leave { holding: id }, cx);
+                self.withdrawing.push(id);
+            }
+            None => op.into_iter().for_each(|op| cx.ops.finish(op, Ok(()))),
+        }
+        self.settle(cx);
+    }
+
+    /// Ends a holding, and waits for no reader.
+    pub fn release(&mut self, id: HoldingId, cx: &mut Context) {
+        self.drop_holding(id, cx);
+        self.settle(cx);
+    }
+
+    /// No fetch needs our part any more, or the `coordinator` that would say so has gone.
+    pub(super) fn handle_release(&mut self, coordinator: Rank, id: HoldingId) {
+        if let Some(holding) = self.holdings.get_mut(&id).filter(|it| it.coordinator == coordinator)
+            && let Role::Publisher { is_released } = &mut holding.role
+        {
+            *is_released = true;
+        }
+    }
+
+    pub(super) fn finish_withdrawals(&mut self, cx: &mut Context) {
+        for id in std::mem::take(&mut self.withdrawing) {
+            if self
+                .holdings
+                .get(&id)
+                .is_some_and(|it| !it.is_ending() || self.server.is_serving(id))
+            {
+                self.withdrawing.push(id);
+            } else {
+                self.drop_holding(id, cx);
+            }
+        }
+    }
+
+    pub(super) fn drop_holding(&mut self, id: HoldingId, cx: &mut Context) {
+        let Some(Holding { coordinator, withdrawal, .. }) = self.holdings.remove(&id) else {
+            return;
+        };
+        self.server.cut_off(id, &mut self.mail, cx);
+        match withdrawal {
+            None => self.mail.send(coordinator, VersionFrame::Leave { holding: id }, cx),
+            Some(Withdrawal { op: Some(op) }) => cx.ops.finish(op, Ok(())),
+            Some(Withdrawal { op: None }) => {}
+        }
+    }
+}
