@@ -218,14 +218,18 @@ fn idle_connections_to_a_tcp_rail_are_closed_oldest_first_and_in_time() {
 }
 
 #[test]
-fn a_caller_that_stops_halfway_through_its_greeting_holds_up_nothing() {
+fn a_caller_that_stops_halfway_through_its_greeting_holds_up_nothing_and_is_closed() {
     let (dir, (_port, addr)) = (Tree::new(), reserve_port());
-    let (_server, _, rail) = serve(&dir, addr, 1000);
+    let (_server, pid, rail) = serve(&dir, addr, 1000);
+    let descriptors = || fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    let before = descriptors();
     // libfabric's header: version 3, a request to connect, and 64 bytes to follow.
-    let mut header = [0; 32];
-    header[..4].copy_from_slice(&[3, 0, 0, 64]);
-    let _halfway = say(&rail, &header);
+    let mut request = [0; 32 + 64];
+    request[..4].copy_from_slice(&[3, 0, 0, 64]);
+    let lengths = [31, 32, 33].repeat(10);
+    let halfway = Vec::from_iter(lengths.into_iter().map(|len| say(&rail, &request[..len])));
     fetch(&dir, addr, "second");
+    wait_until("all are closed", || halfway.iter().all(is_closed) && descriptors() <= before);
 }
 
 #[test]

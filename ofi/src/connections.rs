@@ -305,6 +305,7 @@ impl Connections {
             let connections = &self.peers[peer.0 as usize].connections;
             caller <= Some(self.address) || !connections.iter().any(is_calling)
         });
+        let peer = peer.filter(|_| self.strangers.admit(request.destination()));
         match peer.map(|peer| self.connect(peer, Some(request))) {
             Some(Ok(())) => return,
             Some(Err(error)) => {

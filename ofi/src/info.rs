@@ -162,6 +162,18 @@ impl Info<'_> {
         self.0.as_ptr()
     }
 
+    /// In a request to connect, the caller's address.
+    pub fn destination(&self) -> &[u8] {
+        // SAFETY: the address is null or `dest_addrlen` bytes, which live as long as the list.
+        unsafe {
+            let fi_info { dest_addr, dest_addrlen, .. } = *self.0.as_ref();
+            if dest_addr.is_null() {
+                return &[];
+            }
+            std::slice::from_raw_parts(dest_addr.cast(), dest_addrlen)
+        }
+    }
+
     pub fn describe(self, provider: Provider) -> Offer {
         // SAFETY: an answer has all five sets of attributes, and its names are C strings or null.
         unsafe {

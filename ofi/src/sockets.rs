@@ -97,8 +97,8 @@ pub(crate) fn is_readable(fd: RawFd) -> bool {
     unsafe { libc::poll(&mut entry, 1, 0) > 0 }
 }
 
-/// The provider reads a caller's greeting from a blocking socket, so one that stopped after the
-/// header would hold up the node for ever. Accepted sockets inherit the timeout that is set here.
+/// The provider reads a caller's greeting from a blocking socket, so one that stopped halfway would
+/// hold up the node for ever. Accepted sockets inherit the timeout that is set here.
 /// And a program that we start must not keep the port open after we have died.
 pub(crate) fn prepare_listener(fd: RawFd) {
     let shortest = libc::timeval { tv_sec: 0, tv_usec: 1 };
@@ -108,6 +108,14 @@ pub(crate) fn prepare_listener(fd: RawFd) {
         libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVTIMEO, value, len);
         libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
     }
+}
+
+/// Has a socket count as readable only once it holds that many bytes, or has ended.
+#[doc(alias = "SO_RCVLOWAT")]
+pub(crate) fn set_low_water_mark(fd: RawFd, bytes: c_int) {
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as _);
+    // SAFETY: the value has the length given.
+    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
 }
 
 /// The first bytes of Linux's `struct tcp_info`. Elsewhere they are zeros.

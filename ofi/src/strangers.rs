@@ -3,8 +3,13 @@
 //! The provider accepts a socket without a word, and keeps it until it has said something. So we
 //! watch the listener, and after it has had callers we search the process for their sockets. One
 //! that is shut down is closed by the provider. A member that is hit calls again.
+//!
+//! libfabric 2.x loses track of a socket on which it has read a header and found nothing after it,
+//! and then never closes it. So callers inherit a low-water mark from the listener, which hides
+//! them from the provider until they have sent more than a header, or have been shut down.
 
 use std::collections::HashSet;
+use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
@@ -17,6 +22,8 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 const SHORT_PATIENCE: Duration = Duration::from_millis(100);
 /// The most that a search leaves waiting, and the most callers between two searches.
 const MAX_WAITING: usize = 32;
+/// The size of `ofi_ctrl_hdr`, with which a request to connect begins.
+const HEADER: c_int = 32;
 
 pub(crate) struct Strangers {
     /// The provider's socket, which is open for as long as its passive endpoint.
@@ -35,7 +42,10 @@ impl Strangers {
         let is_it = |&fd: &RawFd| sockets::is_bound_to(fd, &address) && sockets::is_listening(fd);
         let listener = sockets::descriptors().into_iter().find(is_it);
         match listener {
-            Some(listener) => sockets::prepare_listener(listener),
+            Some(listener) => {
+                sockets::prepare_listener(listener);
+                sockets::set_low_water_mark(listener, HEADER + 1);
+            }
             None => tracing::debug!("cannot find the listener, so idle connections to it are kept"),
         }
         Self { listener, address, callers: 0, next_search: None, is_jammed: false }
@@ -49,6 +59,22 @@ impl Strangers {
             self.is_jammed = sockets::copy(listener).is_none();
             self.search_within(self.patience());
         }
+    }
+
+    /// Lifts the low-water mark of the caller from that address, which would hide its short
+    /// messages. Returns false if its socket is not found, and it must then not be accepted.
+    pub fn admit(&self, caller: &[u8]) -> bool {
+        if self.listener.is_none() {
+            return true;
+        }
+        let is_it = |&fd: &RawFd| {
+            *sockets::peer_address(fd, self.address.len()) == *caller
+                && sockets::is_bound_to(fd, &self.address)
+        };
+        // The newest socket is likely to have the highest number.
+        let Some(fd) = sockets::descriptors().into_iter().rfind(is_it) else { return false };
+        sockets::set_low_water_mark(fd, 1);
+        true
     }
 
     fn patience(&self) -> Duration {
