@@ -187,9 +187,14 @@ def test_workers_that_are_forked_every_epoch_cost_nothing_lasting(forking):
     assert all(int(grown) <= 8 for grown in growth), growth
 
 
+@pytest.mark.parametrize("has_descriptors", [True, False])
 @pytest.mark.parametrize("end", ["os._exit(0)", "os.execvp('cat', ['cat'])"])
-def test_an_idle_parent_gives_up_memory_when_its_child_exits_or_execs(forking, end):
+def test_an_idle_parent_gives_up_memory_when_its_child_exits_or_execs(
+    forking, end, has_descriptors
+):
     _, child = forking(f"""
+        import resource
+
         def is_mapped():
             with open("/proc/self/maps") as maps:
                 spans = [line.split()[0].split("-") for line in maps if "railcast" in line]
@@ -197,7 +202,12 @@ def test_an_idle_parent_gives_up_memory_when_its_child_exits_or_execs(forking, e
 
         # More than a pool keeps when it is idle.
         array, (wait, wake) = node.alloc((1 << 30) + 1, np.uint8), os.pipe()
-        if os.fork() == 0:
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if not {has_descriptors}:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        pid = os.fork()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        if pid == 0:
             os.read(wait, 1)
             os.close(1)
             {end}

@@ -1,17 +1,11 @@
 //! Which forked children still have this process's memory mapped.
-//!
-//! Each child inherits a writable mapping of an empty file, its witness. The kernel refuses to seal
-//! a file against writes while any such mapping exists. So the seal succeeds exactly when the child
-//! and all its descendants have exited or called `exec`, whatever descriptors they have closed.
 
 use std::{
     collections::BTreeMap,
-    io,
-    os::fd::OwnedFd,
     sync::atomic::{AtomicU64, Ordering::SeqCst},
 };
 
-use memmap2::MmapRaw;
+use super::witness::{Mapping, Witness};
 
 /// Forks are numbered from 0, and run one at a time.
 static BEGUN: AtomicU64 = AtomicU64::new(0);
@@ -43,26 +37,26 @@ impl NextFork {
 
 #[derive(Default)]
 pub(super) struct Children {
-    /// By fork. A child that could not be given a witness counts as alive for ever.
-    witnesses: BTreeMap<u64, Option<OwnedFd>>,
+    /// By fork. A child that the kernel would give no witness must count as alive.
+    witnesses: BTreeMap<u64, Option<Witness>>,
 }
 
 /// A fork under way. The parent drops this, and the child keeps it for ever.
 pub(super) struct Fork {
-    _witness: Option<MmapRaw>,
+    _mapping: Option<Mapping>,
 }
 
 impl Children {
     pub fn begin_fork(&mut self) -> Fork {
-        self.witnesses.retain(|_, witness| is_mapped(witness.as_ref()));
-        let (file, map) = new_witness().ok().unzip();
-        self.witnesses.insert(BEGUN.fetch_add(1, SeqCst), file);
-        Fork { _witness: map }
+        self.witnesses.retain(|_, witness| witness.as_ref().is_none_or(Witness::is_mapped));
+        let (witness, mapping) = Witness::new().ok().unzip();
+        self.witnesses.insert(BEGUN.fetch_add(1, SeqCst), witness);
+        Fork { _mapping: mapping }
     }
 
     pub fn any_alive(&mut self, forks: Forks) -> bool {
         while let Some((&fork, witness)) = self.witnesses.range(forks.start..forks.end).next() {
-            if is_mapped(witness.as_ref()) {
+            if witness.as_ref().is_none_or(Witness::is_mapped) {
                 return true;
             }
             self.witnesses.remove(&fork);
@@ -82,30 +76,4 @@ impl Drop for Fork {
     fn drop(&mut self) {
         ENDED.fetch_add(1, SeqCst);
     }
-}
-
-#[cfg(target_os = "linux")]
-fn new_witness() -> io::Result<(OwnedFd, MmapRaw)> {
-    use rustix::fs::{MemfdFlags, memfd_create};
-
-    let file = memfd_create("railcast-fork", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    let map = memmap2::MmapOptions::new().len(1).map_raw(&file)?;
-    Ok((file, map))
-}
-
-#[cfg(target_os = "linux")]
-fn is_mapped(witness: Option<&OwnedFd>) -> bool {
-    use rustix::fs::{SealFlags, fcntl_add_seals};
-
-    witness.is_none_or(|file| fcntl_add_seals(file, SealFlags::WRITE).is_err())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn new_witness() -> io::Result<(OwnedFd, MmapRaw)> {
-    unreachable!("only Linux has pools in files")
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_mapped(_witness: Option<&OwnedFd>) -> bool {
-    unreachable!("only Linux has pools in files")
 }

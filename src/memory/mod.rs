@@ -28,6 +28,7 @@ mod pool;
 mod received;
 #[cfg(target_os = "linux")]
 mod shared;
+mod witness;
 
 pub(crate) use alias::Alias;
 pub(crate) use block::{Block, BlockId, Borrower, Memory, Retired};
