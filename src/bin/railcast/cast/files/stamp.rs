@@ -5,7 +5,7 @@
 //! has none, or that has seen a writer, only a second reading can tell.
 
 use std::{
-    fs::File,
+    fs::{File, Metadata},
     io::Read,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
@@ -45,7 +45,7 @@ pub(super) enum FileStatus {
 impl Stamper {
     pub fn open(&mut self, path: &Path) -> Result<(File, Stamp)> {
         let file = open(path)?;
-        let metadata = file.metadata()?;
+        let metadata = current_metadata(&file)?;
         ensure!(metadata.is_file(), CHANGED);
         let modified = metadata.modified()?;
         let stamp = Stamp {
@@ -73,12 +73,28 @@ impl Stamp {
             .is_some_and(|write_detector| write_detector.saw_no_write(file));
         #[cfg(not(target_os = "linux"))]
         let is_sure = false;
-        let now = file.metadata()?;
+        let now = current_metadata(file)?;
         if (now.ino(), now.len(), now.modified()?) != (self.inode, self.len, self.modified) {
             return Ok(FileStatus::Changed);
         }
         Ok(if is_sure { FileStatus::Untouched } else { FileStatus::InDoubt })
     }
+}
+
+/// A network file system would answer from a cache, and miss another host's writes for a minute.
+fn current_metadata(file: &File) -> Result<Metadata> {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{AtFlags, StatxFlags, statx};
+
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+        match statx(file, "", flags, StatxFlags::SIZE | StatxFlags::MTIME) {
+            // Linux has the call from 4.11 on.
+            Ok(_) | Err(rustix::io::Errno::NOSYS) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(file.metadata()?)
 }
 
 pub(super) fn open(path: &Path) -> Result<File> {
