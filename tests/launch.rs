@@ -73,6 +73,17 @@ fn ranks_that_wait_for_a_dead_job_or_are_frozen_are_ended() {
 }
 
 #[test]
+fn a_frozen_rank_is_ended_once_the_others_have_exited() {
+    let script = "case $RAILCAST_RANK in
+        1) kill -STOP $$;;
+        2) sleep 2; echo finished;;
+    esac";
+    let words = ["rank 1 is frozen", "1 of 3 ranks"];
+    let exit = run(&mut launch(&Tree::new(), "-n 3 --grace 0.5", script)).exited(1, &words);
+    assert_eq!(exit.stdout, "finished\n");
+}
+
+#[test]
 fn a_rank_at_work_outlasts_the_grace_period() {
     let script = "[ $RAILCAST_RANK = 1 ] && exit 3
         for _ in $(seq 40); do kill -URG $RAILCAST_LAUNCHER; sleep 0.1; done; echo finished";

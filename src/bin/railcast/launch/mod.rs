@@ -28,8 +28,8 @@ pub struct Args {
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     world_size: u32,
-    /// How long the others may run after a rank fails, or `inf`. railcast's own commands are
-    /// always left to finish [default: the peer timeout plus 3]
+    /// How long the others may run after a rank fails, and the last ranks may stay frozen, or `inf`.
+    /// railcast's own commands are always left to finish [default: the peer timeout plus 3]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     grace: Option<Duration>,
     /// The program that each rank runs, and its arguments
