@@ -220,3 +220,15 @@ fn the_hub_drops_a_frozen_latecomer_and_keeps_an_idle_one() {
     assert_eq!(last.ranks().unwrap(), [0, idle.rank(), last.rank()]);
     assert_eq!(runtime.block_on(idle.next_arrival()).unwrap(), last.rank());
 }
+
+#[test]
+fn a_signal_that_comes_while_libfabric_loads_is_handled() {
+    let site = Site::new();
+    let server = site.start("serve src --provider tcp");
+    let maps = format!("/proc/{}/maps", server.id());
+    wait_until("libfabric is mapped", || fs::read_to_string(&maps).unwrap().contains("libfabric"));
+    // Debian's libinfinipath takes over the signals at once, and then sleeps for 0.2 s.
+    std::thread::sleep(Duration::from_millis(50));
+    server.signal(Signal::TERM);
+    server.wait().succeeded();
+}

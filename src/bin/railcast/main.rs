@@ -56,6 +56,13 @@ fn keep_libfabric_off_gpus() {
     }
 }
 
+/// Debian's libfabric links libinfinipath. For as long as that takes to load, its handlers would
+/// make SIGINT and SIGTERM exit without a word.
+fn keep_libfabric_off_signals() {
+    // SAFETY: the process has no other thread yet.
+    unsafe { env::set_var("IPATH_NO_BACKTRACE", "1") };
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -65,6 +72,9 @@ async fn main() -> ExitCode {
         Command::Launch(_) => {}
         Command::Doctor(args) if args.may_use_gpudirect() => {}
         _ => keep_libfabric_off_gpus(),
+    }
+    if !matches!(cli.command, Command::Launch(_)) {
+        keep_libfabric_off_signals();
     }
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(args).await,
