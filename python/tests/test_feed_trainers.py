@@ -236,3 +236,25 @@ def test_a_consumer_that_dies_between_epochs_is_named(provider):
                 list(feed.dataset(PATIENCE, job="two", coordinated=(0, 2)))
         joined[0].iclose()
     assert (failure.value.index, failure.value.rank) == (1, 2)
+
+
+def test_a_worker_warns_of_what_a_jobs_last_trainer_had_prefetched(with_child, capfd):
+    node, child = with_child(
+        """
+        reader = node.feed("data", [0]).read(job="train", sharding="dynamic")
+        next(reader)
+        print("reading")
+        time.sleep(600)
+        """,
+        peer_timeout=3,
+    )
+    node.feed("data", [0]).serve(range(1), counting(100))
+    assert child.stdout.readline() == "reading\n"
+    child.kill()
+    said = []
+
+    def has_warned():
+        said.append(capfd.readouterr().err)
+        return "may not have read all of splits {0}" in "".join(said)
+
+    eventually(has_warned)

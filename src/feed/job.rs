@@ -24,7 +24,7 @@ use crate::TensorSet;
 /// Shared by a ticket's unread batches. Dropping it tells the ledger that the ticket is finished.
 pub(super) struct TicketGuard {
     pub ticket: u64,
-    split: usize,
+    pub split: usize,
     is_whole: AtomicBool,
     recorder: Recorder,
 }

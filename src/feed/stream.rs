@@ -4,7 +4,11 @@
 //! that trainer leaves, or if another has run out and *recalls* it. So no trainer is told that the
 //! job is over while a batch could still go unread, and none waits for another's caller.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep_until};
 
@@ -108,8 +112,17 @@ impl<'a> Stream<'a> {
                 Ok(Reply::Leave)
                 | Err(Error::Feed(FeedError::WorkerStopped { .. }))
                 | Err(Error::PeerLost { cause: Loss::Left, .. }) => return self.put_back(),
-                Err(_) => return,
+                Err(error) => return self.warn_of_unread(&error),
             }
+        }
+    }
+
+    /// The job may have no other trainer left to tell.
+    fn warn_of_unread(&self, error: &Error) {
+        let is_lost = matches!(error, Error::PeerLost { .. });
+        if is_lost && !self.unread.is_empty() && self.job.job_options.cache.is_none() {
+            let splits = BTreeSet::from_iter(self.unread.iter().map(|guard| guard.split));
+            tracing::warn!("a feed's trainer may not have read all of splits {splits:?}: {error}");
         }
     }
 
