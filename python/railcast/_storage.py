@@ -25,6 +25,8 @@ Tensor = Any
 NumPyArray = np.ndarray[Any, Any]
 
 _MS_ASYNC = 1
+# Where `StorageImpl` in `storage.rs` has `is_resizable`.
+_RESIZABLE_OFFSET = 57
 _NEVER_RESIZED = _native.Received, _native.Allocation, bytes
 
 
@@ -188,12 +190,14 @@ def _libc() -> ctypes.CDLL:
 def _usual_deleter() -> int:
     """The deleter of PyTorch's own allocator, or 0 unless storages begin as `Hold` expects.
 
-    That is with the data, the deleter and its context.
+    That is with the data, the deleter and its context, and further on whether they are resizable.
     """
     torch = sys.modules["torch"]
     probe = torch.UntypedStorage(64, device="cpu")
     data, deleter, context = (ctypes.c_size_t * 5).from_address(probe._cdata)[2:]
-    if data == context == probe.data_ptr() and deleter not in (0, data):
+    fixed = torch.frombuffer(bytearray(64), dtype=torch.uint8).untyped_storage()
+    flags = [ctypes.string_at(it._cdata + _RESIZABLE_OFFSET, 1)[0] for it in (probe, fixed)]
+    if data == context == probe.data_ptr() and deleter not in (0, data) and flags == [1, 0]:
         return int(deleter)
     warnings.warn(
         f"railcast cannot keep the memory of PyTorch {torch.__version__}'s tensors:"
@@ -209,12 +213,14 @@ class _SharedHold:
 
     PyTorch knows such a storage by its deleter. A `Hold` would make one look private, and have
     `record_stream` pass over the other. So it is taken only when the storage's `resize_` is called.
+    Any other resizing, such as `Tensor.resize_`, runs no code of ours and is refused.
     """
 
     _all: ClassVar[weakref.WeakValueDictionary[int, _SharedHold]] = weakref.WeakValueDictionary()
 
     def __init__(self, storage: Any) -> None:
-        self._storage, self._holds = storage, list[_native.Hold]()
+        self._guard = _native.ResizeGuard(storage, storage._cdata)
+        self._holds = list[_native.Hold]()
         storage.resize_ = functools.partial(self._resize, weakref.ref(storage))
 
     @classmethod
@@ -224,6 +230,7 @@ class _SharedHold:
     @classmethod
     def _resize(cls, reference: weakref.ref[Any], size: int) -> Any:
         storage: Any = reference()
-        if (shared := cls._all.get(storage._cdata)) is not None:
-            shared._holds.append(_native.Hold(storage, storage._cdata, _usual_deleter()))
-        return type(storage).resize_(storage, size)
+        if (shared := cls._all.get(storage._cdata)) is None:
+            return type(storage).resize_(storage, size)
+        shared._holds.append(_native.Hold(storage, storage._cdata, _usual_deleter()))
+        return shared._guard.resize(size)

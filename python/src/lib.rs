@@ -38,7 +38,7 @@ mod _native {
         operation::Operation,
         registration::Registration,
         sharing::{Region, Version},
-        storage::Hold,
+        storage::{Hold, ResizeGuard},
     };
 
     #[pymodule_init]

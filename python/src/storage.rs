@@ -7,6 +7,8 @@
 //! So while a [`Hold`] lives, the storage's deleter is replaced with one that puts off the freeing.
 //! The storage works as ever, and is left as it was found, unless it is [tracked](Hold::track):
 //! then our deleter stays, to tell the registration cache when the allocation ends.
+//!
+//! A storage that must keep its own deleter gets a [`ResizeGuard`] instead.
 
 use std::{
     cell::RefCell,
@@ -16,8 +18,8 @@ use std::{
     sync::{
         Mutex, MutexGuard, Once, PoisonError,
         atomic::{
-            AtomicPtr,
-            Ordering::{AcqRel, Acquire},
+            AtomicBool, AtomicPtr,
+            Ordering::{AcqRel, Acquire, Release},
         },
     },
 };
@@ -37,6 +39,10 @@ struct StorageImpl {
     deleter: AtomicPtr<()>,
     /// The deleter's argument, which names the allocation.
     context: AtomicPtr<c_void>,
+    _device: u64,
+    _len: u64,
+    _is_len_symbolic: u8,
+    is_resizable: AtomicBool,
 }
 
 /// An allocation whose deleter has been replaced.
@@ -54,6 +60,10 @@ type Allocations = BTreeMap<usize, Intercepted>;
 /// The standard library's lock, since a fork holds it. Its holder takes no other.
 static INTERCEPTED: Mutex<Allocations> = Mutex::new(BTreeMap::new());
 
+/// How many [`ResizeGuard`]s each storage has that was resizable, by address. It is used only under
+/// the GIL, which a fork holds.
+static GUARDED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
 thread_local! {
     static HELD_FOR_FORK: RefCell<Option<MutexGuard<'static, Allocations>>> =
         const { RefCell::new(None) };
@@ -61,6 +71,10 @@ thread_local! {
 
 fn intercepted() -> MutexGuard<'static, Allocations> {
     INTERCEPTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn guarded() -> MutexGuard<'static, BTreeMap<usize, usize>> {
+    GUARDED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// PyTorch frees tensors without the GIL, so a child could otherwise find the lock held for ever.
@@ -165,6 +179,56 @@ impl Drop for Hold {
             free(self.context);
         } else if allocation.tracked.is_none() && self.restore(allocation.deleter) {
             all.remove(&self.context);
+        }
+    }
+}
+
+/// Has PyTorch refuse to resize a storage, other than through [`resize`](Self::resize).
+#[pyclass(frozen)]
+pub struct ResizeGuard {
+    storage: Py<PyAny>,
+    /// Of the storage's [`StorageImpl`].
+    address: usize,
+}
+
+#[pymethods]
+impl ResizeGuard {
+    /// `address` is the `_cdata` of `storage`.
+    #[new]
+    fn new(storage: Py<PyAny>, address: usize) -> Self {
+        let guard = Self { storage, address };
+        let mut all = guarded();
+        if guard.is_resizable().swap(false, AcqRel) || all.contains_key(&address) {
+            *all.entry(address).or_default() += 1;
+        }
+        guard
+    }
+
+    /// The storage's own `resize_`. The caller has made a [`Hold`].
+    fn resize<'py>(&self, size: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let storage = self.storage.bind(size.py());
+        self.is_resizable().store(guarded().contains_key(&self.address), Release);
+        let resized = storage.get_type().call_method1("resize_", (storage, size));
+        self.is_resizable().store(false, Release);
+        resized
+    }
+}
+
+impl ResizeGuard {
+    fn is_resizable(&self) -> &AtomicBool {
+        // SAFETY: our reference to the Python object keeps the C++ one, which begins like this.
+        unsafe { &(*ptr::with_exposed_provenance::<StorageImpl>(self.address)).is_resizable }
+    }
+}
+
+impl Drop for ResizeGuard {
+    fn drop(&mut self) {
+        let mut all = guarded();
+        let Some(guards) = all.get_mut(&self.address) else { return };
+        *guards -= 1;
+        if *guards == 0 {
+            all.remove(&self.address);
+            self.is_resizable().store(true, Release);
         }
     }
 }

@@ -188,6 +188,40 @@ def test_a_staged_destination_that_is_freed_meanwhile_is_an_error(pair):
         receiving.wait(PATIENCE)
 
 
+GROWTHS = {
+    "resize_": lambda tensor: tensor.resize_(2 * LARGE),
+    "out": lambda tensor: torch.zeros(2 * LARGE, out=tensor[:0]),
+    "unbound": lambda tensor: torch.UntypedStorage.resize_(tensor.untyped_storage(), 8 * LARGE),
+}
+
+
+@pytest.mark.parametrize("growth", GROWTHS)
+def test_a_shared_tensor_cannot_grow_until_the_call_is_over(pair, growth):
+    """CUDA tensors take the same path, since PyTorch counts them as shared."""
+    sent, out = torch.ones(LARGE).share_memory_(), torch.zeros(LARGE).share_memory_()
+
+    def assert_refused(tensor):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            GROWTHS[growth](tensor[:])
+
+    receiving = pair[1].irecv(0, "x", out)
+    assert_refused(out)
+    with pair[0].expose(sent):
+        pair[0].send(1, "x", sent, PATIENCE)
+        assert_refused(sent)
+    assert receiving.wait(PATIENCE).all()
+    # PyTorch itself crashes in growing shared memory, so only the flag can be checked here.
+    assert sent.untyped_storage().resizable() and out.untyped_storage().resizable()
+
+
+def test_a_shared_tensor_that_could_not_be_resized_stays_so(pair):
+    tensor = torch.ones(50000).share_memory_()
+    tensor.numpy()
+    with pair[0].expose(tensor), pytest.raises(RuntimeError, match="not resizable"):
+        free(tensor)
+    assert not tensor.untyped_storage().resizable()
+
+
 def resident_mib():
     with open("/proc/self/statm") as statm:
         return int(statm.read().split()[1]) * mmap.PAGESIZE >> 20

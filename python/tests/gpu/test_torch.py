@@ -97,6 +97,16 @@ def test_a_storage_that_is_freed_meanwhile_harms_no_other_tensor(pair):
 
 
 @needs_a_gpu
+def test_a_tensor_cannot_grow_until_the_call_is_over(pair):
+    out = torch.zeros(1 << 20, device="cuda")
+    receive = pair[1].irecv(0, "x", out)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        out[:].resize_(1 << 21)
+    pair[0].send(1, "x", torch.ones(1 << 20), PATIENCE)
+    assert receive.wait(PATIENCE).resize_(1 << 21)[: 1 << 20].all()
+
+
+@needs_a_gpu
 def test_a_model_is_broadcast_and_fetched_in_place(job):
     nodes, models = job(3), [torch.nn.Linear(2048, 2048, device="cuda") for _ in range(3)]
     ours = nodes[1].group([0, 1]).ibroadcast(models[1].state_dict(), 0)
