@@ -164,8 +164,8 @@ impl Endpoint {
     /// is pending fails in the next polls. It can be added again.
     ///
     /// # Safety
-    /// `peer` must be from this endpoint, and not be used again. Except over tcp, nothing may be
-    /// pending, and the last post to the peer must have been accepted.
+    /// `peer` must be from this endpoint, and not be used again. Over verbs it must be as
+    /// [`Self::reconnect`] requires. Over efa, nothing may be pending.
     pub unsafe fn remove_peer(&mut self, peer: Peer) -> Result<()> {
         let Objects { reach, completions, .. } = &mut *self.objects;
         match reach {

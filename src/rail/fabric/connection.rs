@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ofi::{CallError, Endpoint, Peer, Provider};
+use ofi::{CallError, Endpoint, Peer};
 use parking_lot::Mutex;
 
 use super::locked::Unregistered;
@@ -34,6 +34,8 @@ const STUCK: Duration = Duration::from_secs(2);
 /// connection on its way, such as a firewall that is being reloaded, may refuse the next few too.
 const REFUSED: Duration = Duration::from_millis(500);
 
+const GIVEN_UP: &str = "it has been given up on";
+
 /// When the last backoff began. It is for all rails, since one's attempt would outlast another's.
 static BACKOFF_BEGAN: Mutex<Option<Instant>> = Mutex::new(None);
 
@@ -58,7 +60,8 @@ pub(super) struct Connection {
     stuck_since: Option<Instant>,
     /// When it was last said not to answer.
     doubted_at: Option<Instant>,
-    abandoned: bool,
+    /// Once it has been abandoned: when the rail stops waiting for a better moment to forget it.
+    pub deadline: Option<Instant>,
     is_forgotten: bool,
 }
 
@@ -85,7 +88,7 @@ impl Connection {
             stall: None,
             stuck_since: None,
             doubted_at: None,
-            abandoned: false,
+            deadline: None,
             is_forgotten: false,
         }
     }
@@ -96,7 +99,7 @@ impl Connection {
 
     /// Whether someone is waiting on this peer, with no event certain to wake them.
     pub fn needs_polling(&self) -> bool {
-        !self.abandoned && self.stall.is_some_and(|stall| stall.since.elapsed() < CONNECTING)
+        !self.is_abandoned() && self.stall.is_some_and(|stall| stall.since.elapsed() < CONNECTING)
     }
 
     /// Whether the peer has been said not to answer just now, as it is several times a second.
@@ -105,33 +108,43 @@ impl Connection {
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.abandoned
+        self.deadline.is_some()
     }
 
-    pub fn abandon(&mut self) {
-        self.abandoned = true;
+    pub fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
     }
 
     pub fn is_drained(&self) -> bool {
         self.pending == [0; 2]
     }
 
-    /// Removes the peer from the endpoint if that is safe, and says whether the connection is out of use.
-    pub fn forget(&mut self, endpoint: &mut Endpoint, provider: Provider) -> bool {
-        let is_safe = provider == Provider::Tcp || (self.was_accepted && self.is_drained());
-        let Some(peer) = self.peer else {
-            self.is_forgotten = true;
-            return true;
-        };
-        if is_safe && self.lost.is_none() {
-            // SAFETY: as just checked. With `lost` set, `admit` refuses every post.
-            if let Err(error) = unsafe { endpoint.remove_peer(peer) } {
-                tracing::debug!(%error, "cannot remove a lost peer's address");
-            }
-            self.lost = Some("it has been given up on".into());
+    pub fn was_accepted(&self) -> bool {
+        self.was_accepted
+    }
+
+    /// Whether it has an address in the rail's own endpoint, and may post there.
+    pub fn is_in_endpoint(&self) -> bool {
+        self.peer.is_some() && self.lost.is_none()
+    }
+
+    /// Removes the peer from the endpoint, unless it is gone. What is pending then fails.
+    ///
+    /// # Safety
+    /// The connection must be as [`Endpoint::remove_peer`] requires.
+    pub unsafe fn remove(&mut self, endpoint: &mut Endpoint) {
+        let Some(peer) = self.peer.filter(|_| self.lost.is_none()) else { return };
+        // SAFETY: the caller's promise. With `lost` set, `admit` refuses every post.
+        if let Err(error) = unsafe { endpoint.remove_peer(peer) } {
+            tracing::debug!(%error, "cannot remove a lost peer's address");
         }
-        self.is_forgotten = self.lost.is_some();
-        self.is_forgotten
+        self.lost = Some(GIVEN_UP.into());
+    }
+
+    /// Takes the connection out of use, whether or not its peer has been removed.
+    pub fn forget(&mut self) {
+        self.lost.get_or_insert_with(|| GIVEN_UP.into());
+        self.is_forgotten = true;
     }
 
     /// Whether another peer can have this connection's port.
@@ -270,7 +283,7 @@ impl Connection {
         self.was_accepted = false;
         self.has_failed = false;
         if let Some(peer) = self.peer
-            && !self.abandoned
+            && !self.is_abandoned()
             && self.lost.is_none()
         {
             let began = Instant::now();

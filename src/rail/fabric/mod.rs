@@ -273,8 +273,12 @@ impl FabricRail {
             && let Some(port) = self.doubted.shift_remove_index(0)
         {
             let connection = &mut self.connections[port.0 as usize];
-            // SAFETY: the poll has found nothing.
-            unsafe { connection.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked) };
+            // SAFETY: the poll has found nothing. The first call leaves an abandoned peer alone, and
+            // the second any other.
+            unsafe {
+                connection.reconnect_if_stuck(&mut self.endpoint, &mut self.blocked);
+                self.close_if_overdue(port);
+            }
         }
         for done in completions.drain(..) {
             self.complete(done, on_event);

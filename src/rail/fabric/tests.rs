@@ -180,6 +180,70 @@ mod with_senders {
     }
 }
 
+/// tcp stands in for a verbs device that never fails an operation, or for an unreachable one.
+mod abandoning_as_over_verbs {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::rail::LAST_MESSAGES;
+
+    fn abandon_until_overdue(end: &mut End<FabricRail>) {
+        end.rail.provider = Provider::Verbs;
+        end.rail.abandon(end.peer);
+        let since = Instant::now();
+        until(|| {
+            end.poll();
+            since.elapsed() > 2 * LAST_MESSAGES
+        });
+        assert!(end.stopped.is_empty() && end.forgotten.is_empty());
+        end.rail.connection(end.peer).deadline = Some(Instant::now());
+        until(|| {
+            end.poll();
+            end.forgotten == [end.peer]
+        });
+    }
+
+    #[test]
+    fn reads_that_never_end_are_stopped() {
+        let open = opener();
+        let (mut reader, mut holder) = pair(&open);
+        if reader.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut reader, &mut holder);
+        let (source, target) = (whole(&buffer(vec![1; 100])), buffer(vec![0; 100]));
+        let remote = holder.expose(&source).unwrap();
+        assert!(reader.try_read(remote, &whole(&target), 0));
+        abandon_until_overdue(&mut reader);
+        assert!(reader.stopped == [0] && Arc::strong_count(&target) == 1);
+    }
+
+    #[test]
+    fn the_port_of_a_peer_that_was_never_reached_is_used_again() {
+        let open = opener();
+        let (mut a, _frozen) = pair(&open);
+        if a.rail.provider != Provider::Tcp {
+            return;
+        }
+        assert!(!a.try_send(b"hello"));
+        abandon_until_overdue(&mut a);
+        assert_eq!(a.rail.connect(&open(2).address()), Ok(a.peer));
+    }
+
+    #[test]
+    fn a_new_peer_at_the_same_address_keeps_its_connection() {
+        let open = opener();
+        let (mut a, mut b) = pair(&open);
+        if a.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut a, &mut b);
+        let successor = a.rail.connect(&b.rail.address()).unwrap();
+        abandon_until_overdue(&mut a);
+        assert_eq!(a.rail.send(successor, b"at once"), Ok(()));
+    }
+}
+
 #[test]
 fn a_wrong_key_stops_the_read_and_the_port_recovers() {
     let open = opener();
