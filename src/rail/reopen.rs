@@ -86,6 +86,10 @@ impl Reopener {
         }
     }
 
+    pub fn close_waits_for_peers(&self) -> bool {
+        self.close_waits_for_peers
+    }
+
     /// Names an endpoint that has been opened. It replaces any earlier spare.
     pub fn add_sender(&mut self) -> SenderId {
         for spare in self.senders.iter_mut().filter(|sender| sender.is_active()).skip(1) {

@@ -1,7 +1,7 @@
 //! Posts reads. Where the provider can, short ones that follow another share an operation: over
 //! tcp each operation costs four system calls, which is more than copying 32 KiB does.
 
-use std::{collections::hash_map::Entry, mem, ops::Range};
+use std::{collections::hash_map::Entry, mem, ops::Range, sync::Once};
 
 use slotmap::Key;
 use smallvec::{SmallVec, smallvec};
@@ -29,7 +29,23 @@ pub(super) fn tokens(pieces: &Pieces) -> SmallVec<[u64; 4]> {
     pieces.iter().map(|piece| piece.token).collect()
 }
 
+#[cold]
+fn warn_of_copying() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        tracing::warn!(
+            "registered arrays are filled through a copy, since efa cannot always stop a read \
+             before libfabric 2.5; upgrade that, or receive into arrays from alloc"
+        );
+    });
+}
+
 impl FabricRail {
+    /// Whether a failed read stops in bounded time. The owner of borrowed memory waits for that.
+    fn can_stop_reads(&self) -> bool {
+        self.senders.as_ref().is_none_or(|senders| !senders.reopener.close_waits_for_peers())
+    }
+
     fn can_share(&self, len: usize) -> bool {
         self.max_pieces > 1 && len <= self.sizes.chunk / self.max_pieces
     }
@@ -58,6 +74,10 @@ impl FabricRail {
             Lookup::Found { region, range } if range.len() == into.len() => (region.clone(), range),
             _ => return Err(Refusal::Unsuitable),
         };
+        if into.is_borrowed() && !self.can_stop_reads() {
+            warn_of_copying();
+            return Err(Refusal::Unsuitable);
+        }
         let _dma = into.begin_dma().ok_or(Refusal::Unsuitable)?;
         let piece = Piece { source, into: into.clone(), region, range, token, _dma };
         let will_wait =

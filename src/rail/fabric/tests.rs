@@ -85,10 +85,17 @@ mod with_a_thread {
 /// As efa's rails are, whatever the provider.
 mod with_senders {
     use super::*;
-    use crate::rail::{
-        fabric::Senders,
-        reopen::{Reopener, SenderId},
-        tests::{contents, fill, for_a_while},
+    use crate::{
+        memory::{
+            Borrowed, Buffer,
+            cache::{CacheEntry, Caching},
+        },
+        rail::{
+            Registration,
+            fabric::Senders,
+            reopen::{Reopener, SenderId},
+            tests::{contents, fill, for_a_while},
+        },
     };
 
     /// Each is like an efa rail before libfabric 2.5, whose senders must be flushed to close.
@@ -155,6 +162,31 @@ mod with_senders {
         drive(&mut reader, &mut other, |_, other| other.messages.len() >= sent);
         assert!(sent > 0 && other.messages.len() == sent && reader.broken.is_empty());
         assert_eq!(reader.rail.connect(&open(3).address()), Ok(lost));
+    }
+
+    #[test]
+    fn a_callers_array_is_read_into_only_if_no_frozen_peer_can_keep_a_sender_open() {
+        let mut array = [0_u8; 100];
+        let bytes = &raw mut array[..];
+        // SAFETY: the array outlives the entry and the rails.
+        let _entry = unsafe { CacheEntry::new(bytes, Caching::Explicit { is_writable: true }) };
+        let open = opener();
+        let (mut a, mut b) = pair(&open);
+        let source = whole(&buffer(vec![1; 100]));
+        let remote = b.expose(&source).unwrap();
+        let target = whole(&Arc::new(Buffer::borrowed(Arc::new(Borrowed::new(bytes)), 100)));
+        until(|| {
+            a.poll();
+            matches!(a.rail.register(&target), Registration::Ready(_))
+        });
+        assert_eq!(a.rail.read(a.peer, remote, &target, 0), Err(Refusal::Unsuitable));
+
+        let domain = a.rail.registrar.lock().domain();
+        a.rail.senders = Some(Senders::new(domain, Reopener::new(false)).unwrap());
+        a.peer = a.rail.connect(&b.rail.address()).unwrap();
+        drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 0));
+        drive(&mut a, &mut b, |a, _| a.reads == [0]);
+        assert_eq!(array, [1; 100]);
     }
 
     #[test]
