@@ -40,7 +40,7 @@ mod _native {
         operation::Operation,
         regions::Region,
         registration::Registration,
-        storage::Hold,
+        storage::{Hold, ResizeGuard},
         versions::{Progress, Version},
     };
 

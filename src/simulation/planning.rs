@@ -71,11 +71,11 @@ impl Job {
     }
 
     fn assemble(self, planned: &mut Planned) -> Vec<u8> {
-        let described = |(name, _, shape, _): (_, _, [usize; 2], _)| {
+        let described = |(name, _, shape, _): (String, usize, [usize; 2], usize)| {
             let whole = TensorInfo::new(DType::BF16, &shape).unwrap();
             (name, Described { whole, boxes: Vec::new(), same_as: None })
         };
-        let mut tensors = IndexMap::from_iter(self.matrices().map(described));
+        let mut tensors: IndexMap<_, _> = self.matrices().map(described).collect();
         let mut assembly = Assembly::default();
         for rank in 0..self.publishers {
             for Described { whole, boxes, .. } in tensors.values_mut() {

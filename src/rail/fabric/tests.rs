@@ -85,10 +85,17 @@ mod with_a_thread {
 /// As efa's rails are, whatever the provider.
 mod with_senders {
     use super::*;
-    use crate::rail::{
-        fabric::Senders,
-        reopen::{Reopener, SenderId},
-        tests::{contents, fill, for_a_while},
+    use crate::{
+        memory::{
+            Borrowed, Buffer,
+            cache::{CacheEntry, Caching},
+        },
+        rail::{
+            Registration,
+            fabric::Senders,
+            reopen::{Reopener, SenderId},
+            tests::{contents, fill, for_a_while},
+        },
     };
 
     /// Each is like an efa rail before libfabric 2.5, whose senders must be flushed to close.
@@ -158,6 +165,31 @@ mod with_senders {
     }
 
     #[test]
+    fn a_callers_array_is_read_into_only_if_no_frozen_peer_can_keep_a_sender_open() {
+        let mut array = [0_u8; 100];
+        let bytes = &raw mut array[..];
+        // SAFETY: the array outlives the entry and the rails.
+        let _entry = unsafe { CacheEntry::new(bytes, Caching::Explicit { is_writable: true }) };
+        let open = opener();
+        let (mut a, mut b) = pair(&open);
+        let source = whole(&buffer(vec![1; 100]));
+        let remote = b.expose(&source).unwrap();
+        let target = whole(&Arc::new(Buffer::borrowed(Arc::new(Borrowed::new(bytes)), 100)));
+        until(|| {
+            a.poll();
+            matches!(a.rail.register(&target), Registration::Ready(_))
+        });
+        assert_eq!(a.rail.read(a.peer, remote, &target, 0), Err(Refusal::Unsuitable));
+
+        let domain = a.rail.registrar.lock().domain();
+        a.rail.senders = Some(Senders::new(domain, Reopener::new(false)).unwrap());
+        a.peer = a.rail.connect(&b.rail.address()).unwrap();
+        drive(&mut a, &mut b, |a, _| a.try_read(remote, &target, 0));
+        drive(&mut a, &mut b, |a, _| a.reads == [0]);
+        assert_eq!(array, [1; 100]);
+    }
+
+    #[test]
     fn a_sender_is_not_closed_while_a_frozen_peer_has_yet_to_take_its_messages() {
         let open = opener();
         let (mut a, mut frozen) = pair(&open);
@@ -177,6 +209,70 @@ mod with_senders {
         drive(&mut a, &mut frozen, |a, _| a.forgotten == [a.peer]);
         assert!(!senders(&a).contains(&first));
         drive(&mut a, &mut frozen, |_, frozen| frozen.messages.len() == sent.len());
+    }
+}
+
+/// tcp stands in for a verbs device that never fails an operation, or for an unreachable one.
+mod abandoning_as_over_verbs {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::rail::LAST_MESSAGES;
+
+    fn abandon_until_overdue(end: &mut End<FabricRail>) {
+        end.rail.provider = Provider::Verbs;
+        end.rail.abandon(end.peer);
+        let since = Instant::now();
+        until(|| {
+            end.poll();
+            since.elapsed() > 2 * LAST_MESSAGES
+        });
+        assert!(end.stopped.is_empty() && end.forgotten.is_empty());
+        end.rail.connection(end.peer).deadline = Some(Instant::now());
+        until(|| {
+            end.poll();
+            end.forgotten == [end.peer]
+        });
+    }
+
+    #[test]
+    fn reads_that_never_end_are_stopped() {
+        let open = opener();
+        let (mut reader, mut holder) = pair(&open);
+        if reader.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut reader, &mut holder);
+        let (source, target) = (whole(&buffer(vec![1; 100])), buffer(vec![0; 100]));
+        let remote = holder.expose(&source).unwrap();
+        assert!(reader.try_read(remote, &whole(&target), 0));
+        abandon_until_overdue(&mut reader);
+        assert!(reader.stopped == [0] && Arc::strong_count(&target) == 1);
+    }
+
+    #[test]
+    fn the_port_of_a_peer_that_was_never_reached_is_used_again() {
+        let open = opener();
+        let (mut a, _frozen) = pair(&open);
+        if a.rail.provider != Provider::Tcp {
+            return;
+        }
+        assert!(!a.try_send(b"hello"));
+        abandon_until_overdue(&mut a);
+        assert_eq!(a.rail.connect(&open(2).address()), Ok(a.peer));
+    }
+
+    #[test]
+    fn a_new_peer_at_the_same_address_keeps_its_connection() {
+        let open = opener();
+        let (mut a, mut b) = pair(&open);
+        if a.rail.provider != Provider::Tcp {
+            return;
+        }
+        greet(&mut a, &mut b);
+        let successor = a.rail.connect(&b.rail.address()).unwrap();
+        abandon_until_overdue(&mut a);
+        assert_eq!(a.rail.send(successor, b"at once"), Ok(()));
     }
 }
 
