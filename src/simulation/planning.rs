@@ -65,8 +65,9 @@ impl Job {
     }
 
     fn roster(self, me: Rank) -> Roster {
-        let member =
-            |rank| (rank, Member { host: (rank / RANKS_PER_HOST).into(), ..Member::default() });
+        let member = |rank: Rank| {
+            (rank, Member { host: (rank / RANKS_PER_HOST).into(), ..Member::default() })
+        };
         Roster::new(me, (0..self.publishers + self.fetchers).map(member)).unwrap()
     }
 
