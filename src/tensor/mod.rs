@@ -97,12 +97,12 @@ impl Tensor {
         Self::over(pool.alloc(info.byte_len())?, info)
     }
 
-    /// At least `len` bytes of the pool, to pass through. With `is_for_device` they can be pinned.
-    pub(crate) fn scratch(pool: &Arc<Pool>, len: usize, is_for_device: bool) -> Result<Self> {
+    /// `len` bytes of the pool to pass through, which no caller ever gets.
+    pub(crate) fn scratch(pool: &Arc<Pool>, len: usize) -> Result<Self> {
         // With few sizes, one that has been freed is used again while it is in the cache.
         let room = len.next_multiple_of(len.next_power_of_two().div_ceil(4));
-        let buffer = if is_for_device { pool.alloc_staging(room) } else { pool.alloc(room) };
-        Self::over(buffer?, TensorInfo::new(DType::U8, &[room])?)?.narrow(0, 0..len)
+        Self::over(pool.alloc_staging(room)?, TensorInfo::new(DType::U8, &[room])?)?
+            .narrow(0, 0..len)
     }
 
     /// Lets the GPU of `other`, if it has one, copy to and from [scratch](Self::scratch) by itself.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::{Bounds, Grid, changes::Changes, checksum};
 use crate::{
-    DType, Device, Error, Result, Tensor, TensorInfo,
+    DType, Error, Result, Tensor, TensorInfo,
     memory::Fences,
     tensor::{
         Layout, Task,
@@ -216,10 +216,6 @@ impl Store {
     /// Whether it has those very elements of `tensor` in that very memory.
     pub fn has(&self, tensor: TensorKey, shard: &HeldShard) -> bool {
         self.shards_of(tensor).any(|(_, ours)| ours.is_same_as(shard))
-    }
-
-    pub fn device(&self) -> Option<Device> {
-        self.shards.iter().find_map(|shard| shard.tensor.device())
     }
 
     /// What must be passed before we touch the shards.

@@ -26,8 +26,8 @@ const CHUNKS: usize = 256;
 /// The most bytes and pieces in a chunk.
 pub(crate) const CHUNK_LEN: usize = 8 * CELL;
 pub(crate) const CHUNK_PIECES: usize = 1024;
-/// The chunks that a fetch has under way at once, if they are full.
-pub(crate) const WINDOW: usize = 16;
+/// The chunks that a fetch reads and unpacks at once, if they are full.
+const WINDOW: usize = 16;
 /// The position of the end of the order.
 const END: u128 = 1 << 48;
 
@@ -167,7 +167,7 @@ impl Schedule {
         (&self.sharding.tensors[need.tensor].name, need)
     }
 
-    /// The most bytes to have under way.
+    /// The most bytes to read and unpack at once.
     pub fn window(&self) -> usize {
         WINDOW * self.chunk_len
     }

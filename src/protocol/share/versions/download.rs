@@ -32,6 +32,9 @@ use crate::{
 
 /// The most chunks under way, however short they are.
 const MOST_CHUNKS: usize = 256;
+/// Chunks are asked for this many windows ahead. That takes no memory here, and spares each the
+/// round trip, which is long behind a full link.
+const LOOKAHEAD: usize = 4;
 
 pub(super) struct Download {
     reader: Holder,
@@ -42,6 +45,10 @@ pub(super) struct Download {
     count: u64,
     /// What those would come to with no patches.
     len: usize,
+    /// The bytes of the pool that they have.
+    buffered: usize,
+    /// The numbers of those that can be pulled, with their lengths.
+    offered: BTreeMap<u64, usize>,
     failure: Option<Error>,
 }
 
@@ -58,12 +65,15 @@ struct InFlight {
     chunk: Chunk,
     source: usize,
     state: State,
+    buffered: usize,
     /// Counted in ticks.
     age: Duration,
 }
 
 enum State {
     Wanted,
+    /// It waits for room in the window.
+    Offered(Vec<PieceHeader>),
     Reading(Vec<PieceHeader>),
     Unpacking(JobHandle, Arc<OnceLock<Vec<Block>>>),
 }
@@ -77,6 +87,8 @@ impl Download {
             chunks: BTreeMap::new(),
             count: 0,
             len: 0,
+            buffered: 0,
+            offered: BTreeMap::new(),
             failure: None,
         }
     }
@@ -95,7 +107,12 @@ impl Download {
         if let Some(error) = self.failure.take() {
             return Err(error);
         }
-        while self.len < self.schedule.window() && self.chunks.len() < MOST_CHUNKS {
+        while self.buffered < self.schedule.window()
+            && let Some((number, len)) = self.offered.pop_first()
+        {
+            self.start_reading(number, len, cx)?;
+        }
+        while self.len < LOOKAHEAD * self.schedule.window() && self.chunks.len() < MOST_CHUNKS {
             let Some((chunk, source)) = self.schedule.next()? else { break };
             let Holder { rank, holding } = self.schedule.holder(source);
             if let Err(error) = check_reachable(rank, cx) {
@@ -119,7 +136,7 @@ impl Download {
             self.len += chunk.len;
             self.chunks.insert(
                 number,
-                InFlight { chunk, source, state: State::Wanted, age: Duration::ZERO },
+                InFlight { chunk, source, state: State::Wanted, buffered: 0, age: Duration::ZERO },
             );
         }
         Ok(self.chunks.is_empty())
@@ -153,17 +170,25 @@ impl Download {
         let len = self.packed_len(chunk, &headers).ok_or("a bad chunk")?;
         if let Some(bytes) = bytes {
             self.start_unpacking(number, Packed { headers, bytes }, holding, cx);
-            return Ok(());
+        } else {
+            self.chunks.get_mut(&number).expect("just found").state = State::Offered(headers);
+            self.offered.insert(number, len);
         }
-        match Tensor::scratch(&cx.pool, len, holding.is_for_device) {
-            Ok(buffer) => {
-                let id = self.transfer(number);
-                cx.transfers.expect(id, Payload::sink(vec![buffer]), usize::MAX, &mut cx.links);
-                cx.transfers.fetch(id, peer, 0..len, Descriptor::new(), &mut cx.links);
-                self.chunks.get_mut(&number).expect("just found").state = State::Reading(headers);
-            }
-            Err(error) => self.failure = Some(error),
+        Ok(())
+    }
+
+    fn start_reading(&mut self, number: u64, len: usize, cx: &mut Context) -> Result<()> {
+        let (id, buffer) = (self.transfer(number), Tensor::scratch(&cx.pool, len)?);
+        let InFlight { source, state, buffered, .. } =
+            self.chunks.get_mut(&number).expect("it is offered");
+        if let State::Offered(headers) = state {
+            *state = State::Reading(std::mem::take(headers));
         }
+        *buffered = len;
+        self.buffered += len;
+        let peer = self.schedule.holder(*source).rank;
+        cx.transfers.expect(id, Payload::sink(vec![buffer]), usize::MAX, &mut cx.links);
+        cx.transfers.fetch(id, peer, 0..len, Descriptor::new(), &mut cx.links);
         Ok(())
     }
 
@@ -236,7 +261,7 @@ impl Download {
                     self.finish_unpacking(number, result, holding, mail, cx);
                 }
             }
-            (State::Wanted | State::Reading(_), _) => {}
+            (State::Wanted | State::Offered(_) | State::Reading(_), _) => {}
         }
     }
 
@@ -248,7 +273,7 @@ impl Download {
         mail: &mut Mail,
         cx: &mut Context,
     ) {
-        let InFlight { mut chunk, source, state, .. } = self.remove(number);
+        let InFlight { mut chunk, source, state, .. } = self.remove(number, mail, cx);
         match (result, state) {
             (Ok(()), State::Unpacking(_, blocks)) => {
                 let (store, blocks) = (Arc::make_mut(&mut holding.store), blocks.get());
@@ -270,24 +295,25 @@ impl Download {
         }
     }
 
-    fn remove(&mut self, number: u64) -> InFlight {
+    /// Forgets a chunk. Its holder is told, unless the end of its transfer has said that.
+    fn remove(&mut self, number: u64, mail: &mut Mail, cx: &mut Context) -> InFlight {
         let in_flight = self.chunks.remove(&number).expect("it is under way");
+        self.offered.remove(&number);
         self.len -= in_flight.chunk.len;
+        self.buffered -= in_flight.buffered;
         self.schedule.settle(in_flight.source);
+        let rank = self.schedule.holder(in_flight.source).rank;
+        match in_flight.state {
+            State::Reading(_) => cx.transfers.abandon(self.transfer(number), rank, &mut cx.links),
+            State::Unpacking(..) if rank != cx.me => {}
+            _ => mail.send(rank, VersionFrame::Cancel { fetch: self.reader.holding, number }, cx),
+        }
         in_flight
     }
 
     /// Gives a chunk up, and has it asked for again.
     fn retry(&mut self, number: u64, mail: &mut Mail, cx: &mut Context) {
-        let InFlight { chunk, source, state, .. } = self.remove(number);
-        let rank = self.schedule.holder(source).rank;
-        match state {
-            State::Wanted => {
-                mail.send(rank, VersionFrame::Cancel { fetch: self.reader.holding, number }, cx)
-            }
-            State::Reading(_) => cx.transfers.abandon(self.transfer(number), rank, &mut cx.links),
-            State::Unpacking(..) => {}
-        }
+        let InFlight { chunk, .. } = self.remove(number, mail, cx);
         self.schedule.retry(chunk);
     }
 

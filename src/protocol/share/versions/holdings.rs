@@ -17,7 +17,6 @@ pub(super) struct Holding {
     pub version: u64,
     pub coordinator: Rank,
     pub store: Arc<Store>,
-    pub is_for_device: bool,
     pub role: Role,
     pub withdrawal: Option<Withdrawal>,
 }
@@ -56,8 +55,7 @@ impl Holding {
         store: Arc<Store>,
         role: Role,
     ) -> Self {
-        let is_for_device = store.device().is_some();
-        Self { name, version, coordinator, store, is_for_device, role, withdrawal: None }
+        Self { name, version, coordinator, store, role, withdrawal: None }
     }
 
     pub fn is_published(&self) -> bool {

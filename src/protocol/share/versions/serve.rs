@@ -28,10 +28,9 @@ use crate::{
     },
 };
 
-/// The bytes that are packed at once, for one reader and for all. Past the second limit a reader
-/// still gets one chunk, so frozen ones cannot starve the others.
-const PACKED_FOR_ONE: usize = 8 << 20;
-const PACKED_FOR_ALL: usize = 16 << 20;
+/// The bytes that are packed at once. Past this a reader still gets one chunk, so frozen ones cannot
+/// starve the others.
+const MOST_PACKED: usize = 16 << 20;
 
 #[derive(Default)]
 pub(super) struct Server {
@@ -111,7 +110,7 @@ impl Server {
             let mut request = self.waiting.pop_front().expect("each gets one turn");
             let holding = holdings.get(&request.holding).filter(|holding| !holding.is_ending());
             let started = holding.ok_or(Refusal::Withdrawn).and_then(|holding| {
-                Ok(request.find(holding)? && self.start(&mut request, holding, mail, cx)?)
+                Ok(request.find(holding)? && self.start(&mut request, mail, cx)?)
             });
             match started {
                 Ok(true) => {}
@@ -127,7 +126,6 @@ impl Server {
     fn start(
         &mut self,
         request: &mut Request,
-        holding: &Holding,
         mail: &mut Mail,
         cx: &mut Context,
     ) -> Result<bool, Refusal> {
@@ -141,13 +139,11 @@ impl Server {
         {
             offer(id, headers, payload, mail, cx);
         } else {
-            let packed = self.packed.get(&reader).copied().unwrap_or(0);
-            let is_full =
-                packed + request.len > PACKED_FOR_ONE || self.packed_in_all >= PACKED_FOR_ALL;
-            if is_full && packed > 0 {
+            let has_one = self.packed.get(&reader).is_some_and(|&packed| packed > 0);
+            if has_one && self.packed_in_all >= MOST_PACKED {
                 return Ok(false);
             }
-            let buffer = Tensor::scratch(&cx.pool, request.len, holding.is_for_device);
+            let buffer = Tensor::scratch(&cx.pool, request.len);
             let buffer = buffer.map_err(|error| Refusal::Failed(error.to_string()))?;
             let (task, result) = pack(std::mem::take(&mut request.found), request.is_delta, buffer);
             serving.packing = Some((cx.transfers.start_job(TransferId::Chunk(id), task), result));
@@ -175,8 +171,8 @@ impl Server {
         };
         let refusal = match (job.result(), Arc::into_inner(packed).and_then(OnceLock::into_inner)) {
             (_, Some(Packed { headers, bytes })) if id.reader.rank == cx.me => {
-                mail.hand_over(answer(id, Ok(headers)), bytes);
-                return self.end(id, cx);
+                // It counts as packed until the reader cancels it.
+                return mail.hand_over(answer(id, Ok(headers)), bytes);
             }
             (_, Some(Packed { headers, bytes })) => {
                 return offer(id, headers, Payload::source(vec![bytes]), mail, cx);
