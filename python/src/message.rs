@@ -3,7 +3,7 @@
 //! It has a magic number, the length of a JSON list of names and descriptions, that list, and then
 //! each array's bytes.
 
-use railcast::{DType, Node, Result, Tensor, TensorInfo, TensorSet, foreign};
+use railcast::{DType, Node, Result, Tensor, TensorSet, foreign};
 
 const TAG: u8 = 4;
 const MAGIC: &[u8; 8] = b"railtree";
@@ -11,9 +11,15 @@ const PREFIX: usize = 16;
 /// Each array starts at a multiple of this.
 const ALIGN: usize = 64;
 
+/// An array's name, type, shape and tag.
+type Entry = (String, DType, Vec<usize>, u8);
+
 pub fn pack(node: &Node, arrays: &TensorSet) -> Result<Tensor> {
-    let list = Vec::from_iter(arrays.iter().map(|(name, tensor)| (name, tensor.info())));
-    let list = serde_json::to_vec(&list).expect("it is plain data");
+    let entry = |(name, tensor): (&str, &Tensor)| -> Entry {
+        (name.into(), tensor.dtype(), tensor.shape().into(), tensor.info().tag())
+    };
+    let list =
+        serde_json::to_vec(&Vec::from_iter(arrays.iter().map(entry))).expect("it is plain data");
     let header = [&MAGIC[..], &(list.len() as u64).to_le_bytes(), &list].concat();
     let (mut len, zeros) = (header.len(), Tensor::from(vec![0u8; ALIGN]));
     let mut parts = vec![Tensor::from(header)];
@@ -33,12 +39,12 @@ pub fn unpack(message: &Tensor) -> Option<TensorSet> {
     let (len, rest) = message.as_bytes().ok()?.strip_prefix(MAGIC)?.split_first_chunk()?;
     let list = rest.get(..usize::try_from(u64::from_le_bytes(*len)).ok()?)?;
     let (mut end, mut arrays) = (PREFIX + list.len(), TensorSet::new());
-    for (name, info) in serde_json::from_slice::<Vec<(String, TensorInfo)>>(list).ok()? {
+    for (name, dtype, shape, tag) in serde_json::from_slice::<Vec<Entry>>(list).ok()? {
+        let bits = shape.iter().try_fold(dtype.bits(), |bits, &size| bits.checked_mul(size))?;
         let start = end.next_multiple_of(ALIGN);
-        end = start.checked_add(info.byte_len())?;
+        end = start.checked_add(bits / 8)?;
         let bytes = message.clone().narrow(0, start..end).ok()?;
-        arrays
-            .insert(name, bytes.reinterpret(info.dtype(), info.shape()).ok()?.with_tag(info.tag()));
+        arrays.insert(name, bytes.reinterpret(dtype, &shape).ok()?.with_tag(tag));
     }
     Some(arrays)
 }

@@ -35,6 +35,16 @@ def found(world_size, **settings):
     return settings, lambda: railcast.Node(_native.join(ours, False, listener.detach()))
 
 
+def received(node, peer=None):
+    """The bytes that have come from a peer, or from all."""
+    peers = node.stats()["peers"]
+    return sum(it["bytes_received"] for it in peers if peer in (None, it["rank"]))
+
+
+def sent(node):
+    return sum(peer["bytes_sent"] for peer in node.stats()["peers"])
+
+
 @contextlib.contextmanager
 def interrupted_just_before(act):
     """Expects Ctrl-C in the block, which another thread sends a moment before it calls `act`."""
@@ -103,6 +113,7 @@ def with_child(provider):
             cleanup.callback(child.kill)
             node = first()
             cleanup.callback(node.iclose)
+            child.settings = settings
             return node, child
 
         yield start

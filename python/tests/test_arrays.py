@@ -144,8 +144,8 @@ def test_what_cannot_travel_is_refused_by_name(pair):
         "MaskedArray": np.ma.masked_array([1, 2], [0, 1]),
         "sparse": torch.eye(2).to_sparse(),
         "meta": torch.empty(2, device="meta"),
-        "list": [1, 2],
-        "dict": {"a": np.zeros(1)},
+        "set": {1, 2},
+        "range": {"a": [range(2)]},
     }
     for name, value in refused.items():
         with pytest.raises(railcast.UnsupportedError, match=name):

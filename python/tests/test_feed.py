@@ -94,7 +94,7 @@ def test_an_exception_reaches_the_trainer(pair):
 
     cases = {
         r"(?s)FileNotFoundError: a\.tar.*in broken": broken,
-        "a list is not an array": lambda split: [[1, 2]],
+        "a set is not an array": lambda split: [{1, 2}],
         "must yield its batches": lambda split: np.zeros((2, 2)),
     }
     for message, function in cases.items():

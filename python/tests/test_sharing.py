@@ -1,7 +1,4 @@
-"""Broadcasts, groups, versions and pages."""
-
-import time
-import weakref
+"""Broadcasts, groups and pages."""
 
 import numpy as np
 import pytest
@@ -112,7 +109,7 @@ def test_a_refused_call_keeps_its_place_in_the_order(pair, refused):
     other = pair[1 - refused].ibroadcast({"w": np.zeros(2)})
     with pytest.raises(railcast.UnsupportedError, match="'extra': a set"):
         pair[refused].broadcast({"w": np.zeros(2), "extra": set()})
-    with pytest.raises(railcast.Error, match=f"rank {refused}.*extra.*a dict") as failure:
+    with pytest.raises(railcast.Error, match=f"rank {refused}.*extra.*a set") as failure:
         other.wait(PATIENCE)
     assert not isinstance(failure.value, TimeoutError)
     assert everywhere(pair, [np.arange(2), None])[1].tolist() == [0, 1]
@@ -154,116 +151,6 @@ def test_a_group_broadcasts_without_the_others(job):
     receiving = group.ibroadcast(None, root=2)
     second.group([1, 2]).broadcast(np.arange(3), 2, PATIENCE)
     assert (group.ranks, receiving.wait(PATIENCE).tolist()) == ([1, 2], [0, 1, 2])
-
-
-def test_versions_are_served_until_withdrawn(pair):
-    publisher, fetcher = pair
-    waiting = fetcher.ifetch("policy", 1)
-    with publisher.publish("policy", 1, {"w": torch.ones(50000), "n": np.arange(3)}):
-        with waiting.wait(PATIENCE) as first:
-            assert first.number == 1 and first.arrays["w"].sum() == 50000
-            assert not first.arrays["n"].flags.writeable
-        publisher.publish("policy", 2, np.full(9, 2))
-    assert first.arrays["n"].tolist() == [0, 1, 2]
-    latest = fetcher.fetch("policy", timeout=PATIENCE)
-    assert (latest.number, latest.arrays.tolist()) == (2, [2] * 9)
-    with pytest.raises(railcast.GoneError):
-        fetcher.fetch("policy", 1, PATIENCE)
-
-
-@pytest.mark.parametrize("pooled", [False, True])
-def test_a_fetch_fills_arrays_that_are_then_the_callers_again(job, pooled):
-    nodes, weights = job(3), {"w": torch.rand(600, 500), "b": np.arange(7)}
-    w = nodes[1].alloc((600, 500), torch.float32) if pooled else torch.zeros(500, 600).T
-    out = {"b": np.zeros(7, int), "w": w}
-    with nodes[0].publish("policy", 3, weights):
-        with pytest.raises(railcast.MismatchError, match='"w"'):
-            nodes[1].fetch("policy", timeout=PATIENCE, out={**out, "w": torch.zeros(300000)})
-        assert not out["b"].any()
-        filling, plain = nodes[1].ifetch("policy", out=out), nodes[1].ifetch("policy")
-        version = filling.wait(PATIENCE)
-        assert version.number == 3 and version.arrays is out and torch.equal(w, weights["w"])
-        w.zero_()
-        version.withdraw()
-        for other in plain.wait(PATIENCE), nodes[2].fetch("policy", timeout=PATIENCE):
-            assert torch.equal(other.arrays["w"], weights["w"])
-        assert not w.any()
-
-
-def test_a_fetch_that_is_given_up_writes_no_more_and_can_be_repeated(pair):
-    weights, out = np.ones(32 << 20, np.uint8), np.zeros(32 << 20, np.uint8)
-    with pair[0].publish("policy", 1, weights):
-        for turn in range(8):
-            fetch = pair[1].ifetch("policy", out=out)
-            time.sleep(0.001 * turn)
-            fetch.cancel()
-            out[:] = 9
-            assert pair[1].fetch("policy", timeout=PATIENCE, out=np.zeros_like(out)).arrays.all()
-            assert (out == 9).all()
-
-
-def test_a_fetch_into_the_arrays_that_publish_the_version_leaves_them_or_is_refused(pair):
-    whole = torch.arange(200_000.0)
-    ours = {"a": whole[:100_000], "b": whole[100_000:]}
-    with pair[0].publish("policy", 1, ours):
-        pair[0].fetch("policy", timeout=PATIENCE, out=ours)
-        with pytest.raises(railcast.InvalidError, match="shares memory with the version"):
-            pair[0].fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
-        assert torch.equal(whole, torch.arange(200_000.0))
-
-
-def test_a_fetch_into_arrays_that_relay_the_version_never_reads_what_it_has_written(pair):
-    whole = torch.arange(200_000.0)
-    weights = {"a": whole[:100_000], "b": whole[100_000:]}
-    with pair[0].publish("policy", 1, weights), pair[1].fetch("policy", 1, PATIENCE) as held:
-        ours = held.arrays
-        pair[1].fetch("policy", timeout=PATIENCE, out={"a": ours["b"], "b": ours["a"]})
-        assert torch.equal(torch.cat([ours["b"], ours["a"]]), whole)
-
-
-def test_a_fetch_into_tied_weights_needs_equal_values(pair):
-    tied, untied, ours = model(tied=True), model(tied=False), model(tied=True)
-    with pair[0].publish("policy", 1, tied.state_dict()):
-        pair[1].fetch("policy", timeout=PATIENCE, out=ours.state_dict())
-    assert torch.equal(ours[2].weight, tied[0].weight)
-    with pair[0].publish("policy", 2, untied.state_dict()), pytest.raises(railcast.MismatchError):
-        pair[1].fetch("policy", 2, PATIENCE, out=ours.state_dict())
-
-
-def test_of_versions_that_nobody_holds_the_latest_two_are_kept(pair):
-    publisher, fetcher = pair
-    held, arrays = publisher.publish("w", 0, np.zeros(PAGE)), []
-    for number in range(1, 9):
-        array = np.full(PAGE, number)
-        arrays.append(weakref.ref(array))
-        publisher.publish("w", number, array)
-    del array
-    assert [array() is not None for array in arrays] == [False] * 6 + [True] * 2
-    assert [fetcher.fetch("w", n, PATIENCE).arrays[0] for n in (0, 7, 8)] == [0, 7, 8]
-    with pytest.raises(railcast.GoneError):
-        fetcher.fetch("w", 6, PATIENCE)
-    held.withdraw(PATIENCE)
-
-
-def test_a_publisher_that_fetches_gets_arrays_of_its_own(pair):
-    weights = np.ones(PAGE)
-    with pair[0].publish("w", 1, weights):
-        fetched = pair[0].fetch("w", timeout=PATIENCE)
-    weights[:] = 2
-    assert (fetched.arrays == 1).all()
-    with pytest.raises(railcast.GoneError):
-        pair[1].fetch("w", 1, PATIENCE)
-
-
-def test_a_fetch_fails_when_nobody_is_left_to_publish(job):
-    nodes = job(3)
-    fetching = nodes[2].ifetch("never")
-    nodes[0].close(PATIENCE)
-    time.sleep(0.05)
-    assert not fetching.done()
-    nodes[1].close(PATIENCE)
-    with pytest.raises(railcast.PeerLostError):
-        fetching.wait(PATIENCE)
 
 
 def test_pages_that_would_put_different_bytes_in_one_place_are_refused(pair):

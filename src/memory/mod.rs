@@ -20,6 +20,7 @@ mod borrowed;
 mod buffer;
 pub(crate) mod cache;
 mod children;
+pub(crate) mod copy;
 mod deferral;
 mod device;
 mod gpu_slots;

@@ -8,7 +8,7 @@ use crate::{
     protocol::{FetchRequest, Handle, Outcome, Returned, Wanted},
 };
 
-/// What [`Node::fetch_into`] fetches. A number converts to the fetch of that version.
+/// What [`Node::fetch_into`] fetches. A number converts to that version, and `None` to the latest.
 ///
 /// ```no_run
 /// # use railcast::*;
@@ -65,15 +65,9 @@ impl Fetch {
     }
 }
 
-impl From<u64> for Fetch {
-    fn from(version: u64) -> Self {
-        Self::of(Wanted::Exactly(version))
-    }
-}
-
-impl From<Option<u64>> for Fetch {
-    fn from(version: Option<u64>) -> Self {
-        version.map_or_else(Self::latest, Self::from)
+impl<T: Into<Option<u64>>> From<T> for Fetch {
+    fn from(version: T) -> Self {
+        Self::of(version.into().map_or(Wanted::Latest, Wanted::Exactly))
     }
 }
 

@@ -228,13 +228,16 @@ impl Transfers {
         id: TransferId,
         peer: Rank,
         range: Range<usize>,
-        checking: Checking,
+        mut checking: Checking,
         links: &mut Links,
     ) {
         let transfer = self.table.get_mut(&id).expect("a transfer outlives its sources");
         let source = transfer.sources.get_mut(&peer).expect("a source outlives its reads");
         transfer.have.insert(range.clone());
         source.wanted.remove(&range);
+        if checking == Checking::Batched && id.has_checksums() {
+            checking = Checking::Never;
+        }
         if checking != Checking::Never {
             source.unchecked_len += range.len();
             source.unchecked.insert(range);

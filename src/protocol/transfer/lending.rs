@@ -8,6 +8,8 @@
 //! Within a host the reader needs no message for that. The holder counts its take-backs in shared
 //! memory, and a read is confirmed if the count is still that of its grant.
 //!
+//! A version's chunks have checksums, which tell more than a confirmation does, and need none.
+//!
 //! A relay passes bytes on before they are confirmed to it, so the rule costs a pipeline one round
 //! trip at its end. It confirms them only afterwards, and recalls them if they never are.
 

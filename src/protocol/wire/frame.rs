@@ -188,6 +188,11 @@ impl TransferId {
     pub fn is_relayed(self) -> bool {
         matches!(self, Self::Broadcast { .. })
     }
+
+    /// Whether its reader verifies the bytes, and so needs no holder to confirm them.
+    pub fn has_checksums(self) -> bool {
+        matches!(self, Self::Chunk(_))
+    }
 }
 
 /// One reader's try at a transfer from one holder. Frames of an attempt that has ended are ignored.

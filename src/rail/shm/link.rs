@@ -10,7 +10,6 @@ use rustix::{
 use super::{
     blocks::{Lent, Mapped, PeerBlocks, is_file},
     board::{MAX_READ, OpenPiece, PIECE, piece_range},
-    copy::copy,
     poller::{Poller, Source, Watched},
     process::{Mark, Process},
     reads::{Location, Read, Reads},
@@ -19,7 +18,7 @@ use super::{
     socket::{self, Packet, Received},
 };
 use crate::{
-    memory::{BlockId, Memory, SharedMap, Span},
+    memory::{BlockId, Memory, SharedMap, Span, copy::copy},
     rail::{Event, Port, Refusal, Remote},
 };
 

@@ -6,7 +6,6 @@
 
 mod blocks;
 mod board;
-mod copy;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
 mod handshake;

@@ -7,12 +7,14 @@ use smallvec::SmallVec;
 use super::{
     blocks::Mapped,
     board::{Board, PIECE, Pieces, ReadRequest, SLOTS, all_pieces, piece_range},
-    copy::{copy, should_stream},
     process::{Mark, Process},
     segment::Side,
 };
 use crate::{
-    memory::{SharedMap, Span},
+    memory::{
+        SharedMap, Span,
+        copy::{copy, should_stream},
+    },
     rail::{Event, Remote},
 };
 

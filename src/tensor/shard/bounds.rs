@@ -86,6 +86,21 @@ impl Bounds {
         parts
     }
 
+    /// Takes in `next` if that goes on from it in row-major order, and says whether it has.
+    pub fn append(&mut self, next: &Self) -> bool {
+        let Some(axis) = self.0.iter().zip(&next.0).position(|(ours, theirs)| ours != theirs)
+        else {
+            return false;
+        };
+        let follows = self.0[..axis].iter().all(|outer| outer.len() == 1)
+            && self.0[axis].end == next.0[axis].start
+            && self.0[axis + 1..] == next.0[axis + 1..];
+        if follows {
+            self.0[axis].end = next.0[axis].end;
+        }
+        follows
+    }
+
     /// Where the element at `position` of this box is in `other`, both in row-major order.
     pub fn translate(&self, mut position: usize, other: &Self) -> Option<usize> {
         let (mut translated, mut stride) = (0, 1);

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CELL, Located,
+    Bounds, CELL, HeldShard, Located,
     bounds::copy_shared,
     cast::{cast, uncast},
     changes::Changes,
@@ -38,17 +38,25 @@ pub(crate) struct Packed {
 
 /// The pieces where they lie, if each is a whole block in host memory that needs no cast.
 pub(crate) fn pack_in_place(pieces: &[Located]) -> Option<(Vec<PieceHeader>, Payload)> {
-    let (mut headers, mut views) = (Vec::new(), Vec::new());
+    let mut headers = Vec::new();
+    let mut boxes = Vec::<(&Arc<HeldShard>, Bounds)>::new();
     for Located { piece, shard, blocks } in pieces {
         let is_as_it_lies = blocks[0].bounds == piece.bounds && shard.dtype() == piece.dtype;
         if !is_as_it_lies || shard.tensor.device().is_some() {
             return None;
         }
         headers.push(PieceHeader { checksum: blocks[0].checksum, patch_len: None });
-        let layout = shard.layout(&piece.bounds).into();
-        views.push(Tensor { buffer: shard.tensor.buffer.clone(), layout });
+        // Pieces that follow each other share one read.
+        let last = boxes.last_mut().filter(|(last, _)| Arc::ptr_eq(last, shard));
+        if !last.is_some_and(|(_, bounds)| bounds.append(&piece.bounds)) {
+            boxes.push((shard, piece.bounds.clone()));
+        }
     }
-    Some((headers, Payload::source(views)))
+    let view = |(shard, bounds): (&Arc<HeldShard>, Bounds)| Tensor {
+        buffer: shard.tensor.buffer.clone(),
+        layout: shard.layout(&bounds).into(),
+    };
+    Some((headers, Payload::source(boxes.into_iter().map(view).collect())))
 }
 
 /// A task that packs `pieces` into `buffer`, and where it leaves the result. It fails with

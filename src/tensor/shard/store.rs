@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::{Bounds, Grid, changes::Changes, checksum};
 use crate::{
     DType, Error, Result, Tensor, TensorInfo,
-    memory::Fences,
+    memory::{Fences, copy::copy},
     tensor::{
         Layout, Task,
         copier::{self, Slot},
@@ -67,6 +67,8 @@ pub(crate) struct Store {
     by_tensor: HashMap<TensorKey, SmallVec<[usize; 1]>>,
     /// By shard and cell. Those of one shard do not overlap.
     blocks: HashMap<(usize, usize), SmallVec<[Block; 1]>>,
+    block_count: usize,
+    byte_len: usize,
 }
 
 pub(crate) enum Lookup {
@@ -162,10 +164,19 @@ impl HeldShard {
         if checksum(out) == block.checksum { Ok(()) } else { Err(Error::Corrupt) }
     }
 
-    pub(super) fn write(&self, bounds: &Bounds, elements: &[u8]) -> Result<()> {
+    /// With `is_streamed`, it writes around the cache where it can.
+    pub(super) fn write(&self, bounds: &Bounds, elements: &[u8], is_streamed: bool) -> Result<()> {
         assert!(self.custody == Custody::Destination);
         let (buffer, to) = (&self.tensor.buffer, self.layout(bounds).to_box());
-        buffer.prepare_to_fill(to.extent().expect("the box lies in the shard"));
+        let extent = to.extent().expect("the box lies in the shard");
+        buffer.prepare_to_fill(extent.clone());
+        if to.is_contiguous() && buffer.device().is_none() {
+            assert_eq!(extent.len(), elements.len());
+            let _hold = buffer.hold();
+            // SAFETY: as below. The extent lies in the buffer, and the elements do not.
+            unsafe { copy(elements.as_ptr(), buffer.pointer(extent), elements.len(), is_streamed) };
+            return Ok(());
+        }
         let from = Slot::Host(elements.as_ptr().cast_mut());
         let mut uploads = InFlight::new(Direction::Upload);
         // SAFETY: a destination is writable, and nobody holds a reference to its bytes until its
@@ -183,6 +194,7 @@ impl HeldShard {
 impl Store {
     /// Adds a shard that is not empty, and returns its number.
     pub fn add(&mut self, tensor: TensorKey, shard: HeldShard) -> usize {
+        self.byte_len = self.byte_len.saturating_add(shard.tensor.byte_len());
         self.shards.push(shard.into());
         self.add_name(tensor, self.shards.len() - 1);
         self.shards.len() - 1
@@ -196,6 +208,17 @@ impl Store {
     pub fn add_block(&mut self, shard: usize, block: Block) {
         let cell = self.shards[shard].grid.number(&block.bounds);
         self.blocks.entry((shard, cell)).or_default().push(block);
+        self.block_count += 1;
+    }
+
+    /// While this stays the same, so does the answer to a [lookup](Self::look_up).
+    pub fn block_count(&self) -> usize {
+        self.block_count
+    }
+
+    /// The size of all its shards, whether or not they have come.
+    pub fn byte_len(&self) -> usize {
+        self.byte_len
     }
 
     pub fn shard(&self, number: usize) -> &Arc<HeldShard> {

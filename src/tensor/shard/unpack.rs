@@ -6,23 +6,27 @@ use std::sync::{
 };
 
 use super::{
-    Block, Bounds, HeldShard, Packed, PieceHeader,
+    Block, Bounds, HeldShard, Packed, PieceHeader, Store,
     cast::{cast, uncast},
     changes::Changes,
     checksum,
     pack::STEP,
 };
-use crate::{Error, Result, tensor::Task};
+use crate::{Error, Result, memory::copy::should_stream, tensor::Task};
 
-/// A task that puts a chunk's pieces in their `places`, and where it leaves their blocks. It fails
+/// A task that puts a chunk's pieces in their `places` in shards, and where it leaves their blocks. It fails
 /// with [`Error::Corrupt`] at the first piece that lacks its checksum, as a patch of the wrong
 /// base does. The chunk must have as many bytes as its headers say.
 pub(crate) fn unpack(
     chunk: Packed,
-    places: Vec<(Arc<HeldShard>, Bounds)>,
+    store: &Store,
+    places: &[(usize, Bounds)],
     is_written: Arc<AtomicBool>,
 ) -> (Task, Arc<OnceLock<Vec<Block>>>) {
-    let result = Arc::new(OnceLock::new());
+    let in_shard =
+        |(number, bounds): &(usize, Bounds)| (store.shard(*number).clone(), bounds.clone());
+    let places = Vec::from_iter(places.iter().map(in_shard));
+    let (result, is_streamed) = (Arc::new(OnceLock::new()), should_stream(store.byte_len()));
     let (unpacked, mut blocks, mut start) = (result.clone(), Vec::new(), 0);
     let (mut patched, mut stored) = (Vec::new(), Vec::new());
     let task = Task::stepping(move || {
@@ -56,7 +60,7 @@ pub(crate) fn unpack(
             }
             // Relaxed, as the flag is read only after this task has ended or been cancelled.
             is_written.store(true, Relaxed);
-            shard.write(bounds, elements)?;
+            shard.write(bounds, elements, is_streamed)?;
             blocks.push(block);
         }
         unpacked.get_or_init(|| std::mem::take(&mut blocks));

@@ -21,13 +21,14 @@ use crate::{
     tensor::shard::{Bounds, CELL, Grid},
 };
 
-/// A relay passes on whole chunks, so a fetch has about this many, and a pipeline fills quickly.
-const CHUNKS: usize = 256;
+/// A relay passes on whole chunks, so a fetch between hosts has about this many, and a pipeline
+/// fills quickly. Within a host, long ones save more than that.
+const CHUNKS: usize = 512;
 /// The most bytes and pieces in a chunk.
 pub(crate) const CHUNK_LEN: usize = 8 * CELL;
 pub(crate) const CHUNK_PIECES: usize = 1024;
-/// The chunks that a fetch reads and unpacks at once, if they are full.
-const WINDOW: usize = 16;
+/// The most chunks that a round is to fill, which bounds the time that it takes to plan.
+const LANES: usize = 16;
 /// The position of the end of the order.
 const END: u128 = 1 << 48;
 
@@ -137,13 +138,16 @@ impl Schedule {
         let sources = Vec::from_iter(sharding.publishers.iter().map(|&it| Source::new(it, roster)));
         let nearest =
             |owners: &Vec<usize>| owners.iter().map(|&owner| sources[owner].distance).min();
-        let len = needs
-            .iter()
-            .fold(0, |len: usize, it| len.saturating_add(it.bounds.len() * it.dtype.width()));
+        let len = needs.iter().fold(0, |len: usize, it| len.saturating_add(it.len_of(&it.bounds)));
+        let is_on_one_host = sources.iter().all(|source| source.distance < Distance::Remote);
         let mut this = Self {
             me: roster.me,
             is_delta,
-            chunk_len: (len / CHUNKS).clamp(CELL, CHUNK_LEN),
+            chunk_len: if is_on_one_host {
+                CHUNK_LEN
+            } else {
+                (len / CHUNKS).clamp(CELL, CHUNK_LEN)
+            },
             places,
             counts,
             distances: sharding.owners.iter().filter_map(nearest).collect(),
@@ -165,11 +169,6 @@ impl Schedule {
     pub fn need(&self, place: usize) -> (&str, &Need) {
         let need = &self.needs[place];
         (&self.sharding.tensors[need.tensor].name, need)
-    }
-
-    /// The most bytes to read and unpack at once.
-    pub fn window(&self) -> usize {
-        WINDOW * self.chunk_len
     }
 
     /// Our needs, for those that we may relay to. They are equal for fetchers that need the same.
@@ -288,14 +287,28 @@ impl Schedule {
     /// Makes chunks of the next pieces: about one for each publisher. None waits for a later round
     /// to fill it, or whoever reads from us would wait too.
     fn plan_round(&mut self) {
-        let lanes = self.sharding.publishers.len().min(4 * WINDOW);
+        let lanes = self.sharding.publishers.len().min(LANES);
         let (mut round, mut len) = (Round::default(), 0);
-        for _ in 0..16 * CHUNK_PIECES {
-            let Some((need, owners, piece)) = self.next_piece() else { break };
-            len += piece.len() * self.needs[need].dtype.width();
-            self.route(need, owners, piece, &mut round);
-            if len >= lanes * self.chunk_len {
-                break;
+        let mut pieces = 0;
+        while len < lanes * self.chunk_len
+            && pieces < LANES * CHUNK_PIECES
+            && let Some(mut fragment) = self.next_fragment()
+        {
+            // A fragment's turn lasts for a chunk, so that its holder can serve that in one piece.
+            let (need, turn_end) = (fragment.need, len + self.chunk_len);
+            let owners = self.tiles(need)[fragment.tile].owners;
+            let grid = &self.begun[need].as_ref().expect("it has fragments").grid;
+            let mut next = Some(fragment.next);
+            while let Some(piece) = next.take_if(|it| len + self.needs[need].len_of(it) <= turn_end)
+            {
+                next = grid.next(&fragment.bounds, &piece);
+                len += self.needs[need].len_of(&piece);
+                pieces += 1;
+                self.route(need, owners, piece, &mut round);
+            }
+            if let Some(next) = next {
+                fragment.next = next;
+                self.insert(fragment);
             }
         }
         self.ready.extend(round.into_chunks());
@@ -311,21 +324,14 @@ impl Schedule {
         }
     }
 
-    /// With its need and its owners.
-    fn next_piece(&mut self) -> Option<(usize, usize, Bounds)> {
+    fn next_fragment(&mut self) -> Option<Fragment> {
         while let Some(&(position, need)) = self.upcoming.last()
             && self.fragments.first_key_value().is_none_or(|(first, _)| position <= first.0)
         {
             self.upcoming.pop();
             self.begin(need);
         }
-        let (_, fragment) = self.fragments.pop_first()?;
-        let Fragment { need, tile, bounds, next: piece } = fragment;
-        let grid = &self.begun[need].as_ref().expect("it has fragments").grid;
-        if let Some(next) = grid.next(&bounds, &piece) {
-            self.insert(Fragment { need, tile, bounds, next });
-        }
-        Some((need, self.tiles(need)[tile].owners, piece))
+        self.fragments.pop_first().map(|(_, fragment)| fragment)
     }
 
     fn tiles(&self, need: usize) -> &[Tile] {
@@ -391,7 +397,7 @@ impl Schedule {
     }
 
     fn add_piece(&self, route: Route, need: usize, piece: Bounds, round: &mut Round) {
-        let len = piece.len() * self.needs[need].dtype.width();
+        let len = self.needs[need].len_of(&piece);
         let new = || Chunk { pieces: Vec::new(), len: 0, is_delta: self.is_delta, route };
         let chunk = round.open.entry(route).or_insert_with(new);
         if chunk.len + len > self.chunk_len || chunk.pieces.len() == CHUNK_PIECES {
@@ -412,6 +418,13 @@ struct Round {
 impl Round {
     fn into_chunks(self) -> impl Iterator<Item = Chunk> {
         self.full.into_iter().chain(self.open.into_values())
+    }
+}
+
+impl Need {
+    /// The bytes that travel for a part of it.
+    pub fn len_of(&self, part: &Bounds) -> usize {
+        part.len() * self.dtype.width()
     }
 }
 

@@ -30,11 +30,12 @@ use crate::{
     },
 };
 
-/// The most chunks under way, however short they are.
+/// The bytes that are being read or unpacked at once. They stay in the cache.
+const WINDOW: usize = 8 << 20;
+/// The bytes and chunks that have been asked for. Asking ahead takes no memory here, and spares each
+/// chunk a round trip, which is long behind a full link.
+const LOOKAHEAD: usize = 32 << 20;
 const MOST_CHUNKS: usize = 256;
-/// Chunks are asked for this many windows ahead. That takes no memory here, and spares each the
-/// round trip, which is long behind a full link.
-const LOOKAHEAD: usize = 4;
 
 pub(super) struct Download {
     reader: Holder,
@@ -107,12 +108,12 @@ impl Download {
         if let Some(error) = self.failure.take() {
             return Err(error);
         }
-        while self.buffered < self.schedule.window()
+        while self.buffered < WINDOW
             && let Some((number, len)) = self.offered.pop_first()
         {
             self.start_reading(number, len, cx)?;
         }
-        while self.len < LOOKAHEAD * self.schedule.window() && self.chunks.len() < MOST_CHUNKS {
+        while self.len < LOOKAHEAD && self.chunks.len() < MOST_CHUNKS {
             let Some((chunk, source)) = self.schedule.next()? else { break };
             let Holder { rank, holding } = self.schedule.holder(source);
             if let Err(error) = check_reachable(rank, cx) {
@@ -196,7 +197,7 @@ impl Download {
     fn packed_len(&self, chunk: &Chunk, headers: &[PieceHeader]) -> Option<usize> {
         let mut len = 0;
         for ((need, bounds), header) in chunk.pieces.iter().zip(headers) {
-            let whole = bounds.len() * self.schedule.need(*need).1.dtype.width();
+            let whole = self.schedule.need(*need).1.len_of(bounds);
             len += match header.patch_len {
                 Some(patch) if chunk.is_delta && (1..whole).contains(&patch) => patch,
                 Some(_) => return None,
@@ -216,11 +217,7 @@ impl Download {
         let id = self.transfer(number);
         let InFlight { chunk, state, .. } = self.chunks.get_mut(&number).expect("it has come");
         // Needs are numbered as the store's shards are.
-        let place = |(need, bounds): &(usize, _)| {
-            (holding.store.shard(*need).clone(), Clone::clone(bounds))
-        };
-        let (task, blocks) =
-            unpack(packed, chunk.pieces.iter().map(place).collect(), self.is_written.clone());
+        let (task, blocks) = unpack(packed, &holding.store, &chunk.pieces, self.is_written.clone());
         *state = State::Unpacking(cx.transfers.start_job(id, task), blocks);
     }
 

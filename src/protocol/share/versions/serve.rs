@@ -1,7 +1,7 @@
 //! The holder's side of chunks, for publishers and relays alike.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -35,7 +35,7 @@ const MOST_PACKED: usize = 16 << 20;
 #[derive(Default)]
 pub(super) struct Server {
     /// For pieces that have yet to come, or for room to pack them.
-    waiting: VecDeque<Request>,
+    waiting: Vec<Request>,
     serving: BTreeMap<ChunkId, Serving>,
     /// By reader.
     packed: Map<Rank, usize>,
@@ -50,6 +50,8 @@ pub(super) struct Request {
     is_delta: bool,
     /// The first of the pieces.
     found: Vec<Located>,
+    /// How many blocks the holding had when it last lacked the next.
+    lacked_at: Option<usize>,
 }
 
 struct Serving {
@@ -73,15 +75,22 @@ impl Request {
         if len == 0 || len > CHUNK_LEN || pieces.len() > CHUNK_PIECES {
             return Err("a bad chunk is wanted");
         }
-        Ok(Self { id, holding, pieces, len, is_delta, found: Vec::new() })
+        Ok(Self { id, holding, pieces, len, is_delta, found: Vec::new(), lacked_at: None })
     }
 
     /// Says whether the holding has all the pieces by now.
     fn find(&mut self, holding: &Holding) -> Result<bool, Refusal> {
+        let blocks = Some(holding.store.block_count());
+        if self.lacked_at == blocks && holding.role == Role::Fetching {
+            return Ok(false);
+        }
         while let Some(piece) = self.pieces.get(self.found.len()) {
             match holding.store.look_up(piece) {
                 Lookup::Found(located) => self.found.push(located),
-                Lookup::NotYet if holding.role == Role::Fetching => return Ok(false),
+                Lookup::NotYet if holding.role == Role::Fetching => {
+                    self.lacked_at = blocks;
+                    return Ok(false);
+                }
                 Lookup::NotYet | Lookup::Never => {
                     return Err(Refusal::Failed("lacks a piece".into()));
                 }
@@ -100,26 +109,25 @@ impl Server {
         if self.serving.contains_key(&request.id) {
             return Err("a chunk is wanted twice");
         }
-        self.waiting.push_back(request);
+        self.waiting.push(request);
         Ok(())
     }
 
     /// Starts on each request that need not wait any longer.
     pub fn advance(&mut self, holdings: &Holdings, mail: &mut Mail, cx: &mut Context) {
-        for _ in 0..self.waiting.len() {
-            let mut request = self.waiting.pop_front().expect("each gets one turn");
+        let mut waiting = std::mem::take(&mut self.waiting);
+        waiting.retain_mut(|request| {
             let holding = holdings.get(&request.holding).filter(|holding| !holding.is_ending());
-            let started = holding.ok_or(Refusal::Withdrawn).and_then(|holding| {
-                Ok(request.find(holding)? && self.start(&mut request, mail, cx)?)
-            });
-            match started {
-                Ok(true) => {}
-                Ok(false) => self.waiting.push_back(request),
-                Err(refusal) => {
-                    mail.send(request.id.reader.rank, answer(request.id, Err(refusal)), cx)
-                }
+            let started = holding
+                .ok_or(Refusal::Withdrawn)
+                .and_then(|holding| Ok(request.find(holding)? && self.start(request, mail, cx)?));
+            let is_waiting = matches!(started, Ok(false));
+            if let Err(refusal) = started {
+                mail.send(request.id.reader.rank, answer(request.id, Err(refusal)), cx);
             }
-        }
+            is_waiting
+        });
+        self.waiting = waiting;
     }
 
     /// Says whether there was room.

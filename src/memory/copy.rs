@@ -7,14 +7,14 @@ use std::ptr;
 const STREAM_FROM: usize = 16 << 20;
 
 /// Whether to write around the cache when filling a buffer of this length.
-pub(super) fn should_stream(buffer_len: usize) -> bool {
+pub(crate) fn should_stream(buffer_len: usize) -> bool {
     buffer_len >= STREAM_FROM
 }
 
 /// # Safety
 ///
 /// As for [`ptr::copy_nonoverlapping`].
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stream: bool) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stream: bool) {
     // SAFETY: the caller's promise.
     unsafe {
         match stream {
