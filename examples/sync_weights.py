@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -44,10 +45,11 @@ def train(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for module in *model.model.layers, model:
         fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    optimizer = torch.optim.SGD(model.parameters(), lr=3e-5)
 
     with railcast.join(elastic=True) as node:
-        while step := node.recv(TRAINERS, "step"):
+        conductor = node.next_arrival()
+        while step := node.recv(conductor, "step"):
             model(TOKENS, labels=TOKENS).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -67,12 +69,9 @@ def serve(folder: Path, first: int, dies_at: int | None) -> None:
     with railcast.join_late() as node:
         for step in range(first, STEPS + 1):
             before = received(node)
-            fetch = node.ifetch("policy", step, out=model.state_dict(), base=version)
             if step == dies_at:
-                while received(node) < before + 100_000 and not fetch.done():
-                    pass
-                os.kill(os.getpid(), signal.SIGKILL)
-            version = fetch.wait()
+                die_while_fetching(node, step, model)
+            version = node.fetch("policy", step, out=model.state_dict(), base=version)
 
             gathered = torch.load(folder / f"{step}.pt", mmap=True)
             gathered = {name: weight.bfloat16() for name, weight in gathered.items()}
@@ -82,6 +81,14 @@ def serve(folder: Path, first: int, dies_at: int | None) -> None:
             if dist.get_rank() == 0:
                 megabytes = (received(node) - before) / 1e6
                 print(f"version {step}, {megabytes:.1f} MB to a rank, identical: {is_identical}")
+
+
+def die_while_fetching(node: railcast.Node, step: int, model: torch.nn.Module) -> None:
+    before, fetch = received(node), node.ifetch("policy", step, out=model.state_dict())
+    while received(node) < before + 20e6:
+        assert not fetch.done()
+        time.sleep(0.001)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def tensor_parallel_model() -> torch.nn.Module:
@@ -108,19 +115,18 @@ def received(node: railcast.Node) -> int:
     return sum(peer["bytes_received"] for peer in node.stats()["peers"])
 
 
-def run_everything() -> None:
+def run_everything() -> int:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         os.environ["RAILCAST_ADDR"] = f"127.0.0.1:{unused.getsockname()[1]}"
-    os.environ.update(RAILCAST_TOKEN=secrets.token_hex(16), OMP_NUM_THREADS="1")
+    os.environ.update(RAILCAST_TOKEN=secrets.token_hex(16), OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-        log = cleanup.enter_context(tempfile.TemporaryFile("w+"))
 
-        def launch(ranks: int, *arguments: str) -> subprocess.Popen[str]:
+        def launch(ranks: int, *arguments: str, stderr: int | None = None) -> subprocess.Popen[str]:
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
             torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
             command = [*torchrun, __file__, f"--folder={folder}", *arguments]
-            job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+            job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True)
             cleanup.enter_context(job)
             cleanup.callback(job.terminate)
             return job
@@ -129,25 +135,28 @@ def run_everything() -> None:
             line = replicas[name].stdout.readline().strip() or "has died"
             print(f"{name} replica: {line}")
             if not line.endswith(ending):
-                log.seek(0)
-                sys.exit(log.read() or 1)
+                sys.exit(1)
 
-        launch(TRAINERS, "train")
-        # The first to join late gets the rank after the trainers', and tells them when to step.
+        trainer = launch(TRAINERS, "train")
+        # This process joins first, and tells the trainers when to step.
         with railcast.join_late() as node:
             # The model has nine heads, and three for keys and values.
-            replicas = {"steady": launch(3, "serve"), "doomed": launch(3, "serve", "--dies-at=2")}
+            replicas = {
+                "steady": launch(3, "serve"),
+                "doomed": launch(3, "serve", "--dies-at=2", stderr=subprocess.DEVNULL),
+            }
             for step in range(1, STEPS + 1):
-                for trainer in range(TRAINERS):
-                    node.send(trainer, "step", step)
+                for rank in range(TRAINERS):
+                    node.send(rank, "step", step)
                 if step == 2:
                     expect("doomed", "has died")
                     del replicas["doomed"]
                     replicas["late"] = launch(3, "serve", "--first=2")
                 for name in replicas:
                     expect(name, "identical: True")
-            for trainer in range(TRAINERS):
-                node.send(trainer, "step", None)
+            for rank in range(TRAINERS):
+                node.send(rank, "step", None)
+        return max(abs(job.wait()) for job in (trainer, *replicas.values()))
 
 
 if __name__ == "__main__":
@@ -158,8 +167,10 @@ if __name__ == "__main__":
     parser.add_argument("--dies-at", type=int)
     options = parser.parse_args()
     if options.role is None:
-        run_everything()
-    elif options.role == "train":
+        sys.exit(run_everything())
+    dist.init_process_group("gloo")
+    if options.role == "train":
         train(options.folder)
     else:
         serve(options.folder, options.first, options.dies_at)
+    dist.destroy_process_group()

@@ -72,6 +72,7 @@ checks! {
     versions::a_fetch_gets_one_whole_version,
     versions::a_fetch_fills_tensors_that_fit_and_others_get_their_own,
     versions::withdrawing_waits_for_readers_or_fails_them,
+    versions::shards_from_every_rank_fill_other_shards_and_then_only_changes_travel,
 }
 
 /// Runs every check, and stops at the first that fails on this rank. With a `device`, this rank

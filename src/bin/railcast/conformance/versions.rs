@@ -1,7 +1,7 @@
 //! Checks of `publish` and `fetch`.
 
 use anyhow::{Result, ensure};
-use railcast::{Error, Tensor, TensorSet};
+use railcast::{DType, Error, Fetch, Publish, Shard, Tensor, TensorSet};
 
 use super::{Job, LARGE, SMALL, erase};
 
@@ -57,6 +57,41 @@ pub async fn a_fetch_fills_tensors_that_fit_and_others_get_their_own(job: &Job) 
     ensure!(!places.contains(&place(plain.tensors())));
     ensure!([&first, &second, &plain].iter().all(|it| *it.tensors() == weights(job, 1)));
     job.barrier().await
+}
+
+pub async fn shards_from_every_rank_fill_other_shards_and_then_only_changes_travel(
+    job: &Job,
+) -> Result<()> {
+    const COLUMNS: usize = 600;
+    let (node, me, rows) = (&job.node, job.me as usize, 100 * job.size as usize);
+    // The second version differs in its first column.
+    let whole = |version: u64| {
+        let value =
+            |place: usize| if place.is_multiple_of(COLUMNS) { version } else { place as u64 % 251 };
+        Tensor::from(Vec::from_iter((0..rows * COLUMNS).map(|place| value(place) as f32)))
+            .reshape(&[rows, COLUMNS])
+    };
+    let theirs = Shard::at(&[100 * me, 0]).within(&[rows, COLUMNS]);
+    let publish = Publish::new().ranks(0..job.size).dtype(DType::BF16).delta().shard("w", theirs);
+    let columns = me % 2 * 200..COLUMNS;
+    let blank = job.patterned(0u8, 4 * rows * columns.len());
+    let mut ours = TensorSet::from([("w", blank.reinterpret(DType::F32, &[rows, columns.len()])?)]);
+    for version in 1..=2 {
+        let part = TensorSet::from([("w", whole(version)?.narrow(0, 100 * me..100 * (me + 1))?)]);
+        let published = node.publish_with("sharded", version, part, &publish)?;
+        let received =
+            || anyhow::Ok(node.stats()?.peers.iter().map(|it| it.bytes_received).sum::<u64>());
+        let before = received()?;
+        let fetch =
+            Fetch::after(version - 1).base(version - 1).shard("w", Shard::at(&[0, columns.start]));
+        ours =
+            node.fetch_into("sharded", fetch, ours).await.map_err(Error::from)?.withdraw().await?;
+        ensure!(ours["w"] == whole(version)?.narrow(1, columns.clone())?);
+        ensure!(version == 1 || received()? - before < ours.byte_len() as u64 / 8);
+        job.barrier().await?;
+        published.withdraw().await?;
+    }
+    Ok(())
 }
 
 /// Where a set's matrix lies.
