@@ -80,6 +80,7 @@ def job(provider):
 
     def start(world_size, **settings):
         settings, first = found(world_size, provider=provider, **settings)
+        start.settings = settings
         with ThreadPoolExecutor(world_size) as threads:
             joins = [threads.submit(first)]
             joins += [

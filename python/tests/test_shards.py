@@ -173,6 +173,53 @@ def test_a_version_that_a_rank_passes_over_or_never_lives_to_publish_is_not_wait
     assert raised.value.peer == 1
 
 
+@pytest.mark.parametrize(("leader", "lead"), [(0, 2), (1, 2), (0, 5), (1, 5)])
+def test_a_publisher_that_runs_ahead_leaves_a_whole_version_to_fetch(job, leader, lead):
+    nodes, numbers = job(3), []
+
+    def publish(rank, number):
+        rows = part(torch.full((4, 4), number), 0, rank, 2)
+        nodes[rank].publish("w", number, rows, ranks=[0, 1], copy=True)
+        # By the end of a round trip, both know what the other has published.
+        for sender in rank, 1 - rank:
+            nodes[sender].send(1 - sender, "published", None)
+            nodes[1 - sender].recv(sender, "published", timeout=PATIENCE)
+
+    for number in range(1, 21):
+        publish(leader, number)
+        if number > lead:
+            publish(1 - leader, number - lead)
+            version = nodes[2].fetch("w", timeout=PATIENCE)
+            assert (version.arrays == version.number).all()
+            numbers.append(version.number)
+    assert numbers == sorted(numbers) and numbers[-1] >= 20 - 2 * lead
+
+
+def test_a_fetch_fails_if_the_lowest_publisher_has_gone_before_it_knew_of_the_name(job):
+    nodes = job(4)
+    nodes[1].close(PATIENCE)
+    fetch = nodes[3].ifetch("w")
+    with pytest.raises(railcast.PeerLostError):
+        nodes[2].publish("w", 1, np.ones(3), ranks=[1, 2]).ready(PATIENCE)
+    with pytest.raises(railcast.PeerLostError) as raised:
+        fetch.wait(PATIENCE)
+    assert raised.value.peer == 1
+
+
+@pytest.mark.parametrize("restarted", [1, 2])
+def test_a_restarted_publisher_can_publish_its_part_again(job, provider, restarted):
+    nodes, whole = job(3, elastic=True), torch.rand(4, 4)
+    published = publish_rows(nodes[1:], 1, whole)
+    published[0].ready(PATIENCE)
+    nodes[restarted].close(PATIENCE)
+    with railcast.join(rank=restarted, **job.settings) as node:
+        for other in nodes[0], nodes[3 - restarted]:
+            assert other.next_arrival(PATIENCE) == restarted
+        ours = {"w": part(whole, 0, restarted - 1, 2)}
+        node.publish("w", 1, ours, ranks=[1, 2]).ready(PATIENCE)
+        assert torch.equal(nodes[0].fetch("w", 1, PATIENCE).arrays["w"], whole)
+
+
 def test_any_publisher_that_withdraws_waits_for_the_fetches_that_have_started(job):
     nodes, whole = job(3), torch.rand(6000, 4000)
     published = publish_rows(nodes[:2], 1, whole)

@@ -218,3 +218,25 @@ def test_a_reader_whose_relay_fails_goes_on_with_what_it_lacks(with_child, fault
         assert received(reader, 0) < weights.nbytes - LARGE // 4
         version.withdraw(PATIENCE)
         relay.kill()
+
+
+def test_a_fetch_that_waits_follows_its_name_to_another_publisher(job):
+    nodes = job(3)
+    with nodes[0].publish("w", 1, np.full(3, 1)):
+        nodes[2].fetch("w", timeout=PATIENCE)
+    fetch = nodes[2].ifetch("w")
+    nodes[1].publish("w", 2, np.full(3, 2))
+    assert fetch.wait(PATIENCE).number == 2
+
+
+def test_two_versions_are_not_fetched_into_one_array_at_once(pair):
+    out = np.zeros(LARGE, np.uint8)
+    with (
+        pair[0].publish("w", 1, np.full_like(out, 1)),
+        pair[0].publish("w", 2, np.full_like(out, 2)),
+    ):
+        pair[1].fetch("w", 1, PATIENCE)
+        first, second = (pair[1].ifetch("w", number, out=out) for number in (1, 2))
+        with pytest.raises(railcast.InvalidError, match="being filled with another version"):
+            second.wait(PATIENCE)
+        assert (first.wait(PATIENCE).arrays == 1).all()

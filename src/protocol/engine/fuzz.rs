@@ -200,13 +200,14 @@ impl Script<'_> {
                 holding,
                 version: is_so.then_some(number).ok_or(Unavailable::Lost(rank)),
             },
-            4 => VersionFrame::Join { holding },
+            4 => VersionFrame::Join { holding, version: number },
             5 => VersionFrame::Relays {
                 holding,
                 relays: Vec::from_iter(is_so.then_some(Holder { rank, holding: fetch })),
             },
             6 if is_so => VersionFrame::Whole { holding },
             6 => VersionFrame::Leave { holding },
+            7 if is_so => VersionFrame::Settled { holding },
             7 => VersionFrame::Release { holding },
             8 => {
                 let bounds = Bounds::at(&[self.size()], &[self.size()]);

@@ -54,7 +54,7 @@ impl Engine {
         if predecessor.is_some() {
             self.broadcasts.forget(rank);
         }
-        self.versions.forget(rank);
+        self.versions.renew(rank, &mut self.cx);
         if self.versions.is_coordinator() {
             self.cx.links.open(rank);
         }

@@ -116,7 +116,7 @@ impl Engine {
     pub fn withdraw(&mut self, Lease { holding, tensors, .. }: Lease) -> Handle {
         let op = self.cx.ops.start();
         self.cx.ops.set_aside(op, Some(tensors).into());
-        self.versions.withdraw(holding, Some(op), &mut self.cx);
+        self.versions.withdraw(holding, op, &mut self.cx);
         Handle { op, kind: Kind::Withdraw(holding) }
     }
 

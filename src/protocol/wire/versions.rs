@@ -45,12 +45,14 @@ pub(crate) enum VersionFrame {
 
     /// From each of `ranks` to the lowest, which coordinates the version. The tail lists its shards.
     Part { name: SmolStr, version: u64, ranks: Vec<Rank>, holding: HoldingId },
+    /// To each publisher: no more parts are awaited.
+    Settled { holding: HoldingId },
     /// Asks for a version, when there is one. A probe only wants to know that there is.
     Fetch { holding: HoldingId, name: SmolStr, wanted: Wanted, is_probe: bool },
     /// The answer to `Fetch`. If the version was found, the tail is its sharding.
     Found { holding: HoldingId, version: Result<u64, Unavailable> },
     /// The fetcher is ready to pass on what it needs, which the tail lists.
-    Join { holding: HoldingId },
+    Join { holding: HoldingId, version: u64 },
     /// The answer to `Join`. The tail has the needs of each of these earlier fetchers.
     Relays { holding: HoldingId, relays: Vec<Holder> },
     /// To the coordinator: the fetch has all that it needs.

@@ -3,7 +3,10 @@
 //! A version is one matrix, which one to three ranks publish whole, as replicas, or in rows or
 //! columns. Fetchers want all of it or a few boxes that they share, and may hold the one before.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+};
 
 use super::{
     process::{Process, Task},
@@ -11,7 +14,7 @@ use super::{
 };
 use crate::{
     DType, Error, Rank, Shard, Tensor, TensorInfo, TensorSet,
-    protocol::{FetchRequest, Outcome, PublishRequest, Returned, Wanted},
+    protocol::{FetchRequest, Lease, Outcome, PublishRequest, Returned, Wanted},
     tensor::shard::{Publication, Snapshot},
 };
 
@@ -31,6 +34,8 @@ pub struct Versions {
     is_delta: bool,
     /// By rank, how many versions it has published.
     published: HashMap<Rank, u64>,
+    /// The versions whose memory a publisher may have used again.
+    ended: HashSet<u64>,
 }
 
 impl Versions {
@@ -50,6 +55,12 @@ impl Versions {
             parts: (0..count).map(part).collect(),
             is_delta: die.bool(),
             ..Self::default()
+        }
+    }
+
+    pub fn note_end(&mut self, rank: Rank, lease: &Lease) {
+        if self.publishers().contains(&rank) {
+            self.ended.insert(lease.version);
         }
     }
 
@@ -136,6 +147,7 @@ impl World {
             return;
         };
         let lease = process.leases.remove(index);
+        self.versions.note_end(process.rank, &lease);
         self.memory.take_back_when_free(lease.tensors["w"].clone());
         if self.die.bool() {
             process.engine.release_version(lease);
@@ -180,6 +192,7 @@ impl World {
                 match &error {
                     // It was withdrawn before the fetch, or during it.
                     Error::NoSuchVersion { .. } => {}
+                    Error::Corrupt if self.versions.ended.contains(&number) => {}
                     Error::PeerFailed { peer, .. } if is_publisher(peer) => {}
                     // The coordinator has lost a publisher that we may not have.
                     Error::PeerLost { peer, .. }

@@ -341,6 +341,7 @@ impl World {
             self.give_up_one(process, false);
         }
         for lease in std::mem::take(&mut process.leases) {
+            self.versions.note_end(process.rank, &lease);
             process.engine.release_version(lease);
         }
     }

@@ -107,6 +107,6 @@ impl Tensor {
 }
 
 /// It guards against accidents, and not against an attacker.
-fn checksum(bytes: &[u8]) -> u64 {
+pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
 }

@@ -15,7 +15,7 @@ use crate::{
     protocol::wire::{frame::Violation, versions::Holder},
     tensor::{
         Dims,
-        shard::{Bounds, Described},
+        shard::{Bounds, Described, checksum},
     },
 };
 
@@ -101,6 +101,11 @@ pub(crate) fn encode_part(
     Ok(part)
 }
 
+/// Equal for parts with the same boxes and values, whatever their bases.
+pub(crate) fn fingerprint(part: &[u8]) -> u64 {
+    checksum(postcard::take_from_bytes::<Option<u64>>(part).map_or(part, |(_, rest)| rest))
+}
+
 impl Group {
     fn decode(encoded: &[u8]) -> Option<Self> {
         let schema: Schema = postcard::from_bytes(encoded).ok()?;
@@ -125,6 +130,11 @@ impl Assembly {
         const BAD: Violation = "a bad part of a version";
         let EncodedPart { base, schema, patterns, digests } =
             postcard::from_bytes(encoded).or(Err(BAD))?;
+        // A rank that has been restarted takes its predecessor's place.
+        for group in &mut self.groups {
+            group.parts.retain(|part| part.holder.rank != holder.rank);
+        }
+        self.groups.retain(|group| !group.parts.is_empty());
         let known = self.groups.iter().position(|group| group.encoded == schema);
         let mut group = match known {
             Some(index) => self.groups.swap_remove(index),

@@ -9,7 +9,11 @@ use crate::{
     Rank, limits,
     protocol::{
         Context, Map,
-        share::plan::{assembly::Assembly, swarm::Swarm},
+        share::plan::{
+            assembly::{Assembly, fingerprint},
+            sharding::Sharding,
+            swarm::Swarm,
+        },
         wire::{
             frame::Violation,
             versions::{Holder, Unavailable, VersionFrame, Wanted},
@@ -52,6 +56,8 @@ pub(super) struct Part<'a> {
 struct Entry {
     state: State,
     publishers: BTreeSet<Holder>,
+    /// Of each rank's part, so that a restarted rank can take its predecessor's place.
+    fingerprints: Map<Rank, u64>,
     swarm: Swarm,
     /// Once any publisher has withdrawn, it stays only for the fetches that have started.
     is_withdrawn: bool,
@@ -82,27 +88,47 @@ impl Entry {
                 assembly: Assembly::default(),
             },
         };
-        Self { state, publishers: BTreeSet::new(), swarm: Swarm::default(), is_withdrawn: false }
+        Self {
+            state,
+            publishers: BTreeSet::new(),
+            fingerprints: Map::default(),
+            swarm: Swarm::default(),
+            is_withdrawn: false,
+        }
     }
 
     fn add(&mut self, part: &Part<'_>) -> Result<(), Violation> {
+        let (rank, ours) = (part.publisher.rank, fingerprint(part.shards));
         self.publishers.insert(part.publisher);
-        let State::Assembling { ranks, missing, assembly } = &mut self.state else { return Ok(()) };
-        let rank = part.publisher.rank;
-        let sharding = if *ranks != part.ranks || !missing.contains(&rank) {
-            Err(format!(
-                "rank {rank} publishes it with ranks {:?}, and another with {ranks:?}",
-                part.ranks
-            ))
-        } else {
-            assembly.add(part.publisher, part.shards)?;
-            missing.remove(&rank);
-            if !missing.is_empty() {
-                return Ok(());
+        let is_repeat = self.fingerprints.insert(rank, ours) == Some(ours);
+        let sharding = match &mut self.state {
+            State::Broken(_) => return Ok(()),
+            State::Whole(encoded) if is_repeat => {
+                let mut sharding = Sharding::decode(encoded)?;
+                for publisher in sharding.publishers.iter_mut().filter(|it| it.rank == rank) {
+                    *publisher = part.publisher;
+                }
+                Ok(sharding)
             }
-            std::mem::take(assembly).finish().map(|sharding| sharding.encode())
+            State::Whole(_) => {
+                Err(format!("rank {rank} has published another part after it was whole"))
+            }
+            State::Assembling { ranks, .. } if *ranks != part.ranks => {
+                let theirs = &part.ranks;
+                Err(format!(
+                    "rank {rank} publishes it with ranks {theirs:?}, and another with {ranks:?}"
+                ))
+            }
+            State::Assembling { missing, assembly, .. } => {
+                assembly.add(part.publisher, part.shards)?;
+                missing.remove(&rank);
+                if !missing.is_empty() {
+                    return Ok(());
+                }
+                std::mem::take(assembly).finish()
+            }
         };
-        let why = match sharding {
+        let why = match sharding.map(|sharding| sharding.encode()) {
             Ok(sharding) if sharding.len() <= limits::MANIFEST => {
                 self.state = State::Whole(sharding);
                 return Ok(());
@@ -116,13 +142,17 @@ impl Entry {
         Ok(())
     }
 
+    fn is_assembling(&self) -> bool {
+        matches!(self.state, State::Assembling { .. })
+    }
+
     fn awaits(&self, rank: Rank) -> bool {
         matches!(&self.state, State::Assembling { missing, .. } if missing.contains(&rank))
     }
 
     /// Whether a fetch gets an answer from it.
     fn is_listed(&self) -> bool {
-        !self.is_withdrawn && !matches!(self.state, State::Assembling { .. })
+        !self.is_withdrawn && !self.is_assembling()
     }
 }
 
@@ -176,7 +206,16 @@ impl Directory {
             catalogue.versions.insert(version, Entry::new(part.ranks.clone(), cx));
         }
         self.members.insert(publisher, (name.clone(), Some(version)));
-        catalogue.versions.get_mut(&version).expect("just added").add(&part)?;
+        let entry = catalogue.versions.get_mut(&version).expect("just added");
+        let was_assembling = entry.is_assembling();
+        entry.add(&part)?;
+        if !entry.is_assembling() {
+            settle(
+                entry.publishers.iter().filter(|&&it| was_assembling || it == publisher),
+                mail,
+                cx,
+            );
+        }
 
         // A rank's versions rise, so those before this one that lack its part never get it.
         let mut passed_over = Vec::new();
@@ -238,12 +277,17 @@ impl Directory {
     pub fn handle_join(
         &mut self,
         fetcher: Holder,
+        version: u64,
         needs: &[u8],
         mail: &mut Mail,
         cx: &mut Context,
     ) {
-        let offered =
-            self.entry_of(fetcher).map(|entry| entry.swarm.join(fetcher, needs, &cx.links.roster));
+        // A fetch that has asked us twice may have been given two versions, and taken the first.
+        let is_listed = self.members.get(&fetcher).is_some_and(|(_, ours)| *ours == Some(version));
+        let offered = self
+            .entry_of(fetcher)
+            .filter(|_| is_listed)
+            .map(|entry| entry.swarm.join(fetcher, needs, &cx.links.roster));
         let (relays, needs): (_, Vec<_>) = offered.into_iter().flatten().unzip();
         let frame = VersionFrame::Relays { holding: fetcher.holding, relays };
         mail.send_with_tail(fetcher.rank, frame, &needs.concat(), cx);
@@ -319,10 +363,17 @@ impl Directory {
         for entry in self.catalogues.values_mut().flat_map(|it| it.versions.values_mut()) {
             if entry.awaits(peer) {
                 entry.state = State::Broken(Unavailable::Lost(peer));
+                settle(entry.publishers.iter(), mail, cx);
             }
         }
         for name in Vec::from_iter(self.catalogues.keys().cloned()) {
             self.answer_waiting(&name, mail, cx);
         }
+    }
+}
+
+fn settle<'a>(publishers: impl Iterator<Item = &'a Holder>, mail: &mut Mail, cx: &mut Context) {
+    for &Holder { rank, holding } in publishers {
+        mail.send(rank, VersionFrame::Settled { holding }, cx);
     }
 }

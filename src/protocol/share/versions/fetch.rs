@@ -101,10 +101,22 @@ fn job_id(holding: HoldingId, cx: &Context) -> TransferId {
 }
 
 impl Versions {
-    /// Sends the fetches that have asked nobody, if they now know whom to ask.
+    /// Sends the fetches that have asked nobody, or a rank that their name has since left.
     pub(super) fn ask_all(&mut self, cx: &mut Context) {
-        let unasked = self.fetches.iter().filter(|(_, fetch)| fetch.coordinator.is_none());
-        for id in Vec::from_iter(unasked.map(|(&id, _)| id)) {
+        let mut due = Vec::new();
+        for (&id, fetch) in
+            self.fetches.iter().filter(|(_, it)| matches!(it.state, State::Asking { .. }))
+        {
+            match (fetch.coordinator, self.names.coordinator(&fetch.name)) {
+                (None, _) => due.push(id),
+                (Some(asked), Some(current)) if asked != current => {
+                    self.mail.send(asked, VersionFrame::Leave { holding: id }, cx);
+                    due.push(id);
+                }
+                (Some(_), _) => {}
+            }
+        }
+        for id in due {
             self.ask(id, None, cx);
         }
     }
@@ -146,7 +158,9 @@ impl Versions {
             return Ok(());
         };
         let started = match (version, &fetch.state) {
-            (Err(why), _) => Err(fetch.error_for(why, coordinator, cx)),
+            (Err(why), State::Asking { .. } | State::Probing) => {
+                Err(fetch.error_for(why, coordinator, cx))
+            }
             (Ok(version), State::Asking { .. }) => {
                 self.start_download(id, version, Sharding::decode(sharding)?, cx)
             }
@@ -155,7 +169,8 @@ impl Versions {
                 self.fetches.remove(&id);
                 Ok(())
             }
-            (Ok(_), _) => return Err("a fetch is answered twice"),
+            // It has asked twice, as its name moved away and back.
+            _ => Ok(()),
         };
         if let Err(error) = started {
             self.fail_fetch(id, error, cx);
@@ -209,14 +224,21 @@ impl Versions {
         cx: &mut Context,
     ) -> Result<()> {
         let mut displaced = Vec::new();
-        for (&id, holding) in
-            self.holdings.iter().filter(|(_, it)| it.name == name && it.role != Role::Fetching)
-        {
+        for (&id, holding) in self.holdings.iter().filter(|(_, it)| it.name == name) {
             let mut shared = store.shared_with(&holding.store);
-            if !holding.is_published() || holding.version != version {
-                displaced.extend(shared.next().map(|_| id));
-            } else if let Some((name, _)) = shared.find(|(_, is_the_same)| !is_the_same) {
-                let why = "shares memory with the version, which this rank publishes";
+            let (clash, why) = match (holding.role, holding.version == version) {
+                (Role::Fetching, true) => continue,
+                (Role::Fetching, false) => (shared.next(), "is being filled with another version"),
+                (Role::Publisher { .. }, true) => {
+                    let clash = shared.find(|(_, is_the_same)| !is_the_same);
+                    (clash, "shares memory with the version, which this rank publishes")
+                }
+                (Role::Publisher { .. } | Role::Relay, _) => {
+                    displaced.extend(shared.next().map(|_| id));
+                    continue;
+                }
+            };
+            if let Some((name, _)) = clash {
                 return Err(Error::Invalid(format!("the destination {name:?} {why}")));
             }
         }
@@ -227,11 +249,16 @@ impl Versions {
     }
 
     fn join(&mut self, id: HoldingId, download: Download, cx: &mut Context) -> Result<()> {
-        let (offer, coordinator) =
-            (download.schedule.encode_offer(), self.holdings[&id].coordinator);
+        let Holding { coordinator, version, .. } = self.holdings[&id];
+        let offer = download.schedule.encode_offer();
         Error::check_limit(offer.len(), limits::MANIFEST, "bytes of names and shapes in a set")?;
         check_reachable(coordinator, cx)?;
-        self.mail.send_with_tail(coordinator, VersionFrame::Join { holding: id }, &offer, cx);
+        self.mail.send_with_tail(
+            coordinator,
+            VersionFrame::Join { holding: id, version },
+            &offer,
+            cx,
+        );
         self.fetches.get_mut(&id).expect("it has a holding").state = State::Joining(download);
         Ok(())
     }

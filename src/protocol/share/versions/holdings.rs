@@ -19,6 +19,10 @@ pub(super) struct Holding {
     pub store: Arc<Store>,
     pub role: Role,
     pub withdrawal: Option<Withdrawal>,
+    /// If we have published it, until all its other ranks have too.
+    pub is_unsettled: bool,
+    /// If another rank coordinates what we have published: the ranks, and our part as it was sent.
+    pub part: Option<(Vec<Rank>, Vec<u8>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +59,16 @@ impl Holding {
         store: Arc<Store>,
         role: Role,
     ) -> Self {
-        Self { name, version, coordinator, store, role, withdrawal: None }
+        Self {
+            name,
+            version,
+            coordinator,
+            store,
+            role,
+            withdrawal: None,
+            is_unsettled: false,
+            part: None,
+        }
     }
 
     pub fn is_published(&self) -> bool {

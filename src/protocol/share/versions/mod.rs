@@ -148,8 +148,8 @@ impl Versions {
                     cx,
                 );
             }
-            VersionFrame::Join { holding } => {
-                self.directory.handle_join(holder(holding), tail, mail, cx)
+            VersionFrame::Join { holding, version } => {
+                self.directory.handle_join(holder(holding), version, tail, mail, cx)
             }
             VersionFrame::Whole { holding } => {
                 self.directory.handle_whole(holder(holding), mail, cx)
@@ -164,6 +164,7 @@ impl Versions {
             VersionFrame::Relays { holding, relays } => {
                 self.handle_relays(peer, holding, &relays, tail, cx)?
             }
+            VersionFrame::Settled { holding } => self.handle_settled(peer, holding, cx),
             VersionFrame::Release { holding } => self.handle_release(peer, holding),
 
             VersionFrame::Want { fetch, number, holding, pieces, is_delta } => {
@@ -216,9 +217,7 @@ impl Versions {
         self.names.handle_departure(peer, cx);
         self.directory.handle_departure(peer, &mut self.mail, cx);
         self.server.handle_departure(peer, &mut self.mail, cx);
-        for id in Vec::from_iter(self.holdings.keys().copied()) {
-            self.handle_release(peer, id);
-        }
+        self.lose_coordinator(peer, cx);
         self.leave_peer(peer, error, cx);
         self.settle(cx);
     }
@@ -248,9 +247,10 @@ impl Versions {
         self.directory.names().map(announce).chain(self.names.losses())
     }
 
-    /// Forgets what a process published, now that another has its rank.
-    pub fn forget(&mut self, peer: Rank) {
+    /// A new process has the peer's rank.
+    pub fn renew(&mut self, peer: Rank, cx: &mut Context) {
         self.names.forget(peer);
+        self.republish(peer, cx);
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {

@@ -45,6 +45,13 @@ pub(super) fn listen(cx: &mut Context) -> Result<()> {
     first_loss.map_or(Ok(()), Err)
 }
 
+fn push_to_members(frame: &Frame, cx: &mut Context) {
+    let roster = cx.links.roster.clone();
+    for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
+        cx.links.push(peer, frame);
+    }
+}
+
 impl Names {
     pub fn coordinator(&self, name: &str) -> Option<Rank> {
         self.0.get(name).map(|coordinator| coordinator.rank)
@@ -55,11 +62,19 @@ impl Names {
         if self.coordinator(name) == Some(cx.me) {
             return;
         }
-        let roster = cx.links.roster.clone();
-        for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
-            cx.links.push(peer, &Frame::Version(VersionFrame::Publishes { name: name.clone() }));
-        }
+        push_to_members(&Frame::Version(VersionFrame::Publishes { name: name.clone() }), cx);
         self.handle_publishes(cx.me, name.clone(), cx);
+    }
+
+    /// Tells every member that `name` has lost its coordinator, if that never announced it.
+    pub fn announce_loss(&mut self, name: &SmolStr, rank: Rank, cx: &mut Context) {
+        if self.0.contains_key(name) {
+            return;
+        }
+        let incarnation = cx.links.roster.member(rank).incarnation;
+        let coordinator = Coordinator { rank, incarnation, is_lost: true };
+        push_to_members(&coordinator.loss(name), cx);
+        self.0.insert(name.clone(), coordinator);
     }
 
     pub fn handle_publishes(&mut self, rank: Rank, name: SmolStr, cx: &Context) {

@@ -82,7 +82,8 @@ impl Versions {
             )));
         }
         let coordinator = ranks[0];
-        check_reachable(coordinator, cx)?;
+        check_reachable(coordinator, cx)
+            .inspect_err(|_| self.names.announce_loss(&name, coordinator, cx))?;
         let series = self.series.entry(name.clone()).or_default();
         if let Some(highest) = series.highest.filter(|&highest| version <= highest) {
             return Err(Error::Invalid(format!(
@@ -93,7 +94,9 @@ impl Versions {
         series.base = is_delta.then(|| store.clone());
 
         let (id, role) = (self.new_id(cx), Role::Publisher { is_released: false });
-        self.holdings.insert(id, Holding::new(name.clone(), version, coordinator, store, role));
+        let holding = Holding::new(name.clone(), version, coordinator, store, role);
+        let part = (coordinator != cx.me).then(|| (ranks.clone(), shards.clone()));
+        self.holdings.insert(id, Holding { is_unsettled: true, part, ..holding });
         self.mail.send_with_tail(
             coordinator,
             VersionFrame::Part { name, version, ranks, holding: id },
@@ -109,17 +112,58 @@ impl Versions {
         let Some(holding) = self.holdings.get(&id).filter(|holding| holding.is_published()) else {
             return self.release(id, cx);
         };
-        let detached = &mut self.series.get_mut(&holding.name).expect("names stay").detached;
-        detached.insert(holding.version, id);
-        if detached.len() > limits::DETACHED_VERSIONS
-            && let Some((_, oldest)) = detached.pop_first()
+        let name = holding.name.clone();
+        self.series.get_mut(&name).expect("names stay").detached.insert(holding.version, id);
+        self.prune(&name, cx);
+        self.settle(cx);
+    }
+
+    /// Withdraws all but the latest few detached versions. If we are ahead of other publishers, it
+    /// also spares the last version that they have published and the next that they will.
+    fn prune(&mut self, name: &str, cx: &mut Context) {
+        let detached = &mut self.series.get_mut(name).expect("names stay").detached;
+        detached.retain(|_, id| self.holdings.contains_key(id));
+        let is_unsettled = |id: &HoldingId| self.holdings[id].is_unsettled;
+        let mut spared =
+            Vec::from_iter(detached.values().rev().take(limits::DETACHED_VERSIONS).copied());
+        spared.extend(detached.values().copied().rfind(|id| !is_unsettled(id)));
+        spared.extend(detached.values().copied().find(is_unsettled));
+        for (_, id) in Vec::from_iter(detached.extract_if(.., |_, id| !spared.contains(id))) {
+            self.begin_withdrawal(id, None, cx);
+        }
+    }
+
+    pub(super) fn handle_settled(&mut self, coordinator: Rank, id: HoldingId, cx: &mut Context) {
+        if let Some(holding) = self.holdings.get_mut(&id).filter(|it| it.coordinator == coordinator)
+            && std::mem::take(&mut holding.is_unsettled)
         {
-            self.withdraw(oldest, None, cx);
+            let name = holding.name.clone();
+            self.prune(&name, cx);
+        }
+    }
+
+    /// Tells a coordinator that has been restarted of the parts that its predecessor had from us.
+    pub(super) fn republish(&mut self, coordinator: Rank, cx: &mut Context) {
+        let ours = self.holdings.iter_mut().filter(|(_, it)| it.coordinator == coordinator);
+        let mut ours = Vec::from_iter(ours.filter(|(_, it)| it.withdrawal.is_none()));
+        ours.sort_by_key(|(id, _)| **id);
+        for (&id, Holding { name, version, role, is_unsettled, part, .. }) in ours {
+            let Some((ranks, shards)) = part else { continue };
+            *role = Role::Publisher { is_released: false };
+            *is_unsettled = true;
+            let (name, version, ranks) = (name.clone(), *version, ranks.clone());
+            let frame = VersionFrame::Part { name, version, ranks, holding: id };
+            self.mail.send_with_tail(coordinator, frame, shards, cx);
         }
     }
 
     /// Sees to it that no new fetcher is sent here. `op` finishes when no reader needs the holding.
-    pub fn withdraw(&mut self, id: HoldingId, op: Option<OpId>, cx: &mut Context) {
+    pub fn withdraw(&mut self, id: HoldingId, op: OpId, cx: &mut Context) {
+        self.begin_withdrawal(id, Some(op), cx);
+        self.settle(cx);
+    }
+
+    fn begin_withdrawal(&mut self, id: HoldingId, op: Option<OpId>, cx: &mut Context) {
         match self.holdings.get_mut(&id) {
             Some(holding) => {
                 holding.withdrawal = Some(Withdrawal { op });
@@ -128,7 +172,6 @@ impl Versions {
             }
             None => op.into_iter().for_each(|op| cx.ops.finish(op, Ok(()))),
         }
-        self.settle(cx);
     }
 
     /// Ends a holding, and waits for no reader.
@@ -137,12 +180,24 @@ impl Versions {
         self.settle(cx);
     }
 
-    /// No fetch needs our part any more, or the `coordinator` that would say so has gone.
+    /// The version has gone, and no fetch needs our part any more.
     pub(super) fn handle_release(&mut self, coordinator: Rank, id: HoldingId) {
-        if let Some(holding) = self.holdings.get_mut(&id).filter(|it| it.coordinator == coordinator)
-            && let Role::Publisher { is_released } = &mut holding.role
+        let is_ours = |it: &&mut Holding| it.coordinator == coordinator && it.is_published();
+        let Some(holding) = self.holdings.get_mut(&id).filter(is_ours) else { return };
+        holding.role = Role::Publisher { is_released: true };
+        holding.withdrawal.get_or_insert(Withdrawal { op: None });
+        self.withdrawing.push(id);
+    }
+
+    /// Nobody is left to say when our parts are no longer needed, or that their name exists.
+    pub(super) fn lose_coordinator(&mut self, coordinator: Rank, cx: &mut Context) {
+        for holding in self
+            .holdings
+            .values_mut()
+            .filter(|it| it.coordinator == coordinator && it.is_published())
         {
-            *is_released = true;
+            holding.role = Role::Publisher { is_released: true };
+            self.names.announce_loss(&holding.name, coordinator, cx);
         }
     }
 
