@@ -10,7 +10,7 @@ import numpy as np
 
 from . import _arrays, _native, _trees
 from ._arrays import Array, View
-from ._errors import InvalidError
+from ._errors import InvalidError, MismatchError
 
 Arrays = Any
 """An array, or a tree of dicts, lists and tuples with arrays and plain values as its leaves."""
@@ -54,6 +54,7 @@ class Sinks:
     def __init__(self, arrays: Arrays) -> None:
         self.tree = _trees.Destination(arrays)
         self._finishers: list[Callable[[], None]] = []
+        _check_byte_orders(self.tree.arrays)
 
     def views(self) -> list[Sink]:
         """All of its arrays."""
@@ -87,6 +88,15 @@ def naming(name: str) -> Iterator[None]:
         if name == _trees.LONE:
             raise
         raise type(error)(f"{name!r}: {error}") from None
+
+
+def _check_byte_orders(arrays: dict[str, Array]) -> None:
+    """Arrays that share memory are compared by value, which says nothing if their bytes differ."""
+    ours = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    for name in [name for name, array in ours.items() if not array.dtype.isnative]:
+        for other, array in ours.items():
+            if array.dtype.isnative and np.shares_memory(array, ours[name]):
+                raise MismatchError(f"{name!r} and {other!r} share memory, in two byte orders")
 
 
 def _place(array: Array, view: View) -> View | None:

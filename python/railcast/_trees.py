@@ -7,10 +7,12 @@ none, and nor does a lone array.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -24,6 +26,7 @@ Skeleton = Any
 """A plain value, or a dict whose one key says what its value describes."""
 
 MAX_DEPTH = 64
+MAX_SIZE = 1 << 24
 LONE = "(array)"
 """The name of an array that is in no tree."""
 
@@ -41,13 +44,15 @@ def is_tree(value: object) -> bool:
 
 @functools.cache
 def _is_tree_type(kind: type) -> bool:
-    return issubclass(kind, (Mapping, list, tuple, *_VALUES)) and not issubclass(kind, np.generic)
+    is_numpys = issubclass(kind, np.generic) and not issubclass(kind, str)
+    return issubclass(kind, (Mapping, list, tuple, *_VALUES)) and not is_numpys
 
 
 def flatten(tree: Tree) -> dict[str, Any]:
     """The arrays that stand for `tree`, by name."""
+    _measure(tree, 0, {})
     arrays: dict[str, Any] = {}
-    skeleton = _describe(tree, None, arrays, 0)
+    skeleton = _describe(tree, None, arrays)
     is_flat = isinstance(tree, Mapping) and list(tree) == list(arrays)
     if is_flat or _is_array(tree):
         return arrays
@@ -66,71 +71,94 @@ class Destination:
 
     arrays: dict[str, Any]
     placeholders: list[str]
-    """The names of the branches and leaves that have no array to fill."""
+    """The names under which it takes new arrays, for those that it lacks."""
 
     def __init__(self, tree: Tree) -> None:
+        _measure(tree, 0, {})
         self._tree, self.arrays, self.placeholders = tree, {}, [_SKELETON]
-        self._find(tree, None, 0)
-        if not self.arrays:
-            self.placeholders += [_name(None, key) for key, _ in _children(tree, None)]
+        # The names of the branches and leaves that have no array.
+        self._replaced: set[str] = set()
+        if not self._find(tree, None):
+            self._replaced.update(_name(None, key) for key, _ in _children(tree, None))
+            if _is_numbered(tree):
+                self.placeholders.append("")
+        self.placeholders += self._replaced
 
     def update(self, new: dict[str, Any], *, is_subset: bool = False) -> Tree:
         """Brings the tree up to date from the `new` arrays that came for its placeholders.
 
-        Dicts and lists are changed in place. With `is_subset`, it takes no keys that it lacks.
+        Dicts and lists are changed in place. With `is_subset`, it takes no names that it lacks.
         """
+        is_value = not _is_branch(self._tree) and not self.arrays
+        if is_value and not new:
+            raise MismatchError(f"arrays were sent, and {self._tree!r} has no place for them")
         if not new and len(self.placeholders) == 1:
             return self._tree
         arrays = {**self.arrays, **new}
         skeleton = _skeleton_of(arrays)
-        if not _is_branch(self._tree) and not self.arrays:
+        if is_value:
             return _build(skeleton, arrays)
-        return self._update(self._tree, skeleton, None, arrays, is_subset)
+        seen: set[int] = set()
 
-    def _find(self, tree: Tree, name: str | None, depth: int) -> bool:
+        def update(ours: Tree, sent: Skeleton, name: str | None, is_subset: bool) -> Tree:
+            if (LONE if name is None else name) in self.arrays:
+                return ours
+            if name in self._replaced:
+                return _build(sent, arrays)
+            own, theirs = dict(_children(ours, name)), _branches(sent)
+            if lacking := [key for key in own if key not in theirs]:
+                raise MismatchError(f"nothing was sent as {_name(name, lacking[0])!r}")
+            is_subset = is_subset and not _is_numbered(ours)
+            updated = {}
+            for key, branch in theirs.items():
+                if key in own:
+                    updated[key] = update(own[key], branch, _name(name, key), is_subset)
+                elif not is_subset:
+                    updated[key] = _build(branch, arrays)
+            # A branch that is in two places may have been sent two values.
+            is_shared = id(ours) in seen
+            seen.add(id(ours))
+            return _refill(ours, updated, is_shared=is_shared)
+
+        return update(self._tree, skeleton, None, is_subset)
+
+    def _find(self, tree: Tree, name: str | None) -> bool:
         """Says whether the tree has an array to fill."""
         if _is_array(tree):
             if name is not None and isinstance(tree, bytes | np.generic):
                 return False
             _add(self.arrays, name, tree)
             return True
-        _check_depth(depth, name)
         children = [(_name(name, key), child) for key, child in _children(tree, name)]
-        empty = [path for path, child in children if not self._find(child, path, depth + 1)]
+        empty = [path for path, child in children if not self._find(child, path)]
         if len(empty) == len(children):
             return False
-        self.placeholders += empty
+        self._replaced.update(empty)
+        if _is_numbered(tree):
+            self.placeholders.append(name or "")
         return True
 
-    def _update(
-        self, ours: Tree, sent: Skeleton, name: str | None, arrays: dict[str, Any], is_subset: bool
-    ) -> Tree:
-        if (LONE if name is None else name) in self.arrays:
-            return ours
-        if name in self._placeholder_set:
-            return _build(sent, arrays)
-        own, theirs = dict(_children(ours, name)), _branches(sent)
-        if lacking := [key for key in own if key not in theirs]:
-            raise MismatchError(f"nothing was sent as {_name(name, lacking[0])!r}")
-        updated = {}
-        for key, branch in theirs.items():
-            if key in own:
-                updated[key] = self._update(own[key], branch, _name(name, key), arrays, is_subset)
-            elif not is_subset:
-                updated[key] = _build(branch, arrays)
-        if isinstance(ours, MutableMapping):
-            ours.update(updated)
-        elif isinstance(ours, Mapping):
-            return updated
-        elif isinstance(ours, list):
-            ours[:] = updated.values()
-        else:
-            return tuple(updated.values())
-        return ours
 
-    @functools.cached_property
-    def _placeholder_set(self) -> set[str]:
-        return set(self.placeholders)
+def _refill(branch: Tree, children: dict[str | int, Tree], *, is_shared: bool) -> Tree:
+    """The branch with those children, in place if it can be."""
+    if isinstance(branch, tuple):
+        return tuple(children.values())
+    if not isinstance(branch, MutableMapping | list):
+        return children
+    branch = copy.copy(branch) if is_shared else branch
+    if isinstance(branch, list):
+        branch[:] = children.values()
+    else:
+        for key, child in children.items():
+            branch[key] = child
+    return branch
+
+
+def _is_numbered(branch: Tree) -> bool:
+    """Lists, and dicts such as an optimizer's state, grow as training goes on."""
+    if isinstance(branch, Mapping):
+        return bool(branch) and not any(isinstance(key, str) for key in branch)
+    return isinstance(branch, list | tuple)
 
 
 def _is_array(tree: Tree) -> bool:
@@ -147,7 +175,7 @@ def _children(tree: Tree, name: str | None) -> Iterator[tuple[str | int, Tree]]:
         yield from enumerate(tree)
     elif isinstance(tree, Mapping):
         for key, child in tree.items():
-            if isinstance(key, bool) or not isinstance(key, str | int):
+            if isinstance(key, bool) or not isinstance(key, str | int | np.integer):
                 where = "" if name is None else f" in {name!r}"
                 raise UnsupportedError(f"the key {key!r}{where} is not a string or an integer")
             if name is None and key == LONE:
@@ -161,10 +189,25 @@ def _name(parent: str | None, key: str | int) -> str:
     return f"{parent or ''}[{key!a}]"
 
 
-def _check_depth(depth: int, name: str | None) -> None:
+def _measure(tree: Tree, depth: int, sizes: dict[int, tuple[Tree, int, int]]) -> tuple[int, int]:
+    """Returns a tree's size and height, unless either passes its limit.
+
+    A branch that is in many places is gone through once, so a vast tree is refused quickly.
+    """
     if depth > MAX_DEPTH:
-        start = (name or "")[:60]
-        raise InvalidError(f"{start!r}... is more than {MAX_DEPTH} levels deep, or contains itself")
+        raise InvalidError(f"the tree is more than {MAX_DEPTH} levels deep, or contains itself")
+    if _is_array(tree) or not _is_branch(tree):
+        return 1, 0
+    if id(tree) not in sizes or depth + sizes[id(tree)][2] > MAX_DEPTH:
+        size, height = 1, 0
+        for child in tree.values() if isinstance(tree, Mapping) else tree:
+            child_size, child_height = _measure(child, depth + 1, sizes)
+            size, height = size + child_size, max(height, child_height + 1)
+        if size > MAX_SIZE:
+            raise InvalidError(f"the tree has more than {MAX_SIZE} branches and leaves")
+        # Keeping the branch keeps its id from being used again.
+        sizes[id(tree)] = tree, size, height
+    return sizes[id(tree)][1:]
 
 
 def _add(arrays: dict[str, Any], name: str | None, array: Any) -> str:
@@ -175,8 +218,7 @@ def _add(arrays: dict[str, Any], name: str | None, array: Any) -> str:
     return name
 
 
-def _describe(tree: Tree, name: str | None, arrays: dict[str, Any], depth: int) -> Skeleton:
-    _check_depth(depth, name)
+def _describe(tree: Tree, name: str | None, arrays: dict[str, Any]) -> Skeleton:
     if _is_array(tree):
         return {"array": _add(arrays, name, tree)}
     if isinstance(tree, complex):
@@ -187,17 +229,17 @@ def _describe(tree: Tree, name: str | None, arrays: dict[str, Any], depth: int) 
     if not _is_branch(tree):
         return tree
     items = [
-        (key, _describe(child, _name(name, key), arrays, depth + 1))
-        for key, child in _children(tree, name)
+        (key, _describe(child, _name(name, key), arrays)) for key, child in _children(tree, name)
     ]
     if isinstance(tree, Mapping):
-        return {"dict": items}
+        # Learning rate schedulers use the methods of a `Counter`.
+        return {"counter" if isinstance(tree, Counter) else "dict": items}
     return {"list" if isinstance(tree, list) else "tuple": [child for _, child in items]}
 
 
 def _branches(skeleton: Skeleton) -> dict[str | int, Skeleton]:
     match skeleton:
-        case {"dict": items}:
+        case {"dict": items} | {"counter": items}:
             return dict(items)
         case {"list": items} | {"tuple": items}:
             return dict(enumerate(items))
@@ -212,6 +254,8 @@ def _build(skeleton: Skeleton, arrays: dict[str, Any]) -> Tree:
             return arrays[name]
         case {"dict": items}:
             return {key: _build(child, arrays) for key, child in items}
+        case {"counter": items}:
+            return Counter(_build({"dict": items}, arrays))
         case {"list": items}:
             return [_build(child, arrays) for child in items]
         case {"tuple": items}:

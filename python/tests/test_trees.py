@@ -1,8 +1,10 @@
 """State trees: what comes is what was sent, in one call, with nothing pickled."""
 
+import functools
 import itertools
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -37,6 +39,7 @@ each_way = pytest.mark.parametrize("carry", [by_send, by_broadcast, by_version])
 
 def assert_same(came, sent):
     if isinstance(sent, dict):
+        assert isinstance(came, Counter) == isinstance(sent, Counter)
         assert isinstance(came, dict) and list(came) == list(sent)
         came, sent = list(came.values()), list(sent.values())
     assert type(came) is type(sent)
@@ -116,6 +119,7 @@ def test_values_keep_their_types_and_keys_stay_apart(pair, carry):
         "empty": ([], (), {}, b"", np.zeros((0, 3))),
         "keys": {0: np.ones(1), "0": np.zeros(1), "a/b": np.ones(2), "a": {"b": np.zeros(2)}},
         "layer._extra_state": None,
+        "milestones": Counter([2, 6, 6]),
         7: {"array": "dict", "": packed},
     }
     for sent in tree, values, ("lone",), 3, {"only": None}:
@@ -129,6 +133,29 @@ def test_a_destination_keeps_its_arrays_and_takes_the_rest(pair, carry):
     ours = out["w"]
     assert carry(pair, sent, out) is out and out["w"] is ours
     assert_same(out, sent)
+
+
+@each_way
+def test_lists_and_numbered_dicts_grow_to_what_was_sent(pair, carry):
+    sent = {"state": {0: {"m": np.ones(2)}, 1: {"m": np.ones(3)}}, "history": [np.ones(1)] * 2}
+    out = {"state": {0: {"m": np.zeros(2)}}, "history": [np.zeros(1)]}
+    assert_same(carry(pair, sent, out), sent)
+    assert_same(carry(pair, sent["history"], []), sent["history"])
+
+
+@each_way
+def test_a_branch_that_is_in_two_places_gets_both_its_values(pair, carry):
+    shared = {"step": 0, "w": np.zeros(2)}
+    sent = {name: {"step": step, "w": np.ones(2)} for step, name in enumerate("xy", 1)}
+    assert_same(carry(pair, sent, {"x": shared, "y": shared}), sent)
+
+
+def test_a_destination_with_no_place_for_what_was_sent_is_refused(pair):
+    both = np.zeros(2, "<f4")
+    with pair[0].publish("state", 1, {"a": np.ones(2, "f"), "b": np.ones(2, "f")}):
+        for out in 5, {"a": both, "b": both.view(">f4")}:
+            with pytest.raises(railcast.MismatchError):
+                pair[1].fetch("state", 1, PATIENCE, out=out)
 
 
 def test_a_tree_that_does_not_fit_stays_for_the_next_receive(pair):
@@ -166,9 +193,11 @@ def test_what_cannot_travel_is_refused_by_its_path(pair):
     assert_same(by_send(pair, nested(64)), nested(64))
     circle = []
     circle += [circle, circle]
+    vast = functools.reduce(lambda half, _: [half, half], range(40), 0)
     for tree, why in [
         (nested(65), "more than 64 levels"),
         (circle, "contains itself"),
+        (vast, "branches and leaves"),
         ({"a": [{1, 2}]}, r"'a\[0\]': a set"),
         ({"a": {(1, 2): 0}}, r"key \(1, 2\) in 'a'"),
         ({"a": [np.ones(1)], "a[0]": np.ones(1)}, "two arrays have the path"),

@@ -90,7 +90,7 @@ fn shard_at(area: &Area) -> Shard {
 
 impl World {
     pub fn publish(&mut self, process: &mut Process) {
-        let Versions { rows, parts, is_delta, published } = &self.versions;
+        let Versions { rows, parts, is_delta, published, .. } = &self.versions;
         let Some(area) = parts.get(process.rank as usize) else { return };
         let count = |rank| published.get(&rank).copied().unwrap_or(0);
         let number = count(process.rank);
