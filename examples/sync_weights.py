@@ -45,7 +45,7 @@ def train(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for module in *model.model.layers, model:
         fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.SGD(model.parameters(), lr=3e-5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     with railcast.join(elastic=True) as node:
         conductor = node.next_arrival()
