@@ -9,7 +9,7 @@ use super::{
     transfer::Transfers,
     wire::{frame::TransferId, key::Step},
 };
-use crate::{Error, Rank, Result, memory::Pool};
+use crate::{Error, Loss, Rank, Result, memory::Pool};
 
 /// What the state machines of all operations work with.
 pub(super) struct Context {
@@ -38,10 +38,21 @@ impl Context {
         self.loans.insert(op, Loan { transfer, receiver });
     }
 
+    /// Fails unless `rank` is ours or can still be spoken to.
+    pub fn check_reachable(&mut self, rank: Rank) -> Result<()> {
+        if self.links.roster.is_peer(rank) {
+            self.links.check_staying(rank)
+        } else if rank == self.me {
+            Ok(())
+        } else {
+            Err(Error::PeerLost { peer: rank, cause: Loss::Left })
+        }
+    }
+
     /// The error for a peer that has not done its part: its loss if it is gone, else `reason`.
     pub fn blame(&mut self, peer: Rank, reason: &str) -> Error {
         let failed = || Error::PeerFailed { peer, reason: reason.into() };
-        self.links.check_staying(peer).err().unwrap_or_else(failed)
+        self.check_reachable(peer).err().unwrap_or_else(failed)
     }
 
     /// Fails if nothing more of `step` may pass between us and `peer`.

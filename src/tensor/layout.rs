@@ -95,7 +95,7 @@ impl Layout {
         if self.is_contiguous() {
             return true;
         }
-        let mut element = (byte - self.extent().start) / (self.info.dtype().bits() / 8);
+        let mut element = (byte - self.extent().start) / self.info.dtype().width();
         for (stride, size) in self.dimensions_by_stride().into_iter().rev() {
             element -= (element / stride.max(1)).min(size - 1) * stride;
         }
@@ -114,7 +114,7 @@ impl Layout {
 
     #[inline(never)]
     fn to_strided_box(&self) -> StridedBox {
-        let width = self.info.dtype().bits() / 8;
+        let width = self.info.dtype().width();
         let (outer, inner) = self.info.shape().split_at(self.inner);
         // A dimension of one may have any stride.
         let dimensions = outer.iter().zip(&self.strides).filter(|(count, _)| **count > 1);

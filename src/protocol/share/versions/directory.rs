@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use smol_str::SmolStr;
 
-use super::mail::{Mail, check_reachable};
+use super::mail::Mail;
 use crate::{
     Rank, limits,
     protocol::{
@@ -79,7 +79,7 @@ impl Entry {
         // This also has them watched.
         let state = match ranks
             .iter()
-            .find(|&&rank| cx.links.roster.is_peer(rank) && check_reachable(rank, cx).is_err())
+            .find(|&&rank| cx.links.roster.is_peer(rank) && cx.check_reachable(rank).is_err())
         {
             Some(&lost) => State::Broken(Unavailable::Lost(lost)),
             None => State::Assembling {

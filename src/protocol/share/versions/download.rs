@@ -8,10 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    holdings::Holding,
-    mail::{Mail, check_reachable},
-};
+use super::{holdings::Holding, mail::Mail};
 use crate::{
     Error, Rank, Result, Tensor,
     protocol::{
@@ -36,6 +33,8 @@ const WINDOW: usize = 8 << 20;
 /// chunk a round trip, which is long behind a full link.
 const LOOKAHEAD: usize = 32 << 20;
 const MOST_CHUNKS: usize = 256;
+
+const WITHDREW: &str = "withdrew the version";
 
 pub(super) struct Download {
     reader: Holder,
@@ -116,7 +115,7 @@ impl Download {
         while self.len < LOOKAHEAD && self.chunks.len() < MOST_CHUNKS {
             let Some((chunk, source)) = self.schedule.next()? else { break };
             let Holder { rank, holding } = self.schedule.holder(source);
-            if let Err(error) = check_reachable(rank, cx) {
+            if let Err(error) = cx.check_reachable(rank) {
                 self.schedule.settle(source);
                 self.schedule.fail(source, error);
                 self.schedule.retry(chunk);
@@ -160,7 +159,7 @@ impl Download {
             Ok(headers) => headers,
             Err(refusal) => {
                 let error = match refusal {
-                    Refusal::Withdrawn => withdrawn(peer, cx),
+                    Refusal::Withdrawn => cx.blame(peer, WITHDREW),
                     Refusal::Changed => Error::Corrupt,
                     Refusal::Failed(reason) => Error::PeerFailed { peer, reason },
                 };
@@ -234,7 +233,7 @@ impl Download {
         let source = *source;
         match (state, notice) {
             (State::Reading(_), Notice::Stranded { peer }) => {
-                let error = withdrawn(peer, cx);
+                let error = cx.blame(peer, WITHDREW);
                 self.leave_source(source, error, mail, cx);
             }
             (State::Reading(_), Notice::Failed(error)) => self.failure = Some(*error),
@@ -368,9 +367,4 @@ impl Download {
             self.retry(number, mail, cx);
         }
     }
-}
-
-fn withdrawn(peer: Rank, cx: &mut Context) -> Error {
-    let failed = || Error::PeerFailed { peer, reason: "withdrew the version".into() };
-    check_reachable(peer, cx).err().unwrap_or_else(failed)
 }

@@ -8,7 +8,6 @@ use super::{
     Versions,
     download::Download,
     holdings::{Holding, Role},
-    mail::check_reachable,
     names,
     request::{FetchRequest, Placement},
 };
@@ -86,7 +85,7 @@ impl Fetch {
                     version,
                 }
             }
-            Unavailable::Lost(peer) => check_reachable(peer, cx).err().unwrap_or_else(|| {
+            Unavailable::Lost(peer) => cx.check_reachable(peer).err().unwrap_or_else(|| {
                 let why = format!("rank {coordinator} lost it before it had published its part");
                 Error::PeerLost { peer, cause: Loss::Disconnected(why) }
             }),
@@ -132,7 +131,7 @@ impl Versions {
             }
             return;
         };
-        if let Err(error) = check_reachable(coordinator, cx) {
+        if let Err(error) = cx.check_reachable(coordinator) {
             return self.fail_fetch(id, error, cx);
         }
         fetch.coordinator = Some(coordinator);
@@ -252,7 +251,7 @@ impl Versions {
         let Holding { coordinator, version, .. } = self.holdings[&id];
         let offer = download.schedule.encode_offer();
         Error::check_limit(offer.len(), limits::MANIFEST, "bytes of names and shapes in a set")?;
-        check_reachable(coordinator, cx)?;
+        cx.check_reachable(coordinator)?;
         self.mail.send_with_tail(
             coordinator,
             VersionFrame::Join { holding: id, version },

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::{
-    Error, Loss, Rank, Result, Tensor,
+    Rank, Tensor,
     protocol::{
         Context,
         wire::{frame::Frame, versions::VersionFrame},
@@ -41,16 +41,5 @@ impl Mail {
 
     pub fn pop(&mut self) -> Option<Letter> {
         self.0.pop_front()
-    }
-}
-
-/// Fails unless `rank` is ours or can still be spoken to.
-pub(super) fn check_reachable(rank: Rank, cx: &mut Context) -> Result<()> {
-    if cx.links.roster.is_peer(rank) {
-        cx.links.check_staying(rank)
-    } else if rank == cx.me {
-        Ok(())
-    } else {
-        Err(Error::PeerLost { peer: rank, cause: Loss::Left })
     }
 }

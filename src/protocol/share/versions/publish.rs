@@ -7,7 +7,6 @@ use smol_str::SmolStr;
 use super::{
     Versions,
     holdings::{Holding, Role, Withdrawal},
-    mail::check_reachable,
 };
 use crate::{
     Error, Rank, Result, TensorSet, limits,
@@ -82,7 +81,7 @@ impl Versions {
             )));
         }
         let coordinator = ranks[0];
-        check_reachable(coordinator, cx)
+        cx.check_reachable(coordinator)
             .inspect_err(|_| self.names.announce_loss(&name, coordinator, cx))?;
         let series = self.series.entry(name.clone()).or_default();
         if let Some(highest) = series.highest.filter(|&highest| version <= highest) {
