@@ -6,7 +6,7 @@ use std::{
 
 use topology::CpuList;
 
-use super::{Driver, wake_finished};
+use super::{Driver, courtesy::timed_yield, wait::BUSY_SPIN, wake_finished};
 use crate::{mover::bind_this_thread, rail::Watch};
 
 /// We take over when no task has polled the rails for this long. Until then we keep off their
@@ -58,7 +58,8 @@ impl Driver {
                     core = self.step_jobs(core);
                 }
                 core.end_burst();
-                if core.clock.idle() < SPIN || core.has_jobs() || core.engine.is_closed() {
+                let spin = if core.courtesy.are_cores_busy(now) { BUSY_SPIN } else { SPIN };
+                if core.clock.idle() < spin || core.has_jobs() || core.engine.is_closed() {
                     (Background::Awake, Duration::ZERO)
                 } else {
                     let due = core.engine.deadline(now).saturating_sub(now);
@@ -68,9 +69,14 @@ impl Driver {
             };
             core.background = if sleep.is_zero() { Background::Awake } else { state };
             let is_dozing = matches!(core.background, Background::Dozing);
+            // Whoever we wake, or whoever waits for the lock, may need our core.
+            let may_yield = !core.courtesy.are_cores_busy(now);
             wake_finished(core);
             if sleep.is_zero() {
-                std::thread::yield_now();
+                if may_yield {
+                    let away = timed_yield();
+                    self.lock().courtesy.note_yield(now, away);
+                }
                 continue;
             }
             watch.add(bell);

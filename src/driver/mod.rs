@@ -7,6 +7,7 @@
 
 mod background;
 mod clock;
+mod courtesy;
 mod exit;
 mod jobs;
 mod stream;
@@ -38,6 +39,7 @@ use crate::{
 };
 use background::Background;
 use clock::Clock;
+use courtesy::Courtesy;
 use stream::Stream;
 pub(crate) use wait::Wait;
 
@@ -79,6 +81,7 @@ struct Core {
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
     background: Background,
     spinner: wait::Spinner,
+    courtesy: Courtesy,
     clock: Clock,
     stream: Stream,
     /// How many operations have been ready at once since the rails were last polled.
@@ -125,6 +128,7 @@ impl Driver {
             wakers: Map::default(),
             background: Background::Awake,
             spinner: Default::default(),
+            courtesy: Courtesy::default(),
             clock: Clock::start(),
             unpolled: 0,
             is_in_burst: false,

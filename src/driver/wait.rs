@@ -1,13 +1,12 @@
 //! How a task waits for an operation: it spins, then yields, then sleeps.
 
 use std::{
-    cell::Cell,
     sync::atomic::Ordering::Relaxed,
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use super::{Background, Core, Driver, Locked};
+use super::{Background, Core, Driver, Locked, courtesy::timed_yield};
 use crate::{
     Error,
     protocol::{Flush, Handle, OpId, Outcome, Returned},
@@ -18,10 +17,8 @@ use crate::{
 const SPIN: Duration = Duration::from_micros(200);
 /// And for this long while bulk data moves, since serving a read takes polls but shows no events.
 const BULK_SPIN: Duration = Duration::from_millis(20);
-/// Past a round trip over tcp, the peer may be waiting for our core, so we offer it this often.
-const YIELD_AFTER: Duration = Duration::from_micros(50);
-/// A yield this slow has run another thread. Until one does not, we offer the core this often.
-const CROWDED: Duration = Duration::from_micros(5);
+/// And only for this long while others want the cores.
+pub(super) const BUSY_SPIN: Duration = Duration::from_micros(20);
 /// After a yield this slow, another thread needs the core more than bulk spinning does.
 const CONTENDED: Duration = Duration::from_micros(100);
 /// The longest that one poll keeps the executor from its other tasks.
@@ -31,19 +28,12 @@ const POLLS: usize = 12;
 /// Of the operations that are ready at once, one in this many polls the rails.
 const UNPOLLED: u32 = 8;
 
-thread_local! {
-    /// How long this thread's last yield took.
-    static LAST_YIELD: Cell<Duration> = const { Cell::new(Duration::ZERO) };
-}
-
 /// Only one waiting task spins, or thousands would crowd the executor. The newest takes over.
 #[derive(Default)]
 pub(super) struct Spinner {
     current: Option<OpId>,
     /// The one that it took over from, which goes on if it finishes first.
     previous: Option<OpId>,
-    /// When it last offered its core to other threads.
-    last_yield: Duration,
 }
 
 /// What one poll has seen of its spinning.
@@ -103,29 +93,30 @@ impl Driver {
                 let now = core.clock.read();
                 core.end_burst();
                 let (start, idle) = (*spin.start.get_or_insert(now), core.clock.idle());
-                if idle > if has_transfers && !spin.is_contended { BULK_SPIN } else { SPIN } {
+                let limit = if core.courtesy.are_cores_busy(now) {
+                    BUSY_SPIN
+                } else if has_transfers && !spin.is_contended {
+                    BULK_SPIN
+                } else {
+                    SPIN
+                };
+                if idle > limit {
                     core.spinner = Spinner::default();
                     self.hand_over(&mut core);
                     return self.park(core, op, cx);
                 }
-                let patience = if LAST_YIELD.get() > CROWDED { CROWDED } else { YIELD_AFTER };
                 let is_slice_over = now > start + SLICE;
-                let must_yield =
-                    !is_slice_over && idle.min(now - core.spinner.last_yield) > patience;
-                if must_yield {
-                    core.spinner.last_yield = now;
-                }
+                let must_yield = core.courtesy.is_yield_due(now, idle);
                 if self.unlock(core) || is_slice_over {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                if must_yield {
-                    let before = Instant::now();
-                    std::thread::yield_now();
-                    LAST_YIELD.set(before.elapsed());
-                    spin.is_contended = LAST_YIELD.get() > CONTENDED;
-                }
+                let away = must_yield.then(timed_yield);
                 core = self.lock();
+                if let Some(away) = away {
+                    core.courtesy.note_yield(now, away);
+                    spin.is_contended = away > CONTENDED;
+                }
             }
             spin.get_or_insert_default();
             core = self.attend(core, if has_transfers { 1 } else { POLLS });
