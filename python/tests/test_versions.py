@@ -240,3 +240,27 @@ def test_two_versions_are_not_fetched_into_one_array_at_once(pair):
         with pytest.raises(railcast.InvalidError, match="being filled with another version"):
             second.wait(PATIENCE)
         assert (first.wait(PATIENCE).arrays == 1).all()
+
+
+@pytest.mark.parametrize("other_ranks", [None, [1, 2]])
+@pytest.mark.parametrize("is_other_first", [False, True])
+def test_publishers_that_disagree_on_their_lowest_rank_are_told_so(
+    job, other_ranks, is_other_first
+):
+    nodes, why = job(3), r"different `ranks`; rank 1 .* starts with 0, .* starts with 1"
+
+    def publish(rank, ranks):
+        return nodes[rank].publish("policy", 1, {f"layer {rank}": np.ones(4)}, ranks=ranks)
+
+    other = publish(1, other_ranks) if is_other_first else None
+    version = publish(0, [0, 1])
+    if other is None:
+        nodes[0].send(1, "published", b"")
+        nodes[1].recv(0, "published", timeout=PATIENCE)
+        with pytest.raises(railcast.MismatchError, match=why):
+            publish(1, other_ranks)
+    for part in filter(None, [version, other]):
+        with pytest.raises(railcast.MismatchError, match=why):
+            part.ready(PATIENCE)
+    with pytest.raises(railcast.MismatchError, match=why):
+        nodes[2].fetch("policy", 1, timeout=PATIENCE)

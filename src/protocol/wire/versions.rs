@@ -45,6 +45,10 @@ pub(crate) enum VersionFrame {
 
     /// From each of `ranks` to the lowest, which coordinates the version. The tail lists its shards.
     Part { name: SmolStr, version: u64, ranks: Vec<Rank>, holding: HoldingId },
+    /// To each of a version's `ranks` whose part has yet to come.
+    Awaits { name: SmolStr, version: u64 },
+    /// From a rank that another coordinator counts among this version's publishers.
+    Disagrees { name: SmolStr, version: u64, coordinator: Rank },
     /// To each publisher: no more parts are awaited.
     Settled { holding: HoldingId },
     /// Asks for a version, when there is one. A probe only wants to know that there is.
@@ -97,6 +101,7 @@ impl VersionFrame {
             Self::Publishes { name }
             | Self::PublisherLost { name, .. }
             | Self::Part { name, .. }
+            | Self::Awaits { name, .. }
             | Self::Fetch { name, .. } => name,
             _ => "",
         }

@@ -110,9 +110,9 @@ impl Entry {
                 }
                 Ok(sharding)
             }
-            State::Whole(_) => {
-                Err(format!("rank {rank} has published another part after it was whole"))
-            }
+            State::Whole(_) => Err(format!(
+                "rank {rank} has published another part after it was whole; all must give the same `ranks`"
+            )),
             State::Assembling { ranks, .. } if *ranks != part.ranks => {
                 let theirs = &part.ranks;
                 Err(format!(
@@ -203,7 +203,11 @@ impl Directory {
                 return Ok(());
             }
             catalogue.highest = Some(version);
-            catalogue.versions.insert(version, Entry::new(part.ranks.clone(), cx));
+            let entry = Entry::new(part.ranks.clone(), cx);
+            for &rank in part.ranks.iter().filter(|&&it| it != publisher.rank && entry.awaits(it)) {
+                mail.send(rank, VersionFrame::Awaits { name: name.clone(), version }, cx);
+            }
+            catalogue.versions.insert(version, entry);
         }
         self.members.insert(publisher, (name.clone(), Some(version)));
         let entry = catalogue.versions.get_mut(&version).expect("just added");
@@ -233,6 +237,30 @@ impl Directory {
         }
         self.answer_waiting(name, mail, cx);
         Ok(())
+    }
+
+    /// A rank's versions rise, so none up to this one will get a part from it any more.
+    pub fn handle_disagreement(
+        &mut self,
+        rank: Rank,
+        name: &SmolStr,
+        version: u64,
+        coordinator: Rank,
+        mail: &mut Mail,
+        cx: &mut Context,
+    ) {
+        let Some(catalogue) = self.catalogues.get_mut(name) else { return };
+        for (&number, entry) in catalogue.versions.range_mut(..=version) {
+            let has_its_part = number == version && entry.fingerprints.contains_key(&rank);
+            if !has_its_part && !entry.awaits(rank) {
+                continue;
+            }
+            let why = disagreement(name, number, rank, [cx.me, coordinator]);
+            tracing::warn!("{why}");
+            entry.state = State::Broken(Unavailable::Inconsistent(why));
+            settle(entry.publishers.iter(), mail, cx);
+        }
+        self.answer_waiting(name, mail, cx);
     }
 
     pub fn handle_query(&mut self, name: SmolStr, query: Query, mail: &mut Mail, cx: &mut Context) {
@@ -370,6 +398,16 @@ impl Directory {
             self.answer_waiting(&name, mail, cx);
         }
     }
+}
+
+/// Why a version cannot be fetched when two coordinators count `rank` among its publishers.
+pub(super) fn disagreement(name: &str, version: u64, rank: Rank, [a, b]: [Rank; 2]) -> String {
+    format!(
+        "version {version} of {name:?} cannot be fetched: its publishers give different `ranks`; \
+         rank {rank} is in one list that starts with {}, and in another that starts with {}",
+        a.min(b),
+        a.max(b),
+    )
 }
 
 fn settle<'a>(publishers: impl Iterator<Item = &'a Holder>, mail: &mut Mail, cx: &mut Context) {

@@ -45,6 +45,8 @@ pub(super) struct Withdrawal {
 #[derive(Default)]
 pub(super) struct Series {
     pub highest: Option<u64>,
+    /// That of the highest.
+    pub coordinator: Rank,
     /// Those that callers have left to us.
     pub detached: BTreeMap<u64, HoldingId>,
     /// The snapshot of the highest, if that was published for deltas.

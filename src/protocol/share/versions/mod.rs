@@ -43,6 +43,8 @@ pub(crate) struct Versions {
     names: Names,
     directory: Directory,
     series: Map<SmolStr, Series>,
+    /// For each name, the highest version of which each coordinator waits for a part from us.
+    awaited: Map<SmolStr, Map<Rank, u64>>,
     holdings: Holdings,
     withdrawing: Vec<HoldingId>,
     server: Server,
@@ -140,6 +142,9 @@ impl Versions {
                 self.directory.handle_part(part, mail, cx)?;
                 self.ask_all(cx);
             }
+            VersionFrame::Disagrees { name, version, coordinator } => {
+                self.directory.handle_disagreement(peer, &name, version, coordinator, mail, cx);
+            }
             VersionFrame::Fetch { holding, name, wanted, is_probe } => {
                 self.directory.handle_query(
                     name,
@@ -164,6 +169,7 @@ impl Versions {
             VersionFrame::Relays { holding, relays } => {
                 self.handle_relays(peer, holding, &relays, tail, cx)?
             }
+            VersionFrame::Awaits { name, version } => self.handle_awaits(peer, name, version, cx),
             VersionFrame::Settled { holding } => self.handle_settled(peer, holding, cx),
             VersionFrame::Release { holding } => self.handle_release(peer, holding),
 

@@ -6,7 +6,8 @@ use smol_str::SmolStr;
 
 use super::{
     Versions,
-    holdings::{Holding, Role, Withdrawal},
+    directory::disagreement,
+    holdings::{Holding, Role, Series, Withdrawal},
 };
 use crate::{
     Error, Rank, Result, TensorSet, limits,
@@ -89,8 +90,17 @@ impl Versions {
                 "version {version} of {name:?} is not above {highest}, the last"
             )));
         }
+        let mut awaiting = self.awaited.get(&name).into_iter().flatten();
+        if let Some((&other, _)) = awaiting.find(|it| *it.0 != coordinator && *it.1 == version) {
+            let why = disagreement(&name, version, cx.me, [other, coordinator]);
+            self.mail.send(other, VersionFrame::Disagrees { name, version, coordinator }, cx);
+            self.settle(cx);
+            return Err(Error::Sharding(why));
+        }
         series.highest = Some(version);
+        series.coordinator = coordinator;
         series.base = is_delta.then(|| store.clone());
+        self.answer_coordinators(&name, cx);
 
         let (id, role) = (self.new_id(cx), Role::Publisher { is_released: false });
         let holding = Holding::new(name.clone(), version, coordinator, store, role);
@@ -104,6 +114,43 @@ impl Versions {
         );
         self.settle(cx);
         Ok(Lease { holding: id, version, publisher: coordinator, tensors })
+    }
+
+    pub(super) fn handle_awaits(
+        &mut self,
+        coordinator: Rank,
+        name: SmolStr,
+        version: u64,
+        cx: &mut Context,
+    ) {
+        // We could never publish more names than this.
+        if self.awaited.len() < limits::EXPOSURES || self.awaited.contains_key(&name) {
+            self.awaited.entry(name.clone()).or_default().insert(coordinator, version);
+            self.answer_coordinators(&name, cx);
+        }
+    }
+
+    /// Publishers that disagree on their lowest rank would each wait for ever for the others' parts.
+    /// So we tell any other coordinator that waits for us where our last part has gone.
+    fn answer_coordinators(&mut self, name: &SmolStr, cx: &mut Context) {
+        let Some(&Series { highest: Some(version), coordinator, .. }) = self.series.get(name)
+        else {
+            return;
+        };
+        let Some(awaited) = self.awaited.get_mut(name) else { return };
+        for (&other, &wanted) in awaited.iter().filter(|(other, _)| **other != coordinator) {
+            let frame =
+                |coordinator| VersionFrame::Disagrees { name: name.clone(), version, coordinator };
+            self.mail.send(other, frame(coordinator), cx);
+            if wanted == version {
+                // Our own coordinator may take some of the model for all of it.
+                self.mail.send(coordinator, frame(other), cx);
+            }
+        }
+        awaited.retain(|_, awaited| *awaited > version);
+        if awaited.is_empty() {
+            self.awaited.remove(name);
+        }
     }
 
     /// Keeps a holding in its caller's place, until enough later ones of its name have come here too.
