@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import signal
 import subprocess
@@ -36,6 +37,8 @@ class Interrupts:
     count = 0
 
     def __enter__(self):
+        # Or else an interrupt could land in the destructor of what an earlier test has left.
+        gc.collect()
         self.previous = signal.signal(signal.SIGALRM, self.handle)
         signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
         return self
