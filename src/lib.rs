@@ -52,8 +52,8 @@ pub use error::{Error, Failed, Loss, Mismatch, Result};
 pub use half::{bf16, f16};
 pub use memory::Device;
 pub use node::{
-    Access, Fetch, FetchFailed, Group, Key, Node, Operation, Pages, Publish, Region, RegionHandle,
-    RequestId, Version, foreign,
+    Access, BlockRegion, Blocks, Fetch, FetchFailed, Group, Key, Node, Operation, Pages, Publish,
+    Region, RegionHandle, RequestId, Version, foreign,
 };
 pub use report::{RailReport, Report};
 pub use stats::{DevicePath, Health, OperationKind, PathStats, PeerStats, Stats, Waiting};

@@ -17,8 +17,10 @@ pub(crate) const MANIFEST: usize = 64 << 20;
 pub(crate) const FRAME: usize = MANIFEST + (1 << 20);
 /// Bytes of plans from one root, for broadcasts that we have yet to start.
 pub(crate) const EARLY_PLANS: usize = 1 << 30;
-/// Pages in one batch.
+/// Pages or blocks in one batch.
 pub(crate) const PAGES: usize = 1 << 20;
+/// Arrays in one region.
+pub(crate) const REGION_ARRAYS: usize = 1 << 16;
 /// Regions that one node exposes, and names and versions that it publishes.
 pub(crate) const EXPOSURES: usize = 1 << 16;
 /// Groups that one node broadcasts in.

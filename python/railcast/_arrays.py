@@ -64,13 +64,17 @@ def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
 
 
 def in_place(array: Array, *, writable: bool) -> View:
-    """A view of the array's own bytes, for pages. Autograd hears of writes as with `sink`."""
+    """A view of the array's own bytes, for a batch. Autograd hears of writes as with `sink`."""
+    if view := _usual_tensor(array):
+        return destination(view, array) if writable else view
     array, kind = _recognise(array)
     if writable:
         _check_writable(array)
-    view = _view(array, kind)
-    if view is None or view[4] is not None:
-        raise InvalidError("pages need a contiguous array in native byte order, on the CPU or CUDA")
+    if (view := _view(array, kind)) is None:
+        raise InvalidError(
+            "pages and blocks need arrays on the CPU or CUDA whose bytes are their values:"
+            " in native byte order, and not lazily conjugated or negated"
+        )
     if writable and (tensor := _storage.tensor_under(array)) is not None:
         return destination(view, tensor)
     return view
@@ -84,10 +88,10 @@ def registrable(array: Array) -> tuple[View, bool]:
     return view, not isinstance(array, np.ndarray) or array.flags.writeable
 
 
-def watch(array: Array) -> list[Callable[[], None]]:
-    """What to call after using a view from `in_place`. It raises if the array has left the view."""
-    tensor = _storage.tensor_under(_recognise(array)[0])
-    return [] if tensor is None else [_storage.watch(tensor)]
+def watch(*arrays: Array) -> list[Callable[[], None]]:
+    """What to call after using views from `in_place`. They raise if an array has left its view."""
+    tensors = (_storage.tensor_under(_recognise(array)[0]) for array in arrays)
+    return [_storage.watch(tensor) for tensor in tensors if tensor is not None]
 
 
 def wrap(received: _native.Received, *, writable: bool = True) -> Array:

@@ -19,7 +19,7 @@ from ._errors import InvalidError, MismatchError
 from ._group import Group
 from ._native import RequestId
 from ._operation import Operation, Timeout, returning, run
-from ._regions import Notification, Pages, Region
+from ._regions import Notification, Numbers, Pages, Part, Region
 from ._registration import Registration
 from ._sets import Arrays
 from ._versions import Publishing, Version, Wanted
@@ -322,11 +322,85 @@ class Node:
             return _versions.fetch(self._native, name, wanted)
         return _versions.fetch_into(self._native, name, wanted, out)
 
-    def expose(self, array: Array, *, writable: bool = False) -> Region:
-        """Lets peers read a contiguous array in pages, and perhaps write it, until revoked."""
-        native = self._native.expose(_arrays.in_place(array, writable=writable), writable)
+    def expose(self, array: Array | Sequence[Array], *, writable: bool = False) -> Region:
+        """Lets peers read an array or a list of them, and perhaps write them, until revoked."""
+        arrays = _regions.as_list(array)
+        views = [_arrays.in_place(array, writable=writable) for array in arrays]
+        native = self._native.expose(views, writable)
         self._kept.add(native)
-        return Region(native, self._kept, _arrays.watch(array))
+        return Region(native, self._kept, _arrays.watch(*arrays))
+
+    def read_blocks(
+        self,
+        handle: bytes,
+        remote: Numbers,
+        out: Array | Sequence[Array],
+        local: Numbers,
+        timeout: Timeout = None,
+        *,
+        part: Part = None,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Any:
+        """Reads the `remote` blocks of a peer's region into the `local` blocks of `out`.
+
+        The first axis of each array counts blocks, and `out` has an array for each of the region's.
+        `part` slices each remote block. `notify` is a key and an array, which the region's owner
+        can `recv`, in `step`, after the last byte. It returns `out`.
+        """
+        start = functools.partial(self.iread_blocks, handle, remote, out, local)
+        return run(lambda: start(part=part, notify=notify, step=step), timeout)
+
+    def iread_blocks(
+        self,
+        handle: bytes,
+        remote: Numbers,
+        out: Array | Sequence[Array],
+        local: Numbers,
+        *,
+        part: Part = None,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Operation[Any]:
+        """Starts a `read_blocks`."""
+        blocks, arrays = _regions.blocks(handle, remote, local, part), _regions.as_list(out)
+        views = [_arrays.in_place(array, writable=True) for array in arrays]
+        conclude = returning(out, _arrays.watch(*arrays))
+        target = _regions.target(handle, notify, step)
+        return Operation(self._native.read_blocks(target, blocks, views), conclude)
+
+    def write_blocks(
+        self,
+        handle: bytes,
+        remote: Numbers,
+        arrays: Array | Sequence[Array],
+        local: Numbers,
+        timeout: Timeout = None,
+        *,
+        part: Part = None,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> None:
+        """As `read_blocks`, but from `arrays` to the region. It returns when all have landed."""
+        start = functools.partial(self.iwrite_blocks, handle, remote, arrays, local)
+        run(lambda: start(part=part, notify=notify, step=step), timeout)
+
+    def iwrite_blocks(
+        self,
+        handle: bytes,
+        remote: Numbers,
+        arrays: Array | Sequence[Array],
+        local: Numbers,
+        *,
+        part: Part = None,
+        notify: Notification = None,
+        step: int | None = None,
+    ) -> Operation[None]:
+        """Starts a `write_blocks`."""
+        blocks = _regions.blocks(handle, remote, local, part)
+        views = [_arrays.in_place(array, writable=False) for array in _regions.as_list(arrays)]
+        target = _regions.target(handle, notify, step)
+        return Operation(self._native.write_blocks(target, blocks, views), _nothing)
 
     def write_pages(
         self,
@@ -355,9 +429,9 @@ class Node:
         step: int | None = None,
     ) -> Operation[None]:
         """Starts a `write_pages`."""
-        batch = _regions.batch(handle, pages, notify, step)
+        target, rows = _regions.target(handle, notify, step), _regions.rows(pages)
         view = _arrays.in_place(array, writable=False)
-        return Operation(self._native.write_pages(batch, view), _nothing)
+        return Operation(self._native.write_pages(target, rows, view), _nothing)
 
     def read_pages(
         self,
@@ -382,9 +456,10 @@ class Node:
         step: int | None = None,
     ) -> Operation[Array]:
         """Starts a `read_pages`."""
-        batch = _regions.batch(handle, pages, notify, step)
+        target, rows = _regions.target(handle, notify, step), _regions.rows(pages)
         view = _arrays.in_place(out, writable=True)
-        return Operation(self._native.read_pages(batch, view), returning(out, _arrays.watch(out)))
+        conclude = returning(out, _arrays.watch(out))
+        return Operation(self._native.read_pages(target, rows, view), conclude)
 
     def feed(self, name: str, workers: Iterable[int]) -> Feed:
         """The feed called `name` that `workers` serve. It takes no communication.

@@ -38,7 +38,7 @@ mod _native {
         memory::{Allocation, Received},
         node::{Node, RequestId, join},
         operation::Operation,
-        regions::Region,
+        regions::{Region, pack_rows, region_shapes},
         registration::Registration,
         storage::{Hold, ResizeGuard},
         versions::{Progress, Version},

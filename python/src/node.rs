@@ -22,7 +22,7 @@ use crate::{
     message,
     operation::{Operation, SIGNAL_CHECK, Undo},
     receive::Receive,
-    regions::{self, Batch, Region},
+    regions::{self, BlockList, Region, Target},
     registration::Registration,
     sinks::{Destination, Sinks},
     versions::{self, Progress, Publishing, Shards, Version, Wanted},
@@ -245,16 +245,34 @@ impl Node {
         versions::fetch_into(py, &self.0, (name, wanted), arrays, shards, placeholders).or_raise()
     }
 
-    fn expose(&self, py: Python<'_>, array: View, is_writable: bool) -> PyResult<Region> {
-        Region::expose(py, &self.0, array, is_writable).or_raise()
+    fn expose(&self, py: Python<'_>, arrays: Vec<View>, is_writable: bool) -> PyResult<Region> {
+        Region::expose(py, &self.0, arrays, is_writable).or_raise()
     }
 
-    fn write_pages(&self, py: Python<'_>, batch: Batch, array: View) -> PyResult<Operation> {
-        regions::write_pages(py, &self.0, &batch, &array).or_raise()
+    fn write_pages(&self, target: Target<'_>, pages: View, array: View) -> PyResult<Operation> {
+        regions::write_pages(&self.0, &target, &pages, &array).or_raise()
     }
 
-    fn read_pages(&self, py: Python<'_>, batch: Batch, into: View) -> PyResult<Operation> {
-        regions::read_pages(py, &self.0, &batch, into).or_raise()
+    fn read_pages(&self, target: Target<'_>, pages: View, into: View) -> PyResult<Operation> {
+        regions::read_pages(&self.0, &target, &pages, into).or_raise()
+    }
+
+    fn write_blocks(
+        &self,
+        target: Target<'_>,
+        blocks: BlockList,
+        arrays: Vec<View>,
+    ) -> PyResult<Operation> {
+        regions::write_blocks(&self.0, &target, blocks, &arrays).or_raise()
+    }
+
+    fn read_blocks(
+        &self,
+        target: Target<'_>,
+        blocks: BlockList,
+        into: Vec<View>,
+    ) -> PyResult<Operation> {
+        regions::read_blocks(&self.0, &target, blocks, into).or_raise()
     }
 
     fn next_arrival(&self) -> Operation {

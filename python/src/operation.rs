@@ -158,6 +158,10 @@ impl Operation {
         Some(outcome)
     }
 
+    fn must_collect(&self) -> bool {
+        self.control.as_ref().is_some_and(Control::must_collect)
+    }
+
     fn poll_until(&self, until: Instant) -> Option<Outcome> {
         loop {
             if let Some(outcome) = UNPARK.with(|waker| self.poll_once(waker)) {
@@ -179,7 +183,7 @@ impl Operation {
                 return outcome.or_raise()?(py);
             } else if let Err(interrupt) = py.check_signals() {
                 break interrupt;
-            } else if start.elapsed() >= patience {
+            } else if start.elapsed() >= patience && !py.detach(|| self.must_collect()) {
                 break error::timeout(py, patience, self.goes_on);
             }
         };

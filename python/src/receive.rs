@@ -47,7 +47,7 @@ impl Receive {
     }
 
     pub fn start_into(self, py: Python<'_>, array: View) -> Result<Operation> {
-        let (sink, tensor) = array.sink(None)?;
+        let (sink, tensor) = array.sink()?;
         let is_small = tensor.byte_len() <= SMALL_MESSAGE;
         let start = || match self.id {
             Some(id) => self.node.recv_into_as(id, self.peer, &self.key, tensor),

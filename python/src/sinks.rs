@@ -61,7 +61,7 @@ impl Sinks {
             } else if may_relay {
                 view.relay_sink(node)?
             } else {
-                view.sink(None)?
+                view.sink()?
             };
             if is_repeat {
                 sinks.tied.insert(name.clone());

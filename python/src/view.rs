@@ -202,22 +202,36 @@ impl View {
         OwnedBytes { start: bytes.expose_provenance(), len: bytes.len(), _owner }
     }
 
-    /// Lends the array to be filled: all of it, or only `parts` of its bytes.
-    pub fn sink(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
-        match self.lend_in_place(parts) {
+    /// Lends the array to be filled.
+    pub fn sink(self) -> Result<(Sink, Tensor)> {
+        match self.lend_all_in_place() {
             Some(lent) => self.on_loan(lent),
-            None => self.sink_by_address(parts),
+            None => self.sink_by_address(),
         }
+    }
+
+    /// Lends the array for a batch to fill those `pages` of it.
+    pub fn page_sink(self, pages: impl Iterator<Item = Range<usize>>) -> Result<(Sink, Tensor)> {
+        match self.lend_in_place(pages) {
+            Some(lent) => self.on_loan(lent),
+            None => self.batch_sink(),
+        }
+    }
+
+    /// Lends the array for batches to fill parts of it. Nobody wants what a batch has brought once
+    /// it is given up, so taking the array back copies nothing.
+    pub fn batch_sink(self) -> Result<(Sink, Tensor)> {
+        self.lend_by_address(&[])
     }
 
     /// As [`Self::sink`], but in memory that peers can read, so that this rank can pass it on. A
     /// registered array, or one on a GPU, is filled in place all the same, and passed on through
     /// staging slots.
     pub fn relay_sink(self, node: &Node) -> Result<(Sink, Tensor)> {
-        match self.lend_in_place(None) {
+        match self.lend_all_in_place() {
             Some(lent) => self.on_loan(lent),
             None if self.location.is_some() || foreign::is_registered(self.extent()) => {
-                self.sink_by_address(None)
+                self.sink_by_address()
             }
             None => self.displaced_sink(node),
         }
@@ -236,7 +250,10 @@ impl View {
 
     /// Lends the array for peers to write, for as long as they like.
     pub fn writable_exposure(self, py: Python<'_>) -> Result<(Sink, Tensor)> {
-        let (sink, tensor) = self.sink(None)?;
+        let (sink, tensor) = match self.lend_all_in_place() {
+            Some(lent) => self.on_loan(lent)?,
+            None => self.batch_sink()?,
+        };
         if let Some(fill) = &sink.fill {
             autograd::mark_each_write(py, fill, &tensor);
         }
@@ -246,7 +263,7 @@ impl View {
     /// The array for peers to read, for as long as they like.
     pub fn exposure(self, py: Python<'_>) -> Result<(Option<Sink>, Tensor)> {
         // While its pages are lent, no other operation can cause them to leave the pool.
-        match self.lend_in_place(None) {
+        match self.lend_all_in_place() {
             Some(lent) => self.on_loan(lent).map(|(sink, tensor)| (Some(sink), tensor)),
             None => {
                 foreign::prepare_to_expose(self.extent())?;
@@ -255,26 +272,33 @@ impl View {
         }
     }
 
-    fn lend_in_place(&self, parts: Option<&[Range<usize>]>) -> Option<(Loan, Tensor)> {
+    fn lend_all_in_place(&self) -> Option<(Loan, Tensor)> {
+        self.lend_in_place(std::iter::once(0..self.extent().len()))
+    }
+
+    fn lend_in_place(&self, parts: impl Iterator<Item = Range<usize>>) -> Option<(Loan, Tensor)> {
         // Whoever owns the gaps of a strided array may be writing them.
         if self.strides.is_some() {
             return None;
         }
         let (memory, range) = Allocation::around(self.extent())?;
-        let all = 0..range.len();
         // SAFETY: the tensor goes to an operation, and is dropped when that returns it.
-        unsafe { memory.lend(range, parts.unwrap_or(slice::from_ref(&all))) }
+        unsafe { memory.lend(range, &Vec::from_iter(parts)) }
     }
 
-    fn sink_by_address(self, parts: Option<&[Range<usize>]>) -> Result<(Sink, Tensor)> {
+    fn sink_by_address(self) -> Result<(Sink, Tensor)> {
+        let all = 0..self.extent().len();
+        self.lend_by_address(&[all])
+    }
+
+    /// An operation that goes on when the array is taken back gets a copy of the `kept` parts.
+    fn lend_by_address(self, kept: &[Range<usize>]) -> Result<(Sink, Tensor)> {
         let bytes = self.extent();
-        let all = 0..bytes.len();
-        let parts = parts.unwrap_or(slice::from_ref(&all));
         // SAFETY: as above, and a sink drops its loan before the array's owner.
         let lent = unsafe {
             match self.location.map(Location::device).transpose()? {
-                Some(gpu) => Loan::on_device(gpu, bytes.addr() as u64, bytes.len(), parts)?,
-                None => Loan::new(bytes, parts)?,
+                Some(gpu) => Loan::on_device(gpu, bytes.addr() as u64, bytes.len(), kept)?,
+                None => Loan::new(bytes, kept)?,
             }
         };
         self.on_loan(lent)
@@ -298,7 +322,7 @@ impl Sink {
             return Ok(self.view);
         }
         drop(self.loan);
-        let (sink, mut ours) = self.view.sink_by_address(None)?;
+        let (sink, mut ours) = self.view.sink_by_address()?;
         ours.copy_from(&filled)?;
         drop(ours);
         Ok(sink.into_view())

@@ -117,7 +117,7 @@ def test_an_array_and_its_views_are_pinned_once_and_let_go_when_it_is_freed(send
 
 
 def test_a_state_dict_is_pinned_once_for_broadcasts_and_versions(sender):
-    model = torch.nn.Sequential(*(torch.nn.Linear(size, 64, bias=False) for size in (100, 4000)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(size, 64, bias=False) for size in (1000, 4000)))
     for step, how in enumerate(["broadcast", "broadcast", "publish", "publish"]):
         for weight in model.state_dict().values():
             weight.fill_(step)

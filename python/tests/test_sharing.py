@@ -194,4 +194,6 @@ def test_pages_are_written_and_read(pair, pooled):
     with pytest.raises(ValueError, match="read-only"):
         user.write_pages(handle, pages, ours)
     with pytest.raises(ValueError, match="contiguous"):
-        owner.expose(cache[:, ::2])
+        user.read_pages(owner.expose(cache[:, ::2]).handle, [(0, 0, 1)], ours)
+    with pytest.raises(ValueError, match="contiguous"):
+        user.read_pages(handle, [(0, 0, 1)], ours[:, ::2])

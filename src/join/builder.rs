@@ -251,6 +251,7 @@ pub(crate) fn card(rail: &dyn Rail, report: &RailReport) -> RailCard {
         max_message: rail.sizes().message,
         max_chunk: rail.sizes().chunk,
         min_read: rail.sizes().min_read,
+        min_private_read: rail.sizes().min_private_read,
         pins_memory: rail.pins_memory(),
     }
 }

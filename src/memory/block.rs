@@ -73,6 +73,13 @@ impl Memory {
         Ok(Self::new(start, len, true, Some(file), Arc::new(map)))
     }
 
+    /// A neighbour's file, which it may write at any time.
+    #[cfg(target_os = "linux")]
+    pub fn neighbours(map: super::SharedMap) -> Self {
+        let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
+        Self::new(start, map.len(), true, None, Arc::new(map))
+    }
+
     /// `range` of an alias, as memory that lies in no file.
     pub(super) fn aliased(alias: &Arc<super::Alias>, range: Range<usize>) -> Self {
         let start = alias.as_ptr().wrapping_add(range.start);

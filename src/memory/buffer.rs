@@ -295,6 +295,11 @@ impl Span {
         self.buffer.prepare_to_fill(self.range.clone());
     }
 
+    /// Whether no neighbour can map it.
+    pub fn is_private(&self) -> bool {
+        !self.buffer.is_in_file()
+    }
+
     /// Whether no peer may be told of it, and our CPUs may touch it only under a [hold](Self::hold).
     pub fn is_borrowed(&self) -> bool {
         matches!(self.buffer.backing, Backing::Borrowed(_))

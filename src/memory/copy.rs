@@ -6,6 +6,8 @@ use std::ptr;
 /// the cache then saves fetching each line of the target, and measured 40 to 60% faster.
 const STREAM_FROM: usize = 16 << 20;
 
+const CACHE_LINE: usize = 64;
+
 /// Whether to write around the cache when filling a buffer of this length.
 pub(crate) fn should_stream(buffer_len: usize) -> bool {
     buffer_len >= STREAM_FROM
@@ -25,13 +27,31 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, stream: bool
     }
 }
 
+/// Starts to bring the first bytes of a range into the cache. The CPU follows on from there by
+/// itself. It is only a hint, so any address will do.
+#[inline]
+pub(crate) fn prefetch(start: *const u8, len: usize) {
+    for offset in (0..len.min(8 * CACHE_LINE)).step_by(CACHE_LINE) {
+        let line = start.wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
 /// # Safety
 ///
 /// As for [`ptr::copy_nonoverlapping`].
 #[cfg(target_arch = "x86_64")]
 unsafe fn copy_around_cache(from: *const u8, to: *mut u8, len: usize) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-    const CACHE_LINE: usize = size_of::<[__m128i; 4]>();
 
     let start = to.align_offset(CACHE_LINE).min(len);
     let end = len - (len - start) % CACHE_LINE;

@@ -39,6 +39,12 @@ impl Control {
         self.take_back();
     }
 
+    /// Comes before a timeout is raised. If it says so, the operation has just ended, and the
+    /// caller must have that result instead.
+    pub fn must_collect(&self) -> bool {
+        matches!(self.node.driver().tell(|engine| engine.must_collect(self.handle)), Ok(true))
+    }
+
     fn take_back(&self) {
         let (driver, op) = (self.node.driver(), self.handle.op);
         if let Ok(Some(lent)) = driver.tell(|engine| engine.lent(op)) {

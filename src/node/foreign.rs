@@ -85,7 +85,7 @@ struct State {
 }
 
 impl Loan {
-    /// Lends `bytes` as a tensor of `u8`, of which operations may write only `parts`.
+    /// Lends `bytes` as a tensor of `u8`. An operation that outlasts the loan keeps a copy of `parts`.
     ///
     /// What comes over a fabric is copied once more, unless the memory has a [`Registration`].
     /// What is passed on to peers is always copied first.
@@ -221,6 +221,10 @@ impl Lendable {
         parts: &[Range<usize>],
     ) -> Option<(Loan, Tensor)> {
         if self.0.buffer.check_ours().is_err() || self.0.alias.is_none() {
+            return None;
+        }
+        // Merging more than could ever be lent would only delay the refusal.
+        if parts.len() > 2 * MAX_RANGES {
             return None;
         }
         let keeper = Arc::new(self.clone());

@@ -1,6 +1,8 @@
 //! A process's handle on its job.
 
+mod batch;
 mod bindings;
+mod blocks;
 mod fetch;
 pub mod foreign;
 mod group;
@@ -8,6 +10,7 @@ mod joining;
 mod key;
 mod members;
 mod operation;
+mod pages;
 mod publish;
 mod region;
 mod registration;
@@ -15,13 +18,15 @@ mod version;
 
 use std::{fmt, sync::Arc};
 
+pub use blocks::Blocks;
 pub use fetch::{Fetch, FetchFailed};
 pub use group::Group;
 pub use key::{Key, RequestId};
 pub(crate) use members::{Admitter, Distance, Process};
 pub use operation::Operation;
+pub use pages::Pages;
 pub use publish::Publish;
-pub use region::{Access, Pages, Region, RegionHandle};
+pub use region::{Access, BlockRegion, Region, RegionHandle};
 pub use version::Version;
 
 use crate::{

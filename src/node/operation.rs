@@ -115,6 +115,10 @@ impl<T> Operation<T> {
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(timeout)) => {
                 std::task::ready!(timeout.poll(cx));
+                if matches!(driver.tell(|engine| engine.must_collect(wait.handle)), Ok(true)) {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 let error =
                     Error::Timeout { after: timeout.after, goes_on: wait.outlives_caller() };
                 Outcome::failed(error, driver.give_up(wait))
@@ -208,10 +212,26 @@ pub(super) fn own_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Te
     }
 }
 
+pub(super) fn own_tensors(outcome: Outcome, _: &Node) -> Result<Vec<Tensor>, Failed<Vec<Tensor>>> {
+    match outcome.unpack() {
+        (result, Returned::Tensors(tensors)) => hand_back(result, Some(tensors)),
+        (result, _) => hand_back(result, None),
+    }
+}
+
+/// As [`own_tensors`], for an operation that was given one.
+pub(super) fn only_tensor(outcome: Outcome, _: &Node) -> Result<Tensor, Failed<Tensor>> {
+    match outcome.unpack() {
+        (result, Returned::Tensors(mut tensors)) => hand_back(result, tensors.pop()),
+        (result, _) => hand_back(result, None),
+    }
+}
+
 pub(super) fn set(outcome: Outcome, node: &Node) -> Result<TensorSet, Failed<TensorSet>> {
     let (mut result, returned) = outcome.unpack();
     let set = match returned {
-        Returned::None | Returned::Tensor(_) | Returned::Pair(..) | Returned::Version(_) => None,
+        Returned::None | Returned::Version(_) => None,
+        Returned::Tensor(_) | Returned::Tensors(_) | Returned::Pair(..) => None,
         Returned::Set(set) | Returned::Incomplete(set) => Some(*set),
         Returned::Filled(filled) if result.is_err() => filled.reclaim(),
         Returned::Filled(filled) => match filled.finish(&node.driver().pool) {

@@ -1,14 +1,14 @@
-//! One-sided access: memory that peers read and write in pages, while its owner does other things.
+//! One-sided access: memory that peers read and write, while its owner does other things.
 
-use std::{fmt, ops::Range};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Node, Operation, operation};
+use super::{Node, Operation, operation};
 use crate::{
-    Error, Failed, Rank, Result, Tensor, limits,
-    protocol::{self, Handle, Notification, PageBatch},
-    tensor::{Exposed, Payload, StridedBox},
+    Error, Failed, Rank, Result, Tensor, TensorInfo, limits,
+    protocol::Handle,
+    tensor::{Lengths, Payload, Selection},
 };
 
 /// What peers may do to a [`Region`].
@@ -29,168 +29,65 @@ pub struct Region {
     is_revoked: bool,
 }
 
-/// Names a [`Region`] to its owner's peers. Send it as a tensor, or any other way as bytes.
+/// Many arrays behind one handle, which peers use in [`Blocks`](crate::Blocks). It ends as a
+/// [`Region`] does.
+#[derive(Debug)]
+pub struct BlockRegion(Region);
+
+/// Names a region to its owner's peers. Send it as a tensor, or any other way as bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RegionHandle(Fields);
+pub struct RegionHandle(pub(super) Fields);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Fields {
-    owner: Rank,
-    incarnation: u64,
-    number: u64,
-    len: usize,
-    access: Access,
-}
-
-/// A batch of pages to move between a tensor and a peer's region, all counted in bytes.
-#[derive(Clone, Debug, Default)]
-pub struct Pages {
-    local: Vec<Range<usize>>,
-    remote: Vec<Range<usize>>,
-    notification: Option<Notification>,
-}
-
-impl Pages {
-    /// An empty batch.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds `len` bytes, at `local` in the tensor and at `remote` in the region. A page that
-    /// follows the last one on both sides merges with it.
-    pub fn add(&mut self, local: usize, remote: usize, len: usize) -> &mut Self {
-        // A sum that saturates is out of range, and refused as such.
-        let local = local..local.saturating_add(len);
-        let remote = remote..remote.saturating_add(len);
-        match (self.local.last_mut(), self.remote.last_mut()) {
-            _ if len == 0 => {}
-            (Some(a), Some(b)) if (a.end, b.end) == (local.start, remote.start) => {
-                a.end = local.end;
-                b.end = remote.end;
-            }
-            _ => {
-                self.local.push(local);
-                self.remote.push(remote);
-            }
-        }
-        self
-    }
-
-    /// Has `tensor` sent to the region's owner under `key`, once, when all the batch's bytes have
-    /// landed. The owner gets it with [`Node::recv`].
-    pub fn notify(&mut self, key: impl Into<Key>, tensor: &Tensor) -> &mut Self {
-        self.notification = Some((key.into().0, tensor.clone()));
-        self
-    }
-
-    /// Refuses pages that would put different bytes in one place.
-    fn check_destinations(&self, is_write: bool) -> Result<()> {
-        let (to, from) =
-            if is_write { (&self.remote, &self.local) } else { (&self.local, &self.remote) };
-        let mut pages =
-            Vec::from_iter(to.iter().zip(from).map(|(to, from)| (to.start, to.end, from.start)));
-        pages.sort_unstable();
-        let mut furthest: (usize, usize, usize) = (0, 0, 0);
-        for page @ (start, end, source) in pages {
-            let (other_start, other_end, other_source) = furthest;
-            if start < other_end && source != other_source.wrapping_add(start - other_start) {
-                return Err(Error::Invalid(format!(
-                    "the pages from bytes {other_source} and {source} would both be put at byte {start}"
-                )));
-            }
-            if end > other_end {
-                furthest = page;
-            }
-        }
-        Ok(())
-    }
+pub(super) struct Fields {
+    pub owner: Rank,
+    pub incarnation: u64,
+    pub number: u64,
+    pub access: Access,
+    arrays: Vec<TensorInfo>,
+    pub are_contiguous: bool,
 }
 
 impl Node {
-    /// Lets peers use a contiguous `tensor`. For writing, it must share its memory with nothing.
+    /// Lets peers use `tensor` in blocks, and in pages if it is contiguous. For writing, it must
+    /// share its memory with nothing.
     pub fn expose(&self, tensor: Tensor, access: Access) -> Result<Region, Failed<Tensor>> {
-        let len = tensor.byte_len();
-        let mut tensor = Some(tensor);
-        let exposed = Tensor::order_after_callers(&tensor).and_then(|()| {
-            let is_writable = access == Access::ReadWrite;
-            self.driver().try_call(|engine, _| engine.expose(&mut tensor, is_writable))
-        });
-        let number = exposed.map_err(|error| Failed { error, returned: tensor })?;
+        let mut tensors = vec![tensor];
+        self.open_region(&mut tensors, access)
+            .map_err(|error| Failed { error, returned: tensors.pop() })
+    }
+
+    /// Lets peers use `arrays` of any strides in blocks. For writing, they may be views of one
+    /// tensor, if they have no element in common and nothing else shares it.
+    pub fn expose_blocks(
+        &self,
+        mut arrays: Vec<Tensor>,
+        access: Access,
+    ) -> Result<BlockRegion, Failed<Vec<Tensor>>> {
+        let region = self.open_region(&mut arrays, access);
+        region.map(BlockRegion).map_err(|error| Failed { error, returned: Some(arrays) })
+    }
+
+    /// Takes the tensors, unless it fails.
+    fn open_region(&self, tensors: &mut Vec<Tensor>, access: Access) -> Result<Region> {
+        if tensors.is_empty() {
+            return Err(Error::Invalid("a region needs at least one array".into()));
+        }
+        Error::check_limit(tensors.len(), limits::REGION_ARRAYS, "arrays in a region")?;
+        let is_writable = access == Access::ReadWrite;
+        if is_writable {
+            Tensor::check_disjoint(tensors)?;
+        }
+        Tensor::order_after_callers(tensors.iter())?;
         let fields = Fields {
             owner: self.rank(),
             incarnation: self.0.member.incarnation,
-            number,
-            len,
             access,
+            arrays: tensors.iter().map(|tensor| tensor.info().clone()).collect(),
+            are_contiguous: tensors.iter().all(Tensor::is_contiguous),
+            number: self.driver().try_call(|engine, _| engine.expose(tensors, is_writable))?,
         };
         Ok(Region { node: self.clone(), handle: RegionHandle(fields), is_revoked: false })
-    }
-
-    /// Writes `pages` of a contiguous `tensor` to a peer's region. It completes when all have
-    /// landed. Ranges and rights are checked before anything moves.
-    ///
-    /// Dropping the operation does not stop it, and the tensor stays shared until it ends.
-    pub fn write_pages(
-        &self,
-        region: &RegionHandle,
-        pages: &Pages,
-        tensor: &Tensor,
-    ) -> Operation<Result<()>> {
-        Operation::new(
-            self,
-            self.start_batch(region, pages, &mut Some(tensor.clone()), true),
-            operation::nothing,
-        )
-    }
-
-    /// Reads `pages` of a peer's region into a contiguous `tensor`, which must share its memory
-    /// with nothing. Ranges are checked before anything moves.
-    ///
-    /// Dropping the operation does not stop it, and `tensor` is freed only when it ends.
-    pub fn read_pages(
-        &self,
-        region: &RegionHandle,
-        pages: &Pages,
-        tensor: Tensor,
-    ) -> Operation<Result<Tensor, Failed<Tensor>>> {
-        let mut tensor = Some(tensor);
-        let started = self.start_batch(region, pages, &mut tensor, false);
-        Operation::new(self, started, operation::own_tensor).with_spare(tensor)
-    }
-
-    fn start_batch(
-        &self,
-        RegionHandle(region): &RegionHandle,
-        pages: &Pages,
-        tensor: &mut Option<Tensor>,
-        is_write: bool,
-    ) -> Result<Handle> {
-        if is_write && region.access == Access::Read {
-            return Err(Error::Invalid("the region is read-only".into()));
-        }
-        Error::check_limit(pages.remote.len(), limits::PAGES, "pages in a batch")?;
-        for page in &pages.remote {
-            Exposed::check_page(page, region.len, "the region")?;
-        }
-        pages.check_destinations(is_write)?;
-        let len = tensor.as_ref().map_or(0, Tensor::byte_len);
-        for page in &pages.local {
-            Exposed::check_page(page, len, "the tensor")?;
-        }
-        let notification = pages.notification.iter().map(|(_, tensor)| tensor);
-        Tensor::order_after_callers(tensor.iter().chain(notification))?;
-        let batch = PageBatch {
-            owner: region.owner,
-            incarnation: region.incarnation,
-            access: protocol::Access {
-                region: region.number,
-                is_write,
-                boxes: StridedBox::of_pages(&pages.remote),
-            },
-            local: StridedBox::of_pages(&pages.local),
-            notification: pages.notification.clone(),
-        };
-        self.driver().try_call(|engine, _| engine.access(batch, tensor))
     }
 }
 
@@ -200,7 +97,7 @@ impl Region {
         &self.handle
     }
 
-    /// Copies the bytes at `offset` out of the region. Bytes that a peer is writing may be torn.
+    /// Copies the bytes at `offset` out of a contiguous region. Bytes that a peer is writing may be torn.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.page(offset, bytes.len(), false)?.read(0, bytes)
     }
@@ -211,20 +108,26 @@ impl Region {
     }
 
     fn page(&self, offset: usize, len: usize, is_sink: bool) -> Result<Payload> {
-        let page = offset..offset.saturating_add(len);
-        Exposed::check_page(&page, self.handle.byte_len(), "the region")?;
-        let region = self.handle.0.number;
-        let boxes = [page.into()];
-        let driver = self.node.driver();
-        let page = driver.try_call(|engine, _| engine.exposed(region).payload(&boxes, is_sink))?;
-        page.order_after_callers()?;
-        Ok(page)
+        let lengths = [Lengths { len, count: 1 }].into();
+        self.payload(0, &Selection::Pages { starts: [offset].into(), lengths }, is_sink)
+    }
+
+    fn payload(&self, array: usize, selection: &Selection, is_sink: bool) -> Result<Payload> {
+        let (driver, region) = (self.node.driver(), self.handle.0.number);
+        let payload = driver
+            .try_call(|engine, _| engine.exposed(region).payload_of(array, selection, is_sink))?;
+        payload.order_after_callers()?;
+        Ok(payload)
     }
 
     /// The region's first byte, for use without a copy. It is valid for as long as `self`, and
     /// peers may be using any page that they have not been told to leave alone. A GPU's has none.
     pub fn as_ptr(&self) -> Result<*mut u8> {
-        self.node.driver().try_call(|engine, _| engine.exposed(self.handle.0.number).as_ptr())
+        self.pointer_to(0)
+    }
+
+    fn pointer_to(&self, array: usize) -> Result<*mut u8> {
+        self.node.driver().try_call(|engine, _| engine.exposed(self.handle.0.number).as_ptr(array))
     }
 
     /// Makes the handle stale, and returns the tensor when the batches under way have ended. If a
@@ -233,23 +136,64 @@ impl Region {
     ///
     /// Dropping the operation fails those batches, and loses the tensor.
     pub fn revoke(mut self) -> Operation<Result<Tensor>> {
-        self.start_revoking()
+        let started = self.start_revoking();
+        Operation::new(&self.node, started, |outcome, node| {
+            Ok(operation::only_tensor(outcome, node)?)
+        })
     }
 
-    fn start_revoking(&mut self) -> Operation<Result<Tensor>> {
+    fn start_revoking(&mut self) -> Result<Handle> {
         self.is_revoked = true;
-        let started = self.node.driver().tell(|engine| engine.revoke(self.handle.0.number));
-        Operation::new(&self.node, started, |outcome, node| {
-            Ok(operation::own_tensor(outcome, node)?)
-        })
+        self.node.driver().tell(|engine| engine.revoke(self.handle.0.number))
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
         if !self.is_revoked {
-            drop(self.start_revoking());
+            let started = self.start_revoking();
+            drop(Operation::new(&self.node, started, operation::nothing));
         }
+    }
+}
+
+impl BlockRegion {
+    /// What a peer needs in order to use the region.
+    pub fn handle(&self) -> &RegionHandle {
+        self.0.handle()
+    }
+
+    /// Copies one block of one array to `bytes`, in row-major order. It may be torn if a peer is
+    /// writing it.
+    pub fn read(&self, array: usize, block: usize, bytes: &mut [u8]) -> Result<()> {
+        self.block(array, block, bytes.len(), false)?.read(0, bytes)
+    }
+
+    /// Overwrites one block of one array of a writable region with `bytes`, in row-major order.
+    pub fn write(&self, array: usize, block: usize, bytes: &[u8]) -> Result<()> {
+        self.block(array, block, bytes.len(), true)?.write(0, bytes)
+    }
+
+    fn block(&self, array: usize, block: usize, len: usize, is_sink: bool) -> Result<Payload> {
+        let selection = Selection::Blocks { numbers: [block].into(), cuts: Vec::new() };
+        let block = self.0.payload(array, &selection, is_sink)?;
+        if block.len() != len {
+            return Err(Error::Invalid(format!("a block has {} bytes, not {len}", block.len())));
+        }
+        Ok(block)
+    }
+
+    /// The first element of one array, as with [`Region::as_ptr`].
+    pub fn as_ptr(&self, array: usize) -> Result<*mut u8> {
+        self.0.pointer_to(array)
+    }
+
+    /// As [`Region::revoke`], but it returns all the arrays.
+    pub fn revoke(mut self) -> Operation<Result<Vec<Tensor>>> {
+        let started = self.0.start_revoking();
+        Operation::new(&self.0.node, started, |outcome, node| {
+            Ok(operation::own_tensors(outcome, node)?)
+        })
     }
 }
 
@@ -267,7 +211,12 @@ impl RegionHandle {
 
     /// The region's size.
     pub fn byte_len(&self) -> usize {
-        self.0.len
+        self.arrays().iter().map(TensorInfo::byte_len).fold(0, usize::saturating_add)
+    }
+
+    /// The element type and shape of each of the region's arrays.
+    pub fn arrays(&self) -> &[TensorInfo] {
+        &self.0.arrays
     }
 
     /// The handle as bytes.
@@ -277,7 +226,9 @@ impl RegionHandle {
 
     /// The handle that [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let invalid = |_| Error::Invalid("that is not a region's handle".into());
-        postcard::from_bytes(bytes).map(Self).map_err(invalid)
+        match postcard::take_from_bytes::<Fields>(bytes) {
+            Ok((fields, [])) if !fields.arrays.is_empty() => Ok(Self(fields)),
+            _ => Err(Error::Invalid("that is not a region's handle".into())),
+        }
     }
 }

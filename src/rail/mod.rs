@@ -50,6 +50,8 @@ pub(crate) struct Sizes {
     pub chunk: usize,
     /// The shortest read that costs less than copying its bytes together with others.
     pub min_read: usize,
+    /// The same, from memory that no neighbour can map.
+    pub min_private_read: usize,
 }
 
 /// What a rail has registered for transfers.
@@ -75,6 +77,8 @@ pub(crate) enum Event<'a> {
     ReadStopped(u64),
     /// Some memory is no longer [pending](Registration::Pending).
     Registered,
+    /// The poll has copied bytes for a peer's read, and more are likely to be wanted.
+    Served,
     /// An attempt to connect has had no answer for so long, and held up the whole rail meanwhile.
     Blocked(Duration),
     /// A message or read to this port failed. Later ones may succeed.
@@ -158,6 +162,12 @@ pub(crate) trait Rail: Send {
     /// How many of `len` bytes the next read had best take, which is at least one.
     fn fit_read(&self, _from: Port, len: usize) -> usize {
         len
+    }
+
+    /// Exposed memory where it lies, if this process has it mapped. It is only to be copied from,
+    /// and the bytes may change at any time.
+    fn map(&mut self, _from: Port, _source: Remote, _len: usize) -> Option<Span> {
+        None
     }
 
     /// Starts to fill `into` from exposed memory. The span is registered and writable, and nobody holds a Rust

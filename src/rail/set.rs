@@ -73,7 +73,7 @@ impl Rails {
                     Event::ConfirmedRead(token) => return engine.handle_read(token, true),
                     Event::ReadStopped(token) => return engine.handle_read_stopped(token),
                     // The engine asks again at its next flush.
-                    Event::Registered => return,
+                    Event::Registered | Event::Served => return,
                     Event::Blocked(waited) => {
                         for peer in
                             BTreeSet::from_iter(self.routes.values().map(|route| route.peer))
@@ -179,6 +179,11 @@ impl Wire for Rails {
     fn fit_read(&self, route: Route, len: usize) -> usize {
         let port = self.ports.get(&route);
         port.map_or(len, |&port| self.rails[usize::from(route.ours)].fit_read(port, len))
+    }
+
+    fn map(&mut self, route: Route, from: Remote, len: usize) -> Option<Span> {
+        let (rail, port) = self.resolve(route).ok()?;
+        rail.map(port, from, len)
     }
 
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal> {

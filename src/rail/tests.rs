@@ -86,7 +86,7 @@ impl<R: Rail> End<R> {
             Event::Broken(port, _) | Event::NotListening(port, _) | Event::Dead(port, _) => {
                 self.broken.push(port);
             }
-            Event::Registered | Event::Blocked(_) => {}
+            Event::Registered | Event::Served | Event::Blocked(_) => {}
             Event::Closed(port) => self.closed.push(port),
             Event::Forgotten(port) => self.forgotten.push(port),
         });

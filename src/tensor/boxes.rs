@@ -1,25 +1,40 @@
-//! The one description of bytes in a buffer. A tensor is a strided box, and a batch of pages is a
-//! list of them.
+//! The one description of bytes in a buffer. A tensor is a strided box. So are pages of one length,
+//! and the same slice of some blocks of an array.
 
-use std::ops::Range;
+use std::{convert::Infallible, ops::Range, sync::Arc};
 
-use serde::{Deserialize, Serialize};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-/// Runs of bytes, all of one length, that lie at regular steps. The box's own bytes are counted
-/// through the runs in row-major order, without the gaps.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct StridedBox {
-    /// Where the first run starts in the buffer.
+/// A run is followed through at most this many picks, so that finding its end stays cheap.
+const MAX_MERGED_PICKS: usize = 4096;
+
+/// Runs of bytes, all of one length, that lie at regular steps. That pattern may be repeated at
+/// [picked](Picks) places. The box's own bytes are counted through the runs in row-major order,
+/// without the gaps.
+#[derive(Clone, Debug)]
+pub(super) struct StridedBox {
+    /// Where the first run starts in the buffer, or would if 0 were picked.
     start: usize,
     run: usize,
-    /// The outermost first. A box of one run has none.
+    /// The outermost first. A pattern of one run has none.
     axes: SmallVec<[Axis; 1]>,
+    picks: Option<Picks>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Axis {
     pub count: usize,
+    /// In bytes.
+    pub step: isize,
+}
+
+/// An outermost axis of which only the listed indices count, in the order of the list.
+#[derive(Clone, Debug)]
+pub(super) struct Picks {
+    /// Boxes share it, so that many blocks of many arrays take no more than their sum.
+    pub list: Arc<[usize]>,
+    /// The part of the list that is this box's.
+    pub used: Range<usize>,
     /// In bytes.
     pub step: isize,
 }
@@ -27,38 +42,23 @@ pub(super) struct Axis {
 impl From<Range<usize>> for StridedBox {
     #[inline]
     fn from(bytes: Range<usize>) -> Self {
-        Self { start: bytes.start, run: bytes.len(), axes: SmallVec::new() }
+        Self { start: bytes.start, run: bytes.len(), axes: SmallVec::new(), picks: None }
     }
 }
 
 impl StridedBox {
-    pub(super) fn new(start: usize, run: usize, axes: impl Iterator<Item = Axis>) -> Self {
-        Self { start, run, axes: axes.collect() }
+    pub fn new(start: usize, run: usize, axes: impl Iterator<Item = Axis>) -> Self {
+        Self { start, run, axes: axes.collect(), picks: None }
     }
 
-    /// The same bytes in the same order. Pages of one length at regular steps share a box.
-    pub fn of_pages(pages: &[Range<usize>]) -> Vec<Self> {
-        let mut boxes: Vec<Self> = Vec::new();
-        let mut rest = pages;
-        while let Some(first) = rest.first() {
-            let step_to = |pair: &[Range<usize>]| pair[1].start.wrapping_sub(pair[0].start);
-            let step = rest.get(..2).map_or(0, step_to);
-            let is_regular =
-                |pair: &&[Range<usize>]| pair[1].len() == first.len() && step_to(pair) == step;
-            let count = 1 + rest.windows(2).take_while(is_regular).count();
-            let mut strided = Self::from(first.clone());
-            if count > 1 {
-                strided.axes = smallvec![Axis { count, step: step.cast_signed() }];
-            }
-            boxes.push(strided);
-            rest = &rest[count..];
-        }
-        boxes
+    /// The pattern, repeated at each of the `picks`.
+    pub fn picked(self, picks: Picks) -> Self {
+        Self { picks: Some(picks), ..self }
     }
 
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        self.axes.is_empty()
+        self.axes.is_empty() && self.picks.is_none()
     }
 
     /// The length of each run.
@@ -66,32 +66,44 @@ impl StridedBox {
         self.run
     }
 
-    /// How many runs there are. Like [`Self::len`], it saturates for a box that a peer made up.
-    pub fn runs(&self) -> usize {
-        self.axes.iter().fold(1, |runs, axis| runs.saturating_mul(axis.count))
+    pub fn axes(&self) -> &[Axis] {
+        &self.axes
+    }
+
+    pub fn pattern_len(&self) -> usize {
+        self.axes.iter().fold(self.run, |len, axis| len * axis.count)
     }
 
     pub fn len(&self) -> usize {
-        self.run.saturating_mul(self.runs())
+        self.pattern_len() * self.picks.as_ref().map_or(1, |picks| picks.used.len())
     }
 
-    /// The bytes of the buffer from the lowest to the highest, unless there are no such addresses.
-    pub fn extent(&self) -> Option<Range<usize>> {
-        let mut extent = self.start..self.start.checked_add(self.run)?;
+    /// How many bytes of the buffer the pattern reaches before its first run, and from there on.
+    pub fn reach(&self) -> (usize, usize) {
+        let (mut before, mut after) = (0, self.run);
         for Axis { count, step } in &self.axes {
-            let reach = count.checked_sub(1)?.checked_mul(step.unsigned_abs())?;
+            let reach = (count - 1) * step.unsigned_abs();
             if *step < 0 {
-                extent.start = extent.start.checked_sub(reach)?;
+                before += reach;
             } else {
-                extent.end = extent.end.checked_add(reach)?;
+                after += reach;
             }
         }
-        Some(extent)
+        (before, after)
     }
 
-    /// The box of a buffer that has `bytes` more at its start.
-    pub(super) fn shifted(&self, bytes: usize) -> Self {
-        Self { start: self.start + bytes, ..self.clone() }
+    /// The bytes of the buffer from the lowest to the highest, of a box with no picks.
+    pub fn extent(&self) -> Range<usize> {
+        assert!(self.picks.is_none());
+        let (before, after) = self.reach();
+        self.start - before..self.start + after
+    }
+
+    /// Where the pattern starts for the `nth` time.
+    #[inline]
+    fn start_of(&self, nth: usize) -> usize {
+        let Some(Picks { list, used, step }) = &self.picks else { return self.start };
+        self.start.wrapping_add_signed(list[used.start + nth].cast_signed() * step)
     }
 
     /// The part of the buffer from the box's byte `offset` to the end of that byte's run.
@@ -100,60 +112,87 @@ impl StridedBox {
         if self.is_contiguous() {
             return self.start + offset..self.start + self.run;
         }
-        let (mut earlier_runs, mut start) = (offset / self.run, self.start);
+        let (mut earlier_runs, mut shift) = (offset / self.run, 0);
         for Axis { count, step } in self.axes.iter().rev() {
-            start = start.wrapping_add_signed(step * (earlier_runs % count).cast_signed());
+            shift += step * (earlier_runs % count).cast_signed();
             earlier_runs /= count;
         }
+        let start = self.start_of(earlier_runs).wrapping_add_signed(shift);
         start + offset % self.run..start + self.run
     }
 
-    /// Calls `visit` with the parts of the buffer that hold these `bytes` of the box, in order.
+    /// The part of the buffer that holds the first of these `bytes`, for as far as it has no gap.
     #[inline]
-    pub fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
-        assert!(bytes.end <= self.len());
-        let Some(&Axis { count, step }) = self.axes.last() else {
-            return visit(self.start + bytes.start..self.start + bytes.end);
-        };
-        let mut next = bytes.start;
-        while next < bytes.end {
-            // Only the first run along the innermost axis takes divisions to find.
-            let mut run = self.rest_of_run(next);
-            let row = count * self.run;
-            let row_end = bytes.end.min((next / row + 1) * row);
-            while next < row_end {
-                let len = run.len().min(row_end - next);
-                visit(run.start..run.start + len);
-                next += len;
-                // After the row's last run this may wrap, and is then not used.
-                run.end = run.end.wrapping_add_signed(step);
-                run.start = run.end.wrapping_sub(self.run);
+    pub fn first_run(&self, bytes: Range<usize>) -> Range<usize> {
+        let mut run = self.rest_of_run(bytes.start);
+        if self.picks.is_some() && self.axes.is_empty() {
+            let later = bytes.start / self.run + 1..bytes.end.div_ceil(self.run);
+            for nth in later.take(MAX_MERGED_PICKS) {
+                if self.start_of(nth) != run.end {
+                    break;
+                }
+                run.end += self.run;
             }
         }
+        run.start..run.end.min(run.start + bytes.len())
     }
 
-    /// As [`Self::for_each_run`], but whole runs along the innermost axis come together: `visit`
-    /// gets the first, and the axis along which it repeats.
-    pub(super) fn try_for_each_row<E>(
+    /// For each time that the pattern has some of these `bytes`: where it starts, and which of its
+    /// own bytes they are.
+    #[inline]
+    pub fn patterns(&self, bytes: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        assert!(bytes.end <= self.len());
+        let len = self.pattern_len().max(1);
+        let end = if bytes.is_empty() { 0 } else { bytes.end.div_ceil(len) };
+        (bytes.start / len..end).map(move |nth| {
+            let first = nth * len;
+            (self.start_of(nth), bytes.start.saturating_sub(first)..len.min(bytes.end - first))
+        })
+    }
+
+    /// Calls `visit` with the parts of the buffer that hold these `bytes` of the box, in order.
+    pub fn for_each_run(&self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>)) {
+        let Ok(()) = self.try_for_each_row::<Infallible>(bytes, |run, axis| {
+            for index in 0..axis.count.cast_signed() {
+                let start = run.start.wrapping_add_signed(index * axis.step);
+                visit(start..start + run.len());
+            }
+            Ok(())
+        });
+    }
+
+    /// As [`Self::for_each_run`], but whole runs at regular steps come together: `visit` gets the
+    /// first, and the axis along which it repeats.
+    pub fn try_for_each_row<E>(
         &self,
         bytes: Range<usize>,
         mut visit: impl FnMut(Range<usize>, Axis) -> Result<(), E>,
     ) -> Result<(), E> {
         assert!(bytes.end <= self.len());
-        let innermost = self.axes.last().copied().unwrap_or(Axis { count: 1, step: 0 });
         let mut next = bytes.start;
         while next < bytes.end {
             let mut run = self.rest_of_run(next);
             run.end = run.end.min(run.start + (bytes.end - next));
-            let mut count = 1;
-            if run.len() == self.run {
-                let left_in_row = innermost.count - next / self.run % innermost.count;
-                count = left_in_row.min((bytes.end - next) / self.run);
-            }
-            next += count * run.len();
-            visit(run, Axis { count, step: innermost.step })?;
+            let whole_runs = if run.len() == self.run { (bytes.end - next) / self.run } else { 1 };
+            let row = self.row_from(next / self.run, whole_runs);
+            next += row.count * run.len();
+            visit(run, row)?;
         }
         Ok(())
+    }
+
+    /// The runs that lie at regular steps from the `nth` on, up to `most` of them.
+    fn row_from(&self, nth: usize, most: usize) -> Axis {
+        if let Some(&Axis { count, step }) = self.axes.last() {
+            return Axis { count: most.min(count - nth % count), step };
+        }
+        if most == 1 {
+            return Axis { count: 1, step: 0 };
+        }
+        let step_to = |nth: usize| self.start_of(nth).wrapping_sub(self.start_of(nth - 1));
+        let step = step_to(nth + 1);
+        let regular = (nth + 1..nth + most).take_while(|&next| step_to(next) == step);
+        Axis { count: 1 + regular.count(), step: step.cast_signed() }
     }
 }
 
@@ -161,43 +200,41 @@ impl StridedBox {
 mod tests {
     use super::*;
 
-    fn bytes_of(boxes: &[StridedBox]) -> Vec<usize> {
-        let mut bytes = Vec::new();
-        for strided in boxes {
-            strided.for_each_run(0..strided.len(), |run| bytes.extend(run));
-        }
-        bytes
+    fn pages(len: usize, starts: &[usize]) -> StridedBox {
+        StridedBox::from(0..len).picked(Picks {
+            list: starts.into(),
+            used: 0..starts.len(),
+            step: 1,
+        })
     }
 
     #[test]
     fn any_pages_keep_their_bytes_and_order() {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..2000 {
-            let mut page = |_| {
-                let start = 4 * random.usize(..4);
-                start..start + random.usize(1..3)
-            };
-            let pages = Vec::from_iter((0..12).map(&mut page));
-            let boxes = StridedBox::of_pages(&pages);
-            assert_eq!(bytes_of(&boxes), Vec::from_iter(pages.iter().cloned().flatten()));
-            assert_eq!(boxes.iter().map(StridedBox::runs).sum::<usize>(), pages.len());
+            let len = random.usize(1..4);
+            let starts = Vec::from_iter((0..12).map(|_| 2 * random.usize(..4)));
+            let expected = Vec::from_iter(starts.iter().flat_map(|&start| start..start + len));
+            let first = random.usize(..expected.len());
+            let bytes = first..random.usize(first..expected.len()) + 1;
+            let (strided, expected) = (pages(len, &starts), &expected[bytes.clone()]);
+
+            let mut visited = Vec::new();
+            strided.for_each_run(bytes.clone(), |run| visited.extend(run));
+            assert_eq!(visited, expected);
+            let gapless = expected.chunk_by(|a, b| a + 1 == *b).next().unwrap();
+            assert_eq!(Vec::from_iter(strided.first_run(bytes)), gapless);
         }
     }
 
     #[test]
-    fn regular_pages_are_sent_in_a_few_bytes() {
-        let pages = Vec::from_iter((0..100_000).rev().map(|page| page * 512..page * 512 + 256));
-        let boxes = StridedBox::of_pages(&pages);
-        assert!(postcard::to_stdvec(&boxes).unwrap().len() < 16);
-        assert_eq!(boxes[0].extent(), Some(0..pages[0].end));
-    }
-
-    #[test]
-    fn a_box_that_leaves_the_address_space_has_no_extent() {
-        let with_axis = |count, step| StridedBox::new(8, 1, [Axis { count, step }].into_iter());
-        assert_eq!(with_axis(9, -1).extent(), Some(0..9));
-        assert_eq!(with_axis(10, -1).extent(), None);
-        assert_eq!(with_axis(4, isize::MAX).extent(), None);
-        assert_eq!(with_axis(0, 1).extent(), None);
+    fn regular_pages_are_one_row() {
+        let strided = pages(256, &Vec::from_iter((0..1000).rev().map(|page| page * 512)));
+        let mut rows = Vec::new();
+        let Ok(()) = strided.try_for_each_row::<Infallible>(0..strided.len(), |run, axis| {
+            rows.push((run.start, axis.count, axis.step));
+            Ok(())
+        });
+        assert_eq!(rows, [(999 * 512, 1000, -512)]);
     }
 }

@@ -3,12 +3,18 @@
 //! A copy in host memory ends with its call. One to or from a GPU is only *started*, and must not
 //! be made under a node's lock.
 
-use std::{ops::Range, slice};
+use std::ops::Range;
 
 use cuda::{Address, Copies, Direction, Flat, Gpu, Rows};
 
-use super::{StridedBox, in_flight::InFlight};
-use crate::{Error, Result, memory::Buffer};
+use super::{StridedBox, in_flight::InFlight, strided_copy};
+use crate::{
+    Error, Result,
+    memory::{Buffer, copy::prefetch},
+};
+
+/// Nothing but the list says where the next pages lie, so we fetch those this many bytes ahead.
+const PREFETCH_DISTANCE: usize = 4 << 10;
 
 /// Flat memory that boxes are copied to or from.
 #[derive(Clone, Copy)]
@@ -42,24 +48,9 @@ pub(super) fn append(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, ou
     out.reserve(len);
     // SAFETY: there is room for `len` more bytes, all of which the gather writes.
     unsafe {
-        gather(buffer, from, bytes, out.as_mut_ptr().add(out.len()));
+        copy(buffer, from, bytes, out.as_mut_ptr().add(out.len()), Direction::Download);
         out.set_len(out.len() + len);
     }
-}
-
-/// Copies these `bytes` of a box in host memory to `to`.
-///
-/// # Safety
-/// `to` must be valid for as many writes, and lie outside the buffer.
-#[inline]
-unsafe fn gather(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, mut to: *mut u8) {
-    for_each_run(buffer, from, bytes, |run, len| {
-        // SAFETY: the run lies in the buffer, and the runs add up to the room at `to`.
-        unsafe {
-            copy_run(run, to, len);
-            to = to.add(len);
-        }
-    });
 }
 
 /// Overwrites the bytes of a box in host memory, from its byte `offset` on.
@@ -68,20 +59,15 @@ unsafe fn gather(buffer: &Buffer, from: &StridedBox, bytes: Range<usize>, mut to
 /// The buffer must be writable, and no Rust reference to its bytes may exist.
 #[inline]
 pub(super) unsafe fn scatter(bytes: &[u8], buffer: &Buffer, to: &StridedBox, offset: usize) {
-    let mut from = bytes.as_ptr();
-    for_each_run(buffer, to, offset..offset + bytes.len(), |run, len| {
-        // SAFETY: the run lies in the buffer, which we may write, and the runs add up to `bytes`.
-        unsafe {
-            copy_run(from, run, len);
-            from = from.add(len);
-        }
-    });
+    let from = bytes.as_ptr().cast_mut();
+    // SAFETY: the caller's promise, and an upload only reads its flat bytes.
+    unsafe { copy(buffer, to, offset..offset + bytes.len(), from, Direction::Upload) };
 }
 
-/// As [`gather`], for memory of either kind.
+/// Copies these `bytes` of a box, in memory of either kind, to a slot.
 ///
 /// # Safety
-/// As there, until the `downloads` have ended.
+/// Until the `downloads` have ended, the slot is valid for as many writes, and outside the buffer.
 pub(super) unsafe fn start_gather(
     buffer: &Buffer,
     from: &StridedBox,
@@ -107,7 +93,7 @@ pub(super) unsafe fn start_gather(
             }
         }
         match to {
-            Slot::Host(to) => gather(buffer, from, bytes, to),
+            Slot::Host(to) => copy(buffer, from, bytes, to, Direction::Download),
             Slot::Gpu(gpu, to) => {
                 let mut detour = vec![0; bytes.len()];
                 let mut first = InFlight::new(Direction::Download);
@@ -149,9 +135,7 @@ pub(super) unsafe fn start_scatter(
             }
         }
         match from {
-            Slot::Host(from) => {
-                scatter(slice::from_raw_parts(from, bytes.len()), buffer, to, bytes.start)
-            }
+            Slot::Host(from) => copy(buffer, to, bytes, from, Direction::Upload),
             Slot::Gpu(gpu, from) => {
                 let mut detour = vec![0; bytes.len()];
                 copy_and_wait(gpu, Direction::Download, from, &mut detour)?;
@@ -180,52 +164,62 @@ unsafe fn copy_and_wait(
     Ok(copies.wait()?)
 }
 
-/// Calls `visit` with the start and length of each run, which is valid during that call.
+/// Copies these `bytes` of a box in host memory: a download to `flat`, or an upload from it.
+///
+/// # Safety
+/// As many flat bytes are valid, outside the buffer. The destination is writable, and no Rust
+/// reference to its bytes is in use.
 #[inline(always)]
-fn for_each_run(
+unsafe fn copy(
     buffer: &Buffer,
     strided: &StridedBox,
     bytes: Range<usize>,
-    mut visit: impl FnMut(*mut u8, usize),
+    flat: *mut u8,
+    direction: Direction,
 ) {
     let _hold = buffer.hold();
-    if strided.is_contiguous() {
-        assert!(bytes.end <= strided.run());
-        let start = strided.rest_of_run(bytes.start).start;
-        visit(buffer.pointer(start..start + bytes.len()), bytes.len());
-    } else {
-        for_each_strided_run(buffer, strided, bytes, visit);
+    // SAFETY: the caller's promise. `pointer` checks the bounds, and the hold keeps it valid.
+    unsafe {
+        if strided.is_contiguous() {
+            assert!(bytes.end <= strided.run());
+            let (start, len) = (strided.rest_of_run(bytes.start).start, bytes.len());
+            strided_copy::copy(
+                buffer.pointer(start..start + len),
+                (len, &[]),
+                0..len,
+                flat,
+                direction,
+            );
+        } else {
+            copy_patterns(buffer, strided, bytes, flat, direction);
+        }
     }
 }
 
 /// Out of line, since a small message never comes here.
+///
+/// # Safety
+/// As for [`copy`], and the caller holds the buffer.
 #[inline(never)]
-fn for_each_strided_run(
+unsafe fn copy_patterns(
     buffer: &Buffer,
     strided: &StridedBox,
     bytes: Range<usize>,
-    mut visit: impl FnMut(*mut u8, usize),
+    mut flat: *mut u8,
+    direction: Direction,
 ) {
-    // One check of the bounds serves all the runs.
-    let extent = strided.extent().expect("a box lies within its buffer");
-    let base = buffer.pointer(extent.clone()).wrapping_sub(extent.start);
-    strided.for_each_run(bytes, |run| visit(base.wrapping_add(run.start), run.len()));
-}
-
-/// The runs of a transposed tensor are single elements, for which a call would be most of the cost.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline(always)]
-unsafe fn copy_run(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match len {
-            1 => from.copy_to_nonoverlapping(to, 1),
-            2 => from.copy_to_nonoverlapping(to, 2),
-            4 => from.copy_to_nonoverlapping(to, 4),
-            8 => from.copy_to_nonoverlapping(to, 8),
-            _ => from.copy_to_nonoverlapping(to, len),
+    let (pattern, (before, after)) = ((strided.run(), strided.axes()), strided.reach());
+    let (origin, ahead) = (buffer.pointer(0..0), PREFETCH_DISTANCE.max(strided.pattern_len()));
+    let mut later = strided.patterns(bytes.end.min(bytes.start + ahead)..bytes.end);
+    for (start, bytes) in strided.patterns(bytes) {
+        if let Some((start, _)) = later.next() {
+            prefetch(origin.wrapping_add(start), strided.run());
         }
+        // One check of the bounds serves all the pattern's runs.
+        let start = buffer.pointer(start - before..start + after).wrapping_add(before);
+        let len = bytes.len();
+        // SAFETY: the caller's promise, and the patterns' bytes add up to the flat ones.
+        unsafe { strided_copy::copy(start, pattern, bytes, flat, direction) };
+        flat = flat.wrapping_add(len);
     }
 }

@@ -1,68 +1,81 @@
-//! A tensor whose pages several transfers may use at once.
+//! Tensors whose pages or blocks several transfers may use at once.
 
-use std::ops::Range;
+use std::mem;
 
-use super::{Payload, StridedBox, Tensor};
-use crate::{Error, Result, limits};
+use super::{Payload, Selection, Tensor};
+use crate::{Error, Result};
 
-/// A contiguous tensor, addressed by byte. If it is writable it was ours alone, and is given back
-/// only when it is again: so in between, nobody holds a reference to its bytes.
+/// If the tensors are writable they were ours alone, and are given back only when they are again:
+/// so in between, nobody holds a reference to their bytes.
 pub(crate) struct Exposed {
-    tensor: Tensor,
+    tensors: Vec<Tensor>,
     is_writable: bool,
 }
 
 impl Exposed {
-    /// Takes the tensor, unless it fails.
-    pub fn open(tensor: &mut Option<Tensor>, is_writable: bool) -> Result<Self> {
-        let given = tensor.as_mut().expect("a tensor is given");
-        let range = given.contiguous_range()?;
-        if given.device().is_none() {
+    /// Takes the tensors, unless it fails.
+    pub fn open(tensors: &mut Vec<Tensor>, is_writable: bool) -> Result<Self> {
+        for tensor in tensors.iter().filter(|tensor| tensor.device().is_none()) {
             // Peers may read what nobody has written, so a loan must count all of it as touched.
-            given.buffer.pointer(range);
+            tensor.buffer.pointer(tensor.layout.extent());
         }
         if is_writable {
-            given.check_writable()?;
+            Tensor::check_all_writable(tensors.iter())?;
         }
-        Ok(Self { tensor: tensor.take().expect("just seen"), is_writable })
+        Ok(Self { tensors: mem::take(tensors), is_writable })
     }
 
-    pub fn len(&self) -> usize {
-        self.tensor.byte_len()
+    /// The first element of one of the tensors.
+    pub fn as_ptr(&self, index: usize) -> Result<*mut u8> {
+        let tensor = self.tensor(index)?;
+        tensor.check_on_host()?;
+        Ok(tensor.buffer.pointer(tensor.layout.start..tensor.layout.start))
     }
 
-    pub fn as_ptr(&self) -> Result<*mut u8> {
-        let start = self.tensor.host_range()?.start;
-        Ok(self.tensor.buffer.pointer(start..start))
+    fn tensor(&self, index: usize) -> Result<&Tensor> {
+        let missing = || Error::Invalid(format!("the region has no array {index}"));
+        self.tensors.get(index).ok_or_else(missing)
     }
 
-    /// The bytes of `boxes`, one after another, to be received if `is_sink` and otherwise sent.
-    pub fn payload(&self, boxes: &[StridedBox], is_sink: bool) -> Result<Payload> {
+    /// The selected bytes, to be received if `is_sink` and otherwise sent.
+    pub fn payload(&self, selection: &Selection, is_sink: bool) -> Result<Payload> {
+        self.select(self.tensors.clone(), selection, is_sink)
+    }
+
+    /// As [`Self::payload`], of only one of the tensors.
+    pub fn payload_of(
+        &self,
+        index: usize,
+        selection: &Selection,
+        is_sink: bool,
+    ) -> Result<Payload> {
+        self.select(vec![self.tensor(index)?.clone()], selection, is_sink)
+    }
+
+    fn select(
+        &self,
+        tensors: Vec<Tensor>,
+        selection: &Selection,
+        is_sink: bool,
+    ) -> Result<Payload> {
         if is_sink && !self.is_writable {
             return Err(Error::Invalid("the region is read-only".into()));
         }
-        let mut pages: usize = 0;
-        for strided in boxes {
-            let extent = strided.extent().unwrap_or(0..usize::MAX);
-            Self::check_page(&extent, self.len(), "the tensor")?;
-            pages = pages.saturating_add(strided.runs());
-        }
-        Error::check_limit(pages, limits::PAGES, "pages in a batch")?;
+        let are_contiguous = tensors.iter().all(Tensor::is_contiguous);
+        selection.check(tensors.iter().map(Tensor::info), are_contiguous, "the region")?;
+        let boxes = selection.boxes(&tensors)?;
         if is_sink {
-            self.tensor.buffer.announce_write();
+            for tensor in &tensors {
+                tensor.buffer.announce_write();
+            }
         }
-        Ok(Payload::of_exposed(self.tensor.clone(), boxes, is_sink))
+        Ok(Payload::of_exposed(tensors, boxes.into_iter(), is_sink))
     }
 
-    /// The tensor, unless the fabric may still write to it.
-    pub fn reclaim(self) -> Option<Tensor> {
-        (!self.is_writable || self.tensor.is_exclusive()).then_some(self.tensor)
-    }
-
-    pub fn check_page(range: &Range<usize>, len: usize, whole: &str) -> Result<()> {
-        if range.start <= range.end && range.end <= len {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!("bytes {range:?} lie outside {whole}, which has {len}")))
+    /// The tensors, unless the fabric may still write to one.
+    pub fn reclaim(self) -> Option<Vec<Tensor>> {
+        let views = Tensor::count_views(self.tensors.iter());
+        let are_quiet = self.tensors.iter().all(move |tensor| tensor.has_owners(views(tensor)));
+        (are_quiet || !self.is_writable).then_some(self.tensors)
     }
 }

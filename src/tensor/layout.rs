@@ -77,7 +77,7 @@ impl Layout {
     }
 
     /// The length of the stride, and the size, of each dimension of more than one element.
-    fn dimensions_by_stride(&self) -> Dims<(usize, usize)> {
+    pub fn dimensions_by_stride(&self) -> Dims<(usize, usize)> {
         let strides = self.strides.iter().map(|stride| stride.unsigned_abs());
         let sizes = self.info.shape().iter().copied();
         let mut dimensions: Dims<_> = strides.zip(sizes).filter(|(_, size)| *size > 1).collect();
@@ -87,7 +87,7 @@ impl Layout {
 
     /// The bytes of the buffer from the lowest element to the highest.
     pub fn extent(&self) -> Range<usize> {
-        self.to_box().extent().expect("a layout lies within its buffer")
+        self.to_box().extent()
     }
 
     /// Whether an element has that byte of its [extent](Self::extent). It must be injective.

@@ -3,6 +3,7 @@
 mod boxes;
 mod copier;
 mod device;
+mod disjoint;
 mod dtype;
 mod exposed;
 mod in_flight;
@@ -12,19 +13,22 @@ mod overlaps;
 mod payload;
 mod placeholders;
 mod repeats;
+mod selection;
 mod set;
 pub(crate) mod shard;
+mod strided_copy;
 mod task;
 mod view;
 
 use std::{
+    collections::HashMap,
     fmt,
     ops::Range,
     slice,
     sync::{Arc, atomic},
 };
 
-pub(crate) use boxes::StridedBox;
+use boxes::StridedBox;
 use copier::Slot;
 use cuda::Direction;
 pub use dtype::{DType, Element};
@@ -38,6 +42,7 @@ pub use overlaps::Overlaps;
 pub(crate) use payload::Payload;
 pub use placeholders::Placeholders;
 pub(crate) use repeats::Repeat;
+pub(crate) use selection::{Cut, Lengths, Selection, block_info};
 pub use set::TensorSet;
 pub use shard::Shard;
 pub(crate) use task::{Relocation, Task};
@@ -235,12 +240,17 @@ impl Tensor {
     }
 
     fn host_range(&self) -> Result<Range<usize>> {
+        self.check_on_host()?;
+        self.contiguous_range()
+    }
+
+    fn check_on_host(&self) -> Result<()> {
         if self.device().is_some() {
             return Err(Error::Invalid(format!(
                 "{self:?} is not in host memory; copy it with `to_vec`"
             )));
         }
-        self.contiguous_range()
+        Ok(())
     }
 
     fn contiguous_range(&self) -> Result<Range<usize>> {
@@ -266,6 +276,24 @@ impl Tensor {
     #[inline]
     pub(crate) fn check_writable(&mut self) -> Result<()> {
         self.check_writable_among(1)
+    }
+
+    /// Fails unless the tensors can be written, and share their memory only with each other. The
+    /// caller borrows them all uniquely.
+    fn check_all_writable<'a>(mut tensors: impl Iterator<Item = &'a Self> + Clone) -> Result<()> {
+        let views = Self::count_views(tensors.clone());
+        tensors.try_for_each(|tensor| tensor.check_writable_among(views(tensor)))
+    }
+
+    /// For any of the `tensors`, how many of them lie in its buffer.
+    fn count_views<'a, I: Iterator<Item = &'a Self>>(
+        tensors: I,
+    ) -> impl Fn(&Self) -> usize + use<I> {
+        let mut views = HashMap::<_, usize>::new();
+        for tensor in tensors {
+            *views.entry(Arc::as_ptr(&tensor.buffer)).or_default() += 1;
+        }
+        move |tensor| views[&Arc::as_ptr(&tensor.buffer)]
     }
 
     /// The caller has `views` tensors in this buffer, and borrows them all uniquely.

@@ -151,15 +151,14 @@ impl Payload {
         Self { is_sink: true, ..Self::source(tensors) }
     }
 
-    /// Boxes in an [`Exposed`](super::Exposed) tensor, which sees to it that nobody borrows them.
-    pub(super) fn of_exposed(whole: Tensor, boxes: &[StridedBox], is_sink: bool) -> Self {
-        let start = whole.layout.start;
-        let boxes = boxes.iter().map(|strided| (0, strided.shifted(start)));
-        Self {
-            stream: Stream::new(vec![whole], Part::list(boxes)).into(),
-            is_sink,
-            is_exposed: true,
-        }
+    /// Boxes in [`Exposed`](super::Exposed) tensors, which sees to it that nobody borrows them.
+    /// Each comes with the index of its tensor.
+    pub(super) fn of_exposed(
+        tensors: Vec<Tensor>,
+        boxes: impl Iterator<Item = (usize, StridedBox)>,
+        is_sink: bool,
+    ) -> Self {
+        Self { stream: Stream::new(tensors, Part::list(boxes)).into(), is_sink, is_exposed: true }
     }
 
     /// Takes the `repeats` out of the stream. Those that are also `tied` need no memory of their own.
@@ -182,9 +181,13 @@ impl Payload {
     /// The memory from the start of `range`, for as far as it has no gap.
     pub fn first_run(&self, range: &Range<usize>) -> Span {
         let part = self.stream.overlapping(range).next().expect("the range is not empty");
-        let run = part.strided.rest_of_run(range.start - part.range.start);
-        let end = run.end.min(run.start + range.len());
-        Span::new(self.stream.tensors[part.tensor].buffer.clone(), run.start..end)
+        let run = part.strided.first_run(part.cut(range));
+        Span::new(self.stream.tensors[part.tensor].buffer.clone(), run)
+    }
+
+    /// The whole length of the run that has this byte.
+    pub fn run_len(&self, byte: usize) -> usize {
+        self.stream.overlapping(&(byte..byte + 1)).next().map_or(0, |part| part.strided.run())
     }
 
     /// Where in `range` a run starts that has at least `shortest` bytes, after the first byte.

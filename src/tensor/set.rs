@@ -1,6 +1,6 @@
 //! Named tensors.
 
-use std::{collections::HashMap, ops::Index, sync::Arc};
+use std::ops::Index;
 
 use indexmap::IndexMap;
 use safetensors::SafeTensors;
@@ -84,11 +84,7 @@ impl TensorSet {
 
     /// Fails unless the tensors can be written, and share their memory only with each other.
     pub(crate) fn check_writable(&mut self) -> Result<()> {
-        let mut views = HashMap::<_, usize>::new();
-        for tensor in self.0.values() {
-            *views.entry(Arc::as_ptr(&tensor.buffer)).or_default() += 1;
-        }
-        self.0.values().try_for_each(|it| it.check_writable_among(views[&Arc::as_ptr(&it.buffer)]))
+        Tensor::check_all_writable(self.0.values())
     }
 }
 

@@ -50,8 +50,8 @@ enum Kind {
 
 /// Where bytes that are to be scattered lie.
 enum Origin {
-    /// A slot of ours, which has been read into.
-    Bounce(Span),
+    /// A slot of ours that has been read into, or a neighbour's memory.
+    Span(Span),
     /// At that offset among a neighbour's slots.
     Neighbour(Arc<Import>, usize),
 }
@@ -99,7 +99,7 @@ impl Task {
             }
             Kind::Scatter { from, to, range, .. } => {
                 let slot = match from {
-                    Origin::Bounce(span) => {
+                    Origin::Span(span) => {
                         if let Some((slots, _)) = span.in_gpu_slots() {
                             slots.flush()?;
                         }
@@ -166,9 +166,9 @@ impl Payload {
         Ok((payload.gather_task(0, to).after(payload.fences()), copy))
     }
 
-    /// Puts the bytes of a `slot` that has been read into in place, from `start` on.
+    /// Puts the bytes of a filled `slot` in place, from `start` on.
     pub fn scatter_task(&self, start: usize, slot: Span) -> Task {
-        self.scatter_from(start..start + slot.len(), Origin::Bounce(slot))
+        self.scatter_from(start..start + slot.len(), Origin::Span(slot))
     }
 
     /// Puts the bytes of `range` in place, from `offset` among a neighbour's slots.

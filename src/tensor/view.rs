@@ -35,13 +35,21 @@ impl Tensor {
 
     /// The part of the tensor whose index along `dim` lies in `range`.
     pub fn narrow(self, dim: usize, range: Range<usize>) -> Result<Self> {
+        self.narrow_by(dim, range, 1)
+    }
+
+    /// As [`Self::narrow`], with only every `step`th index.
+    pub(super) fn narrow_by(self, dim: usize, range: Range<usize>, step: usize) -> Result<Self> {
         if range.start > range.end || range.end > self.size(dim)? {
             return Err(Error::Invalid(format!("{range:?} is not in dimension {dim} of {self:?}")));
         }
-        let (mut shape, strides) = (self.shape().to_vec(), self.layout.strides.clone());
-        shape[dim] = range.len();
+        let (mut shape, mut strides) = (self.shape().to_vec(), self.layout.strides.clone());
+        shape[dim] = range.len().div_ceil(step);
         let skipped = if range.is_empty() { 0 } else { range.start as i128 * strides[dim] as i128 };
         let start = self.byte_position(self.layout.start, skipped)?;
+        if shape[dim] > 1 {
+            strides[dim] *= step.cast_signed();
+        }
         self.relaid(&shape, &strides, start)
     }
 

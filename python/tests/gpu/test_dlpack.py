@@ -233,6 +233,19 @@ def test_pages_are_written_and_read(pair, stream):
     assert np.array_equal(out.whole(), np.repeat([9, 1], page))
 
 
+def test_slices_of_blocks_are_read_and_written(pair, stream):
+    values = np.arange(3 * 10 * 16 * 8 * 64, dtype=np.int32).reshape(3, 10, 16, 8, 64)
+    theirs = [Array(stream, layer) for layer in values]
+    ours = [Array(stream, np.zeros((4, 16, 4, 64), np.int32)) for _ in values]
+    with pair[1].expose(theirs, writable=True) as region:
+        pair[0].read_blocks(region.handle, [7, 3], ours, [0, 2], PATIENCE, part=np.s_[:, 4:])
+        pair[0].write_blocks(region.handle, [1, 9], ours, [2, 1], PATIENCE, part=np.s_[:, :4])
+    for layer, here, there in zip(values.copy(), ours, theirs, strict=True):
+        assert np.array_equal(here.whole()[[0, 2]], layer[[7, 3], :, 4:])
+        layer[1, :, :4], layer[9, :, :4] = layer[3, :, 4:], 0
+        assert np.array_equal(there.whole(), layer)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_never_calls_cuda(pair, stream):
     """The test driver aborts on any call in a child."""

@@ -101,8 +101,9 @@ impl Engine {
             | Frame::Report { .. } => {
                 self.broadcasts.handle(peer, frame, tail, cx)?;
             }
-            Frame::Access { number, region, is_write, boxes } => {
-                self.regions.handle_access(peer, number, Access { region, is_write, boxes }, cx)?;
+            Frame::Access { number, region, is_write, selection } => {
+                let access = Access { region, is_write, selection };
+                self.regions.handle_access(peer, number, access, cx)?;
             }
             Frame::Version(frame) => self.versions.handle(peer, frame, tail, cx)?,
 
@@ -261,9 +262,8 @@ impl Engine {
             (TransferId::Tensor { .. }, Notice::Gone) => {}
             (TransferId::Chunk(id), notice) => self.versions.handle_notice(id, notice, cx),
             (TransferId::Pages { .. }, notice) => {
-                if let Some((op, owner, notification)) = self.regions.handle_notice(id, notice, cx)
-                {
-                    self.finish_batch(op, owner, notification);
+                if let Some(landed) = self.regions.handle_notice(id, notice, cx) {
+                    self.finish_batch(landed);
                 }
             }
         }

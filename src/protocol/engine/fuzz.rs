@@ -27,7 +27,10 @@ use crate::{
             versions::{ChunkId, Holder, Unavailable, VersionFrame},
         },
     },
-    tensor::shard::{Bounds, Piece, PieceHeader, Publication, TensorKey},
+    tensor::{
+        Cut, Selection,
+        shard::{Bounds, Piece, PieceHeader, Publication, TensorKey},
+    },
 };
 
 const RANKS: Rank = 3;
@@ -60,6 +63,10 @@ impl Wire for Mock {
 
     fn expose(&mut self, _: Route, span: &Span) -> Option<Remote> {
         Some(Remote::new(0, span.offset() as u64))
+    }
+
+    fn map(&mut self, _: Route, _: Remote, _: usize) -> Option<Span> {
+        None
     }
 
     fn read(&mut self, _: Route, _: Remote, _: &Span, token: u64) -> Result<(), Refusal> {
@@ -166,7 +173,13 @@ impl Script<'_> {
                 number: serial,
                 region: 1,
                 is_write: is_so,
-                boxes: vec![range.into()],
+                selection: match self.size() {
+                    0 => range.into(),
+                    step => Selection::Blocks {
+                        numbers: [self.size(), self.size()].into(),
+                        cuts: vec![Cut { dim: 0, range, step }],
+                    },
+                },
             },
             11 => Frame::Check { attempt, range },
             12 => Frame::Confirm { attempt, range },
@@ -200,7 +213,9 @@ impl Script<'_> {
                 holding,
                 version: is_so.then_some(number).ok_or(Unavailable::Lost(rank)),
             },
-            4 => VersionFrame::Join { holding, version: number },
+            4 if is_so => VersionFrame::Join { holding, version: number },
+            4 if rank == 0 => VersionFrame::Awaits { name, version: number },
+            4 => VersionFrame::Disagrees { name, version: number, coordinator: rank },
             5 => VersionFrame::Relays {
                 holding,
                 relays: Vec::from_iter(is_so.then_some(Holder { rank, holding: fetch })),
@@ -232,6 +247,7 @@ impl Actor {
             max_message: 1024,
             max_chunk: 64 << 10,
             min_read: 16 << 10,
+            min_private_read: 16 << 10,
             pins_memory: true,
             ..RailCard::default()
         };
@@ -250,7 +266,8 @@ impl Actor {
         };
         let roster = Roster::new(me, (0..RANKS).map(|rank| (rank, member(rank)))).expect("valid");
         let mut engine = Engine::new(roster.into(), POOL.clone(), Arc::default());
-        engine.expose(&mut Some(vec![0u8; REGION].into()), true).expect("there is room");
+        let region = Tensor::from(vec![0u8; REGION]).reshape(&[4, REGION / 4]).expect("it divides");
+        engine.expose(&mut vec![region], true).expect("there is room");
         Self { engine, wire: Mock::default(), handles: Vec::new(), leases: Vec::new() }
     }
 
@@ -286,8 +303,8 @@ impl Actor {
                 handles.push(engine.fetch("", request, &mut None, false)?);
             }
             8 => {
-                let local = vec![(0..REGION).into()];
-                let access = Access { region: 1, is_write: is_given, boxes: local.clone() };
+                let local = Selection::from(0..REGION);
+                let access = Access { region: 1, is_write: is_given, selection: local.clone() };
                 let batch = PageBatch {
                     owner: peer,
                     incarnation: peer.into(),
@@ -295,7 +312,7 @@ impl Actor {
                     local,
                     notification: None,
                 };
-                handles.push(engine.access(batch, &mut Some(vec![0u8; REGION].into()))?);
+                handles.push(engine.access(batch, &mut vec![vec![0u8; REGION].into()])?);
             }
             9 => engine.end_step(Step::callers(0), ""),
             10 => {

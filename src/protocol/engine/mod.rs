@@ -64,6 +64,8 @@ enum Kind {
         request: Option<u64>,
     },
     Broadcast,
+    /// A batch that reads a region, by its number.
+    Read(u64),
     Fetch(HoldingId),
     Withdraw(HoldingId),
     Revoke {
@@ -321,9 +323,19 @@ impl Engine {
                 }
             }
             Kind::Broadcast => self.broadcasts.collected(handle.op, &mut outcome),
-            Kind::Lasting | Kind::Fetch(_) | Kind::Withdraw(_) | Kind::Revoke { .. } => {}
+            Kind::Lasting
+            | Kind::Read(_)
+            | Kind::Fetch(_)
+            | Kind::Withdraw(_)
+            | Kind::Revoke { .. } => {}
         }
         Some(outcome)
+    }
+
+    /// The caller's time is up. It must collect the operation all the same if this says so: that is
+    /// a read whose owner may have been told that it succeeded.
+    pub fn must_collect(&mut self, handle: Handle) -> bool {
+        matches!(handle.kind, Kind::Read(number) if !self.regions.silence(number, &self.cx))
     }
 
     /// The caller will not collect the operation. Returns the memory that can go back at once.
@@ -337,6 +349,10 @@ impl Engine {
             }
             Kind::Broadcast => self.broadcasts.give_up(op, has_waited, cx),
             Kind::Lasting => cx.ops.detach(op),
+            Kind::Read(number) => {
+                cx.ops.detach(op);
+                self.regions.silence(number, cx);
+            }
             Kind::Fetch(id) => {
                 self.versions.give_up(id, cx);
                 return match cx.ops.remove(op).map(|outcome| outcome.returned) {

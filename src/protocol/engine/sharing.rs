@@ -2,8 +2,8 @@
 
 use super::{Engine, Handle, Kind};
 use crate::{
-    Error, Rank, Result, Tensor, TensorSet, limits,
-    protocol::{Base, FetchRequest, Lease, Notification, OpId, PageBatch, PublishRequest},
+    Error, Result, Tensor, TensorSet, limits,
+    protocol::{Base, FetchRequest, Lease, PageBatch, PublishRequest, share::regions::Landed},
     tensor::Exposed,
 };
 
@@ -13,10 +13,10 @@ impl Engine {
         self.cx.ops.check_room()
     }
 
-    /// Takes the tensor, unless it fails.
-    pub fn expose(&mut self, tensor: &mut Option<Tensor>, is_writable: bool) -> Result<u64> {
+    /// Takes the tensors, unless it fails.
+    pub fn expose(&mut self, tensors: &mut Vec<Tensor>, is_writable: bool) -> Result<u64> {
         self.check_usable()?;
-        self.regions.expose(tensor, is_writable)
+        self.regions.expose(tensors, is_writable)
     }
 
     pub fn exposed(&self, region: u64) -> &Exposed {
@@ -29,8 +29,9 @@ impl Engine {
         Handle { op, kind: Kind::Revoke { region } }
     }
 
-    /// Starts a batch between `tensor` and a peer's region. Takes the tensor, unless it fails.
-    pub fn access(&mut self, batch: PageBatch, tensor: &mut Option<Tensor>) -> Result<Handle> {
+    /// Starts a batch between `tensors` and a peer's region. Takes the tensors, unless it fails.
+    /// Our side of the batch must have passed its check.
+    pub fn access(&mut self, batch: PageBatch, tensors: &mut Vec<Tensor>) -> Result<Handle> {
         let owner = batch.owner;
         let is_read = !batch.access.is_write;
         self.check_usable()?;
@@ -43,30 +44,35 @@ impl Engine {
             self.check_keyed(owner, key)?;
             self.cx.check_open(key.step, owner)?;
         }
-        let exposed = Exposed::open(tensor, is_read)?;
+        let exposed = Exposed::open(tensors, is_read)?;
+        let payload = exposed.payload(&batch.local, is_read)?;
         let op = self.cx.ops.start();
-        if batch.local.is_empty() {
+        if payload.len() == 0 {
+            drop(payload);
             self.cx.ops.set_aside(op, exposed.reclaim().filter(|_| is_read).into());
-            self.finish_batch(op, owner, batch.notification);
-        } else {
-            let payload = exposed.payload(&batch.local, is_read)?;
-            self.regions.start(op, batch, exposed, payload, &mut self.cx);
+            self.finish_batch(Landed { op, owner, is_read, notification: batch.notification });
+            return Ok(op.into());
         }
-        Ok(op.into())
+        let number = self.regions.start(op, batch, exposed, payload, &mut self.cx);
+        Ok(Handle { op, kind: if is_read { Kind::Read(number) } else { Kind::Lasting } })
     }
 
-    /// Every byte of a batch has landed, so what remains of it is a send at most.
-    pub(super) fn finish_batch(
-        &mut self,
-        op: OpId,
-        owner: Rank,
-        notification: Option<Notification>,
-    ) {
+    /// What remains of the batch is a send at most.
+    pub(super) fn finish_batch(&mut self, Landed { op, owner, is_read, notification }: Landed) {
         let Some((key, tensor)) = notification else { return self.cx.ops.finish(op, Ok(())) };
-        match self.cx.check_open(key.step, owner).and(self.cx.links.check_staying(owner)) {
-            Ok(()) => self.enqueue(op, owner, key, &tensor, None),
-            Err(error) => self.cx.ops.finish(op, error),
+        if let Err(error) =
+            self.cx.check_open(key.step, owner).and(self.cx.links.check_staying(owner))
+        {
+            return self.cx.ops.finish(op, error);
         }
+        if !is_read {
+            return self.enqueue(op, owner, key, &tensor, None);
+        }
+        // A read that waited for its notification to be taken could time out, and yet notify.
+        self.cx.ops.finish(op, Ok(()));
+        let send = self.cx.ops.start();
+        self.cx.ops.detach(send);
+        self.enqueue(send, owner, key, &tensor, None);
     }
 
     /// What a delta of `name` would be found from.

@@ -29,6 +29,8 @@ pub(crate) struct Paths {
     latest: usize,
     /// From what length a read costs less than a copy, on all of them.
     pub min_read: usize,
+    /// The same, from memory of ours that no neighbour can map.
+    pub min_private_read: usize,
     /// Whether any of our rails takes time to register memory.
     pub pin_memory: bool,
 }
@@ -71,6 +73,10 @@ impl Paths {
             control_path: None,
             latest: 0,
             min_read: rails(roster.me).map(|(_, card)| card.min_read).max().unwrap_or(1),
+            min_private_read: rails(roster.me)
+                .map(|(_, card)| card.min_private_read)
+                .max()
+                .unwrap_or(1),
             pin_memory: rails(roster.me).any(|(_, card)| card.pins_memory),
         };
         paths.try_more(Partnered::default());

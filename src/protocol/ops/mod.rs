@@ -36,6 +36,8 @@ pub(crate) enum Returned {
     #[default]
     None,
     Tensor(Tensor),
+    /// Those of a region, or of a batch that reads one.
+    Tensors(Vec<Tensor>),
     /// A tensor that has come, and the receive's own, into which it has yet to be copied.
     Pair(Tensor, Tensor),
     /// A set that nothing was received into.
@@ -87,6 +89,12 @@ impl From<Error> for Outcome {
 impl From<Option<Tensor>> for Returned {
     fn from(tensor: Option<Tensor>) -> Self {
         tensor.map_or(Self::None, Self::Tensor)
+    }
+}
+
+impl From<Option<Vec<Tensor>>> for Returned {
+    fn from(tensors: Option<Vec<Tensor>>) -> Self {
+        tensors.map_or(Self::None, Self::Tensors)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One-sided access: batches of pages to and from a region, with no call by its owner.
+//! One-sided access: batches of pages or blocks to and from a region, with no call by its owner.
 //!
 //! A batch is one transfer. To read, the initiator pulls it from the owner; to write, it has the
 //! owner's node pull it. So the owner checks every range and right itself, and revoking a region
@@ -13,14 +13,14 @@ use crate::{
         transfer::Notice,
         wire::frame::{Descriptor, Frame, TransferId, Violation},
     },
-    tensor::{Exposed, Payload, StridedBox},
+    tensor::{Exposed, Payload, Selection},
 };
 
 /// The owner's side of a batch.
 pub(crate) struct Access {
     pub region: u64,
     pub is_write: bool,
-    pub boxes: Vec<StridedBox>,
+    pub selection: Selection,
 }
 
 /// A batch as its initiator asks for it.
@@ -29,13 +29,21 @@ pub(crate) struct PageBatch {
     /// Of the process whose region it is.
     pub incarnation: u64,
     pub access: Access,
-    /// The same number of bytes, all within the initiator's tensor.
-    pub local: Vec<StridedBox>,
+    /// The same number of bytes, all within the initiator's tensors.
+    pub local: Selection,
     pub notification: Option<Notification>,
 }
 
 /// A tensor for the owner, sent when all of a batch's bytes have landed.
 pub(crate) type Notification = (OwnedKey, Tensor);
+
+/// A batch of ours whose every byte has landed.
+pub(crate) struct Landed {
+    pub op: OpId,
+    pub owner: Rank,
+    pub is_read: bool,
+    pub notification: Option<Notification>,
+}
 
 struct Region {
     exposed: Exposed,
@@ -75,10 +83,10 @@ fn open(id: TransferId, peer: Rank, payload: Payload, is_sink: bool, cx: &mut Co
 }
 
 impl Regions {
-    /// Takes the tensor, unless it fails.
-    pub fn expose(&mut self, tensor: &mut Option<Tensor>, is_writable: bool) -> Result<u64> {
+    /// Takes the tensors, unless it fails.
+    pub fn expose(&mut self, tensors: &mut Vec<Tensor>, is_writable: bool) -> Result<u64> {
         Error::check_limit(self.regions.len() + 1, limits::EXPOSURES, "regions")?;
-        let exposed = Exposed::open(tensor, is_writable)?;
+        let exposed = Exposed::open(tensors, is_writable)?;
         self.count += 1;
         self.regions.insert(self.count, Region { exposed, batches: 0, revoker: None });
         Ok(self.count)
@@ -117,12 +125,13 @@ impl Regions {
             && entry.batches == 0
             && let Some(Region { exposed, revoker: Some(op), .. }) = self.regions.remove(&region)
         {
-            let returned = |tensor| Outcome::ok(Some(tensor));
+            let returned = |tensors| Outcome::ok(Some(tensors));
             cx.ops.finish(op, exposed.reclaim().map_or(Error::Shared.into(), returned));
         }
     }
 
     /// Starts a batch of at least one byte. `payload` is our side of it, from `exposed`.
+    /// Returns the batch's number.
     pub fn start(
         &mut self,
         op: OpId,
@@ -130,19 +139,27 @@ impl Regions {
         exposed: Exposed,
         payload: Payload,
         cx: &mut Context,
-    ) {
+    ) -> u64 {
         self.count += 1;
         let number = self.count;
         let PageBatch { owner, access, notification, .. } = batch;
-        let Access { region, is_write, boxes } = access;
+        let Access { region, is_write, selection } = access;
         let id = TransferId::Pages { initiator: cx.me, number };
-        cx.links.push(owner, &Frame::Access { number, region, is_write, boxes });
+        cx.links.push(owner, &Frame::Access { number, region, is_write, selection });
         open(id, owner, payload, !is_write, cx);
         if is_write {
             cx.lend(op, id, None);
         }
         self.started
             .insert(id, Batch { op, owner, into: (!is_write).then_some(exposed), notification });
+        number
+    }
+
+    /// Nobody will get the bytes of this read, so its owner must not be told to let go of them.
+    /// Says whether the batch was still under way.
+    pub fn silence(&mut self, number: u64, cx: &Context) -> bool {
+        let batch = self.started.get_mut(&TransferId::Pages { initiator: cx.me, number });
+        batch.map(|batch| batch.notification = None).is_some()
     }
 
     pub fn handle_access(
@@ -162,7 +179,7 @@ impl Regions {
             }
             return Ok(());
         };
-        let payload = region.exposed.payload(&access.boxes, access.is_write).ok();
+        let payload = region.exposed.payload(&access.selection, access.is_write).ok();
         let payload = payload.filter(|payload| payload.len() > 0 && !cx.transfers.contains(id));
         open(id, peer, payload.ok_or("a batch is not allowed by its region")?, access.is_write, cx);
         region.batches += 1;
@@ -177,11 +194,12 @@ impl Regions {
         id: TransferId,
         notice: Notice,
         cx: &mut Context,
-    ) -> Option<(OpId, Rank, Option<Notification>)> {
+    ) -> Option<Landed> {
         let is_complete =
             matches!(notice, Notice::Progress | Notice::ReaderDone { complete: true, .. });
         self.end(id, cx);
         let Batch { op, owner, into, notification } = self.started.remove(&id)?;
+        let is_read = into.is_some();
         cx.ops.set_aside(op, into.and_then(Exposed::reclaim).into());
         if let Notice::Failed(error) = notice {
             cx.ops.finish(op, *error);
@@ -189,7 +207,7 @@ impl Regions {
             let stale = Err(Error::StaleHandle { peer: owner });
             cx.ops.finish(op, cx.links.check_staying(owner).and(stale));
         }
-        is_complete.then_some((op, owner, notification))
+        is_complete.then_some(Landed { op, owner, is_read, notification })
     }
 
     /// A peer's batch holds up its region's revocation until the last read has ended.

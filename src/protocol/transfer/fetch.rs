@@ -15,7 +15,7 @@ use crate::{
 
 /// We have what has come confirmed after this many bytes, and at the end. So the failure of a
 /// source wastes little more than this, and the frames cost nothing beside the bytes.
-const CHECK_INTERVAL: usize = 16 << 20;
+pub(super) const CHECK_INTERVAL: usize = 16 << 20;
 /// The first check comes sooner. It tells a holder whose rails must be polled that we have begun.
 const FIRST_CHECK: usize = 2 << 20;
 

@@ -17,7 +17,11 @@ use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
 
 use litemap::LiteMap;
 
-use super::{Notice, Transfer, Transfers, fetch::Source, serve::Reader};
+use super::{
+    Notice, Transfer, Transfers,
+    fetch::{CHECK_INTERVAL, Source},
+    serve::Reader,
+};
 use crate::{
     Rank, Tensor,
     memory::Block,
@@ -96,9 +100,14 @@ impl Transfers {
             Some(transfer) if transfer.readers.contains_key(&peer) => {
                 transfer.check_range(&range)?;
                 let reader = transfer.readers.get_mut(&peer).expect("just found");
+                let slots = reader.staged.len();
                 reader.release_slots(&range);
                 reader.checks.insert(range);
-                self.answer_checks(attempt.id, peer, links);
+                // A slot is checked at once only to free it, so the answer can wait for others.
+                let unanswered: usize = reader.checks.iter().map(Range::len).sum();
+                if reader.staged.len() == slots || unanswered >= CHECK_INTERVAL || reader.is_done {
+                    self.answer_checks(attempt.id, peer, links);
+                }
             }
             _ => links.push(peer, &Frame::Refuse { attempt }),
         }

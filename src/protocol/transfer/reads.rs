@@ -8,7 +8,7 @@ use super::{
     Transfer, Transfers,
     fair_queue::Progress,
     fetch::{Checking, State},
-    scatter::BOUNCE_SLOTS,
+    scatter::{BOUNCE_SLOTS, MAPPED_SCATTERS},
     slots::Slot,
 };
 use crate::{
@@ -124,6 +124,15 @@ impl Transfers {
                 return Progress::Finished;
             }
         };
+        if let Some(mapped) = self.map_to_scatter(grant, route, remote, len, link, wire) {
+            if self.source(id, peer).scatters.len() >= MAPPED_SCATTERS {
+                return Progress::Blocked;
+            }
+            let (len, task) = (mapped.len(), self.table[&id].payload.scatter_task(next, mapped));
+            link.note_read(route, len);
+            self.run_scatter(id, peer, next..next + len, task, None, checking);
+            return grant.advance(len);
+        }
         let (span, bounce) = match self.find_target(grant, route, len, link, wire) {
             Target::Registered { span, bounce } => (span, bounce),
             Target::Later => return Progress::Blocked,
@@ -136,12 +145,7 @@ impl Transfers {
         let Err(refusal) = wire.read(route, remote, &span, token(read)) else {
             path.load.start(span.len(), now);
             self.source(id, peer).reads += 1;
-            grant.next += span.len();
-            return if grant.next == grant.range.end {
-                Progress::Finished
-            } else {
-                Progress::Partial
-            };
+            return grant.advance(span.len());
         };
         self.reads.remove(read);
         match refusal {
@@ -156,6 +160,32 @@ impl Transfers {
                 Progress::Partial
             }
         }
+    }
+
+    /// Up to `len` of the grant's next bytes where a neighbour has them, if a job had best copy them
+    /// from there: they are a slot's, or their place is in short runs.
+    fn map_to_scatter(
+        &self,
+        grant: &Grant,
+        route: Route,
+        remote: Remote,
+        len: usize,
+        link: &Link,
+        wire: &mut impl Wire,
+    ) -> Option<Span> {
+        let (payload, min_read) = (&self.table[&grant.attempt.id].payload, link.paths.min_read);
+        let mut range = grant.next..grant.next + len;
+        // A GPU copies by itself only from memory that we have pinned.
+        if payload.has_device_memory() {
+            return None;
+        }
+        if grant.checking != Checking::AtOnce {
+            if payload.first_run(&range).len() >= len.min(min_read) {
+                return None;
+            }
+            range.end = payload.next_long_run(&range, min_read).unwrap_or(range.end);
+        }
+        wire.map(route, remote, range.len())
     }
 
     /// Registered memory for up to `len` of the grant's next bytes: their place if a read into that
@@ -276,6 +306,11 @@ impl Grant {
         checking: Checking,
     ) -> Self {
         Self { attempt, next: range.start, range, descriptor, checking, must_bounce: false }
+    }
+
+    fn advance(&mut self, len: usize) -> Progress {
+        self.next += len;
+        if self.next == self.range.end { Progress::Finished } else { Progress::Partial }
     }
 
     /// A rail that cannot read into place may read into a slot. One that cannot do that is left out.

@@ -1,12 +1,12 @@
 //! The reader's side of bytes that cannot be read into their place. They land in a bounce slot, from
-//! which a job scatters them.
+//! which a job scatters them. A neighbour's are scattered from where they lie.
 
 use std::ops::Range;
 
 use super::{
     Transfers,
     fetch::{Checking, State},
-    slots::Slot,
+    slots::{Slot, SlotLimit},
 };
 use crate::{
     Rank,
@@ -19,7 +19,10 @@ use crate::{
 };
 
 /// The slots that reads from one peer can tie up: as many bytes as four paths have in flight.
-pub(super) const BOUNCE_SLOTS: usize = 64;
+pub(super) const BOUNCE_SLOTS: SlotLimit = SlotLimit { host: 32, device: 64 };
+
+/// The jobs that a transfer has for one neighbour's memory: enough to keep every copier busy.
+pub(super) const MAPPED_SCATTERS: usize = 16;
 
 pub(super) struct Scatter {
     pub range: Range<usize>,

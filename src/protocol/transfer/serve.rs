@@ -283,13 +283,17 @@ impl Transfers {
         wire: &mut impl Wire,
     ) -> Served {
         let payload = &self.table[&attempt.id].payload;
-        let (run, min_read) = (payload.first_run(ready), link.paths.min_read);
+        let run = payload.first_run(ready);
+        let min_read =
+            if run.is_private() { link.paths.min_private_read } else { link.paths.min_read };
         let path = self.slots.path_for(&run, link.device_path);
         let mut end = ready.end.min(ready.start + slot_len(payload, path));
         if run.device().is_some() {
             return self.stage(peer, attempt, ready.start..end, path, link, wire);
         }
-        if run.len() < min_read {
+        // A lone run gains nothing from a slot, but a frame may spare it the read.
+        let is_short = run.len().max(payload.run_len(ready.start)) < min_read;
+        if is_short && (run.len() < ready.len() || run.len() <= limits::SMALL_TENSOR) {
             end = payload.next_long_run(&(ready.start..end), min_read).unwrap_or(end);
             return self.stage(peer, attempt, ready.start..end, path, link, wire);
         }

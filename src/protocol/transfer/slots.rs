@@ -8,8 +8,9 @@ use crate::{
     tensor::Payload,
 };
 
-/// Small enough to be still in the cache when it is copied out.
-const SLOT: usize = 256 << 10;
+/// Small enough to be still in the cache when it is copied out, and large beside the four messages
+/// that it costs. Over tcp a multiple of 64 KiB would end in a tiny packet.
+const SLOT: usize = 480 << 10;
 /// Large enough that starting a GPU's copy costs little beside making it.
 const DEVICE_SLOT: usize = 1 << 20;
 /// Once a node has this many of those in use, a peer gets only one in each direction. So staging
@@ -18,6 +19,13 @@ const DEVICE_SLOTS: usize = 128;
 
 /// A copy within a GPU is so fast that only one of this size pays for its grant.
 const IPC_SLOT: usize = 4 << 20;
+
+/// How many slots one peer can tie up in one direction, for a payload in that kind of memory.
+#[derive(Clone, Copy)]
+pub(super) struct SlotLimit {
+    pub host: usize,
+    pub device: usize,
+}
 
 /// Counts slots in use. One peer's in one direction are counted apart, so that a slow peer ties up
 /// only its own.
@@ -57,9 +65,13 @@ impl Slots {
     }
 
     /// Whether a peer that may have `limit` slots can take one more for `payload`.
-    pub fn has_room(&self, payload: &Payload, count: &SlotCount, limit: usize) -> bool {
-        let is_crowded = payload.has_device_memory() && self.for_devices.in_use() >= DEVICE_SLOTS;
-        count.in_use() < if is_crowded { 1 } else { limit }
+    pub fn has_room(&self, payload: &Payload, count: &SlotCount, limit: SlotLimit) -> bool {
+        let most = match payload.has_device_memory() {
+            true if self.for_devices.in_use() >= DEVICE_SLOTS => 1,
+            true => limit.device,
+            false => limit.host,
+        };
+        count.in_use() < most
     }
 
     /// The path for `run` to or from a peer that has `path`. Only one GPU has slots.
@@ -79,7 +91,7 @@ impl Slots {
         len: usize,
         path: DevicePath,
         count: &SlotCount,
-        limit: usize,
+        limit: SlotLimit,
     ) -> Result<Option<Slot>> {
         if !self.has_room(payload, count, limit) {
             return Ok(None);

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Rank, TensorInfo, limits,
-    tensor::{Repeat, StridedBox},
+    tensor::{Repeat, Selection},
 };
 
 /// Changes with any release that changes messages, frames or the join.
@@ -137,12 +137,12 @@ pub(crate) enum Frame {
         status: BroadcastStatus,
     },
 
-    /// Starts the transfer of these boxes of a region: to its owner if `is_write`, else from it.
+    /// Starts the transfer of these bytes of a region: to its owner if `is_write`, else from it.
     Access {
         number: u64,
         region: u64,
         is_write: bool,
-        boxes: Vec<StridedBox>,
+        selection: Selection,
     },
 
     Version(VersionFrame),

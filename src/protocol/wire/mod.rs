@@ -73,6 +73,7 @@ pub(crate) trait Wire {
     fn expose(&mut self, route: Route, span: &Span) -> Option<Remote>;
     fn chunk(&self, route: Route, planned: usize, speed: Option<f64>) -> usize;
     fn fit_read(&self, route: Route, len: usize) -> usize;
+    fn map(&mut self, route: Route, from: Remote, len: usize) -> Option<Span>;
     fn read(&mut self, route: Route, from: Remote, into: &Span, token: u64) -> Result<(), Refusal>;
     fn is_sending(&self, route: Route) -> bool;
     fn revive(&mut self, route: Route);

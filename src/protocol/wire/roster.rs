@@ -45,6 +45,7 @@ pub(crate) struct RailCard {
     pub max_message: usize,
     pub max_chunk: usize,
     pub min_read: usize,
+    pub min_private_read: usize,
     pub pins_memory: bool,
 }
 

@@ -146,7 +146,12 @@ impl FabricRail {
     ) -> Result<Self, Box<dyn std::error::Error>> {
         let limits = nic.offer.limits;
         let min_read = if nic.provider() == Provider::Tcp { tcp::MIN_READ } else { MIN_RDMA_READ };
-        let sizes = Sizes { message: limits.eager, chunk: CHUNK.min(limits.transfer), min_read };
+        let sizes = Sizes {
+            message: limits.eager,
+            chunk: CHUNK.min(limits.transfer),
+            min_read,
+            min_private_read: min_read,
+        };
         let open = if pool.gpu_slots().is_some() { Domain::open_for_gpus } else { Domain::open };
         let domain = open(nic.libfabric, &nic.offer)?;
         let providers_share = Claim::new(&domain, limits.locked + DEVICE_QUEUES)?;

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 /// Below this, the system calls cost more than copying the bytes together with others.
-pub(super) const MIN_READ: usize = 16 << 10;
+pub(super) const MIN_READ: usize = 128 << 10;
 /// From this many bytes a second, the system calls of each read take a good part of a core.
 const FAST: f64 = 500e6;
 /// Chunks are then this many times as long. It is as many as a rail gathers into one operation, so

@@ -144,6 +144,7 @@ impl Report {
             Event::ConfirmedRead(token) => Event::ConfirmedRead(token),
             Event::ReadStopped(token) => Event::ReadStopped(token),
             Event::Registered => Event::Registered,
+            Event::Served => Event::Served,
             Event::Blocked(waited) => Event::Blocked(waited),
             Event::Broken(port, why) => Event::Broken(port, why),
             Event::Closed(port) => Event::Closed(port),

@@ -5,6 +5,7 @@
 
 use std::{
     collections::VecDeque,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, Weak},
 };
@@ -13,7 +14,7 @@ use foldhash::HashMap;
 
 use super::socket::{self, Packet};
 use crate::{
-    memory::{BlockId, Memory, Retired, SharedMap, Span},
+    memory::{BlockId, Buffer, Memory, Retired, SharedMap, Span},
     rail::Remote,
 };
 
@@ -29,29 +30,22 @@ pub(super) fn is_file(key: u64) -> bool {
     key & 1 == 1
 }
 
-/// Bytes that stay mapped while this value lives.
-pub(super) struct Mapped<T> {
-    owner: Arc<T>,
+/// Bytes of ours that stay mapped while this value lives.
+pub(super) struct Mapped {
+    memory: Arc<Memory>,
     offset: usize,
 }
 
-impl<T> Mapped<T> {
-    fn new(owner: Arc<T>, owner_len: usize, offset: u64, len: usize) -> Option<Self> {
-        let offset = usize::try_from(offset).ok()?;
-        (offset.checked_add(len)? <= owner_len).then_some(Self { owner, offset })
-    }
-}
-
-impl Mapped<Memory> {
+impl Mapped {
     pub fn as_ptr(&self) -> *const u8 {
-        self.owner.as_ptr().wrapping_add(self.offset)
+        self.memory.as_ptr().wrapping_add(self.offset)
     }
 }
 
-impl Mapped<SharedMap> {
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.owner.as_ptr().wrapping_add(self.offset)
-    }
+/// The `len` bytes at an `offset` that a peer gave, if they lie within the `whole`.
+fn within(whole: usize, offset: u64, len: usize) -> Option<Range<usize>> {
+    let start = usize::try_from(offset).ok()?;
+    Some(start..start.checked_add(len).filter(|&end| end <= whole)?)
 }
 
 /// Our blocks that one peer has been told of.
@@ -92,15 +86,15 @@ impl Lent {
     }
 
     /// Finds `len` bytes that the peer asks for, if they lie within a block that it is still lent.
-    pub fn find(&self, place: Remote, len: usize) -> Option<Mapped<Memory>> {
+    pub fn find(&self, place: Remote, len: usize) -> Option<Mapped> {
         let memory = self.blocks.get(&place.key)?.upgrade()?;
         // A file is the pool's, which nobody else can unmap.
         if !is_file(place.key) && !memory.is_lent() {
             return None;
         }
         let base = if is_file(place.key) { 0 } else { memory.as_ptr().addr() as u64 };
-        let memory_len = memory.len();
-        Mapped::new(memory, memory_len, place.address.checked_sub(base)?, len)
+        let range = within(memory.len(), place.address.checked_sub(base)?, len)?;
+        Some(Mapped { memory, offset: range.start })
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -125,7 +119,7 @@ impl Lent {
 /// One peer's blocks that we have mapped.
 #[derive(Default)]
 pub(super) struct PeerBlocks {
-    maps: HashMap<u64, Arc<SharedMap>>,
+    maps: HashMap<u64, Arc<Buffer>>,
 }
 
 impl PeerBlocks {
@@ -134,7 +128,7 @@ impl PeerBlocks {
         if self.maps.len() < MAX_BORROWED {
             match SharedMap::new(file.as_fd()) {
                 Ok(map) => {
-                    self.maps.insert(key, Arc::new(map));
+                    self.maps.insert(key, Arc::new(Buffer::whole(Memory::neighbours(map))));
                 }
                 Err(error) => tracing::warn!("cannot map a peer's memory: {error}"),
             }
@@ -145,8 +139,8 @@ impl PeerBlocks {
         self.maps.remove(&key);
     }
 
-    pub fn find(&self, place: Remote, len: usize) -> Option<Mapped<SharedMap>> {
+    pub fn find(&self, place: Remote, len: usize) -> Option<Span> {
         let map = self.maps.get(&place.key)?;
-        Mapped::new(map.clone(), map.len(), place.address, len)
+        Some(Span::new(map.clone(), within(map.len(), place.address, len)?))
     }
 }

@@ -1,8 +1,8 @@
 //! Where a reader posts its reads, so that the holder of the bytes can copy some pieces too.
 //!
 //! Whoever clears a piece's bit copies that piece. The reader works from the front and the holder
-//! from the back, and the reader waits only for pieces that the holder has claimed. It cannot take
-//! those back, since a frozen holder may wake at any time and finish its copy.
+//! from the back, and the reader waits only for pieces that the holder is copying into place. It cannot
+//! take those back, since a frozen holder may wake at any time and finish its copy.
 
 use std::{
     ops::Range,
@@ -36,11 +36,16 @@ pub(super) fn piece_range(piece: u32, len: usize) -> Range<usize> {
     start.min(len)..(start + PIECE).min(len)
 }
 
+/// In a ticket, this bit says that the read is piped. It lies between the pieces and the serial.
+const PIPED: u64 = 1 << Pieces::BITS;
+const SERIAL_SHIFT: u32 = Pieces::BITS + 1;
+
 /// A read, in terms that the holder can follow.
 #[derive(Clone, Copy)]
 pub(super) struct ReadRequest {
     pub source: Remote,
-    pub target: Remote,
+    /// With none, the pieces go through the [pipe](super::pipe).
+    pub target: Option<Remote>,
     pub len: usize,
     /// Whether to write around the cache.
     pub stream: bool,
@@ -52,6 +57,12 @@ pub(super) struct OpenPiece {
     pub piece: u32,
     slot: usize,
     ticket: u64,
+}
+
+impl OpenPiece {
+    pub fn serial(&self) -> u64 {
+        self.ticket >> SERIAL_SHIFT
+    }
 }
 
 #[repr(C)]
@@ -72,6 +83,7 @@ impl Board {
     /// Every piece of the slot's last read must have been finished or withdrawn.
     pub fn post(&self, slot: usize, serial: u64, request: ReadRequest, open: Pieces) {
         let ReadRequest { source, target, len, stream } = request;
+        let (piped, target) = target.map_or((PIPED, Remote::new(0, 0)), |target| (0, target));
         let words =
             [source.key, source.address, target.key, target.address, len as u64, stream.into()];
         for (field, word) in self.slots[slot].request.iter().zip(words) {
@@ -79,13 +91,18 @@ impl Board {
         }
         self.slots[slot].finished_by_holder.store(0, Relaxed);
         // Release: publishes the stores above, and ends our own use of the target's bytes.
-        self.tickets[slot].store(serial << Pieces::BITS | u64::from(open), Release);
+        self.tickets[slot].store(serial << SERIAL_SHIFT | piped | u64::from(open), Release);
     }
 
     /// Closes `pieces` to the holder, and returns those that it had not claimed.
     pub fn take(&self, slot: usize, pieces: Pieces) -> Pieces {
         // Relaxed: this only settles who copies.
         self.tickets[slot].fetch_and(!u64::from(pieces), Relaxed) as Pieces & pieces
+    }
+
+    pub fn unclaimed(&self, slot: usize) -> Pieces {
+        // Relaxed: it is only a hint.
+        self.tickets[slot].load(Relaxed) as Pieces
     }
 
     pub fn finished_by_holder(&self, slot: usize) -> Pieces {
@@ -96,8 +113,8 @@ impl Board {
 
 /// The holder's half.
 impl Board {
-    /// The last open piece of the oldest read. Where first pieces are all that is open, the newest
-    /// read's, which the reader would reach last.
+    /// The last open piece of the oldest read. Where the reader copies as fast as we do and first
+    /// pieces are all that is open, the newest read's, which the reader would reach last.
     pub fn open_piece(&self) -> Option<OpenPiece> {
         // Every idle poll comes this far. Relaxed: the tickets are loaded again.
         if self.tickets.iter().fold(0, |open, ticket| open | ticket.load(Relaxed)) as Pieces == 0 {
@@ -106,13 +123,14 @@ impl Board {
         // Acquire: pairs with `post`.
         let tickets = self.tickets.iter().map(|ticket| ticket.load(Acquire)).zip(0..);
         let open = tickets.filter(|&(ticket, _)| ticket as Pieces != 0);
+        let is_in_order = |ticket| ticket & PIPED != 0 || ticket as Pieces > 1;
         let (ticket, slot) =
-            open.min_by_key(|&(ticket, _)| if ticket as Pieces > 1 { ticket } else { !ticket })?;
+            open.min_by_key(|&(ticket, _)| if is_in_order(ticket) { ticket } else { !ticket })?;
         let [source_key, source_address, target_key, target_address, len, stream] =
             self.slots[slot].request.each_ref().map(|field| field.load(Relaxed));
         let request = ReadRequest {
             source: Remote::new(source_key, source_address),
-            target: Remote::new(target_key, target_address),
+            target: (ticket & PIPED == 0).then(|| Remote::new(target_key, target_address)),
             len: len as usize,
             stream: stream != 0,
         };

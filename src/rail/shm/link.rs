@@ -9,7 +9,8 @@ use rustix::{
 
 use super::{
     blocks::{Lent, Mapped, PeerBlocks, is_file},
-    board::{MAX_READ, OpenPiece, PIECE, piece_range},
+    board::{MAX_READ, OpenPiece, PIECE, ReadRequest, piece_range},
+    pipe::{Inlet, Label},
     poller::{Poller, Source, Watched},
     process::{Mark, Process},
     reads::{Location, Read, Reads},
@@ -18,7 +19,7 @@ use super::{
     socket::{self, Packet, Received},
 };
 use crate::{
-    memory::{BlockId, Memory, SharedMap, Span, copy::copy},
+    memory::{BlockId, Span, copy::copy},
     rail::{Event, Port, Refusal, Remote},
 };
 
@@ -46,10 +47,26 @@ pub(super) struct Link {
     lent: Lent,
     peer_blocks: PeerBlocks,
     reads: Reads,
+    /// Whether we have found out if the kernel lets us read the peer's private memory.
+    has_probed: bool,
+    inlet: Inlet,
     abandoned: bool,
     /// Why the link must end. Calls are `Busy` until the next turn has delivered the peer's last
     /// messages and reported this.
     fault: Option<String>,
+}
+
+/// A piece that we could copy for the peer.
+enum Help {
+    InPlace {
+        from: Mapped,
+        to: Span,
+    },
+    /// With no source, the peer is told that we no longer lend it.
+    Piped {
+        from: Option<Mapped>,
+        cell: *mut u8,
+    },
 }
 
 impl Link {
@@ -67,6 +84,8 @@ impl Link {
             lent,
             peer_blocks: PeerBlocks::default(),
             reads: Reads::default(),
+            has_probed: false,
+            inlet: Inlet::default(),
             abandoned: false,
             fault: None,
         };
@@ -122,38 +141,46 @@ impl Link {
         }
         // Loaded first: if the peer had announced every block by then, waiting would not help.
         let announced_all = self.segment.theirs().has_announced_all();
-        let location = self.locate(source, into.len());
-        let Some(read) = location
-            .and_then(|location| Read::start(location, source.take_backs, into, token).ok())
-        else {
+        let Some(location) = self.locate(source, into.len(), announced_all) else {
             self.awaits_announcement = !announced_all;
             return Err(if announced_all { Refusal::Unsuitable } else { Refusal::Busy });
         };
-        let shareable = into.block().memory().shareable_file().is_some();
-        if shareable && into.len() >= MIN_SHARED_READ && read.has_pieces_left() {
+        let is_private = matches!(location, Location::Private(_));
+        let needs_holder = is_private && self.reads.private.is_none();
+        let can_share = !needs_holder && into.len() >= MIN_SHARED_READ;
+        let read = Read::new(location, source.take_backs, into, token);
+        if can_share && !into.is_private() {
             let target = self.lend(into);
-            self.reads.post(read, &self.segment.ours().board, source, target);
+            self.reads.post(read, &self.segment.ours().board, source, Some(target));
+        } else if needs_holder || (can_share && is_private) {
+            self.reads.post(read, &self.segment.ours().board, source, None);
+            self.wake_peer(WORK);
         } else {
             self.reads.push(read);
         }
         Ok(())
     }
 
-    fn locate(&mut self, source: Remote, len: usize) -> Option<Location> {
-        if !is_file(source.key) {
-            let mark = self.segment.theirs().mark();
-            return Some(Location::Private {
-                process: self.process,
-                mark,
-                address: source.address,
-            });
+    fn locate(&mut self, source: Remote, len: usize, announced_all: bool) -> Option<Location> {
+        if is_file(source.key) {
+            return self.map(source, len).map(Location::Mapped);
         }
-        let mapped = self.peer_blocks.find(source, len).or_else(|| {
+        if announced_all && !self.has_probed {
+            self.reads.private = self.process.memory(self.segment.theirs().mark());
+            self.has_probed = true;
+        }
+        self.has_probed.then_some(Location::Private(source.address))
+    }
+
+    pub fn map(&mut self, source: Remote, len: usize) -> Option<Span> {
+        if !is_file(source.key) {
+            return None;
+        }
+        self.peer_blocks.find(source, len).or_else(|| {
             // The message that named the block has overtaken its descriptor.
             self.receive_packets();
             self.peer_blocks.find(source, len)
-        });
-        mapped.map(Location::Mapped)
+        })
     }
 
     /// Stops all copying in both directions. Messages still pass.
@@ -182,7 +209,7 @@ impl Link {
         }
         let copied = match self.advance_reads(on_event) {
             // Our own caller may be waiting for what has come.
-            0 if received == 0 => self.help(),
+            0 if received == 0 => self.help(on_event),
             copied => copied,
         };
         Ok(received + copied)
@@ -193,10 +220,13 @@ impl Link {
             return 0;
         }
         let board = &self.segment.ours().board;
-        let copied = self.reads.advance(board).unwrap_or_else(|error| {
-            self.fault = Some(format!("cannot read its memory: {error}"));
-            0
-        });
+        let mut copied = 0;
+        for _ in 0..MAX_READ / PIECE {
+            let Some(len) = self.reads.take_cell(self.segment.ours()) else { break };
+            self.wake_peer(ROOM);
+            copied += len;
+        }
+        copied += self.reads.advance(board);
         while let Some(event) = self.reads.pop_over(board, self.segment.theirs()) {
             if self.segment.theirs().has_revoked() {
                 self.fault.get_or_insert_with(|| REVOKED.into());
@@ -209,39 +239,60 @@ impl Link {
     }
 
     /// Copies pieces of the peer's reads from us, and returns the bytes copied.
-    fn help(&mut self) -> usize {
-        let board = &self.segment.theirs().board;
+    fn help(&mut self, on_event: &mut dyn FnMut(Event<'_>)) -> usize {
+        let theirs = self.segment.theirs();
         let mut copied = 0;
         for _ in 0..MAX_READ / PIECE {
-            let Some((open_piece, from, to)) = self.next_piece() else { break };
-            if board.claim(&open_piece) {
-                let range = piece_range(open_piece.piece, open_piece.request.len);
-                let start = range.start;
-                let len = range.len();
-                // SAFETY: the range is within the request, which is within both mappings, and the
-                // target is a mapping of its own. The peer keeps it for us until we finish.
-                unsafe {
-                    copy(
-                        from.as_ptr().add(start),
-                        to.as_ptr().add(start),
-                        len,
-                        open_piece.request.stream,
-                    );
-                }
-                board.finish(&open_piece);
-                self.wake_peer(WORK);
-                copied += len;
+            let Some((open_piece, help)) = self.next_piece() else { break };
+            if !theirs.board.claim(&open_piece) {
+                continue;
             }
+            let range = piece_range(open_piece.piece, open_piece.request.len);
+            let (start, len, stream) = (range.start, range.len(), open_piece.request.stream);
+            match help {
+                Help::InPlace { from, to } => {
+                    // SAFETY: the range is within the request, which is within both mappings, and
+                    // the target is a mapping of its own. The peer keeps it for us until we finish.
+                    unsafe { copy(from.as_ptr().add(start), to.as_ptr().add(start), len, stream) };
+                    theirs.board.finish(&open_piece);
+                }
+                Help::Piped { from, cell } => {
+                    if let Some(from) = &from {
+                        // SAFETY: the range is within the source, and the cell is ours and has room.
+                        unsafe { copy(from.as_ptr().add(start), cell, len, false) };
+                    }
+                    let (serial, piece) = (open_piece.serial(), open_piece.piece.into());
+                    self.inlet
+                        .push(&theirs.pipe, Label { serial, piece, has_bytes: from.is_some() });
+                }
+            }
+            self.wake_peer(WORK);
+            copied += len;
+        }
+        if copied > 0 {
+            on_event(Event::Served);
         }
         copied
     }
 
-    /// A piece that we could copy. One that names unknown memory is left to the reader.
-    fn next_piece(&self) -> Option<(OpenPiece, Mapped<Memory>, Mapped<SharedMap>)> {
-        let open_piece = self.segment.theirs().board.open_piece()?;
-        let to = self.peer_blocks.find(open_piece.request.target, open_piece.request.len)?;
-        let from = self.lent.find(open_piece.request.source, open_piece.request.len)?;
-        Some((open_piece, from, to))
+    /// A piece that we could copy. One that is not piped and names unknown memory is left to the
+    /// reader.
+    fn next_piece(&self) -> Option<(OpenPiece, Help)> {
+        let theirs = self.segment.theirs();
+        let open_piece = theirs.board.open_piece()?;
+        let ReadRequest { source, target, len, .. } = open_piece.request;
+        let help = match target {
+            Some(target) => Help::InPlace {
+                to: self.peer_blocks.find(target, len)?,
+                from: self.lent.find(source, len)?,
+            },
+            None if self.abandoned => return None,
+            None => Help::Piped {
+                cell: self.inlet.free_cell(&theirs.pipe)?,
+                from: self.lent.find(source, len),
+            },
+        };
+        Some((open_piece, help))
     }
 
     /// Handles whatever made one of this link's descriptors readable.
@@ -294,7 +345,8 @@ impl Link {
     pub fn prepare_to_sleep(&mut self) -> bool {
         let ours = self.segment.ours();
         let theirs = self.segment.theirs();
-        ours.ask_to_be_woken(if self.refused_len.is_some() { WORK | ROOM } else { WORK });
+        let needs_room = self.refused_len.is_some() || self.inlet.free_cell(&theirs.pipe).is_none();
+        ours.ask_to_be_woken(if needs_room { WORK | ROOM } else { WORK });
         let mut still_full = |len| matches!(self.writer.has_room(&ours.ring, len), Ok(false));
         let may_send = self.refused_len.take_if(|&mut len| !still_full(len)).is_some();
         let may_read = self.awaits_announcement && theirs.has_announced_all();
@@ -305,7 +357,7 @@ impl Link {
             || may_read
             || self.fault.is_some()
             || self.reader.has_messages(&theirs.ring)
-            || self.reads.has_work(&ours.board)
+            || self.reads.has_work(ours)
             || self.next_piece().is_some())
     }
 

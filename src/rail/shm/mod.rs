@@ -1,4 +1,4 @@
-//! The same-host rail: messages through rings in shared memory, and reads by one copy.
+//! The same-host rail: messages through rings in shared memory, and reads that both ends copy.
 //!
 //! A pair of peers shares one [`segment`] and one [`socket`], made on first use by a
 //! [`handshake`]. The socket carries only descriptors, wake-ups and the news of a death. No lock
@@ -10,6 +10,7 @@ mod board;
 pub(super) mod fuzz;
 mod handshake;
 mod link;
+mod pipe;
 mod poller;
 mod process;
 mod reads;
@@ -53,6 +54,8 @@ const RETRY: Duration = Duration::from_millis(10);
 
 /// Below this, the grant and the turn on the board cost more than a second copy.
 const MIN_READ: usize = 16 << 10;
+/// Private memory is copied twice anyway, so a slot need only spare it a few grants.
+const MIN_PRIVATE_READ: usize = 64 << 10;
 
 pub(crate) struct ShmRail {
     name: Name,
@@ -296,7 +299,12 @@ impl ShmRail {
 
 impl Rail for ShmRail {
     fn sizes(&self) -> Sizes {
-        Sizes { message: MAX_MESSAGE, chunk: MAX_READ, min_read: MIN_READ }
+        Sizes {
+            message: MAX_MESSAGE,
+            chunk: MAX_READ,
+            min_read: MIN_READ,
+            min_private_read: MIN_PRIVATE_READ,
+        }
     }
 
     fn address(&self) -> Vec<u8> {
@@ -346,6 +354,10 @@ impl Rail for ShmRail {
             State::Linked(link) => Some(link.expose(span)),
             State::Gone(_) => None,
         }
+    }
+
+    fn map(&mut self, from: Port, source: Remote, len: usize) -> Option<Span> {
+        self.link(from).ok()?.map(source, len)
     }
 
     fn read(&mut self, from: Port, source: Remote, into: &Span, token: u64) -> Result<(), Refusal> {

@@ -60,20 +60,30 @@ impl Process {
         pidfd_open(self.0?, PidfdFlags::empty()).ok()
     }
 
+    /// Its private memory, if we are allowed to read that.
+    pub fn memory(self, mark: Mark) -> Option<PrivateMemory> {
+        let memory = PrivateMemory { pid: self.0?, mark };
+        // SAFETY: no byte is written.
+        unsafe { memory.read(0, ptr::dangling_mut(), 0) }.is_ok().then_some(memory)
+    }
+}
+
+/// A peer's memory, as the kernel reads it for us.
+#[derive(Clone, Copy)]
+pub(super) struct PrivateMemory {
+    pid: Pid,
+    mark: Mark,
+}
+
+impl PrivateMemory {
     /// Copies `len` bytes from `address` in the process, and returns how many it could. They are
     /// fewer if the process has unmapped some. An error means that it cannot be read at all.
     ///
     /// # Safety
     ///
     /// `to` must be valid for writes of `len` bytes.
-    pub unsafe fn read(
-        self,
-        mark: Mark,
-        address: u64,
-        to: *mut u8,
-        len: usize,
-    ) -> io::Result<usize> {
-        let pid = self.0.ok_or(io::ErrorKind::NotFound)?.as_raw_pid();
+    pub unsafe fn read(self, address: u64, to: *mut u8, len: usize) -> io::Result<usize> {
+        let (pid, mark) = (self.pid.as_raw_pid(), self.mark);
         let mut found = 0u64;
         let part = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
         let remote = |address: u64, len| part(ptr::without_provenance_mut(address as usize), len);

@@ -1,27 +1,32 @@
 //! Our reads from one peer, copied a piece at a time.
 
-use std::io;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use super::{
-    blocks::Mapped,
     board::{Board, PIECE, Pieces, ReadRequest, SLOTS, all_pieces, piece_range},
-    process::{Mark, Process},
+    pipe::{Label, Outlet},
+    process::PrivateMemory,
     segment::Side,
 };
 use crate::{
     memory::{
-        SharedMap, Span,
+        Span,
         copy::{copy, should_stream},
     },
     rail::{Event, Remote},
 };
 
+/// When the pipe has been empty for about a piece's time, the holder is asleep or busy with others,
+/// and we have the kernel copy for us.
+const PATIENCE: Duration = Duration::from_micros(15);
+
 /// Where a read's bytes are.
 pub(super) enum Location {
-    Mapped(Mapped<SharedMap>),
-    Private { process: Process, mark: Mark, address: u64 },
+    Mapped(Span),
+    /// At this address of the holder's.
+    Private(u64),
 }
 
 pub(super) struct Read {
@@ -32,87 +37,107 @@ pub(super) struct Read {
     token: u64,
     /// Where it is posted, if it is.
     slot: Option<usize>,
-    /// Pieces that we have neither copied nor found to be the holder's.
+    /// Its serial number, if the holder is to send the pieces through the pipe.
+    piped_as: Option<u64>,
+    /// Pieces that are not in place, and that the holder is not known to be putting there.
     untried: Pieces,
     /// Pieces that the holder was invited to copy.
     shared: Pieces,
     claimed_by_holder: Pieces,
     /// How many later reads have ended before it.
     overtaken: usize,
-    /// Whether the holder has unmapped some of the source.
+    /// Whether some of the source could not be had.
     has_failed: bool,
 }
 
 impl Read {
-    /// `location` must have as many bytes as `into`. Only trying shows whether private memory may
-    /// be read, so the first piece of that is copied here.
-    pub fn start(
-        location: Location,
-        take_backs: Option<u64>,
-        into: &Span,
-        token: u64,
-    ) -> io::Result<Self> {
+    /// `location` must have as many bytes as `into`.
+    pub fn new(location: Location, take_backs: Option<u64>, into: &Span, token: u64) -> Self {
         into.prepare_to_fill();
-        let untried = all_pieces(into.len());
-        let mut read = Self {
+        Self {
             location,
             take_backs,
             into: into.clone(),
             token,
             slot: None,
-            untried,
+            piped_as: None,
+            untried: all_pieces(into.len()),
             shared: 0,
             claimed_by_holder: 0,
             overtaken: 0,
             has_failed: false,
-        };
-        if matches!(read.location, Location::Private { .. }) {
-            read.copy_piece(0)?;
-            read.untried = if read.has_failed { 0 } else { untried & !1 };
         }
-        Ok(read)
     }
 
-    pub fn has_pieces_left(&self) -> bool {
-        self.untried != 0
-    }
-
-    /// Closes `pieces` to the holder, and returns those that are ours.
+    /// Closes `pieces` to the holder, and returns those that are ours. All of a piped read's are,
+    /// since a cell that comes too late is only dropped.
     fn take(&mut self, board: &Board, pieces: Pieces) -> Pieces {
         let shared = pieces & self.shared;
         let won = match self.slot {
             Some(slot) if shared != 0 => board.take(slot, shared),
             _ => 0,
         };
-        let ours = pieces & !shared | won;
+        let ours = if self.piped_as.is_some() { pieces } else { pieces & !shared | won };
         self.untried &= !pieces;
         self.claimed_by_holder |= pieces & !ours;
         ours
     }
 
-    fn copy_piece(&mut self, piece: u32) -> io::Result<usize> {
+    fn fail(&mut self, board: &Board) {
+        self.has_failed = true;
+        self.take(board, self.untried);
+    }
+
+    /// Copies a piece, unless the holder has claimed it. Returns the bytes copied. A refusal by the
+    /// kernel ends the use of the `private` memory.
+    fn copy_piece(
+        &mut self,
+        piece: u32,
+        board: &Board,
+        private: &mut Option<PrivateMemory>,
+    ) -> usize {
+        if self.take(board, 1 << piece) == 0 {
+            return 0;
+        }
+        let range = piece_range(piece, self.into.len());
+        let address = match &self.location {
+            Location::Mapped(from) => {
+                // SAFETY: the range is within the location, which is a mapping of its own.
+                return unsafe { self.put(piece, from.as_ptr().add(range.start)) };
+            }
+            Location::Private(address) => address.wrapping_add(range.start as u64),
+        };
+        let hold = self.into.hold();
+        let to = self.into.as_ptr().wrapping_add(range.start);
+        // SAFETY: the range is within the span, which is ours to write.
+        let copied =
+            private.and_then(|memory| unsafe { memory.read(address, to, range.len()) }.ok());
+        drop(hold);
+        if copied.is_none() {
+            *private = None;
+        }
+        if copied != Some(range.len()) {
+            self.fail(board);
+        }
+        range.len()
+    }
+
+    /// Puts a piece in its place, and returns its length.
+    ///
+    /// # Safety
+    /// `from` has that many bytes, outside the span.
+    unsafe fn put(&self, piece: u32, from: *const u8) -> usize {
         let range = piece_range(piece, self.into.len());
         let _hold = self.into.hold();
         let to = self.into.as_ptr().wrapping_add(range.start);
-        let len = range.len();
-        match &self.location {
-            // SAFETY: the range is within the span, which is ours to write, and within the
-            // location, which is a mapping of its own.
-            Location::Mapped(from) => unsafe {
-                copy(
-                    from.as_ptr().add(range.start),
-                    to,
-                    len,
-                    should_stream(self.into.buffer_len()),
-                );
-            },
-            // SAFETY: the range is within the span, which is ours to write.
-            Location::Private { process, mark, address } => unsafe {
-                let from = address.wrapping_add(range.start as u64);
-                self.has_failed |= process.read(*mark, from, to, len)? < len;
-            },
-        }
-        Ok(len)
+        // SAFETY: the caller's promise. The range is within the span, which is ours to write.
+        unsafe { copy(from, to, range.len(), should_stream(self.into.buffer_len())) };
+        range.len()
+    }
+
+    /// The pieces left that we would copy without waiting for the pipe.
+    fn unpiped(&self) -> Pieces {
+        if self.piped_as.is_some() { 0 } else { self.untried }
     }
 
     /// Whether neither end will write to the span again.
@@ -127,6 +152,11 @@ pub(super) struct Reads {
     /// Oldest first.
     active: SmallVec<[Read; SLOTS]>,
     posted: u64,
+    outlet: Outlet,
+    /// Since when the pipe has brought nothing, though we wait for it.
+    dry_since: Option<Instant>,
+    /// The holder's, while the kernel lets us read it.
+    pub private: Option<PrivateMemory>,
 }
 
 impl Reads {
@@ -143,8 +173,9 @@ impl Reads {
         self.active.push(read);
     }
 
-    /// Adds a read, and invites the holder to copy from `source` to `target` with us.
-    pub fn post(&mut self, mut read: Read, board: &Board, source: Remote, target: Remote) {
+    /// Adds a read, and invites the holder to copy from `source` with us: to `target`, or with none
+    /// to the pipe.
+    pub fn post(&mut self, mut read: Read, board: &Board, source: Remote, target: Option<Remote>) {
         let is_free = |&slot: &usize| self.active.iter().all(|read| read.slot != Some(slot));
         let slot = (0..SLOTS).find(is_free).expect("reads are refused when full");
         let len = read.into.len();
@@ -157,31 +188,66 @@ impl Reads {
         self.posted += 1;
         board.post(slot, self.posted, ReadRequest { source, target, len, stream }, read.shared);
         read.slot = Some(slot);
+        read.piped_as = target.is_none().then_some(self.posted);
         self.push(read);
+    }
+
+    /// Empties the pipe's next cell, if it is full, and returns how many bytes were of use.
+    pub fn take_cell(&mut self, ours: &Side) -> Option<usize> {
+        let (Label { serial, piece, has_bytes }, bytes) = self.outlet.peek(&ours.pipe)?;
+        let piece = u32::try_from(piece).unwrap_or(u32::MAX);
+        let bit = Pieces::checked_shl(1, piece).unwrap_or(0);
+        let wants_it = |read: &&mut Read| read.piped_as == Some(serial) && read.untried & bit != 0;
+        let mut copied = 0;
+        match self.active.iter_mut().find(wants_it) {
+            Some(read) if has_bytes => {
+                read.untried &= !bit;
+                // SAFETY: a cell has room for any piece, and lies in a mapping of its own.
+                copied = unsafe { read.put(piece, bytes) };
+                self.dry_since = None;
+            }
+            Some(read) => read.fail(&ours.board),
+            None => {}
+        }
+        self.outlet.pop(&ours.pipe);
+        Some(copied)
     }
 
     /// Copies the pieces that are ours alone, or else those that are left, of the oldest read that
     /// has any. Stopping there lets the caller start another while the holder still has work.
-    pub fn advance(&mut self, board: &Board) -> io::Result<usize> {
+    pub fn advance(&mut self, board: &Board) -> usize {
         // New reads must not keep coming before an old one that the holder has left to us.
         let is_overdue =
-            self.active.iter().any(|read| read.overtaken >= SLOTS && read.has_pieces_left());
+            self.active.iter().any(|read| read.overtaken >= SLOTS && read.unpiped() != 0);
         let has_own =
-            !is_overdue && self.active.iter().any(|read| read.untried & !read.shared != 0);
-        let due = |read: &Read| if has_own { read.untried & !read.shared } else { read.untried };
+            !is_overdue && self.active.iter().any(|read| read.unpiped() & !read.shared != 0);
+        let due =
+            |read: &Read| if has_own { read.unpiped() & !read.shared } else { read.unpiped() };
+        let Some(read) = self.active.iter_mut().find(|read| due(read) != 0) else {
+            return self.bypass_dry_pipe(board);
+        };
         let mut copied = 0;
-        if let Some(read) = self.active.iter_mut().find(|read| due(read) != 0) {
-            while due(read) != 0 {
-                let piece = due(read).trailing_zeros();
-                if read.take(board, 1 << piece) != 0 {
-                    copied += read.copy_piece(piece)?;
-                }
-                if read.has_failed {
-                    read.take(board, read.untried);
-                }
-            }
+        while due(read) != 0 {
+            copied += read.copy_piece(due(read).trailing_zeros(), board, &mut self.private);
         }
-        Ok(copied)
+        copied
+    }
+
+    /// Copies one piece that the pipe has been slow to bring: if it can, one that is not on its way.
+    fn bypass_dry_pipe(&mut self, board: &Board) -> usize {
+        let Some(oldest) = self.active.iter().position(|read| read.untried != 0) else { return 0 };
+        if self.private.is_none()
+            || self.dry_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+        {
+            return 0;
+        }
+        let unclaimed =
+            |read: &Read| read.untried & read.slot.map_or(0, |slot| board.unclaimed(slot));
+        let mut choices = self.active.iter().map(unclaimed).enumerate();
+        let (index, pieces) = choices
+            .find(|(_, pieces)| *pieces != 0)
+            .unwrap_or((oldest, self.active[oldest].untried));
+        self.active[index].copy_piece(pieces.trailing_zeros(), board, &mut self.private)
     }
 
     /// Drops a read that is over, and returns how it ended.
@@ -191,6 +257,9 @@ impl Reads {
             read.overtaken += 1;
         }
         let Read { token, has_failed, take_backs, .. } = self.active.remove(index);
+        if self.active.is_empty() {
+            self.dry_since = None;
+        }
         Some(if has_failed {
             Event::ReadStopped(token)
         } else if take_backs == Some(holder.take_backs()) {
@@ -208,7 +277,10 @@ impl Reads {
         });
     }
 
-    pub fn has_work(&self, board: &Board) -> bool {
-        self.active.iter().any(|read| read.has_pieces_left() || read.is_over(board))
+    pub fn has_work(&self, ours: &Side) -> bool {
+        let can_copy =
+            |read: &Read| read.unpiped() != 0 || (read.untried != 0 && self.private.is_some());
+        self.active.iter().any(|read| can_copy(read) || read.is_over(&ours.board))
+            || (!self.is_empty() && self.outlet.peek(&ours.pipe).is_some())
     }
 }

@@ -8,12 +8,12 @@ use std::{
 
 use crossbeam::utils::CachePadded;
 
-use super::{board::Board, process::Mark, ring::Ring};
+use super::{board::Board, pipe::Pipe, process::Mark, ring::Ring};
 use crate::memory::{Borrower, SharedMap, sealed_file};
 
 /// What a sleeper asks to be woken for: a message, a piece finished, or all blocks announced.
 pub(super) const WORK: u32 = 1;
-/// Or room in the ring that it writes.
+/// Or room in the ring or the pipe that it writes.
 pub(super) const ROOM: u32 = 2;
 
 /// One peer's messages, reads and state. Any bytes at all are a valid `Side`, and zeros are a
@@ -22,6 +22,8 @@ pub(super) const ROOM: u32 = 2;
 pub(super) struct Side {
     pub ring: Ring,
     pub board: Board,
+    /// For this side's reads.
+    pub pipe: Pipe,
     wake_for: CachePadded<AtomicU32>,
     mark_address: AtomicU64,
     mark_value: AtomicU64,

@@ -340,7 +340,7 @@ impl SimulatedRail {
 impl Rail for SimulatedRail {
     fn sizes(&self) -> Sizes {
         let State { chunk, min_read, .. } = *self.network.0.lock();
-        Sizes { message: MESSAGE, chunk, min_read }
+        Sizes { message: MESSAGE, chunk, min_read, min_private_read: min_read }
     }
 
     fn address(&self) -> Vec<u8> {

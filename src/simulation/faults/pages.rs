@@ -10,6 +10,7 @@ use super::{
 use crate::{
     Error, Rank,
     protocol::{Access, Outcome, PageBatch, Returned},
+    tensor::Selection,
 };
 
 /// Every region starts with this, for peers to read. The rest is blank, for them to write.
@@ -49,7 +50,7 @@ impl World {
         let owner = (process.rank, process.engine.roster().member(process.rank).incarnation);
         let mut tensor = Pattern { len: LEN, ..READABLE }.tensor(&process.pool);
         tensor.as_mut_slice::<u64>().unwrap()[READABLE.len..].fill(0);
-        if let Ok(number) = process.engine.expose(&mut Some(tensor), true) {
+        if let Ok(number) = process.engine.expose(&mut vec![tensor], true) {
             process.region = Some(self.regions.len());
             self.regions.push(Region {
                 owner,
@@ -77,15 +78,20 @@ impl World {
             (page.clone(), blank(&process.pool, READABLE.len), Task::ReadPage(page))
         };
         let source = is_write.then(|| tensor.clone());
-        let boxes = vec![(page.start * 8..page.end * 8).into()];
+        let mut selection = || {
+            if self.die.bool() {
+                return Selection::from(page.start * 8..page.end * 8);
+            }
+            Selection::Blocks { numbers: page.clone().collect(), cuts: Vec::new() }
+        };
+        let (local, selection) = (selection(), selection());
         let (ours, theirs) = (process.pid, process.knows(owner.0));
         let (reader, holder) = if is_write { (theirs, ours) } else { (ours, theirs) };
         self.contact.note_pages(reader, holder);
-        let access = Access { region: number, is_write, boxes: boxes.clone() };
+        let access = Access { region: number, is_write, selection };
         let (rank, incarnation) = owner;
-        let batch =
-            PageBatch { owner: rank, incarnation, access, local: boxes, notification: None };
-        match process.engine.access(batch, &mut Some(tensor)) {
+        let batch = PageBatch { owner: rank, incarnation, access, local, notification: None };
+        match process.engine.access(batch, &mut vec![tensor]) {
             Ok(handle) => process.wait_for(handle, task, Some(owner.0)),
             Err(error) => return self.check_access(process, &Err(error)),
         }
@@ -114,9 +120,10 @@ impl World {
     pub fn check_read(&mut self, process: &Process, page: Range<usize>, outcome: Outcome) {
         let (result, returned) = outcome.unpack();
         self.check_access(process, &result);
-        let Returned::Tensor(tensor) = returned else {
+        let Returned::Tensors(mut tensors) = returned else {
             return assert!(result.is_err(), "a read has succeeded with no tensor");
         };
+        let tensor = tensors.remove(0);
         if result.is_ok() {
             assert_eq!(Pattern::of_part(&tensor, page.clone()).first, READABLE.first + page.start);
         }
@@ -125,7 +132,8 @@ impl World {
 
     pub fn check_revocation(&mut self, process: &Process, region: usize, outcome: Outcome) {
         match outcome.unpack() {
-            (Ok(()), Returned::Tensor(tensor)) => {
+            (Ok(()), Returned::Tensors(mut tensors)) => {
+                let tensor = tensors.remove(0);
                 for page in self.regions[region].written.iter().chain([&(0..READABLE.len)]) {
                     assert_eq!(Pattern::of_part(&tensor, page.clone()).first, page.start);
                 }

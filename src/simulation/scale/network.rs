@@ -25,7 +25,8 @@ const POLL: Nanos = 5_000;
 /// What the fabric adds to each message or read.
 const OVERHEAD: usize = 100;
 /// Those of a fabric rail on EFA.
-const SIZES: Sizes = Sizes { message: 8 << 10, chunk: 1 << 20, min_read: 2 << 10 };
+const SIZES: Sizes =
+    Sizes { message: 8 << 10, chunk: 1 << 20, min_read: 2 << 10, min_private_read: 2 << 10 };
 const WINDOW: usize = 32 << 20;
 
 type Nanos = u64;

@@ -168,7 +168,7 @@ impl HeldShard {
     pub(super) fn write(&self, bounds: &Bounds, elements: &[u8], is_streamed: bool) -> Result<()> {
         assert!(self.custody == Custody::Destination);
         let (buffer, to) = (&self.tensor.buffer, self.layout(bounds).to_box());
-        let extent = to.extent().expect("the box lies in the shard");
+        let extent = to.extent();
         buffer.prepare_to_fill(extent.clone());
         if to.is_contiguous() && buffer.device().is_none() {
             assert_eq!(extent.len(), elements.len());

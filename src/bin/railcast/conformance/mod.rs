@@ -68,6 +68,7 @@ checks! {
     broadcast::groups_broadcast_independently,
     pages::each_batch_notifies_once_after_all_its_bytes,
     pages::scattered_pages_are_read,
+    pages::slices_of_blocks_move_in_all_arrays_at_once,
     pages::ranges_rights_and_stale_handles_are_refused,
     versions::a_fetch_gets_one_whole_version,
     versions::a_fetch_fills_tensors_that_fit_and_others_get_their_own,

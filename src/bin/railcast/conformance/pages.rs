@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use railcast::{Access, Error, Failed, Pages, Region, RegionHandle, Tensor};
+use railcast::{Access, Blocks, DType, Error, Failed, Pages, Region, RegionHandle, Tensor};
 
 use super::{BRIEFLY, Job, erase, pattern};
 
@@ -61,6 +61,44 @@ pub async fn scattered_pages_are_read(job: &Job) -> Result<()> {
     let expected = (0..40).flat_map(|n| &source[remote(n) * PAGE..][..PAGE]).chain(&[0; PAGE]);
     ensure!(read.to_bytes().iter().eq(expected));
     job.sync().await
+}
+
+/// Each side has its arrays in one allocation. The next rank's are [blocks, 4 tokens, 2 heads, bytes].
+pub async fn slices_of_blocks_move_in_all_arrays_at_once(job: &Job) -> Result<()> {
+    const ARRAYS: usize = 3;
+    const HEAD: usize = 3000;
+    let split = |whole: Tensor, heads| -> Result<Vec<Tensor>> {
+        let whole = whole.reinterpret(DType::U8, &[10, ARRAYS, 4, heads, HEAD])?;
+        (0..ARRAYS).map(|array| Ok(whole.clone().narrow(1, array..array + 1)?)).collect()
+    };
+    let len = 10 * ARRAYS * 4 * 2 * HEAD;
+    let cache = split(job.patterned(7u8, len), 2)?;
+    let region = job.node.expose_blocks(cache, Access::ReadWrite)?;
+    job.node.send(job.previous, "handle", &region.handle().to_bytes().into()).await?;
+    let theirs = RegionHandle::from_bytes(job.node.recv(job.next, "handle").await?.as_bytes()?)?;
+
+    let ours = split(job.zeros(len / 2)?, 1)?;
+    let mut blocks = Blocks::new();
+    let ours =
+        job.node.read_blocks(&theirs, blocks.add(0, 7).add(5, 2).narrow(2, 1..2), ours).await?;
+    let mut blocks = Blocks::new();
+    blocks.add(0, 4).narrow(2, 0..1).notify("landed", &Tensor::scalar(0u8));
+    job.node.write_blocks(&theirs, &blocks, &ours).await?;
+    job.node.recv(job.previous, "landed").await?;
+
+    let head = |array: &Tensor, block: usize, head: usize| -> Result<Vec<u8>> {
+        Ok(array.clone().narrow(0, block..block + 1)?.narrow(3, head..head + 1)?.to_bytes())
+    };
+    let mut last = vec![0; 4 * 2 * HEAD];
+    region.read(ARRAYS - 1, 4, &mut last)?;
+    let (written, expected) = (region.revoke().await?, split(pattern(7u8, len).into(), 2)?);
+    ensure!(last == written[ARRAYS - 1].clone().narrow(0, 4..5)?.to_bytes());
+    for ((ours, written), expected) in ours.iter().zip(&written).zip(&expected) {
+        ensure!(head(ours, 5, 0)? == head(expected, 2, 1)? && head(ours, 4, 0)? == [0; 4 * HEAD]);
+        ensure!(head(written, 4, 0)? == head(expected, 7, 1)?);
+        ensure!(head(written, 4, 1)? == head(expected, 4, 1)?);
+    }
+    Ok(())
 }
 
 pub async fn ranges_rights_and_stale_handles_are_refused(job: &Job) -> Result<()> {

@@ -13,6 +13,7 @@ use crate::{
         shm::{
             ShmRail,
             board::{MAX_READ, PIECE, ReadRequest},
+            pipe::{Inlet, Label},
         },
         tests::{End, buffer, contents, drive, for_a_while, pair, pattern, until, whole},
     },
@@ -160,7 +161,8 @@ fn neither_end_copies_beyond_a_block() {
         assert_eq!(reader.rail.read(reader.peer, bad_from, &target, 0), Err(Refusal::Unsuitable));
         for (source, target) in [(bad_from, to), (from, bad_to)] {
             let board = &link(&mut reader).segment.ours().board;
-            board.post(0, serial, ReadRequest { source, target, len: PIECE, stream: false }, 1);
+            let request = ReadRequest { source, target: Some(target), len: PIECE, stream: false };
+            board.post(0, serial, request, 1);
             holder.poll();
             assert_eq!(board.take(0, 1), 1);
         }
@@ -192,15 +194,66 @@ fn retired_blocks_are_unmapped_at_the_peer_however_many() {
     });
 }
 
+/// Has `reader` start to read private memory into private memory, and returns both.
+fn start_piped_read(
+    reader: &mut End<ShmRail>,
+    holder: &mut End<ShmRail>,
+    len: usize,
+) -> (Span, Arc<Buffer>) {
+    let (source, target) = (whole(&buffer(pattern(1, len))), buffer(vec![0; len]));
+    let remote = holder.rail.expose(holder.peer, &source).unwrap();
+    assert!(reader.try_read(remote, &whole(&target), 0));
+    (source, target)
+}
+
+/// Shows that the reader gets private memory only from its holder.
+fn check_that_the_holder_copies(reader: &mut End<ShmRail>, holder: &mut End<ShmRail>) {
+    for len in [100, MAX_READ - 5] {
+        let is_woken = fall_asleep(holder);
+        let (_source, target) = start_piped_read(reader, holder, len);
+        for_a_while(|| reader.poll());
+        assert!(reader.reads.is_empty() && is_woken());
+        let is_woken = fall_asleep(reader);
+        holder.poll();
+        assert!(is_woken());
+        drive(reader, holder, |reader, _| reader.reads.pop().is_some());
+        assert!(contents(target) == pattern(1, len));
+    }
+}
+
 #[test]
 fn private_memory_of_a_process_without_the_mark_is_not_read() {
     let (mut reader, mut holder) = linked();
     let mut mark = holder.rail.mark_page.mark;
     mark.value ^= 1;
     link(&mut holder).segment.ours().set_mark(mark);
-    let (source, target) = (whole(&buffer(vec![1; 100])), whole(&buffer(vec![0; 100])));
-    let remote = holder.rail.expose(holder.peer, &source).unwrap();
-    assert_eq!(reader.rail.read(reader.peer, remote, &target, 0), Err(Refusal::Unsuitable));
+    check_that_the_holder_copies(&mut reader, &mut holder);
+}
+
+#[test]
+fn a_holder_that_freezes_with_a_piped_piece_delays_nothing_and_spoils_no_later_read() {
+    let (mut reader, mut holder) = linked();
+    let (_source, target) = start_piped_read(&mut reader, &mut holder, MAX_READ);
+    let claimed = claim_a_piece(&mut holder).unwrap();
+    reader.sleep_until(|reader| reader.reads.pop().is_some());
+    assert!(contents(target) == pattern(1, MAX_READ));
+
+    let (_source, target) = start_piped_read(&mut reader, &mut holder, MAX_READ);
+    let late = Label { serial: claimed.serial(), piece: claimed.piece.into(), has_bytes: true };
+    Inlet::default().push(&link(&mut holder).segment.theirs().pipe, late);
+    reader.sleep_until(|reader| reader.reads.pop().is_some());
+    assert!(contents(target) == pattern(1, MAX_READ));
+}
+
+#[test]
+fn a_holder_sleeps_while_the_pipe_is_full() {
+    let (mut reader, mut holder) = linked();
+    let reads = [(); 2].map(|()| start_piped_read(&mut reader, &mut holder, MAX_READ));
+    let is_woken = fall_asleep(&mut holder);
+    reader.poll();
+    assert!(is_woken());
+    drive(&mut reader, &mut holder, |reader, _| reader.reads.len() == 2);
+    assert!(reads.into_iter().all(|(_, target)| contents(target) == pattern(1, MAX_READ)));
 }
 
 #[test]
@@ -278,18 +331,33 @@ fn forbid_cross_process_copies() {
 }
 
 #[test]
-fn where_cross_process_copies_are_forbidden_only_pool_memory_is_read() {
+fn where_cross_process_copies_are_forbidden_the_holder_copies_private_memory() {
     let test = || {
         let (mut reader, mut holder) = linked();
         forbid_cross_process_copies();
-        let (private, target) = (whole(&buffer(vec![1; 100])), whole(&pooled(&[0; 100])));
-        let remote = holder.rail.expose(holder.peer, &private).unwrap();
-        assert_eq!(reader.rail.read(reader.peer, remote, &target, 0), Err(Refusal::Unsuitable));
+        check_that_the_holder_copies(&mut reader, &mut holder);
+
+        let (source, target) = start_piped_read(&mut reader, &mut holder, MAX_READ);
+        source.block().memory().take_back();
+        drive(&mut reader, &mut holder, |reader, _| reader.stopped.pop().is_some());
+        assert!(contents(target) == vec![0; MAX_READ]);
 
         let source = pooled(&[2; 100]);
         let target = start_read(&mut reader, &mut holder, &source);
         reader.poll();
         assert_eq!(contents(target), [2; 100]);
+    };
+    std::thread::spawn(test).join().unwrap();
+}
+
+#[test]
+fn a_ban_that_comes_later_stops_one_read_and_not_the_link() {
+    let test = || {
+        let (mut reader, mut holder) = linked();
+        let _read = start_piped_read(&mut reader, &mut holder, MAX_READ);
+        forbid_cross_process_copies();
+        reader.sleep_until(|reader| reader.stopped.pop().is_some());
+        check_that_the_holder_copies(&mut reader, &mut holder);
     };
     std::thread::spawn(test).join().unwrap();
 }
