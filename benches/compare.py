@@ -31,14 +31,15 @@ PEERS = {
 }
 BARE = "ofi-tcp"
 NEWER, NEWER_BARE = "railcast2-tcp", "ofi2-tcp"
-SMALL_PAGES = {"shm": "small-pages-shm", "tcp": "small-pages-tcp"}
-HEAP = {"shm": "heap-shm", "tcp": "heap-tcp"}
+ALLOC = {"shm": "alloc-shm", "tcp": "alloc-tcp"}
 ORDER = [
-    *[HEAP["shm"], SMALL_PAGES["shm"], OURS["shm"], *PEERS["shm"]],
-    *[NEWER_BARE, NEWER, HEAP["tcp"], SMALL_PAGES["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
+    *[ALLOC["shm"], OURS["shm"], *PEERS["shm"]],
+    *[NEWER_BARE, NEWER, ALLOC["tcp"], BARE, OURS["tcp"], *PEERS["tcp"]],
 ]
+COLOURS = {"railcast": "#d9480f", "alloc": "#ffc078"}
 NAMES = {
     "railcast": "railcast",
+    "alloc": "railcast, from alloc",
     "mpi": "Open MPI 4",
     "mpi5": "Open MPI 5",
     "gloo": "Gloo",
@@ -169,8 +170,9 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
     if not worst:
         return [over, workload.title, "no runs"]
     cells = [over, workload.title, str(results.ranked([OURS[over]], workload)[0])]
-    cells += [f"{worst.to.name}: {worst.to}", str(worst), ratio(HEAP[over], PEERS[over])]
-    cells += [ratio(OURS[over], [SMALL_PAGES[over]])]
+    cells += [f"{worst.to.name}: {worst.to}", str(worst)]
+    cells += [" ".join(map(str, results.ranked([ALLOC[over]], workload)))]
+    cells += [ratio(ALLOC[over], PEERS[over])]
     if over == "shm":
         return [*cells, "", "", ""]
     newer = [ratio(NEWER, PEERS[over]), ratio(NEWER, [NEWER_BARE])]
@@ -179,7 +181,7 @@ def row(results: Results, over: str, workload: Workload) -> list[str]:
 
 def table(results: Results) -> str:
     head = ["Over", "Workload", "railcast", "Best peer", "To best"]
-    head += ["Heap", "Huge pages", "To bare", "On 2.6: to best", "to bare"]
+    head += ["From `alloc`", "To best", "To bare", "On 2.6: to best", "to bare"]
     rows = [head, ["---"] * len(head)]
     rows += [row(results, over, workload) for over in OURS for workload in WORKLOADS]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
@@ -187,16 +189,21 @@ def table(results: Results) -> str:
 
 def chart(results: Results, path: Path) -> None:
     plt.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "railcast"})
-    canvas, grid = plt.subplots(len(WORKLOADS), 2, figsize=(11, 9), layout="constrained")
+    canvas, grid = plt.subplots(len(WORKLOADS), 2, figsize=(11, 10), layout="constrained")
     for workload, pair in zip(WORKLOADS, grid, strict=True):
         for over, axes in zip(OURS, pair, strict=True):
-            contestants = [OURS[over], *PEERS[over], *([BARE] if over == "tcp" else [])]
+            contestants = [
+                OURS[over],
+                ALLOC[over],
+                *PEERS[over],
+                *([BARE] if over == "tcp" else []),
+            ]
             for figure in reversed(results.ranked(contestants, workload)):
                 spread = [
                     [figure.median - min(figure.values)],
                     [max(figure.values) - figure.median],
                 ]
-                colour = "#d9480f" if figure.contestant == OURS[over] else "#adb5bd"
+                colour = COLOURS.get(figure.contestant.rsplit("-", 1)[0], "#adb5bd")
                 bar = axes.barh(figure.name, figure.median, xerr=spread, color=colour)
                 axes.bar_label(bar, [short(figure.median)], padding=3)
             where = "Within a host" if over == "shm" else "Over tcp"
