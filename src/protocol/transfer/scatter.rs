@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{
     Transfers,
     fetch::{Checking, State},
-    slots::{Slot, SlotLimit},
+    slots::Slot,
 };
 use crate::{
     Rank,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The slots that reads from one peer can tie up: as many bytes as four paths have in flight.
-pub(super) const BOUNCE_SLOTS: SlotLimit = SlotLimit { host: 32, device: 64 };
+pub(super) const BOUNCE_SLOTS: usize = 64;
 
 /// The jobs that a transfer has for one neighbour's memory: enough to keep every copier busy.
 pub(super) const MAPPED_SCATTERS: usize = 16;

@@ -1,6 +1,9 @@
 //! Pool memory through which bytes pass when they cannot be read, or read into, where they lie.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use crate::{
     DevicePath, Result,
@@ -8,9 +11,14 @@ use crate::{
     tensor::Payload,
 };
 
-/// Small enough to be still in the cache when it is copied out, and large beside the four messages
-/// that it costs. Over tcp a multiple of 64 KiB would end in a tiny packet.
-const SLOT: usize = 480 << 10;
+/// A slot in host memory counts once for each of these that it has begun.
+const UNIT: usize = 256 << 10;
+/// A longer slot would spare few more messages, and be out of the cache when it is copied out.
+const MAX_UNITS: usize = 4;
+/// A transfer has at least this many slots before they grow, so that its copies overlap.
+const MIN_SLOTS: usize = 8;
+/// Slots fall this much short of whole units. Over tcp, those would end in a tiny packet.
+const SHORTFALL: usize = 32 << 10;
 /// Large enough that starting a GPU's copy costs little beside making it.
 const DEVICE_SLOT: usize = 1 << 20;
 /// Once a node has this many of those in use, a peer gets only one in each direction. So staging
@@ -20,22 +28,24 @@ const DEVICE_SLOTS: usize = 128;
 /// A copy within a GPU is so fast that only one of this size pays for its grant.
 const IPC_SLOT: usize = 4 << 20;
 
-/// How many slots one peer can tie up in one direction, for a payload in that kind of memory.
-#[derive(Clone, Copy)]
-pub(super) struct SlotLimit {
-    pub host: usize,
-    pub device: usize,
-}
-
 /// Counts slots in use. One peer's in one direction are counted apart, so that a slow peer ties up
 /// only its own.
 #[derive(Default)]
-pub(super) struct SlotCount(Arc<()>);
+pub(super) struct SlotCount(Arc<AtomicUsize>);
+
+/// One slot's part of a count, which publishes nothing.
+struct Counted(Arc<AtomicUsize>, usize);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
 
 pub(super) struct Slot {
     pub span: Span,
-    _counted: Arc<()>,
-    _counted_for_devices: Option<Arc<()>>,
+    _counted: Counted,
+    _counted_for_devices: Option<Counted>,
 }
 
 /// Where a node's slots come from.
@@ -49,13 +59,18 @@ pub(super) fn slot_len(payload: &Payload, path: DevicePath) -> usize {
     match path {
         DevicePath::Ipc => IPC_SLOT,
         _ if payload.has_device_memory() => DEVICE_SLOT,
-        _ => SLOT,
+        _ => (payload.len() / (MIN_SLOTS * UNIT)).clamp(1, MAX_UNITS) * UNIT - SHORTFALL,
     }
 }
 
 impl SlotCount {
     fn in_use(&self) -> usize {
-        Arc::strong_count(&self.0) - 1
+        self.0.load(Relaxed)
+    }
+
+    fn add(&self, units: usize) -> Counted {
+        self.0.fetch_add(units, Relaxed);
+        Counted(self.0.clone(), units)
     }
 }
 
@@ -65,13 +80,9 @@ impl Slots {
     }
 
     /// Whether a peer that may have `limit` slots can take one more for `payload`.
-    pub fn has_room(&self, payload: &Payload, count: &SlotCount, limit: SlotLimit) -> bool {
-        let most = match payload.has_device_memory() {
-            true if self.for_devices.in_use() >= DEVICE_SLOTS => 1,
-            true => limit.device,
-            false => limit.host,
-        };
-        count.in_use() < most
+    pub fn has_room(&self, payload: &Payload, count: &SlotCount, limit: usize) -> bool {
+        let is_crowded = payload.has_device_memory() && self.for_devices.in_use() >= DEVICE_SLOTS;
+        count.in_use() < if is_crowded { 1 } else { limit }
     }
 
     /// The path for `run` to or from a peer that has `path`. Only one GPU has slots.
@@ -91,7 +102,7 @@ impl Slots {
         len: usize,
         path: DevicePath,
         count: &SlotCount,
-        limit: SlotLimit,
+        limit: usize,
     ) -> Result<Option<Slot>> {
         if !self.has_room(payload, count, limit) {
             return Ok(None);
@@ -104,11 +115,7 @@ impl Slots {
             if let Some(buffer) = slots.take(len.min(slot_len(payload, path))) {
                 let len = buffer.len();
                 let span = Span::new(Arc::new(buffer), 0..len);
-                return Ok(Some(Slot {
-                    span,
-                    _counted: count.0.clone(),
-                    _counted_for_devices: None,
-                }));
+                return Ok(Some(Slot { span, _counted: count.add(1), _counted_for_devices: None }));
             }
             // The others may be frozen, so a peer that has none makes do with the host.
             if count.in_use() > 0 {
@@ -126,8 +133,8 @@ impl Slots {
             if is_for_device { self.pool.alloc_staging(len) } else { self.pool.alloc(len) };
         Ok(Slot {
             span: Span::new(Arc::new(buffer?), 0..len),
-            _counted: count.0.clone(),
-            _counted_for_devices: is_for_device.then(|| self.for_devices.0.clone()),
+            _counted: count.add(if is_for_device { 1 } else { len.div_ceil(UNIT) }),
+            _counted_for_devices: is_for_device.then(|| self.for_devices.add(1)),
         })
     }
 }

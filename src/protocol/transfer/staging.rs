@@ -7,12 +7,7 @@
 
 use std::ops::Range;
 
-use super::{
-    Transfers,
-    ranges::Ranges,
-    serve::Reader,
-    slots::{Slot, SlotLimit},
-};
+use super::{Transfers, ranges::Ranges, serve::Reader, slots::Slot};
 use crate::{
     Rank,
     protocol::{
@@ -23,7 +18,7 @@ use crate::{
 };
 
 /// The slots that one reader can tie up: as many bytes as a path has in flight.
-pub(super) const STAGED_SLOTS: SlotLimit = SlotLimit { host: 8, device: 16 };
+pub(super) const STAGED_SLOTS: usize = 16;
 
 pub(super) struct Staged {
     range: Range<usize>,
