@@ -133,16 +133,15 @@ def run_rank() -> None:
 
 
 def compare() -> None:
-    head = ["Over", "Request", "`read_blocks`, ms", "`write_blocks`, ms"]
-    head += ["NIXL's read, ms", "NIXL's write, ms", "Reading, to NIXL's best", "Writing"]
-    rounds.print_head(*head)
+    head = ["Over", "Request", "`read_blocks`", "`write_blocks`", "NIXL's read", "NIXL's write"]
+    rounds.print_head(*head, "Read to read", "Write to write", "Read to NIXL's write")
+    pairs = [("read", "NIXL read"), ("write", "NIXL write"), ("read", "NIXL write")]
     for provider, variables in UCX.items():
         results = rounds.launch(provider, __file__, NIXL_LOG_LEVEL="WARN", **variables)
         for work, runs in results.items():
             cells = [rounds.milliseconds(runs, name) for name in runs[0]]
-            for ours in "read", "write":
-                ratios = [min(it["NIXL read"], it["NIXL write"]) / it[ours] for it in runs]
-                cells.append(rounds.spread(ratios))
+            for ours, theirs in pairs:
+                cells.append(rounds.spread([times[theirs] / times[ours] for times in runs]))
             rounds.print_row(provider, work, *cells)
 
 

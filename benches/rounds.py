@@ -11,24 +11,28 @@ from collections.abc import Callable
 
 import railcast
 
-RUNS, MIN_ROUNDS, SECONDS = 5, 5, 0.4
+RUNS, MIN_TURNS, SECONDS = 5, 7, 0.8
 Round = Callable[[], object]
 
 
-def median_round(node: railcast.Node, one_round: Round) -> float:
-    """In seconds. Rank 0 decides how many rounds there are, after one to warm up."""
-    times: list[float] = []
-    while node.broadcast({"more": len(times) <= MIN_ROUNDS or sum(times[1:]) < SECONDS})["more"]:
-        start = time.perf_counter()
-        one_round()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def one_run(node: railcast.Node, contestants: dict[str, Round]) -> dict[str, float]:
+    """Each one's median round, in seconds. They alternate, since a machine's speed can drift."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    end, turns = time.perf_counter() + SECONDS, 0
+    while node.broadcast({"more": turns < MIN_TURNS or time.perf_counter() < end})["more"]:
+        for name, one_round in contestants.items():
+            node.broadcast({"start": name})
+            start = time.perf_counter()
+            one_round()
+            times[name].append(time.perf_counter() - start)
+        turns += 1
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
 def take_turns(node: railcast.Node, work: str, contestants: dict[str, Round]) -> None:
     """Has rank 0 print each run's times, for `launch` to collect."""
     for _ in range(RUNS):
-        times = {name: median_round(node, one_round) for name, one_round in contestants.items()}
+        times = one_run(node, contestants)
         if node.rank == 0:
             print(json.dumps([work, times]), flush=True)
 
