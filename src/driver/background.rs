@@ -6,7 +6,12 @@ use std::{
 
 use topology::CpuList;
 
-use super::{Driver, courtesy::timed_yield, wait::BUSY_SPIN, wake_finished};
+use super::{
+    Driver,
+    courtesy::{Courtesy, timed_yield},
+    wait::BUSY_SPIN,
+    wake_finished,
+};
 use crate::{mover::bind_this_thread, rail::Watch};
 
 /// We take over when no task has polled the rails for this long. Until then we keep off their
@@ -42,6 +47,8 @@ impl Driver {
         let _wake_all = WakeAllOnExit(self);
         bind_this_thread(cpus.as_ref());
         let mut watch = Watch::default();
+        // Not the waiters' own: the caller that keeps us from a core has that core when it waits.
+        let mut courtesy = Courtesy::default();
         loop {
             let mut core = self.lock();
             let now = core.clock.read();
@@ -58,7 +65,7 @@ impl Driver {
                     core = self.step_jobs(core);
                 }
                 core.end_burst();
-                let spin = if core.courtesy.are_cores_busy(now) { BUSY_SPIN } else { SPIN };
+                let spin = if courtesy.are_cores_busy(now) { BUSY_SPIN } else { SPIN };
                 if core.clock.idle() < spin || core.has_jobs() || core.engine.is_closed() {
                     (Background::Awake, Duration::ZERO)
                 } else {
@@ -69,13 +76,11 @@ impl Driver {
             };
             core.background = if sleep.is_zero() { Background::Awake } else { state };
             let is_dozing = matches!(core.background, Background::Dozing);
-            // Whoever we wake, or whoever waits for the lock, may need our core.
-            let may_yield = !core.courtesy.are_cores_busy(now);
             wake_finished(core);
             if sleep.is_zero() {
-                if may_yield {
-                    let away = timed_yield();
-                    self.lock().courtesy.note_yield(now, away);
+                // Whoever we have woken, or whoever waits for the lock, may need our core.
+                if !courtesy.are_cores_busy(now) {
+                    courtesy.note_yield(now, timed_yield());
                 }
                 continue;
             }
