@@ -59,10 +59,16 @@ pub use report::{RailReport, Report};
 pub use stats::{DevicePath, Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
 pub use tensor::{DType, Element, Shard, Tensor, TensorInfo, TensorSet};
 
-/// A process's number in its job, from 0.
+/// A process's number in its job, from 0. A peer from [beyond the job](Node::connect) has a number
+/// above all ranks, which is this node's own for it.
 pub type Rank = u32;
 
 /// Joins the job that the `RAILCAST_*` variables describe. [`Config`] sets them from code instead.
 pub async fn join() -> Result<Node> {
     Config::new().join().await
+}
+
+/// Starts a node that has no job, to [connect](Node::connect) to others. See [`Config::start`].
+pub async fn start() -> Result<Node> {
+    Config::new().start().await
 }

@@ -4,6 +4,12 @@ use std::time::Duration;
 
 /// Ranks in a job.
 pub(crate) const RANKS: usize = 1 << 16;
+/// Peers beyond its job that a node has at once.
+pub(crate) const OUTSIDERS: usize = 1 << 16;
+/// Arrivals, and likewise departures, that nobody has asked for.
+pub(crate) const UNREAD_NEWS: usize = 1 << 16;
+/// Bytes of the tensors that peers which have been forgotten have left unreceived.
+pub(crate) const LEFTOVERS: usize = 64 << 20;
 /// Rails of one rank. The largest hosts have 32 NICs.
 pub(crate) const RAILS: usize = 64;
 /// Operations that are unfinished or uncollected, on one node.

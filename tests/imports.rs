@@ -52,6 +52,7 @@ const INDEPENDENT: &[(&str, &[&str])] = &[
 const PURE_CRATES: &[&str] = &[
     "blake3",
     "bytemuck",
+    "chacha20poly1305",
     "foldhash",
     "indexmap",
     "litemap",

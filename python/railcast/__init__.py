@@ -24,7 +24,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._group import Group
-from ._join import join, join_late, join_torch
+from ._join import join, join_late, join_torch, start
 from ._native import RequestId, __version__
 from ._node import Node
 from ._operation import Operation
@@ -60,6 +60,7 @@ __all__ = [
     "join",
     "join_late",
     "join_torch",
+    "start",
 ]
 
 # Tracebacks and pickles then give the public names.

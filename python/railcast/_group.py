@@ -24,12 +24,18 @@ class Call(NamedTuple):
 
 
 class Group:
-    """Some of a job's ranks, which broadcast among themselves. `Node.group` makes one."""
+    """Nodes that broadcast among themselves. `Node.group` makes one."""
 
     ranks: list[int]
+    """This node's numbers for the members."""
 
     def __init__(self, native: _native.Group, rank: int) -> None:
         self._native, self._rank, self.ranks = native, rank, native.ranks
+
+    @property
+    def handle(self) -> bytes:
+        """What another member gives `Node.group`, in order to make this group."""
+        return self._native.handle()
 
     def broadcast(
         self,
@@ -40,7 +46,7 @@ class Group:
         step: int | None = None,
         resume: bool = False,
     ) -> Arrays:
-        """As `Node.broadcast`, among this group. `root` is a rank of the job."""
+        """As `Node.broadcast`, among this group. `root` is this node's number for it."""
         return run(lambda: self._start(arrays, Call(root, step, bool(resume), True)), timeout)
 
     def ibroadcast(

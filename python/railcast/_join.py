@@ -1,4 +1,4 @@
-"""The ways to become a node of a job."""
+"""The ways to become a node."""
 
 from __future__ import annotations
 
@@ -49,20 +49,30 @@ def join(**settings: Unpack[Settings]) -> Node:
 
     `ports` is one port, a `range`, or the first and last as `(7000, 7100)` or `"7000-7100"`.
     """
-    return Node(_native.join(_as_text(settings), False, None))
+    return Node(_native.join(_as_text(settings), "join", None))
 
 
 def join_late(**settings: Unpack[Settings]) -> Node:
     """Joins an elastic job that is running, under a rank that it assigns."""
-    return Node(_native.join(_as_text(settings), True, None))
+    return Node(_native.join(_as_text(settings), "join_late", None))
+
+
+def start(**settings: Unpack[Settings]) -> Node:
+    """Starts a node that has no job, to `connect` to others.
+
+    It takes the keywords of `join`, and needs none within a host, and only the token across hosts.
+    It ignores launchers' variables, and `RAILCAST_RANK` and `RAILCAST_ADDR` too. With `addr=`, it
+    listens there.
+    """
+    return Node(_native.join(_as_text(settings), "start", None))
 
 
 def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack[Settings]) -> Node:
     """Joins the ranks of a torch.distributed group, by default the world, under their ranks in it.
 
-    All of them must call this, as they would a collective. The group's first rank picks a port and
-    a token. Other hosts reach it at `host`: by default `MASTER_ADDR` if it is the world's first
-    rank too, and otherwise its host name.
+    All of them must call this, as they would a collective. The group's first rank picks a port, and
+    a token if they need one and lack `RAILCAST_TOKEN`. Other hosts reach it at `host`: by default
+    `MASTER_ADDR` if it is the world's first rank too, and otherwise its host name.
     """
     import torch.distributed as dist
 
@@ -71,7 +81,15 @@ def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack
     if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
         raise JoinError("this process is not in the group; call init_process_group first")
 
-    if len(set(_all_gather(_network_identity(), group))) == 1:
+    has_token = bool(os.environ.get("RAILCAST_TOKEN", "").strip())
+    ours = f"{_network_identity()} {os.geteuid()} {has_token}"
+    networks, users, have_tokens = zip(*map(str.split, _all_gather(ours, group)), strict=True)
+    is_one_host = len(set(networks)) == 1
+    # With a token of its own, the job could connect to no other.
+    is_token_needed = "False" in have_tokens and not (
+        is_one_host and len(set(users)) == 1 and "True" not in have_tokens
+    )
+    if is_one_host:
         host = "127.0.0.1"
     elif host is None:
         host = (dist.get_rank() == 0 and os.environ.get("MASTER_ADDR")) or socket.gethostname()
@@ -80,12 +98,13 @@ def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host if host == "127.0.0.1" else "", 0), family=family)
         name = f"[{host}]" if ":" in host else host
-        invitation = f"{name}:{listener.getsockname()[1]} {secrets.token_hex()}"
-    addr, token = _all_gather(invitation, group)[0].split()
+        token = secrets.token_hex() if is_token_needed else ""
+        invitation = f"{name}:{listener.getsockname()[1]} {token}"
+    addr, _, token = _all_gather(invitation, group)[0].partition(" ")
 
     settings.update({"rank": rank, "world_size": dist.get_world_size(group)})
-    settings.update({"addr": addr, "token": token})
-    return Node(_native.join(_as_text(settings), False, listener.detach() if listener else None))
+    settings.update({"addr": addr, "token": token or None})
+    return Node(_native.join(_as_text(settings), "join", listener.detach() if listener else None))
 
 
 def _network_identity() -> str:

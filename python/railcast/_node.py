@@ -27,11 +27,11 @@ from .feed import Feed
 
 
 class Node:
-    """A process's handle on its job, from `join`. Any thread may use it.
+    """A process's handle on its job, from `join`, or with no job from `start`.
 
-    Calls that wait take a `timeout` in seconds, release the GIL and yield to Ctrl-C. Those whose
-    names start with `i` return an `Operation` instead. None waits for a peer that is dead, frozen
-    or cut off: it raises `PeerLostError` within the peer timeout.
+    Any thread may use it. Calls that wait take a `timeout` in seconds, release the GIL and yield to
+    Ctrl-C. Those whose names start with `i` return an `Operation` instead. None waits for a peer
+    that is dead, frozen or cut off: it raises `PeerLostError` within the peer timeout.
     """
 
     rank: int
@@ -255,12 +255,17 @@ class Node:
     def _world(self) -> Group:
         return Group(self._native.world(), self.rank)
 
-    def group(self, ranks: Iterable[int], name: str | None = None) -> Group:
+    def group(self, ranks: Iterable[int] | bytes, name: str | None = None) -> Group:
         """The group of `ranks`, which must include this one. It takes no communication.
 
-        Groups with different names are independent, even if they have the same ranks.
+        Groups with different names are independent, even if they have the same ranks. A member
+        that does not know all the others passes the `handle` of their group instead.
         """
-        return Group(self._native.group(list(ranks), name), self.rank)
+        if not isinstance(ranks, bytes | bytearray | memoryview):
+            return Group(self._native.group(list(ranks), name), self.rank)
+        if name is not None:
+            raise InvalidError("a group's handle has its name already")
+        return Group(self._native.join_group(bytes(ranks)), self.rank)
 
     def publish(
         self,
@@ -470,25 +475,66 @@ class Node:
         native = _native.Feed(self._native, name, list(workers))
         return Feed(native, self._kept, self._passes.setdefault(name, Counter()))
 
+    def address(self) -> bytes:
+        """What another node needs in order to `connect`. It is of no use without the token."""
+        return self._native.address()
+
+    def listen(self, addr: str) -> str:
+        """Lets nodes `connect` to this one at `host:port`, and returns that. Port 0 is any."""
+        return Operation(self._native.listen(addr), str).wait()
+
+    @property
+    def listening_at(self) -> str | None:
+        """The `host:port` where this node last began to listen, if any."""
+        return self._native.listening_at()
+
+    def connect(self, address: bytes | str, timeout: Timeout = None) -> int:
+        """Makes another node a peer, and returns this node's number for it.
+
+        `address` is that node's `address()`, a handle of one of its regions, or a `host:port` where
+        it listens. The other node learns of this one from `next_arrival`.
+        """
+        return self.iconnect(address).wait(timeout)
+
+    def iconnect(self, address: bytes | str) -> Operation[int]:
+        """Starts a `connect`."""
+        if isinstance(address, str):
+            return Operation(self._native.connect_to(address), int)
+        if not isinstance(address, bytes | bytearray | memoryview):
+            kind = type(address).__name__
+            raise InvalidError(f'an address is bytes, or a string like "host:7100", not {kind}')
+        return Operation(self._native.connect(bytes(address)), int)
+
+    def disconnect(self, peer: int, timeout: Timeout = None) -> None:
+        """Parts from `peer` once it has the sends that have ended, and frees all that it held here.
+
+        Whatever else is pending with it raises `PeerLostError`, at both ends.
+        """
+        self.idisconnect(peer).wait(timeout)
+
+    def idisconnect(self, peer: int) -> Operation[None]:
+        """Starts a `disconnect`."""
+        return Operation(self._native.disconnect(peer), _nothing)
+
     def next_arrival(self, timeout: Timeout = None) -> int:
-        """Waits for the next process to join an elastic job, and returns its rank."""
+        """Waits for the next node to connect, or to join an elastic job, and returns its number."""
         return self.inext_arrival().wait(timeout)
 
     def inext_arrival(self) -> Operation[int]:
         """Starts a `next_arrival`."""
         return Operation(self._native.next_arrival(), int)
 
+    def next_departure(self, timeout: Timeout = None) -> int:
+        """Waits for the next peer to leave, disconnect or be lost, and returns its number."""
+        return self.inext_departure().wait(timeout)
+
+    def inext_departure(self) -> Operation[int]:
+        """Starts a `next_departure`."""
+        return Operation(self._native.next_departure(), int)
+
     def ranks(self) -> list[int]:
-        """Every rank that this node knows of. Some may have left."""
+        """The job's ranks that this node knows of, left or not, and then its other peers."""
         return self._native.ranks()
-
-    def address(self) -> bytes:
-        """What another node needs in order to `connect`. Whoever has it can pose as this node."""
-        return self._native.address()
-
-    def connect(self, address: bytes) -> int:
-        """Makes the node with that address a peer, and returns its rank. It must connect too."""
-        return self._native.connect(address)
 
     def close(self, timeout: Timeout = None) -> None:
         """Leaves the job, once this rank's sends and broadcasts have ended. All else fails.

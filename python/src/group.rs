@@ -97,6 +97,10 @@ impl Group {
         self.group.ranks().to_vec()
     }
 
+    fn handle(&self) -> PyResult<Vec<u8>> {
+        self.group.handle().or_raise()
+    }
+
     /// As the root.
     fn send(&self, py: Python<'_>, call: Call, arrays: Vec<(String, View)>) -> PyResult<Operation> {
         let tensors = cached_sources(py, arrays).inspect_err(|error| self.refuse_for(&call, error));

@@ -16,6 +16,7 @@ mod node;
 mod numpy;
 mod operation;
 mod owner;
+mod peers;
 mod receive;
 mod regions;
 mod registration;

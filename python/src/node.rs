@@ -1,14 +1,12 @@
 //! Joining, and the node's calls.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     net::TcpListener,
     os::fd::{FromRawFd, RawFd},
     pin::pin,
-    sync::Arc,
 };
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use railcast::{
     Config, Key, Rank,
@@ -20,7 +18,8 @@ use crate::{
     group::Group,
     memory::{Allocation, Received},
     message,
-    operation::{Operation, SIGNAL_CHECK, Undo},
+    operation::{Operation, SIGNAL_CHECK},
+    peers::{self, PutBack},
     receive::Receive,
     regions::{self, BlockList, Region, Target},
     registration::Registration,
@@ -29,9 +28,8 @@ use crate::{
     view::{SMALL_MESSAGE, View, sources},
 };
 
-/// With the arrivals that interrupted calls have put back.
 #[pyclass(frozen)]
-pub struct Node(pub railcast::Node, Arc<Mutex<VecDeque<Rank>>>);
+pub struct Node(pub railcast::Node, PutBack);
 
 /// Names one receive, so that it can be retried. `Node.request_id` makes them.
 #[pyclass(frozen, eq, hash, from_py_object, module = "railcast")]
@@ -65,7 +63,7 @@ pub fn key(name: &str, step: Option<u64>) -> Key {
 pub fn join(
     py: Python<'_>,
     settings: HashMap<String, String>,
-    is_late: bool,
+    how: &str,
     listener: Option<RawFd>,
 ) -> PyResult<Node> {
     // SAFETY: the caller has detached the descriptor from its socket.
@@ -81,11 +79,17 @@ pub fn join(
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let joined = runtime.block_on(async {
             let mut joining = pin!(async {
-                if is_late { config.join_late().await } else { config.join().await }
+                match how {
+                    "join_late" => config.join_late().await,
+                    "start" => config.start().await,
+                    _ => config.join().await,
+                }
             });
             loop {
                 match tokio::time::timeout(SIGNAL_CHECK, &mut joining).await {
-                    Ok(joined) => break joined.map(|node| Node(node, Arc::default())).or_raise(),
+                    Ok(joined) => {
+                        break joined.map(|node| Node(node, PutBack::default())).or_raise();
+                    }
                     Err(_) => Python::attach(|py| py.check_signals())?,
                 }
             }
@@ -217,6 +221,10 @@ impl Node {
         group.map(|group| Group::new(&self.0, group)).or_raise()
     }
 
+    fn join_group(&self, handle: &[u8]) -> PyResult<Group> {
+        self.0.join_group(handle).map(|group| Group::new(&self.0, group)).or_raise()
+    }
+
     fn publish(
         &self,
         py: Python<'_>,
@@ -276,22 +284,13 @@ impl Node {
     }
 
     fn next_arrival(&self) -> Operation {
-        let (node, put_back) = (self.0.clone(), self.1.clone());
-        let arrival = async move {
-            let earlier = put_back.lock().pop_front();
-            let arrival = match earlier {
-                Some(rank) => Ok(rank),
-                None => node.next_arrival().await,
-            };
-            let undo = arrival.as_ref().ok().map(|&rank| -> Undo {
-                Box::new(move |_| {
-                    put_back.lock().push_front(rank);
-                    Ok(())
-                })
-            });
-            (arrival, undo)
-        };
-        Operation::undoable(arrival).going_on(false)
+        let node = self.0.clone();
+        peers::news(&self.1.arrivals, async move { node.next_arrival().await })
+    }
+
+    fn next_departure(&self) -> Operation {
+        let node = self.0.clone();
+        peers::news(&self.1.departures, async move { node.next_departure().await })
     }
 
     fn ranks(&self) -> PyResult<Vec<Rank>> {
@@ -302,8 +301,28 @@ impl Node {
         self.0.address()
     }
 
-    fn connect(&self, address: &[u8]) -> PyResult<Rank> {
-        self.0.connect(address).or_raise()
+    fn connect(&self, address: &[u8]) -> PyResult<Operation> {
+        let peer = self.0.connect(address).or_raise()?;
+        let answered = self.0.connected(peer);
+        Ok(Operation::new(async move { answered.await.map(|()| peer) }))
+    }
+
+    fn connect_to(&self, addr: String) -> PyResult<Operation> {
+        let node = self.0.clone();
+        peers::with_runtime(async move { node.connect_to(&addr).await })
+    }
+
+    fn listen(&self, addr: String) -> PyResult<Operation> {
+        let node = self.0.clone();
+        peers::with_runtime(async move { Ok(node.listen(&addr).await?.to_string()) })
+    }
+
+    fn listening_at(&self) -> Option<String> {
+        self.0.listening_at().map(|at| at.to_string())
+    }
+
+    fn disconnect(&self, peer: Peer) -> Operation {
+        Operation::new(self.0.disconnect(peer.0))
     }
 
     fn close(&self) -> Operation {

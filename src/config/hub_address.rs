@@ -1,9 +1,6 @@
 //! Where the ranks of a job meet.
 
-use std::{fmt, ops::RangeInclusive};
-
-use super::{ADDR, bad};
-use crate::Result;
+use std::{fmt, net::IpAddr, ops::RangeInclusive};
 
 /// Below torchrun's ports, Kubernetes' node ports and those that the kernel hands out.
 const FIRST_PORT: u16 = 20_000;
@@ -24,14 +21,25 @@ pub(crate) enum HubAddress {
 }
 
 impl HubAddress {
-    pub(super) fn parse(addr: &str) -> Result<Self> {
+    pub fn parse(addr: &str) -> Result<Self, String> {
+        let parsed = Self::parse_to_listen(addr)?;
+        if parsed.ports().contains(&0) { Err(malformed(addr)) } else { Ok(parsed) }
+    }
+
+    /// As [`Self::parse`], but port 0 stands for any.
+    pub fn parse_to_listen(addr: &str) -> Result<Self, String> {
         let parsed = addr.trim().rsplit_once(':').and_then(|(host, port)| {
             let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
             let host = bracketed.or((!host.contains([':', '/'])).then_some(host))?.trim();
-            let port = port.trim().parse().ok().filter(|&port| port != 0 && !host.is_empty())?;
+            let port = port.trim().parse().ok().filter(|_| !host.is_empty())?;
             Some(Self::Explicit { host: host.to_lowercase(), port })
         });
-        parsed.ok_or_else(|| bad(ADDR, format!("{addr:?} is not like host:7100 or [::1]:7100")))
+        parsed.ok_or_else(|| malformed(addr))
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+        self.host() == "localhost" || self.host().parse().is_ok_and(is_loopback)
     }
 
     pub fn host(&self) -> &str {
@@ -59,6 +67,10 @@ impl HubAddress {
             Self::OnHost { job, .. } | Self::Local { job } => Some(job),
         }
     }
+}
+
+fn malformed(addr: &str) -> String {
+    format!("{addr:?} is not like host:7100 or [::1]:7100")
 }
 
 impl fmt::Display for HubAddress {

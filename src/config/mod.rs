@@ -56,7 +56,7 @@ pub struct Config {
     token: Option<Token>,
     no_auth: Option<bool>,
     elastic: Option<bool>,
-    is_late: bool,
+    mode: Mode,
     provider: Option<Provider>,
     nics: Option<Vec<String>>,
     ports: Option<RangeInclusive<u16>>,
@@ -69,19 +69,32 @@ pub struct Config {
     libfabric: Option<PathBuf>,
 }
 
+/// How a node comes by its rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// It is told, and joins a job under it.
+    #[default]
+    Ranked,
+    /// The running job assigns it.
+    Late,
+    /// It needs none, since it has no job. If it has chosen one, peers that have too go by that.
+    Alone { has_rank: bool },
+}
+
 /// A [`Config`] with nothing left open, and nothing wrong that can be seen without joining.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub rank: Rank,
     pub world_size: u32,
-    /// A job of one needs none, unless others are to find it.
+    /// A job of one needs none, unless others are to find it. A node that is alone listens there.
     pub hub_address: Option<HubAddress>,
     pub listener: Option<Arc<TcpListener>>,
     pub token: Option<Token>,
     pub no_auth: bool,
     pub is_elastic: bool,
-    /// Whether the running job will assign the rank and size.
-    pub is_late: bool,
+    pub mode: Mode,
+    /// Whether the address that was set, if any, is one of loopback.
+    is_on_loopback: bool,
     pub provider: Provider,
     pub nics: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -98,6 +111,16 @@ impl Settings {
     /// Whether rank 0 may listen beyond loopback.
     pub fn may_expose(&self) -> bool {
         self.token.is_some() || self.no_auth
+    }
+
+    /// Whether nodes on other hosts may come to connect.
+    pub fn is_open_to_other_hosts(&self) -> bool {
+        self.may_expose() && !self.is_on_loopback
+    }
+
+    /// Whether a NIC, library or path has been named, which must not go unchecked.
+    pub fn names_a_fabric(&self) -> bool {
+        !self.nics.is_empty() || self.libfabric.is_some() || self.gpudirect == GpuDirect::On
     }
 }
 
@@ -126,7 +149,8 @@ impl Config {
         Self { world_size: Some(world_size), ..self }
     }
 
-    /// The `host:port` where rank 0 listens. By default, a place that the launcher implies.
+    /// The `host:port` where rank 0 listens. By default, a place that the launcher implies. A node
+    /// from [`start`](Self::start) listens there itself.
     pub fn addr(self, addr: impl Into<String>) -> Self {
         Self { addr: Some(addr.into()), ..self }
     }
@@ -151,9 +175,7 @@ impl Config {
     /// Whether processes may join after the start: new ones by [`join_late`](Self::join_late), and
     /// a restarted rank by joining as it did before. All founding ranks must say the same.
     ///
-    /// With no address, the node starts alone under any rank, to
-    /// [`Node::connect`](crate::Node::connect) to others. For tcp it then needs
-    /// [`nics`](Self::nics) to be reached from beyond loopback.
+    /// With no address and no other rank, joining is the same as a [`start`](Self::start).
     pub fn elastic(self, elastic: bool) -> Self {
         Self { elastic: Some(elastic), ..self }
     }
@@ -244,12 +266,23 @@ impl Config {
 
     /// For a process whose rank the running job will assign.
     pub(crate) fn late(self) -> Self {
-        Self { is_late: true, ..self }.rank(0).world_size(1)
+        Self { mode: Mode::Late, ..self }.rank(0).world_size(1)
+    }
+
+    /// For a node with no job.
+    pub(crate) fn alone(self) -> Result<Self> {
+        if self.world_size.is_some_and(|size| size != 1) || self.listener.is_some() {
+            return Err(Error::Invalid("a node with no job has no world size or hub".into()));
+        }
+        Ok(Self { mode: Mode::Alone { has_rank: self.rank.is_some() }, ..self }.world_size(1))
     }
 
     fn resolve(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Settings> {
         // Scripts write `NAME=` for a variable that they mean to leave unset.
         let variable = |name: &str| variable(name).filter(|text| !text.trim().is_empty());
+        // What a launcher says of its job does not concern a node that has none.
+        let is_alone = matches!(self.mode, Mode::Alone { .. });
+        let is_heeded = |name: &str| !is_alone || ![RANK, ADDR, ELASTIC].contains(&name);
         if let (None, Some(listener)) = (&self.addr, &self.listener) {
             let bound = listener.local_addr().map_err(|error| bad(ADDR, error.to_string()))?;
             self.addr = Some(bound.to_string());
@@ -273,24 +306,31 @@ impl Config {
             (LIBFABRIC, self.libfabric.is_none()),
         ];
         for (name, is_unset) in unset {
-            if let Some(text) = variable(name).filter(|_| is_unset) {
+            if let Some(text) = variable(name).filter(|_| is_unset && is_heeded(name)) {
                 self = self.set(name.trim_start_matches("RAILCAST_"), &text)?;
             }
         }
-        let launch = Launch::find(&variable);
+        let launch = Launch::find(&variable).filter(|_| !is_alone);
         let (rank, world_size) = self.rank_and_size(launch.as_ref())?;
-        if self.listener.is_some() && (rank != 0 || self.is_late) {
+        let is_late = self.mode == Mode::Late;
+        if self.listener.is_some() && (rank != 0 || is_late) {
             return Err(Error::Invalid("only rank 0 can be given a listener".into()));
         }
         let is_elastic = self.elastic.unwrap_or(false);
-        let hub_address = match (self.addr.as_deref().map(HubAddress::parse).transpose()?, launch) {
-            (Some(hub_address), _) => {
-                (world_size > 1 || is_elastic || self.is_late).then_some(hub_address)
+        let parse = if is_alone { HubAddress::parse_to_listen } else { HubAddress::parse };
+        let given = self.addr.as_deref().map(parse).transpose().map_err(|why| bad(ADDR, why))?;
+        let is_on_loopback = given.as_ref().is_some_and(HubAddress::is_loopback);
+        let hub_address = match (given, launch) {
+            (Some(given), _) => {
+                (world_size > 1 || is_elastic || is_late || is_alone).then_some(given)
             }
-            (None, _) if world_size == 1 && !self.is_late => None,
-            (None, Some(launch)) if !self.is_late => Some(launch.hub_address(world_size)?),
+            (None, _) if world_size == 1 && !is_late => None,
+            (None, Some(launch)) if !is_late => Some(launch.hub_address(world_size)?),
             (None, _) => return Err(bad(ADDR, "set it to the host:port where rank 0 listens")),
         };
+        if is_elastic && hub_address.is_none() {
+            self.mode = Mode::Alone { has_rank: true };
+        }
         let mut nics: Vec<String> = Vec::new();
         for nic in self.nics.iter().flatten().map(|nic| nic.trim()) {
             if !nic.is_empty() && !nics.iter().any(|other| other.eq_ignore_ascii_case(nic)) {
@@ -323,7 +363,8 @@ impl Config {
                 .filter(|t| !t.0.is_empty()),
             no_auth: self.no_auth.unwrap_or(false),
             is_elastic,
-            is_late: self.is_late,
+            mode: self.mode,
+            is_on_loopback,
             provider,
             nics,
             ports: self.ports.map(ports::check).transpose()?,
@@ -352,7 +393,8 @@ impl Config {
         if !(1..=limits::RANKS).contains(&(size as usize)) {
             return Err(bad(WORLD_SIZE, format!("{size} is not from 1 to {}", limits::RANKS)));
         }
-        let is_standalone = self.elastic == Some(true) && self.addr.is_none();
+        let is_standalone = matches!(self.mode, Mode::Alone { .. })
+            || (self.elastic == Some(true) && self.addr.is_none());
         // A process that is told to run alone ignores the rank that the launcher gave it.
         let launch = launch.filter(|_| size > 1 || is_standalone);
         let rank = match (self.rank, launch) {
@@ -380,7 +422,7 @@ pub(crate) fn bad(name: &'static str, reason: impl Into<String>) -> Error {
 }
 
 pub(crate) fn token_needed() -> Error {
-    let why = "set it to a secret that all ranks share, since rank 0 listens beyond loopback; \
+    let why = "set it to a secret that all nodes share, in order to listen beyond loopback; \
                or set RAILCAST_NO_AUTH=1 to let anyone join";
     bad(TOKEN, why)
 }

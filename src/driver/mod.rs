@@ -27,14 +27,15 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
+use tokio::sync::watch;
 use topology::CpuList;
 
 use crate::{
-    Error, Rank, Result,
+    Error, Result,
     fork::Generation,
     memory::{Deferral, Pool},
     mover::Copiers,
-    protocol::{Engine, Flush, Ids, Map, Member, OpId, Roster},
+    protocol::{Engine, Flush, Ids, Map, OpId, Roster},
     rail::{Rail, Rails},
 };
 use background::Background;
@@ -53,13 +54,13 @@ pub(crate) struct Parts {
     pub cpus: Option<CpuList>,
     /// How many threads may copy, beside the one that polls.
     pub copiers: usize,
-    /// Kept until the node closes.
-    pub membership: Option<Box<dyn Send>>,
 }
 
 pub(crate) struct Driver {
     pub pool: Arc<Pool>,
     pub ids: Arc<Ids>,
+    /// Tells of each arrival, departure and change of the roster.
+    pub changes: watch::Sender<()>,
     core: Mutex<Core>,
     /// Whether a task has polled the rails since the background thread last looked. It is outside
     /// the lock so that a look cannot stall that task, and publishes nothing, so it is `Relaxed`.
@@ -77,7 +78,9 @@ struct Core {
     engine: Engine,
     copiers: Copiers,
     pool: Arc<Pool>,
-    membership: Option<Box<dyn Send>>,
+    /// Listeners and the like, which end when the node closes.
+    kept: Vec<Box<dyn Send>>,
+    changes: watch::Sender<()>,
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
     background: Background,
     spinner: wait::Spinner,
@@ -111,19 +114,19 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Driver {
-    pub fn start(
-        Parts { roster, rails, pool, cpus, copiers, membership }: Parts,
-    ) -> Result<Arc<Self>> {
+    pub fn start(Parts { roster, rails, pool, cpus, copiers }: Parts) -> Result<Arc<Self>> {
         let failed = |error| Error::os("start the node's thread", error);
         let (doorbell, bell) = UnixDatagram::pair().map_err(failed)?;
         doorbell.set_nonblocking(true).and(bell.set_nonblocking(true)).map_err(failed)?;
         let (roster, ids) = (Arc::new(roster), Arc::<Ids>::default());
+        let changes = watch::Sender::new(());
         let core = Mutex::new(Core {
-            rails: Rails::new(roster.clone(), rails),
+            rails: Rails::new(rails),
             engine: Engine::new(roster, pool.clone(), ids.clone()),
             copiers: Copiers::new(copiers, cpus.clone()),
             pool: pool.clone(),
-            membership,
+            kept: Vec::new(),
+            changes: changes.clone(),
             stream: Stream::default(),
             wakers: Map::default(),
             background: Background::Awake,
@@ -138,6 +141,7 @@ impl Driver {
         let driver = Arc::new(Self {
             pool,
             ids,
+            changes,
             core,
             is_attended,
             doorbell,
@@ -180,11 +184,15 @@ impl Driver {
         self.call(act)
     }
 
-    /// Makes `member` the process of that rank, and says whether that is news.
-    pub fn admit(&self, rank: Rank, member: Member) -> Result<bool> {
+    /// Drops `thing` when the node closes.
+    pub fn keep(&self, thing: impl Send + 'static) -> Result<()> {
         self.check()?;
-        let now = self.lock().clock.read();
-        self.call(|engine, rails| engine.admit(rank, member, now, rails))
+        let mut core = self.lock();
+        if core.engine.is_closed() {
+            return Err(Error::Closed);
+        }
+        core.kept.push(Box::new(thing));
+        Ok(())
     }
 
     /// Acts on the engine, and sends what comes of it.
@@ -245,11 +253,22 @@ impl Driver {
 /// Wakers run foreign code, so they are called without the lock.
 #[inline]
 fn wake_finished(mut core: Locked<'_>) -> bool {
+    if core.engine.take_change() {
+        return wake_watchers(core);
+    }
     if core.wakers.is_empty() {
         drop(core.engine.drain_finished());
         return false;
     }
     wake_parked(core)
+}
+
+#[cold]
+fn wake_watchers(core: Locked<'_>) -> bool {
+    let changes = core.changes.clone();
+    wake_parked(core);
+    changes.send_replace(());
+    true
 }
 
 #[inline(never)]
@@ -293,7 +312,7 @@ impl Core {
         self.rails.close();
         self.copiers = Copiers::new(0, None);
         self.pool.close();
-        self.membership = None;
+        self.kept.clear();
     }
 
     /// Takes in what the rails have, and says whether they had anything.

@@ -214,9 +214,12 @@ impl From<cuda::Error> for Error {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Loss {
-    /// It closed its node.
-    #[error("has left the job")]
+    /// It closed its node, or disconnected from this one.
+    #[error("has left")]
     Left,
+    /// This node has disconnected from it.
+    #[error("was disconnected by this node")]
+    Dismissed,
     /// It stopped answering for the peer timeout.
     #[error("was silent for {0:?}: it is dead, frozen or cut off")]
     Silent(Duration),

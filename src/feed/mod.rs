@@ -87,7 +87,7 @@ impl Node {
     pub fn feed(&self, name: &str, workers: impl IntoIterator<Item = Rank>) -> Result<Feed> {
         Error::check_limit(name.len(), limits::TEXT, "bytes in a feed's name")?;
         let listed = Vec::from_iter(workers.into_iter().take(limits::RANKS + 1));
-        let ranks = self.ranks()?;
+        let ranks = Vec::from_iter(self.processes()?.iter().map(|process| process.rank));
         let mut seen = BTreeSet::new();
         let invalid = |why: String| Err(Error::Invalid(format!("feed {name:?} lists {why}")));
         let has_joined = |&rank: &Rank| ranks.binary_search(&rank).is_ok() || self.came_after(rank);

@@ -25,6 +25,8 @@ use crate::{
 
 /// An address that swallows connections must not keep us from the name's next one.
 const CONNECT: Duration = Duration::from_secs(5);
+/// The kernel gives up after about ten of these.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const BACKLOG: u32 = 4096;
 
 /// Listens where other ranks will look. The outer error is final, whereas the inner may pass: a
@@ -38,6 +40,28 @@ pub(super) async fn listen(
         check_exposure(given.local_addr().map_err(failed)?.ip(), settings)?;
         return adopt(given).map(Ok).map_err(failed);
     }
+    let address = match resolve(hub_address, settings).await? {
+        Ok(address) => address,
+        Err(error) => return Ok(Err(error)),
+    };
+    let error = match bind_first(address, hub_address) {
+        Ok(listener) => return Ok(Ok(listener)),
+        Err(error) => error,
+    };
+    let hint = match (error.kind(), hub_address) {
+        (_, HubAddress::OnHost { .. }) => "; set RAILCAST_ADDR to a free port on rank 0's host",
+        (io::ErrorKind::AddrInUse, _) => "; is another rank 0 there?",
+        (io::ErrorKind::AddrNotAvailable, _) => "; rank 0 must run on that host",
+        _ => "",
+    };
+    Err(Error::Join(format!("rank 0 cannot listen at {hub_address}: {error}{hint}")))
+}
+
+/// What to bind, apart from the port. The errors are as those of [`listen`].
+pub(super) async fn resolve(
+    hub_address: &HubAddress,
+    settings: &Settings,
+) -> Result<io::Result<SocketAddr>> {
     let host = hub_address.host();
     let named = match lookup_host((host, 0)).await {
         // IPv4 first, since a name that has both is more often reached by that.
@@ -54,21 +78,20 @@ pub(super) async fn listen(
         let [v4, v6] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         address.set_ip(if address.is_ipv4() { v4 } else { v6 });
     }
+    Ok(Ok(address))
+}
+
+/// Listens at the first of the hub's ports that is free.
+pub(super) fn bind_first(mut address: SocketAddr, hub: &HubAddress) -> io::Result<TcpListener> {
     let mut error = io::Error::from(io::ErrorKind::AddrInUse);
-    for port in hub_address.ports() {
+    for port in hub.ports() {
         address.set_port(port);
         match bind(address) {
-            Ok(listener) => return Ok(Ok(listener)),
+            Ok(listener) => return Ok(listener),
             Err(refusal) => error = refusal,
         }
     }
-    let hint = match (error.kind(), hub_address) {
-        (_, HubAddress::OnHost { .. }) => "; set RAILCAST_ADDR to a free port on rank 0's host",
-        (io::ErrorKind::AddrInUse, _) => "; is another rank 0 there?",
-        (io::ErrorKind::AddrNotAvailable, _) => "; rank 0 must run on that host",
-        _ => "",
-    };
-    Err(Error::Join(format!("rank 0 cannot listen at {hub_address}: {error}{hint}")))
+    Err(error)
 }
 
 fn check_exposure(ip: IpAddr, settings: &Settings) -> Result<()> {
@@ -91,12 +114,12 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// What a process authenticates with. A token that was set wins over one that rank 0 has posted.
 pub(super) fn credentials(
-    hub_address: &HubAddress,
+    hub_address: Option<&HubAddress>,
     settings: &Settings,
     posted: Option<HubInfo>,
 ) -> Credentials {
     let token = settings.token.clone().or(posted.as_ref().map(HubInfo::token));
-    Credentials { token, job: hub_address.job() }
+    Credentials { token, job: hub_address.and_then(HubAddress::job) }
 }
 
 /// With no token the handshake proves nothing, so each end asks the system who the other is.
@@ -127,17 +150,17 @@ fn has_ended(stream: &TcpStream) -> bool {
     }
 }
 
-/// A connection to the job's hub on which both ends have proven themselves, and with what.
+/// A connection to the job's hub on which both ends have proven themselves.
 pub(super) async fn reach(
     hub_address: &HubAddress,
     settings: &Settings,
     version: u32,
-) -> Result<(TcpStream, Credentials), Rejection> {
+) -> Result<TcpStream, Rejection> {
     let posted = match *hub_address {
         HubAddress::Local { job } => Some(discovery::ask(job).await?),
         _ => None,
     };
-    let credentials = credentials(hub_address, settings, posted);
+    let credentials = credentials(Some(hub_address), settings, posted);
     let mut first_failure = None;
     for port in posted.map_or(hub_address.ports(), |posted| posted.port..=posted.port) {
         let attempt = async {
@@ -156,7 +179,7 @@ pub(super) async fn reach(
             Ok(stream)
         };
         let failure = match attempt.await {
-            Ok(stream) => return Ok((stream, credentials)),
+            Ok(stream) => return Ok(stream),
             Err(Rejection::Io(error)) => error,
             // A port that we chose may be somebody else's, in which case rank 0 takes the next.
             Err(why @ (Rejection::Stranger | Rejection::OtherJob)) if credentials.job.is_some() => {
@@ -187,4 +210,14 @@ async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
         }
     }
     Err(failure)
+}
+
+/// A host that vanishes closes no connection, yet its ranks must become free to return.
+pub(super) fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+    use rustix::net::sockopt;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
+    #[cfg(target_os = "linux")]
+    sockopt::set_tcp_user_timeout(stream, 10 * KEEP_ALIVE.as_millis() as u32)?;
+    Ok(sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE)?)
 }

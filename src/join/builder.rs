@@ -5,15 +5,15 @@ use std::{net::IpAddr, sync::Arc};
 use cuda::{CurrentContext, IpcHandle};
 use topology::{CpuList, Peer, Topology};
 
-use super::{blocking, channel, fabric::Site, rounds::Rounds};
+use super::{JoinRole, Joined, blocking, channel, fabric::Site, rounds::Rounds, user};
 use crate::{
     DevicePath, Error, GpuDirect, Provider, RailReport, Rank, Report, Result,
-    config::{self, Settings},
+    config::{self, Mode, Settings},
     digest::digest,
     driver::Parts,
     inert::inert,
     memory::{GpuSlots, Pool, PoolOptions},
-    protocol::{Member, RailCard, Roster},
+    protocol::{Member, RailCard, Roster, Seat, Secret},
     rail::{Fabrics, Rail, ShmRail},
 };
 
@@ -24,6 +24,8 @@ const MAX_COPIERS: usize = 4;
 pub(super) struct HostInfo {
     pub incarnation: u64,
     pub machine: String,
+    /// Containers with networks of their own count as hosts, as traffic between them is a link's.
+    pub host: u64,
     topology: Topology,
     package: Option<u32>,
     /// The PCI address of the rank's GPU.
@@ -40,6 +42,8 @@ pub(super) struct NodeBuilder {
     rails: Vec<Box<dyn Rail>>,
     /// Set when the same-host rail is opened.
     neighbourhood: Option<u64>,
+    /// Whether any neighbour is expected, so that the pool had better be one that they can map.
+    pub has_neighbours: bool,
     placed: Option<(Arc<Pool>, Option<CpuList>)>,
 }
 
@@ -56,9 +60,12 @@ impl HostInfo {
         let ipc = settings.cuda_ipc.then(export).transpose();
         let ipc = ipc.map_err(|error| config::bad(config::CUDA_IPC, error.to_string()))?;
         let random = channel::random().map_err(|error| Error::os("get random bytes", error))?;
+        let machine = topology::machine_id().map_err(unknown)?;
+        let network = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
         Ok(Self {
             incarnation: u64::from_le_bytes(random),
-            machine: topology::machine_id().map_err(unknown)?,
+            host: digest(format!("{machine} {}", network.display())),
+            machine,
             package: topology::current_cpus().ok().and_then(|cpus| topology.package_of(&cpus)),
             topology,
             gpu,
@@ -70,6 +77,19 @@ impl HostInfo {
                 named => Err(format!("{named} carries everything")),
             },
         })
+    }
+
+    /// What the job is called if this process founds it. An elastic job is called after where it
+    /// meets, so that it is the same one to its latecomers when all its founders have been restarted.
+    pub fn job(&self, settings: &Settings) -> u64 {
+        match &settings.hub_address {
+            Some(address) if settings.is_elastic => {
+                let is_local = address.is_loopback() || ["0.0.0.0", "::"].contains(&address.host());
+                let host = is_local.then_some(self.host);
+                digest(format!("{address:?} {host:?} {}", settings.world_size))
+            }
+            _ => self.incarnation,
+        }
     }
 
     pub fn peer(&self, rank: Rank) -> Peer {
@@ -101,21 +121,54 @@ impl NodeBuilder {
             report,
             rails: Vec::new(),
             neighbourhood: None,
+            has_neighbours: true,
             placed: None,
         }
     }
 
-    /// Opens the same-host rail, if the settings allow one, to the job whose rank 0 is `founder`.
-    pub fn open_shm(&mut self, founder: u64, neighbourhood: u64) -> Result<()> {
+    /// Opens the same-host rail, if the settings allow one.
+    pub fn open_shm(&mut self, neighbourhood: u64) -> Result<()> {
         if let Ok(mut shm) = std::mem::replace(&mut self.host_info.shm, Err("it is open".into())) {
-            let token = self.settings.token.as_ref();
-            let key = channel::derive_key(token, "railcast 1 job", &founder.to_le_bytes());
-            shm.admit(key.into()).map_err(|error| Error::os("open the same-host rail", error))?;
+            let key = channel::derive_key(self.settings.token.as_ref(), "railcast 2 host", &[]);
+            let is_trusted: fn(u32) -> bool =
+                if self.settings.may_expose() { |_| true } else { |uid| user::check(uid).is_ok() };
+            let admitted = shm.admit(key.into(), is_trusted);
+            admitted.map_err(|error| Error::os("open the same-host rail", error))?;
             self.rails.push(Box::new(shm));
             self.report.rails.push(RailReport { provider: Provider::Shm, nic: None, ip: None });
             self.neighbourhood = Some(neighbourhood);
         }
         Ok(())
+    }
+
+    fn is_pool_shareable(&self) -> bool {
+        self.neighbourhood.is_some() && self.has_neighbours
+    }
+
+    /// As [`Self::open_fabric`], for nodes that may never come. With none, it notes why.
+    pub async fn try_fabric(
+        &mut self,
+        peers: Vec<Peer>,
+        ip: IpAddr,
+        rounds: &mut Rounds,
+    ) -> Result<()> {
+        let failure = self.load_libfabric().await.err().map(|error| error.to_string());
+        let opened = match rounds.all_gather(failure).await?.into_iter().flatten().next() {
+            Some(why) => Err(Error::Unavailable(inert(&why))),
+            None => self.open_fabric(Provider::Auto, peers, ip, rounds).await,
+        };
+        if let Err(Error::Unavailable(why)) = opened {
+            self.report.notes.push(format!("nodes on other hosts cannot connect: {why}"));
+            return Ok(());
+        }
+        opened
+    }
+
+    fn load_libfabric(&self) -> impl Future<Output = Result<Fabrics>> + use<> {
+        let settings = self.settings.clone();
+        blocking(move || {
+            Fabrics::discover(settings.libfabric.as_deref(), settings.world_size as usize)
+        })
     }
 
     /// Opens the best fabric that `provider` allows and every rank in `rounds` can open.
@@ -126,10 +179,7 @@ impl NodeBuilder {
         ip: IpAddr,
         rounds: &mut Rounds,
     ) -> Result<()> {
-        let settings = self.settings.clone();
-        let discover =
-            move || Fabrics::discover(settings.libfabric.as_deref(), settings.world_size as usize);
-        let fabrics = rounds.share_failure(blocking(discover).await).await?;
+        let fabrics = rounds.share_failure(self.load_libfabric().await).await?;
         self.report.libfabric =
             Some(format!("{} at {}", fabrics.version(), fabrics.path().display()));
         let site = Arc::new(Site {
@@ -143,7 +193,10 @@ impl NodeBuilder {
             ports: self.settings.ports.clone(),
             gpudirect: self.settings.gpudirect,
             gpu: self.host_info.gpu.clone(),
-            has_neighbours: self.neighbourhood.is_some(),
+            has_neighbours: self.is_pool_shareable(),
+            is_open: self.settings.is_open_to_other_hosts(),
+            wants_tcp_too: provider == Provider::Auto
+                && matches!(self.settings.mode, Mode::Alone { .. }),
         });
         let mut refusals = Vec::new();
         for candidate in provider.fabrics() {
@@ -171,16 +224,14 @@ impl NodeBuilder {
         Err(Error::Unavailable(refusals.join("; ")))
     }
 
-    /// This node as its peers are to know it. `ip` is its address on the job's network.
-    pub fn member(&self, ip: IpAddr) -> Member {
-        // Containers with networks of their own count as hosts, as traffic between them is a
-        // link's.
-        let host = digest(format!("{} {ip}", self.host_info.machine));
+    /// This node as its peers are to know it.
+    pub fn member(&self, seat: Seat) -> Member {
         let cards =
             self.rails.iter().zip(&self.report.rails).map(|(rail, report)| card(&**rail, report));
         Member {
             incarnation: self.host_info.incarnation,
-            host,
+            seat,
+            host: self.host_info.host,
             neighbourhood: self.neighbourhood.unwrap_or(self.host_info.incarnation),
             package: self.host_info.package,
             rails: cards.collect(),
@@ -190,22 +241,43 @@ impl NodeBuilder {
         }
     }
 
-    pub fn finish(mut self, roster: Roster, membership: Option<Box<dyn Send>>) -> (Parts, Report) {
+    /// Has those of `members` that are of our job under their ranks. Any others will call us.
+    pub fn roster(
+        &self,
+        ours: Member,
+        members: impl IntoIterator<Item = Member>,
+    ) -> Result<Roster> {
+        let secret = channel::derive_key(self.settings.token.as_ref(), "railcast 2 peers", &[]);
+        let mut roster = Roster::new(ours, Secret(secret.into()));
+        for member in members {
+            let member = member.checked()?;
+            if let Some(rank) =
+                roster.rank_in_job(&member).filter(|&rank| roster.get(rank).is_none())
+            {
+                roster.insert(rank, member);
+            }
+        }
+        Ok(roster)
+    }
+
+    pub fn finish(mut self, roster: Roster, role: JoinRole) -> Joined {
         let others = roster.iter().map(|(rank, _)| rank).filter(|&rank| rank != roster.me);
         self.report.neighbours =
             others.filter(|&rank| roster.are_neighbours(roster.me, rank)).collect();
-        let unplaced = PoolOptions { shareable: self.neighbourhood.is_some(), numa_node: None };
+        let unplaced = PoolOptions { shareable: self.is_pool_shareable(), numa_node: None };
         let (pool, cpus) = self.placed.take().unwrap_or_else(|| (Pool::new(unplaced), None));
         if let Some((slots, _)) = self.host_info.ipc {
             pool.add_gpu_slots(slots);
         }
         self.report_direct_paths(&roster, &pool);
         tracing::info!(rank = roster.me, "joined: {}", self.report);
-        let host = roster.member(roster.me).host;
+        let host = roster.ours().host;
         let ranks_here = roster.iter().filter(|(_, member)| member.host == host).count();
         // One core is the caller's, and one polls the node.
         let copiers = self.host_info.cores(ranks_here).saturating_sub(2).min(MAX_COPIERS);
-        (Parts { roster, rails: self.rails, pool, cpus, copiers, membership }, self.report)
+        let parts = Parts { roster, rails: self.rails, pool, cpus, copiers };
+        let Self { report, settings, .. } = self;
+        Joined { parts, report, settings, role, membership: None, listener: None }
     }
 
     fn report_direct_paths(&mut self, roster: &Roster, pool: &Pool) {
@@ -218,8 +290,7 @@ impl NodeBuilder {
                 report.notes.push(format!("CUDA IPC is passed over: rank {rank} has not set it"));
             }
         }
-        if self.settings.gpudirect != GpuDirect::Off && roster.member(roster.me).fabric().is_none()
-        {
+        if self.settings.gpudirect != GpuDirect::Off && roster.ours().fabric().is_none() {
             report.notes.push("GPUDirect is passed over: no NIC is in use".into());
         }
     }

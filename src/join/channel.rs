@@ -8,7 +8,7 @@
 //! So the newer end goes through the handshake in the older one's version, only to refuse it. That
 //! needs the handshake, `Call::Hello`, `Call::Fail` and `Answer::Failed` to stay as they are.
 
-use std::{io, ops::RangeInclusive, time::Duration};
+use std::{io, net::IpAddr, ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,7 +17,7 @@ use super::user::UserError;
 use crate::{
     Provider, Rank,
     config::{Settings, Token},
-    protocol::VERSION,
+    protocol::{Seat, VERSION},
 };
 
 const MAGIC: [u8; 8] = *b"railcast";
@@ -84,6 +84,20 @@ pub(super) enum Call {
     GiveUp,
     /// The reply to [`Answer::Ping`].
     Pong,
+    /// In place of a hello, from a member of a running job that has lost its hub.
+    Return(Returning),
+    /// In place of a hello: asks only for rank 0's `Member`.
+    LookUp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Returning {
+    pub seat: Seat,
+    pub world_size: u32,
+    /// The highest that it knows to have been given out.
+    pub last_rank: Rank,
+    /// Encoded.
+    pub member: Vec<u8>,
 }
 
 /// From the hub to a rank.
@@ -99,12 +113,14 @@ pub(super) enum Answer {
     Later,
     /// The job is running. The directory has the `Member` of each rank that is still there.
     Welcome {
-        rank: Rank,
+        seat: Seat,
         world_size: u32,
-        directory: Vec<(Rank, Vec<u8>)>,
+        directory: Vec<Vec<u8>>,
+        /// An address beyond loopback at which the hub has been reached.
+        outward_ip: Option<IpAddr>,
     },
-    /// The `Member` of a rank that has just joined.
-    Arrived(Rank, Vec<u8>),
+    /// The `Member` of a rank that has just joined, or that was looked up.
+    Arrived(Vec<u8>),
     /// Asks a latecomer to show that it is not frozen.
     Ping,
 }
@@ -128,6 +144,8 @@ pub(super) enum Rejection {
          RAILCAST_TOKEN, or both RAILCAST_NO_AUTH=1 to let anyone join"
     )]
     User(UserError),
+    #[error("{0}")]
+    Refused(String),
 }
 
 /// Why `who` cannot join a hub of another version.

@@ -1,6 +1,10 @@
 //! Chooses this rank's NICs on one fabric, and opens a rail on each.
 
-use std::{net::IpAddr, ops::RangeInclusive, sync::Arc};
+use std::{
+    net::{IpAddr, UdpSocket},
+    ops::RangeInclusive,
+    sync::Arc,
+};
 
 use topology::{CpuList, Nic, PciAddress, Peer, Topology};
 
@@ -27,6 +31,10 @@ pub(super) struct Site {
     /// The PCI address of the rank's GPU.
     pub gpu: Option<String>,
     pub has_neighbours: bool,
+    /// Whether nodes on other hosts may connect, so that loopback will not do for `ip`.
+    pub is_open: bool,
+    /// Whether it may have to reach nodes that lack its best fabric.
+    pub wants_tcp_too: bool,
     /// `RAILCAST_RAIL_THREADS`.
     pub rail_threads: Option<bool>,
     /// This rank's share of the machine.
@@ -45,6 +53,29 @@ pub(super) struct Opened {
 
 impl Site {
     pub fn open(
+        &self,
+        fabrics: Fabrics,
+        candidate: (Provider, ofi::Provider),
+    ) -> Result<Opened, String> {
+        let mut opened = self.open_best(fabrics, candidate)?;
+        // tcp cannot serve a pool that has slots on a GPU.
+        let has_room = opened.rails.len() + 1 < limits::RAILS && opened.pool.gpu_slots().is_none();
+        let is_placed = self.named.is_empty() && candidate.0 != Provider::Tcp;
+        if self.wants_tcp_too && self.is_open && is_placed && has_room {
+            match self.open_tcp(fabrics, &opened.pool) {
+                Ok(rails) => opened.rails.extend(rails),
+                Err(why) => opened.notes.push(format!("nodes with only tcp cannot connect: {why}")),
+            }
+        }
+        Ok(opened)
+    }
+
+    fn open_tcp(&self, fabrics: Fabrics, pool: &Arc<Pool>) -> Result<OpenRails, String> {
+        let (nics, _) = self.pick(&fabrics.nics(ofi::Provider::Tcp)?.0)?;
+        self.open_rails(Provider::Tcp, &nics, pool).map_err(|(_, why)| why)
+    }
+
+    fn open_best(
         &self,
         fabrics: Fabrics,
         candidate: (Provider, ofi::Provider),
@@ -164,7 +195,7 @@ impl Site {
         (chosen.map(|(nic, _)| nic.clone()).collect(), ours.reason)
     }
 
-    /// The NICs that were named, or else the interface that reaches rank 0.
+    /// The NICs that were named, or else the interface that reaches rank 0 or other hosts.
     fn pick(&self, nics: &[FabricNic]) -> Result<(Vec<FabricNic>, String), String> {
         let lacking = |what: String| {
             let mut names: Vec<_> = nics.iter().map(FabricNic::name).collect();
@@ -172,6 +203,15 @@ impl Site {
             names.dedup();
             format!("it has no {what}, only {}", names.join(", "))
         };
+        if self.named.is_empty() && self.is_open && self.ip.is_loopback() {
+            // Loopback is listed last.
+            let routed =
+                default_route().and_then(|ip| nics.iter().find(|nic| nic.ip() == Some(ip)));
+            let nic = routed.or(nics.first()).ok_or_else(|| lacking("interface".into()))?;
+            let why =
+                if routed.is_some() { "has the default route" } else { "is the first interface" };
+            return Ok((vec![nic.clone()], format!("{} {why}", nic.name())));
+        }
         if self.named.is_empty() {
             let nic = nics.iter().find(|nic| nic.ip() == Some(self.ip));
             let nic =
@@ -200,4 +240,13 @@ impl Site {
             "named by RAILCAST_NICS".into(),
         ))
     }
+}
+
+/// Our address on the way to other networks. Connecting a UDP socket sends nothing.
+fn default_route() -> Option<IpAddr> {
+    // No host has this address, which is reserved for examples.
+    const ELSEWHERE: &str = "192.0.2.1:9";
+    let socket = UdpSocket::bind("0.0.0.0:0").ok()?;
+    socket.connect(ELSEWHERE).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }

@@ -8,7 +8,10 @@ use super::{
     rounds::{Ends, Rounds},
 };
 use crate::{
-    Error, GpuDirect, Provider, Rank, Result, config::Settings, inert::inert, protocol::Roster,
+    Error, Provider, Rank, Result,
+    config::Settings,
+    inert::inert,
+    protocol::{Roster, Seat},
     rail::ShmRail,
 };
 
@@ -16,7 +19,10 @@ use crate::{
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RankInfo {
     incarnation: u64,
+    /// Rank 0's counts.
+    job: u64,
     machine: String,
+    host: u64,
     peer: Peer,
     ends: Ends,
     /// The address of its same-host rail, or why it has none.
@@ -30,6 +36,8 @@ pub(super) struct Reachability {
     neighbours: Vec<Rank>,
     /// Whether it needs a fabric even if all are neighbours.
     wants_fabric: bool,
+    /// Whether it could use one, for nodes that connect from other hosts.
+    is_open: bool,
 }
 
 impl Reachability {
@@ -43,12 +51,14 @@ impl Reachability {
 }
 
 impl RankInfo {
-    pub fn new(host_info: &HostInfo, rank: Rank) -> Self {
+    pub fn new(host_info: &HostInfo, rank: Rank, job: u64) -> Self {
         let incarnation = host_info.incarnation;
         let machine = host_info.machine.clone();
         Self {
             incarnation,
+            job,
             machine,
+            host: host_info.host,
             peer: host_info.peer(rank),
             ends: Ends::LOOPBACK,
             shm: host_info.shm_address(),
@@ -69,36 +79,53 @@ pub(super) async fn join(
     let ours = &all[settings.rank as usize];
     let neighbours = probe_neighbours(&settings, all, &mut builder.report.notes);
     let neighbours = rounds.share_failure(neighbours).await?;
-    // A NIC, library or path that was named must not go unchecked, and latecomers may be anywhere.
-    let wants_fabric = !settings.nics.is_empty()
-        || settings.libfabric.is_some()
-        || settings.gpudirect == GpuDirect::On
-        || rounds.is_open_to_other_hosts(&settings);
-    let reachabilities = rounds.all_gather(Reachability { neighbours, wants_fabric }).await?;
+    // Latecomers may be anywhere.
+    let wants_fabric = settings.names_a_fabric() || rounds.expects_other_hosts(&settings);
+    let is_open = settings.is_open_to_other_hosts();
+    let reachabilities =
+        rounds.all_gather(Reachability { neighbours, wants_fabric, is_open }).await?;
 
     let clique = Reachability::clique(&reachabilities, settings.rank);
-    if let Some(clique) = clique.filter(|clique| clique.len() > 1 || settings.is_elastic) {
-        let opened = builder.open_shm(all[0].incarnation, all[clique[0] as usize].incarnation);
-        rounds.share_failure(opened).await?;
-    }
+    let opened = builder.open_shm(neighbourhood(all, ours, clique));
+    rounds.share_failure(opened).await?;
+    builder.has_neighbours =
+        settings.is_elastic || clique.is_none_or(|it| it.len() > 1 || all.len() == 1);
+
     let is_needed = |reach: &Reachability| reach.wants_fabric || reach.neighbours.len() < all.len();
-    if settings.provider != Provider::Shm
-        && (settings.provider != Provider::Auto || reachabilities.iter().any(is_needed))
-    {
-        let peers = (0..)
-            .zip(all)
-            .filter(|(_, other)| other.machine == ours.machine)
-            .map(|(rank, other)| Peer { rank, ..other.peer.clone() });
-        builder
-            .open_fabric(settings.provider, peers.collect(), outward_ip(all, ours), rounds)
-            .await?;
+    let peers = (0..)
+        .zip(all)
+        .filter(|(_, other)| other.machine == ours.machine)
+        .map(|(rank, other)| Peer { rank, ..other.peer.clone() });
+    let (peers, ip) = (peers.collect(), outward_ip(all, ours));
+    match settings.provider {
+        Provider::Shm => {}
+        Provider::Auto if !reachabilities.iter().any(is_needed) => {
+            if reachabilities.iter().all(|reach| reach.is_open) {
+                builder.try_fabric(peers, ip, rounds).await?;
+            }
+        }
+        provider => builder.open_fabric(provider, peers, ip, rounds).await?,
     }
-    let members = rounds.last_round(builder.member(outward_ip(all, ours))).await?;
-    let roster = Roster::new(settings.rank, (0..).zip(members))?;
+    let ours = builder.member(Seat { job: all[0].job, rank: settings.rank, issuer: None });
+    let members = rounds.last_round(ours.clone()).await?;
+    let roster = builder.roster(ours, members)?;
+    (0..settings.world_size).try_for_each(|rank| roster.check(rank))?;
     for (rank, member) in roster.iter() {
         check_buffers(roster.member(0), rank, member)?;
     }
     Ok(roster)
+}
+
+/// Normally all the nodes of a host reach each other, whatever their jobs, and it is the host's.
+fn neighbourhood(all: &[RankInfo], ours: &RankInfo, clique: Option<&[Rank]>) -> u64 {
+    let Some(clique) = clique else { return ours.incarnation };
+    let first = &all[clique[0] as usize];
+    let on_host = (0..).zip(all).filter(|(_, other)| other.host == first.host);
+    if on_host.map(|(rank, _)| rank).eq(clique.iter().copied()) {
+        first.host
+    } else {
+        first.incarnation
+    }
 }
 
 /// Ranks are neighbours when they can really connect. Hostnames say nothing about that: two hosts

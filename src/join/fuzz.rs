@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Provider, Rank,
     config::Token,
-    protocol::{Member, Roster, VERSION},
+    protocol::{Member, Secret, VERSION},
 };
 
 const RANKS: u32 = 3;
@@ -40,22 +40,19 @@ pub fn join(input: &[u8]) {
         (0..reachabilities.len() as Rank)
             .for_each(|rank| _ = Reachability::clique(&reachabilities, rank));
     }
-    if let Ok(members) = postcard::from_bytes::<Vec<(Rank, Member)>>(input) {
-        _ = Roster::new(0, members);
-    }
+    _ = postcard::from_bytes::<Member>(input).map(Member::checked);
+    assert!(Secret([7; 32]).open::<Member>(input).is_err());
 }
 
 /// Each item is one of a few connections, and its call, or none if it hangs up.
 fn call_hub(mut input: &[u8], is_elastic: bool) {
     let parameters = JobParameters { world_size: RANKS, provider: Provider::Auto, is_elastic };
-    let (mut state, mut admitted) = (HubState::new(parameters), [None; 5]);
+    let (mut state, mut admitted) = (HubState::new(parameters, 0, 0), [None; 5]);
     let (sender, _answers) = mpsc::unbounded_channel();
     while let Ok(((connection, call), rest)) = postcard::take_from_bytes::<(u8, _)>(input) {
         let admitted = &mut admitted[usize::from(connection % 5)];
         match (*admitted, call) {
-            (None, Some(Call::Hello { rank, parameters })) => {
-                *admitted = state.admit(rank, parameters, &sender);
-            }
+            (None, Some(call)) => *admitted = state.handle_first_call(call, &sender),
             (Some(rank), Some(call)) => state.handle_call(rank, call),
             _ => admitted.take().into_iter().for_each(|rank| state.leave(rank)),
         }

@@ -1,6 +1,7 @@
 //! Where ranks meet. Rank 0 runs the hub on a thread, and then joins it like any other rank.
 //!
-//! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice.
+//! It stays for the job's life, to admit later joiners and to turn away a rank claimed twice. The
+//! hub of a rank 0 that has been restarted learns of the job from the members that return to it.
 
 use std::{
     collections::VecDeque,
@@ -26,9 +27,7 @@ use tokio::{
 
 use super::{
     address,
-    channel::{
-        self, Answer, Call, Credentials, HANDSHAKE, JobParameters, MAX_CALL, Rejection, Side,
-    },
+    channel::{self, Answer, Call, Credentials, HANDSHAKE, MAX_CALL, Rejection, Side},
     discovery::DiscoverySocket,
     hub_state::{AnswerSender, HubState},
     user,
@@ -45,8 +44,6 @@ use crate::{
 const STRANGERS: usize = 128;
 /// How long a hub whose job has failed stays to tell the ranks that are still starting.
 const LINGER: Duration = Duration::from_secs(3);
-/// The kernel gives up after about ten of these.
-const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// A latecomer answers pings only once its node has started, which takes a moment.
 const MIN_PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// Pings in one timeout.
@@ -64,6 +61,7 @@ pub(super) struct Hub {
 struct Shared {
     credentials: Credentials,
     is_for_one_user: bool,
+    world_size: u32,
     /// How long a latecomer may be silent while it opens its rails.
     enrol_timeout: Duration,
     /// How long it may be silent after that.
@@ -74,11 +72,12 @@ struct Shared {
 impl Hub {
     pub fn start(
         listener: std::net::TcpListener,
-        hub_address: &HubAddress,
+        hub_address: Option<&HubAddress>,
         settings: &Settings,
+        state: HubState,
     ) -> io::Result<Self> {
-        let discovery = match *hub_address {
-            HubAddress::Local { job } => {
+        let discovery = match hub_address {
+            Some(&HubAddress::Local { job }) => {
                 Some(DiscoverySocket::bind(job, listener.local_addr()?.port())?)
             }
             _ => None,
@@ -91,9 +90,10 @@ impl Hub {
         let shared = Arc::new(Shared {
             is_for_one_user: address::is_for_one_user(&credentials, settings),
             credentials,
+            world_size: settings.world_size,
             enrol_timeout: settings.join_timeout.max(HANDSHAKE),
             ping_timeout: settings.peer_timeout.max(MIN_PING_TIMEOUT),
-            state: Mutex::new(HubState::new(JobParameters::of(settings))),
+            state: Mutex::new(state),
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
@@ -156,7 +156,7 @@ async fn accept(listener: &TcpListener, room: usize, shared: &Arc<Shared>) {
         let shared = shared.clone();
         unproven.push_back(place);
         connections.spawn(async move {
-            _ = tune(&stream);
+            _ = stream.set_nodelay(true).and(address::keep_alive(&stream));
             let proven = timeout(HANDSHAKE, authenticate(&mut stream, from, &shared));
             let proven = tokio::select! {
                 biased;
@@ -213,18 +213,24 @@ async fn linger(state: &Mutex<HubState>) {
 /// Serves a connection that has been proven, until it ends.
 async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
     let state = &shared.state;
+    if let Ok(ours) = stream.local_addr() {
+        state.lock().note_reached_at(ours.ip().to_canonical());
+    }
     let (mut reader, mut writer) = stream.into_split();
-    let hello = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await;
-    let Ok(Ok(Call::Hello { rank, parameters })) = hello else { return };
+    let Ok(Ok(first)) = timeout(HANDSHAKE, channel::read(&mut reader, MAX_CALL)).await else {
+        return;
+    };
     let (sender, mut answers) = mpsc::unbounded_channel();
-    let admitted = if version == VERSION {
-        state.lock().admit(rank, parameters, &sender)
-    } else {
-        tracing::warn!("turned away a caller: {}", Rejection::Version(version));
-        let who = rank.map_or("this process".into(), |rank| format!("rank {rank}"));
-        let why = channel::version_difference(&who, version, VERSION);
-        state.lock().refuse(rank, why, &sender);
-        None
+    let admitted = match first {
+        first if version == VERSION => state.lock().handle_first_call(first, &sender),
+        Call::Hello { rank, .. } => {
+            tracing::warn!("turned away a caller: {}", Rejection::Version(version));
+            let who = rank.map_or("this process".into(), |rank| format!("rank {rank}"));
+            let why = channel::version_difference(&who, version, VERSION);
+            state.lock().refuse(rank, why, &sender);
+            None
+        }
+        _ => return,
     };
     let has_spoken = AtomicBool::new(false);
     // Even a rank that was turned away is read to the end: closing early could reset its answer.
@@ -245,7 +251,7 @@ async fn serve(stream: TcpStream, version: u32, shared: &Shared) {
         match admitted {
             None => sleep(HANDSHAKE).await,
             // Founders are few, and keep their ranks for as long as they live.
-            Some(_) if rank.is_some() => pending().await,
+            Some(rank) if rank < shared.world_size => pending().await,
             Some(late) => wait_for_silence(late, &has_spoken, &sender, shared).await,
         }
     };
@@ -283,15 +289,4 @@ async fn wait_for_silence(
             _ = sender.send(channel::encode(&Answer::Ping).into());
         }
     }
-}
-
-fn tune(stream: &TcpStream) -> io::Result<()> {
-    use rustix::net::sockopt;
-    stream.set_nodelay(true)?;
-    // A host that vanishes closes no connection, yet its ranks must become free to return.
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
-    #[cfg(target_os = "linux")]
-    sockopt::set_tcp_user_timeout(stream, 10 * KEEP_ALIVE.as_millis() as u32)?;
-    Ok(sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE)?)
 }

@@ -4,13 +4,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
 use tokio::sync::mpsc;
 
-use super::channel::{self, Answer, Call, JobParameters};
-use crate::{Rank, limits};
+use super::{
+    channel::{self, Answer, Call, JobParameters, Returning},
+    membership::RETURN_PAUSE,
+};
+use crate::{Provider, Rank, limits, protocol::Seat};
+
+/// Latecomers may have outlived an earlier hub. They get this long to return, before ranks that may
+/// be theirs are given out.
+const LATECOMERS_RETURN: Duration = RETURN_PAUSE.saturating_mul(2);
+/// How long a restarted rank 0 waits for the other founders, once one has shown that the job runs.
+const FOUNDERS_RETURN: Duration = Duration::from_secs(2);
 
 /// The encoded answers for one connection.
 pub(super) type AnswerSender = mpsc::UnboundedSender<Arc<[u8]>>;
@@ -25,6 +36,13 @@ pub(super) struct HubState {
     /// The answers that some connection has yet to write.
     unwritten: Vec<Weak<[u8]>>,
     last_assigned: Rank,
+    job: u64,
+    /// Tells the ranks that this hub gives out from those of its predecessors.
+    issuer: u64,
+    running_since: Instant,
+    /// Whether the job was running before this hub.
+    is_resumed: bool,
+    outward_ip: Option<IpAddr>,
 }
 
 enum Phase {
@@ -38,7 +56,7 @@ enum Phase {
 }
 
 impl HubState {
-    pub fn new(parameters: JobParameters) -> Self {
+    pub fn new(parameters: JobParameters, job: u64, issuer: u64) -> Self {
         Self {
             parameters,
             phase: Phase::Gathering,
@@ -47,11 +65,110 @@ impl HubState {
             seen: BTreeSet::new(),
             unwritten: Vec::new(),
             last_assigned: parameters.world_size - 1,
+            job,
+            issuer,
+            running_since: Instant::now(),
+            is_resumed: false,
+            outward_ip: None,
         }
     }
 
-    /// Returns the caller's rank, or answers why it has none. A caller that claims no rank is late.
-    pub fn admit(
+    /// For a hub that only tells callers of this `member`.
+    pub fn of_one(member: Vec<u8>) -> Self {
+        let parameters =
+            JobParameters { world_size: 1, provider: Provider::Auto, is_elastic: false };
+        Self {
+            phase: Phase::Running,
+            payloads: [(0, member)].into(),
+            ..Self::new(parameters, 0, 0)
+        }
+    }
+
+    pub fn note_reached_at(&mut self, ip: IpAddr) {
+        if !ip.is_loopback() {
+            self.outward_ip = Some(ip);
+        }
+    }
+
+    /// Returns the caller's rank, or answers why it has none.
+    pub fn handle_first_call(&mut self, call: Call, sender: &AnswerSender) -> Option<Rank> {
+        let answer = match call {
+            Call::Hello { rank, parameters } => return self.admit(rank, parameters, sender),
+            Call::Return(returning) => match self.find_place(&returning) {
+                Ok(rank) => return Some(self.readmit(rank, returning, sender)),
+                Err(answer) => answer,
+            },
+            Call::LookUp => match self.payloads.get(&0).filter(|_| self.is_running()) {
+                Some(member) => Answer::Arrived(member.clone()),
+                None => Answer::Later,
+            },
+            _ => return None,
+        };
+        _ = sender.send(self.encode(&answer));
+        None
+    }
+
+    /// Where to list a member that returns. That is under its own rank, if that is still free.
+    fn find_place(&mut self, returning: &Returning) -> Result<Rank, Answer> {
+        let Returning { seat, world_size, last_rank, ref member } = *returning;
+        if !self.parameters.is_elastic {
+            return Err(Answer::Failed("the job there now is not elastic".into()));
+        }
+        let is_founder = world_size == self.parameters.world_size && seat.rank < world_size;
+        let is_free = !self.present.contains_key(&seat.rank);
+        match self.phase {
+            Phase::Gathering if is_founder && is_free && seat.rank != 0 => self.resume(seat.job),
+            Phase::Running => {}
+            _ => return Err(Answer::Later),
+        }
+        if seat.job != self.job {
+            return self.assign().ok_or(Answer::Later);
+        }
+        self.last_assigned = self.last_assigned.max(last_rank.min(limits::RANKS as Rank - 1));
+        match self.payloads.get(&seat.rank) {
+            _ if is_free => Ok(seat.rank),
+            _ if !is_founder => self.assign().ok_or(Answer::Later),
+            Some(holder) if holder != member => Err(Answer::Taken),
+            _ => Err(Answer::Later),
+        }
+    }
+
+    /// A founder is alive, so those that are gathering have been restarted. They join anew, as such.
+    fn resume(&mut self, job: u64) {
+        self.send_to_all(&Answer::Later);
+        self.payloads.clear();
+        self.job = job;
+        self.is_resumed = true;
+        self.run();
+    }
+
+    fn run(&mut self) {
+        self.phase = Phase::Running;
+        self.running_since = Instant::now();
+    }
+
+    fn readmit(&mut self, rank: Rank, returning: Returning, sender: &AnswerSender) -> Rank {
+        _ = sender.send(self.encode(&self.welcome(rank)));
+        self.enrol(rank, returning.member);
+        self.present.insert(rank, sender.clone());
+        rank
+    }
+
+    fn enrol(&mut self, rank: Rank, member: Vec<u8>) {
+        self.send_to_all(&Answer::Arrived(member.clone()));
+        self.payloads.insert(rank, member);
+    }
+
+    /// Whether members may yet return that a caller should know of, or whose rank it could be given.
+    fn awaits_returns(&self, claimed: Option<Rank>) -> bool {
+        let running = self.running_since.elapsed();
+        let Some(claimed) = claimed else { return running < LATECOMERS_RETURN };
+        let is_away = |rank| rank != claimed && !self.payloads.contains_key(&rank);
+        self.is_resumed && running < FOUNDERS_RETURN && (1..self.parameters.world_size).any(is_away)
+    }
+
+    /// A caller that claims no rank is late.
+    fn admit(
         &mut self,
         claimed: Option<Rank>,
         parameters: JobParameters,
@@ -76,6 +193,7 @@ impl HubState {
                 let why = "it admits nobody late; its ranks must set RAILCAST_ELASTIC=1 for that";
                 (None, Some(Answer::Failed(why.into())))
             }
+            (Phase::Running, _) if self.awaits_returns(claimed) => (None, Some(Answer::Later)),
             (Phase::Running, _)
                 if self.parameters.is_elastic && (parameters.is_elastic || claimed.is_none()) =>
             {
@@ -128,18 +246,22 @@ impl HubState {
     }
 
     fn welcome(&self, rank: Rank) -> Answer {
-        let directory =
-            self.payloads.iter().map(|(&rank, payload)| (rank, payload.clone())).collect();
-        Answer::Welcome { rank, world_size: self.parameters.world_size, directory }
+        let world_size = self.parameters.world_size;
+        Answer::Welcome {
+            seat: Seat { job: self.job, rank, issuer: (rank >= world_size).then_some(self.issuer) },
+            world_size,
+            directory: self.payloads.values().cloned().collect(),
+            outward_ip: self.outward_ip,
+        }
     }
 
     pub fn handle_call(&mut self, rank: Rank, call: Call) {
         match (&self.phase, call) {
             (Phase::Running, Call::Contribute { payload, is_last: true }) => {
-                self.send_to_all(&Answer::Arrived(rank, payload.clone()));
-                self.payloads.insert(rank, payload);
+                self.enrol(rank, payload)
             }
-            (Phase::Running | Phase::Failed(_), _) | (_, Call::Pong) => {}
+            (Phase::Running | Phase::Failed(_), _)
+            | (_, Call::Pong | Call::Return(_) | Call::LookUp) => {}
             (_, Call::Contribute { payload, is_last }) => {
                 self.payloads.insert(rank, payload);
                 self.finish_round(is_last);
@@ -180,7 +302,7 @@ impl HubState {
         if self.payloads.len() == self.parameters.world_size as usize {
             self.send_to_all(&Answer::All(self.payloads.values().cloned().collect()));
             if is_last {
-                self.phase = Phase::Running;
+                self.run();
             } else {
                 self.phase = Phase::Negotiating;
                 self.payloads.clear();

@@ -1,4 +1,4 @@
-//! The join of a process that comes to a running job, or that starts alone with no hub.
+//! The join of a process that comes to a running job.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -7,38 +7,29 @@ use super::{
     rounds::Rounds,
 };
 use crate::{
-    Error, Provider, Rank, Result,
-    protocol::{Member, Roster},
+    Error, Provider, Result,
+    protocol::{Member, Roster, Seat},
     rail::ShmRail,
 };
 
 /// Opens rails like those of the job's `members`, whose own choices stay as they are.
 pub(super) async fn join(
     builder: &mut NodeBuilder,
-    mut members: Vec<(Rank, Member)>,
+    seat: Seat,
+    members: Vec<Member>,
     ip: IpAddr,
     rounds: &mut Rounds,
 ) -> Result<Roster> {
     let settings = Arc::clone(&builder.settings);
-    let first = members.first().map(|(_, first)| first);
-    let fabric =
-        first.map_or(Some(settings.provider), Member::fabric).filter(|&p| p != Provider::Shm);
-    let has_shm =
-        |member: &Member| member.rails.iter().find(|card| card.provider == Provider::Shm).cloned();
+    let first = members.first().ok_or_else(|| Error::Join("the job has no member left".into()))?;
 
     let mut is_beside_all = false;
-    if let Some(first) =
-        first.filter(|first| has_shm(first).is_some() && builder.host_info.shm_address().is_ok())
-    {
-        let is_neighbour = |member: &&Member| {
-            has_shm(member).is_some_and(|card| ShmRail::probe(&card.address).is_ok())
-        };
-        let neighbour = members.iter().map(|(_, member)| member).find(is_neighbour);
-        let neighbourhood =
-            neighbour.map_or(builder.host_info.incarnation, |member| member.neighbourhood);
-        is_beside_all = members.iter().all(|(_, member)| member.neighbourhood == neighbourhood);
-        builder.open_shm(first.incarnation, neighbourhood)?;
+    if first.has(Provider::Shm) && builder.host_info.shm_address().is_ok() {
+        let neighbourhood = find_neighbourhood(builder, &members);
+        is_beside_all = members.iter().all(|member| member.neighbourhood == neighbourhood);
+        builder.open_shm(neighbourhood)?;
     }
+    let fabric = first.fabric();
     match fabric.filter(|&fabric| [Provider::Auto, fabric].contains(&settings.provider)) {
         Some(fabric) => {
             let peers = vec![builder.host_info.peer(settings.rank)];
@@ -53,11 +44,23 @@ pub(super) async fn join(
             )));
         }
     }
-    let ours = builder.member(ip);
-    if let Some((_, first)) = members.first() {
-        check_buffers(first, settings.rank, &ours)?;
-    }
+    let ours = builder.member(seat);
+    check_buffers(first, settings.rank, &ours)?;
     rounds.enrol(&ours).await?;
-    members.push((settings.rank, ours));
-    Roster::new(settings.rank, members)
+    builder.roster(ours, members)
+}
+
+/// That of a member which we can connect to. Otherwise it is the host's, unless those that we cannot
+/// connect to have that.
+fn find_neighbourhood(builder: &NodeBuilder, members: &[Member]) -> u64 {
+    let is_neighbour = |member: &&Member| {
+        let shm = member.rails.iter().find(|card| card.provider == Provider::Shm);
+        shm.is_some_and(|card| ShmRail::probe(&card.address).is_ok())
+    };
+    let host = builder.host_info.host;
+    match members.iter().find(is_neighbour) {
+        Some(neighbour) => neighbour.neighbourhood,
+        None if members.iter().any(|it| it.neighbourhood == host) => builder.host_info.incarnation,
+        None => host,
+    }
 }

@@ -8,9 +8,10 @@
 //! 4. their rails' addresses.
 //!
 //! A later joiner is given those addresses, and the hub passes its own on to the others. No
-//! transfer depends on the hub.
+//! transfer depends on the hub. A node with no job only opens its rails.
 
 mod address;
+mod alone;
 mod builder;
 mod channel;
 mod discovery;
@@ -21,26 +22,36 @@ pub(crate) mod fuzz;
 mod hub;
 mod hub_state;
 mod late;
+mod look_up;
 mod membership;
 mod rounds;
 mod user;
 
-use crate::{Error, Report, Result, config::Settings, driver::Parts, protocol::Members};
+use std::{net::TcpListener, sync::Arc};
+
+use crate::{
+    Error, Report, Result,
+    config::{Mode, Settings},
+    driver::Parts,
+    protocol::Members,
+};
 #[cfg(test)]
 pub(crate) use builder::card;
 use builder::{HostInfo, NodeBuilder};
 use founding::RankInfo;
-use membership::Arrivals;
+pub(crate) use look_up::{answer_look_ups, bind, look_up};
+use membership::Membership;
 use rounds::{Entry, Rounds};
 
 /// All that a node starts from.
 pub(crate) struct Joined {
     pub parts: Parts,
     pub report: Report,
-    pub world_size: u32,
+    pub settings: Arc<Settings>,
     pub role: JoinRole,
-    /// In an elastic job, the hub's announcements of later members.
-    pub arrivals: Option<Arrivals>,
+    pub membership: Option<Membership>,
+    /// Where a node with no job has chosen to listen.
+    pub listener: Option<TcpListener>,
 }
 
 /// How a process came to its job.
@@ -49,44 +60,43 @@ pub(crate) enum JoinRole {
     Founder(Members),
     /// Rank 0 admitted it to the running job.
     Latecomer,
-    /// It knows only those that it is told to connect to.
-    Standalone,
+    /// It has none.
+    Alone,
 }
 
 pub(crate) async fn run(mut settings: Settings) -> Result<Joined> {
     let for_discovery = settings.clone();
     let host_info = blocking(move || HostInfo::discover(&for_discovery)).await;
+    if let Mode::Alone { has_rank } = settings.mode {
+        return alone::start(NodeBuilder::new(settings, host_info?), has_rank).await;
+    }
     // A rank that cannot join still goes to the hub, so that the others need not wait for it.
+    let job = host_info.as_ref().map_or(0, |host_info| host_info.job(&settings));
     let ours = host_info
         .as_ref()
-        .map(|host_info| RankInfo::new(host_info, settings.rank))
+        .map(|host_info| RankInfo::new(host_info, settings.rank, job))
         .map_err(Error::clone);
     let introduce = |ends| ours.clone().map(|ours| ours.at(ends));
-    let (mut rounds, entry) = Rounds::enter(&settings, introduce).await?;
-    settings.token = rounds.token.take();
+    let (mut rounds, entry) = Rounds::enter(&settings, job, introduce).await?;
 
-    if let Entry::Late { rank, world_size, .. } = entry {
-        settings.rank = rank;
+    if let Entry::Late { seat, world_size, .. } = entry {
+        settings.rank = seat.rank;
         settings.world_size = world_size;
+        settings.is_elastic = true;
     }
-    let world_size = settings.world_size;
-    let is_elastic = settings.is_elastic || settings.is_late;
-    let late =
-        if settings.hub_address.is_some() { JoinRole::Latecomer } else { JoinRole::Standalone };
     let mut builder = NodeBuilder::new(settings, host_info?);
     let (roster, role) = match entry {
         Entry::Founding(all) => {
             let roster = founding::join(&mut builder, &all, &mut rounds).await?;
-            let founders = Members::new(&roster, None, 0..world_size)?;
+            let founders = Members::new(&roster, None, 0..builder.settings.world_size)?;
             (roster, JoinRole::Founder(founders))
         }
-        Entry::Late { members, ip, .. } => {
-            (late::join(&mut builder, members, ip, &mut rounds).await?, late)
+        Entry::Late { seat, members, ip, .. } => {
+            (late::join(&mut builder, seat, members, ip, &mut rounds).await?, JoinRole::Latecomer)
         }
     };
-    let (membership, arrivals) = rounds.into_membership(is_elastic)?;
-    let (parts, report) = builder.finish(roster, membership.map(|kept| Box::new(kept) as _));
-    Ok(Joined { parts, report, world_size, role, arrivals })
+    let membership = rounds.into_membership(&builder.settings, &roster)?;
+    Ok(Joined { membership, ..builder.finish(roster, role) })
 }
 
 /// Loading libfabric and opening devices take long enough to hold up an executor.

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr},
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,15 +15,16 @@ use tokio::{
 
 use super::{
     address,
-    channel::{self, Answer, Call, HANDSHAKE, JobParameters, MAX_ANSWER, Rejection},
+    channel::{self, Answer, Call, HANDSHAKE, JobParameters, MAX_ANSWER, Rejection, Returning},
     hub::Hub,
-    membership::{Arrivals, Membership},
+    hub_state::HubState,
+    membership::Membership,
 };
 use crate::{
-    Error, Rank, Result,
-    config::{HubAddress, Settings, Token},
+    Error, Result,
+    config::{HubAddress, Mode, Settings},
     inert::inert,
-    protocol::{Member, VERSION},
+    protocol::{Member, Roster, Seat, VERSION, is_outsider},
 };
 
 /// The pause between attempts to reach rank 0 is a tenth of the wait so far, within these bounds.
@@ -48,15 +50,13 @@ pub(super) enum Entry<T> {
     /// With what each rank said in the first round.
     Founding(Vec<T>),
     /// With its own address on the way to the hub.
-    Late { rank: Rank, world_size: u32, members: Vec<(Rank, Member)>, ip: IpAddr },
+    Late { seat: Seat, world_size: u32, members: Vec<Member>, ip: IpAddr },
 }
 
 pub(super) struct Rounds {
     /// A job of one has none.
     stream: Option<TcpStream>,
     hub: Option<Hub>,
-    /// The token that the hub has accepted.
-    pub token: Option<Token>,
     world_size: u32,
     join_timeout: Duration,
     deadline: Instant,
@@ -74,38 +74,28 @@ impl Rounds {
     pub fn alone() -> Self {
         let join_timeout = Duration::ZERO;
         let deadline = Instant::now();
-        Self { stream: None, hub: None, token: None, world_size: 1, join_timeout, deadline }
+        Self { stream: None, hub: None, world_size: 1, join_timeout, deadline }
     }
 
     /// Enters the job's first round, trying until the hub is there. `payload` is what this rank
-    /// says in it, given the ends of its connection, or why the rank cannot join.
+    /// says in it, given the ends of its connection, or why the rank cannot join. `job` names the job
+    /// if this rank founds it.
     pub async fn enter<T: Serialize + DeserializeOwned>(
         settings: &Settings,
+        job: u64,
         payload: impl Fn(Ends) -> Result<T>,
     ) -> Result<(Self, Entry<T>)> {
         let start = Instant::now();
         let join_timeout = settings.join_timeout;
-        let token = settings.token.clone();
         let world_size = settings.world_size;
-        let mut rounds = Self {
-            token,
-            world_size,
-            join_timeout,
-            deadline: start + join_timeout,
-            ..Self::alone()
-        };
+        let mut rounds =
+            Self { world_size, join_timeout, deadline: start + join_timeout, ..Self::alone() };
         let Some(hub_address) = &settings.hub_address else {
-            let payload = payload(Ends::LOOPBACK)?;
-            let rank = settings.rank;
-            let standalone =
-                Entry::Late { rank, world_size, members: Vec::new(), ip: Ends::LOOPBACK.rank };
-            let entry =
-                if settings.is_elastic { standalone } else { Entry::Founding(vec![payload]) };
-            return Ok((rounds, entry));
+            return Ok((rounds, Entry::Founding(vec![payload(Ends::LOOPBACK)?])));
         };
         let mut taken_since = None;
         loop {
-            let why = match rounds.try_enter(hub_address, settings, &payload).await {
+            let why = match rounds.try_enter(hub_address, settings, job, &payload).await {
                 Ok(entry) => {
                     if !settings.is_elastic
                         && let Some(hub) = &rounds.hub
@@ -127,7 +117,7 @@ impl Rounds {
                     why
                 }
             };
-            sleep((start.elapsed() / 10).clamp(MIN_PAUSE, MAX_PAUSE)).await;
+            sleep(pause_after(start.elapsed())).await;
             if Instant::now() >= rounds.deadline {
                 let detail = format!("{hub_address}: {why}");
                 return Err(Error::JoinTimeout {
@@ -143,18 +133,21 @@ impl Rounds {
         &mut self,
         hub_address: &HubAddress,
         settings: &Settings,
+        job: u64,
         payload: impl Fn(Ends) -> Result<T>,
     ) -> Result<Entry<T>, AttemptError> {
-        let rank = (!settings.is_late).then_some(settings.rank);
+        let rank = (settings.mode != Mode::Late).then_some(settings.rank);
         if rank == Some(0) && self.hub.is_none() {
             let attempt = address::listen(hub_address, settings).await?;
-            let hub = Hub::start(attempt?, hub_address, settings);
+            let issuer = u64::from_le_bytes(channel::random()?);
+            let state = HubState::new(JobParameters::of(settings), job, issuer);
+            let hub = Hub::start(attempt?, Some(hub_address), settings, state);
             self.hub = Some(hub.map_err(|error| Error::os("start the job's hub", error))?);
         }
         self.stream = None;
         let reached =
             timeout_at(self.deadline, address::reach(hub_address, settings, VERSION)).await;
-        let (stream, credentials) = match reached.map_err(io::Error::from)? {
+        let stream = match reached.map_err(io::Error::from)? {
             Ok(reached) => reached,
             Err(Rejection::Io(error)) => return Err(error.into()),
             Err(why) => {
@@ -166,7 +159,6 @@ impl Rounds {
                 return Err(Error::Join(format!("rank 0 at {hub_address}: {why}")).into());
             }
         };
-        self.token = credentials.token;
         let stream = self.stream.insert(stream);
         let [ours, hub] =
             [stream.local_addr()?, stream.peer_addr()?].map(|end| end.ip().to_canonical());
@@ -177,14 +169,12 @@ impl Rounds {
             Answer::Later => Err(AttemptError::Transient(
                 "the job there is still starting, or an earlier one".into(),
             )),
-            Answer::Welcome { rank, world_size, directory } => {
-                let members = directory.iter().map(|(rank, payload)| Ok((*rank, decode(payload)?)));
-                Ok(Entry::Late {
-                    rank,
-                    world_size,
-                    members: members.collect::<Result<_>>()?,
-                    ip: ours,
-                })
+            Answer::Welcome { seat, world_size, directory, outward_ip } => {
+                let members =
+                    directory.iter().map(|member| decode(member)).collect::<Result<_>>()?;
+                // On the hub's own host, we may have reached it by loopback.
+                let ip = outward_ip.filter(|_| ours.is_loopback()).unwrap_or(ours);
+                Ok(Entry::Late { seat, world_size, members, ip })
             }
             answer => Ok(Entry::Founding(self.payloads(answer)?)),
         }
@@ -197,7 +187,7 @@ impl Rounds {
         settings: &Settings,
         version: u32,
     ) -> Result<(), Rejection> {
-        let (stream, _) = address::reach(hub_address, settings, version).await?;
+        let stream = address::reach(hub_address, settings, version).await?;
         self.stream = Some(stream);
         self.call(&Call::Hello {
             rank: Some(settings.rank),
@@ -249,7 +239,7 @@ impl Rounds {
     }
 
     /// Whether ranks on other hosts may come later.
-    pub fn is_open_to_other_hosts(&self, settings: &Settings) -> bool {
+    pub fn expects_other_hosts(&self, settings: &Settings) -> bool {
         let hub = self.stream.as_ref().and_then(|stream| stream.peer_addr().ok());
         settings.is_elastic && hub.is_some_and(|hub| !hub.ip().to_canonical().is_loopback())
     }
@@ -265,19 +255,23 @@ impl Rounds {
         result
     }
 
-    /// What must be kept for as long as this process holds its rank, and in an elastic job where
-    /// to hear of arrivals.
+    /// What must be kept for as long as this process holds its rank.
     pub fn into_membership(
         self,
-        is_elastic: bool,
-    ) -> Result<(Option<Membership>, Option<Arrivals>)> {
-        let Some(stream) = self.stream else { return Ok((None, None)) };
-        let failed = |error| Error::os("keep the connection to rank 0", error);
-        let stream = stream.into_std().map_err(failed)?;
-        stream.set_nonblocking(false).map_err(failed)?;
-        let arrivals =
-            if is_elastic { Some(Arrivals(stream.try_clone().map_err(failed)?)) } else { None };
-        Ok((Some(Membership { stream, _hub: self.hub }), arrivals))
+        settings: &Arc<Settings>,
+        roster: &Roster,
+    ) -> Result<Option<Membership>> {
+        let Some(stream) = self.stream else { return Ok(None) };
+        let stream =
+            stream.into_std().map_err(|error| Error::os("keep the connection to rank 0", error))?;
+        let ranks = roster.iter().map(|(rank, _)| rank).filter(|&rank| !is_outsider(rank));
+        let ours = Returning {
+            seat: roster.ours().seat,
+            world_size: settings.world_size,
+            last_rank: ranks.fold(0, u32::max),
+            member: channel::encode(roster.ours()),
+        };
+        Ok(Some(Membership::new(stream, self.hub, settings, ours)))
     }
 
     fn stream(&mut self) -> io::Result<&mut TcpStream> {
@@ -314,6 +308,11 @@ impl Rounds {
             _ => Err(garbled()),
         }
     }
+}
+
+/// How long to wait before the next attempt to reach a listener.
+pub(super) fn pause_after(waited: Duration) -> Duration {
+    (waited / 10).clamp(MIN_PAUSE, MAX_PAUSE)
 }
 
 fn decode<T: DeserializeOwned>(payload: &[u8]) -> Result<T> {

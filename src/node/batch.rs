@@ -64,13 +64,11 @@ impl Node {
         let notified = notification.iter().map(|(_, tensor)| tensor);
         Tensor::order_after_callers(tensors.iter().chain(notified))?;
         let batch = PageBatch {
-            owner: region.owner,
-            incarnation: region.incarnation,
             access: protocol::Access { region: region.number, is_write, selection: remote },
             local,
             notification,
         };
-        self.driver().try_call(|engine, _| engine.access(batch, tensors))
+        self.driver().try_call(|engine, _| engine.access(&region.owner, batch, tensors))
     }
 }
 

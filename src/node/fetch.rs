@@ -127,7 +127,8 @@ impl Node {
         into: &mut Option<TensorSet>,
     ) -> Result<Handle> {
         // Any other rank sees arrivals only while it has rank 0 as a peer.
-        let expects_arrivals = self.rank() == 0 && self.0.admitter.upgrade().is_some();
+        let expects_arrivals =
+            self.rank() == 0 && self.0.settings.is_elastic && self.0.settings.hub_address.is_some();
         self.driver().try_call(|engine, _| engine.fetch(name, request, into, expects_arrivals))
     }
 }

@@ -9,7 +9,7 @@ use crate::{
 /// The future of a broadcast.
 pub(super) type Broadcasting = Operation<Result<TensorSet, Failed<TensorSet>>>;
 
-/// Some of a job's ranks, made by [`Node::group`]. A group is known by its name and the processes
+/// Some of a job's ranks, or any nodes that can reach each other, made by [`Node::group`]. A group is known by its name and the processes
 /// that have those ranks at the time, so making one takes no communication, and two alike are the
 /// same.
 #[derive(Clone, Debug)]
@@ -33,8 +33,15 @@ impl Node {
     }
 
     fn make_group(&self, name: Option<&str>, ranks: Vec<Rank>) -> Result<Group> {
-        let roster = self.driver().tell(|engine| engine.roster().clone())?;
-        Ok(Group { node: self.clone(), members: Members::new(&roster, name, ranks)? })
+        let members = self.driver().try_call(|engine, _| engine.group(name, ranks))?;
+        Ok(Group { node: self.clone(), members })
+    }
+
+    /// The group that another member has made, from its [`handle`](Group::handle). This node need
+    /// not know the other members: it is connected to those that a broadcast needs.
+    pub fn join_group(&self, handle: &[u8]) -> Result<Group> {
+        let members = self.driver().try_call(|engine, _| engine.join_group(handle))?;
+        Ok(Group { node: self.clone(), members })
     }
 
     /// The group of the processes that started the job, in which [`broadcast`](Self::broadcast) is.
@@ -43,8 +50,11 @@ impl Node {
             JoinRole::Founder(founders) => {
                 Ok(Group { node: self.clone(), members: founders.clone() })
             }
-            _ => {
+            JoinRole::Latecomer => {
                 Err(Error::Invalid("a rank that joined late can broadcast only in a group".into()))
+            }
+            JoinRole::Alone => {
+                Err(Error::Invalid("a node with no job can broadcast only in a group".into()))
             }
         }
     }
@@ -100,12 +110,18 @@ impl Node {
 }
 
 impl Group {
-    /// The group's ranks, in order.
+    /// What another member needs in order to [make this group](Node::join_group).
+    pub fn handle(&self) -> Result<Vec<u8>> {
+        let secret = self.node.driver().tell(|engine| engine.roster().secret.clone())?;
+        Ok(self.members.handle(&secret))
+    }
+
+    /// This node's numbers for the group's members, in order.
     pub fn ranks(&self) -> &[Rank] {
         &self.members.ranks
     }
 
-    /// As [`Node::broadcast`], among this group's ranks. `root` is a rank of the job.
+    /// As [`Node::broadcast`], among this group's ranks. `root` is this node's number for it.
     pub fn broadcast(&self, root: Rank, tensors: impl Into<Option<TensorSet>>) -> Broadcasting {
         self.start(Matching::Next, root, tensors.into(), Arrays::default())
     }

@@ -1,26 +1,15 @@
-//! Processes that join after the start.
+//! Who is in the job now, and how near.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use super::Node;
 use crate::{
-    Error, Provider, Rank, Result,
-    driver::Driver,
+    Rank, Result,
     join::JoinRole,
-    protocol::{Member, VERSION},
+    protocol::{Member, is_outsider},
 };
-
-/// How the hub's announcements reach a node, without keeping it open.
-pub(crate) struct Admitter {
-    driver: Weak<Driver>,
-    pub(super) arrivals: mpsc::Sender<Rank>,
-    pub(super) admissions: watch::Sender<()>,
-}
 
 /// A process of the job, as this one sees it.
 pub(crate) struct Process {
@@ -48,50 +37,22 @@ impl Distance {
     }
 }
 
-impl Admitter {
-    pub(super) fn new(driver: &Arc<Driver>) -> (Self, mpsc::Receiver<Rank>) {
-        let (arrivals, queue) = mpsc::channel(crate::limits::RANKS);
-        let admissions = watch::Sender::new(());
-        (Self { driver: Arc::downgrade(driver), arrivals, admissions }, queue)
-    }
-
-    pub fn admit(&self, rank: Rank, member: Member) {
-        match self.driver.upgrade().map(|driver| driver.admit(rank, member)) {
-            Some(Ok(true)) => {
-                // A full queue is one that nobody reads.
-                _ = self.arrivals.try_send(rank);
-                self.admissions.send_replace(());
-            }
-            Some(Err(error)) => tracing::warn!("rank {rank} was not admitted: {error}"),
-            _ => {}
-        }
-    }
-}
-
-/// Processes can join a job that is [elastic](crate::Config::elastic), at any time. Each is a new
-/// incarnation of its rank: what was pending with the last one fails, and its handles and groups
-/// stay stale, while new operations reach the new process.
 impl Node {
-    /// Waits for the next process that rank 0 admits after this one, and returns its rank.
-    /// Arrivals queue up until they are asked for, and dropping the future loses none.
-    pub async fn next_arrival(&self) -> Result<Rank> {
-        self.driver().check()?;
-        let none = "nobody can arrive: the job is not elastic, or rank 0 or this node has left it";
-        self.0.arrivals.lock().await.recv().await.ok_or_else(|| Error::Invalid(none.into()))
-    }
-
-    /// Every rank that this node knows of, in order. Some may have left.
+    /// Every rank of the job that this node knows of, in order. Some may have left. Then come its
+    /// peers from beyond the job.
     pub fn ranks(&self) -> Result<Vec<Rank>> {
-        self.driver().tell(|engine| engine.roster().iter().map(|(rank, _)| rank).collect())
+        self.driver().tell(|engine| engine.ranks())
     }
 
     /// Those [`ranks`](Self::ranks), grouped by host, in order of each host's lowest. A container
     /// with a network of its own is a host.
     pub fn hosts(&self) -> Result<Vec<Vec<Rank>>> {
         let mut hosts = indexmap::IndexMap::<u64, Vec<Rank>>::new();
-        for (rank, member) in self.driver().tell(|engine| engine.roster().clone())?.iter() {
-            hosts.entry(member.host).or_default().push(rank);
-        }
+        self.driver().tell(|engine| {
+            for rank in engine.ranks() {
+                hosts.entry(engine.roster().member(rank).host).or_default().push(rank);
+            }
+        })?;
         Ok(hosts.into_values().collect())
     }
 
@@ -115,21 +76,21 @@ impl Node {
         host.ok().flatten() == Some(self.0.member.host)
     }
 
-    /// The processes that have those [`ranks`](Self::ranks) now.
+    /// The processes that have the ranks of the job now.
     pub(crate) fn processes(&self) -> Result<Vec<Process>> {
         let roster = self.driver().tell(|engine| engine.roster().clone())?;
         let us = &self.0.member;
-        let process = |(rank, member): (Rank, &Member)| Process {
+        let process = |(rank, member): (Rank, &std::sync::Arc<Member>)| Process {
             rank,
             incarnation: member.incarnation,
             distance: Distance::between(us, member),
         };
-        Ok(roster.iter().map(process).collect())
+        Ok(roster.iter().take_while(|&(rank, _)| !is_outsider(rank)).map(process).collect())
     }
 
     /// Changes whenever [`processes`](Self::processes) does, and takes no arrival from the caller.
     pub(crate) fn admissions(&self) -> watch::Receiver<()> {
-        self.0.admissions.subscribe()
+        self.driver().changes.subscribe()
     }
 
     pub(crate) fn incarnation(&self) -> u64 {
@@ -139,38 +100,6 @@ impl Node {
     /// The incarnation that has `rank` now, if this node is open and knows of one.
     pub(crate) fn incarnation_of(&self, rank: Rank) -> Option<u64> {
         self.driver().tell(|engine| Some(engine.roster().get(rank)?.incarnation)).ok()?
-    }
-
-    /// What another node needs in order to [`connect`](Self::connect) to this one. Whoever has it
-    /// can pose as this node, so keep it where only the job can read it.
-    pub fn address(&self) -> Vec<u8> {
-        postcard::to_stdvec(&(VERSION, self.rank(), &self.0.member)).expect("a vector can grow")
-    }
-
-    /// Makes the node with that [`address`](Self::address) a peer, with no rank 0, and returns its
-    /// rank. The other node must connect to this one too, within the peer timeout of first use.
-    pub fn connect(&self, address: &[u8]) -> Result<Rank> {
-        let invalid = |why: String| Error::Invalid(format!("cannot connect: {why}"));
-        let garbled = |_| invalid("that is not a node's address".into());
-        let (version, rest): (u32, _) = postcard::take_from_bytes(address).map_err(garbled)?;
-        if version != VERSION {
-            return Err(invalid(format!(
-                "that node speaks version {version} of the protocol, and this one version \
-                 {VERSION}; run the same release of railcast everywhere"
-            )));
-        }
-        let (rank, theirs): (Rank, Member) = postcard::from_bytes(rest).map_err(garbled)?;
-        let fabrics =
-            [&self.0.member, &theirs].map(|member| member.fabric().unwrap_or(Provider::Shm));
-        if theirs.neighbourhood != self.0.member.neighbourhood
-            && (fabrics[0] != fabrics[1] || fabrics[0] == Provider::Shm)
-        {
-            let [ours, theirs] = fabrics;
-            return Err(invalid(format!("this node's {ours} cannot reach rank {rank}'s {theirs}")));
-        }
-        self.driver().admit(rank, theirs)?;
-        self.0.admissions.send_replace(());
-        Ok(rank)
     }
 }
 

@@ -11,18 +11,19 @@ mod key;
 mod members;
 mod operation;
 mod pages;
+mod peers;
 mod publish;
 mod region;
 mod registration;
 mod version;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, net::SocketAddr, sync::Arc};
 
 pub use blocks::Blocks;
 pub use fetch::{Fetch, FetchFailed};
 pub use group::Group;
 pub use key::{Key, RequestId};
-pub(crate) use members::{Admitter, Distance, Process};
+pub(crate) use members::{Distance, Process};
 pub use operation::Operation;
 pub use pages::Pages;
 pub use publish::Publish;
@@ -31,12 +32,14 @@ pub use version::Version;
 
 use crate::{
     DType, Device, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
+    config::Settings,
     driver::{Driver, Parts},
     join::JoinRole,
     protocol::{Handle, Member, Step},
 };
 
-/// A process's handle on its job, from [`join`](crate::join). Clones are the same node.
+/// A process's handle on its job, from [`join`](crate::join), or a node with none, from
+/// [`start`](crate::start). Clones are the same node.
 ///
 /// Operations start when they are called, and any number can be in flight. None waits for a peer
 /// that is dead, frozen or cut off: it fails with [`Error::PeerLost`] within the peer timeout. A
@@ -51,12 +54,10 @@ struct Inner {
     driver: Arc<Driver>,
     rank: Rank,
     member: Member,
-    world_size: u32,
+    address: Arc<[u8]>,
+    settings: Arc<Settings>,
     role: JoinRole,
-    arrivals: tokio::sync::Mutex<tokio::sync::mpsc::Receiver<Rank>>,
-    admissions: tokio::sync::watch::Sender<()>,
-    /// Alive for as long as the hub's news of arrivals can reach this node.
-    admitter: tokio::sync::mpsc::WeakSender<Rank>,
+    listening: parking_lot::Mutex<Option<SocketAddr>>,
     report: Report,
 }
 
@@ -74,28 +75,24 @@ impl Node {
     pub(crate) fn start(
         parts: Parts,
         report: Report,
-        world_size: u32,
+        settings: Arc<Settings>,
         role: JoinRole,
-    ) -> Result<(Self, Admitter)> {
+    ) -> Result<Self> {
         let rank = parts.roster.me;
-        let member = parts.roster.member(parts.roster.me).clone();
+        let member = parts.roster.ours().clone();
         let driver = Driver::start(parts)?;
-        let (admitter, arrivals) = Admitter::new(&driver);
-        let arrivals = arrivals.into();
-        let admissions = admitter.admissions.clone();
-        let weak = admitter.arrivals.downgrade();
-        let inner = Inner {
+        let address = driver.tell(|engine| engine.address().clone())?;
+        let listening = Default::default();
+        Ok(Self(Arc::new(Inner {
             driver,
             rank,
             member,
-            world_size,
+            address,
+            settings,
             role,
-            arrivals,
-            admissions,
-            admitter: weak,
+            listening,
             report,
-        };
-        Ok((Self(Arc::new(inner)), admitter))
+        })))
     }
 
     fn driver(&self) -> &Driver {
@@ -107,14 +104,14 @@ impl Node {
         self.driver().check()
     }
 
-    /// This process's number in the job.
+    /// This process's number in the job. With no job it is 0, unless it has chosen another.
     pub fn rank(&self) -> Rank {
         self.0.rank
     }
 
     /// How many ranks started the job.
     pub fn world_size(&self) -> u32 {
-        self.0.world_size
+        self.0.settings.world_size
     }
 
     /// Which provider and NICs this node uses, and why.

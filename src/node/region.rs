@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Node, Operation, operation};
 use crate::{
     Error, Failed, Rank, Result, Tensor, TensorInfo, limits,
-    protocol::Handle,
+    protocol::{Handle, Owner},
     tensor::{Lengths, Payload, Selection},
 };
 
@@ -34,14 +34,13 @@ pub struct Region {
 #[derive(Debug)]
 pub struct BlockRegion(Region);
 
-/// Names a region to its owner's peers. Send it as a tensor, or any other way as bytes.
+/// Names a region, and is enough to reach its owner. Send it as a tensor, or any other way as bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RegionHandle(pub(super) Fields);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Fields {
-    pub owner: Rank,
-    pub incarnation: u64,
+    pub owner: Owner,
     pub number: u64,
     pub access: Access,
     arrays: Vec<TensorInfo>,
@@ -80,8 +79,7 @@ impl Node {
         }
         Tensor::order_after_callers(tensors.iter())?;
         let fields = Fields {
-            owner: self.rank(),
-            incarnation: self.0.member.incarnation,
+            owner: self.driver().tell(|engine| engine.as_owner())?,
             access,
             arrays: tensors.iter().map(|tensor| tensor.info().clone()).collect(),
             are_contiguous: tensors.iter().all(Tensor::is_contiguous),
@@ -204,9 +202,10 @@ impl fmt::Debug for Region {
 }
 
 impl RegionHandle {
-    /// The rank that owns the region.
+    /// The rank that the region's owner has in its own job. From another job,
+    /// [`Node::connect`] gives a number for it.
     pub fn owner(&self) -> Rank {
-        self.0.owner
+        self.0.owner.rank
     }
 
     /// The region's size.

@@ -9,7 +9,7 @@ use super::{
     transfer::Transfers,
     wire::{frame::TransferId, key::Step},
 };
-use crate::{Error, Loss, Rank, Result, memory::Pool};
+use crate::{Error, Rank, Result, memory::Pool};
 
 /// What the state machines of all operations work with.
 pub(super) struct Context {
@@ -40,13 +40,7 @@ impl Context {
 
     /// Fails unless `rank` is ours or can still be spoken to.
     pub fn check_reachable(&mut self, rank: Rank) -> Result<()> {
-        if self.links.roster.is_peer(rank) {
-            self.links.check_staying(rank)
-        } else if rank == self.me {
-            Ok(())
-        } else {
-            Err(Error::PeerLost { peer: rank, cause: Loss::Left })
-        }
+        if rank == self.me { Ok(()) } else { self.links.check_staying(rank) }
     }
 
     /// The error for a peer that has not done its part: its loss if it is gone, else `reason`.

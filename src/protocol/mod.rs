@@ -29,7 +29,7 @@ mod wire;
 use context::{Context, Loan};
 #[cfg(any(test, fuzzing))]
 pub use engine::fuzz::engine as fuzz_engine;
-pub(crate) use engine::{Engine, Handle};
+pub(crate) use engine::{Engine, Handle, News};
 pub(crate) use jobs::Job;
 pub(crate) use keyed::requests::Ids;
 pub(crate) use link::Flush;
@@ -41,13 +41,15 @@ pub use share::broadcast::Matching;
 pub(crate) use share::planning;
 pub(crate) use share::{
     broadcast::{Members, Receipt, Request as BroadcastRequest},
-    regions::{Access, Notification, PageBatch},
+    regions::{Access, Notification, Owner, PageBatch},
     versions::{Base, FetchRequest, PublishRequest},
 };
 pub(crate) use wire::{
     Refusal, Registration, Remote, Route, Wire,
     frame::VERSION,
     key::{OwnedKey, Step},
-    roster::{Member, RailCard, Roster},
+    member::{Member, RailCard, Seat},
+    roster::{Roster, is_outsider},
+    secret::Secret,
     versions::Wanted,
 };

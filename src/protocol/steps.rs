@@ -29,7 +29,8 @@ impl EndedSteps {
     }
 
     pub fn forget(&mut self, by: Rank) {
-        self.0.retain(|(rank, _), _| *rank != by);
+        self.0.remove(&(by, false));
+        self.0.remove(&(by, true));
     }
 
     /// Fails if one of `ranks` has ended `step`.

@@ -18,7 +18,7 @@ impl ShmRail {
         Err(WHY.into())
     }
 
-    pub fn admit(&mut self, _job_key: [u8; 32]) -> io::Result<()> {
+    pub fn admit(&mut self, _key: [u8; 32], _is_trusted: fn(u32) -> bool) -> io::Result<()> {
         match *self {}
     }
 }

@@ -8,15 +8,23 @@ use super::{Event, Port, Rail, Registered, Rest, Watch};
 use crate::{
     Rank,
     memory::Span,
-    protocol::{Engine, Map, Refusal, Registration, Remote, Roster, Route, StickyMap, Wire},
+    protocol::{Engine, Map, Member, Refusal, Registration, Remote, Route, StickyMap, Wire},
 };
 
 /// How long to sleep on a rail that must be polled, while no bulk data is moving.
 const NAP: Duration = Duration::from_millis(1);
 
+/// A rail that has no peers is polled only once in this many times, to spare the others its cost.
+const IDLE_POLLS: u8 = 16;
+
 pub(crate) struct Rails {
-    roster: Arc<Roster>,
+    /// The peers that have links.
+    members: Map<Rank, Arc<Member>>,
     rails: Vec<Box<dyn Rail>>,
+    /// How many ports each rail has been given, and has yet to forget.
+    port_counts: Vec<usize>,
+    /// Counts up to [`IDLE_POLLS`].
+    polls: u8,
     /// Peers are made known to a rail at first use, so these grow with the peers in use.
     ports: StickyMap<Route, Port>,
     routes: Map<(u8, Port), Route>,
@@ -27,13 +35,14 @@ pub(crate) struct Rails {
 }
 
 impl Rails {
-    pub fn new(roster: Arc<Roster>, rails: Vec<Box<dyn Rail>>) -> Self {
-        let (ports, routes, abandoned) = Default::default();
-        Self { roster, rails, ports, routes, abandoned, sent: 0 }
+    pub fn new(rails: Vec<Box<dyn Rail>>) -> Self {
+        let (members, ports, routes, abandoned) = Default::default();
+        let port_counts = vec![0; rails.len()];
+        Self { members, rails, port_counts, polls: 0, ports, routes, abandoned, sent: 0 }
     }
 
     pub fn close(&mut self) {
-        *self = Self::new(self.roster.clone(), Vec::new());
+        *self = Self::new(Vec::new());
     }
 
     fn resolve(&mut self, route: Route) -> Result<(&mut dyn Rail, Port), Refusal> {
@@ -42,11 +51,12 @@ impl Rails {
         if let Some(index) = self.ports.find(&route) {
             return Ok((rail, self.ports[index]));
         }
-        let card = &self.roster.member(route.peer).rails[usize::from(route.theirs)];
+        let card = &self.members[&route.peer].rails[usize::from(route.theirs)];
         let port = rail.connect(&card.address).map_err(Refusal::Dead)?;
         if self.abandoned.contains(&route.peer) {
             rail.abandon(port);
         }
+        self.port_counts[usize::from(route.ours)] += 1;
         self.ports.insert(route, port);
         self.routes.insert((route.ours, port), route);
         Ok((rail, port))
@@ -58,13 +68,18 @@ impl Rails {
         post: impl FnOnce(&mut dyn Rail, Port) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let answer = self.resolve(route).and_then(|(rail, port)| post(rail, port));
-        answer.map_err(|refusal| at_far_end(&self.roster, route, refusal))
+        answer.map_err(|refusal| at_far_end(&self.members, route, refusal))
     }
 
     /// Feeds the engine what has happened, and says whether anything has.
     pub fn poll(&mut self, engine: &mut Engine) -> bool {
         let mut is_eventful = false;
-        for (index, rail) in (0..).zip(&mut self.rails) {
+        let is_for_all = self.polls == 0 || self.routes.is_empty();
+        self.polls = (self.polls + 1) % IDLE_POLLS;
+        for ((index, rail), port_count) in (0..).zip(&mut self.rails).zip(&mut self.port_counts) {
+            if *port_count == 0 && !is_for_all {
+                continue;
+            }
             rail.poll(&mut |event| {
                 is_eventful = true;
                 let (port, trouble) = match event {
@@ -87,6 +102,7 @@ impl Rails {
                     Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
                     Event::Dead(port, why) => (port, Refusal::Dead(why)),
                     Event::Forgotten(port) => {
+                        *port_count -= 1;
                         if let Some(route) = self.routes.remove(&(index, port)) {
                             self.ports.swap_remove(&route);
                         }
@@ -94,7 +110,7 @@ impl Rails {
                     }
                 };
                 if let Some(&route) = self.routes.get(&(index, port)) {
-                    engine.handle_trouble(route, at_far_end(&self.roster, route, trouble));
+                    engine.handle_trouble(route, at_far_end(&self.members, route, trouble));
                 }
             });
         }
@@ -135,6 +151,7 @@ impl Rails {
 
     /// Prepares to sleep: adds what to wait on to `watch`, and returns for how long at most.
     pub fn rest(&mut self, watch: &mut Watch, are_bytes_moving: bool) -> Duration {
+        self.polls = 0;
         let limits = self.rails.iter_mut().map(|rail| match rail.rest(watch) {
             Rest::NotYet => Duration::ZERO,
             Rest::Polled if are_bytes_moving => Duration::ZERO,
@@ -147,9 +164,11 @@ impl Rails {
 }
 
 /// Adds the peer's NIC and address to a rail's reason, as the rail knows only a port.
-fn at_far_end(roster: &Roster, route: Route, mut refusal: Refusal) -> Refusal {
-    if let Refusal::Broken(why) | Refusal::NotListening(why) | Refusal::Dead(why) = &mut refusal {
-        *why = format!("{}: {why}", roster.far_end(route));
+fn at_far_end(members: &Map<Rank, Arc<Member>>, route: Route, mut refusal: Refusal) -> Refusal {
+    if let Refusal::Broken(why) | Refusal::NotListening(why) | Refusal::Dead(why) = &mut refusal
+        && let Some(member) = members.get(&route.peer)
+    {
+        *why = format!("{}: {why}", member.rails[usize::from(route.theirs)].label);
     }
     refusal
 }
@@ -195,11 +214,20 @@ impl Wire for Rails {
         port.is_some_and(|&port| self.rails[usize::from(route.ours)].is_sending(port))
     }
 
-    fn renew(&mut self, peer: Rank, roster: Arc<Roster>) {
-        self.roster = roster;
+    fn renew(&mut self, peer: Rank, member: Option<Arc<Member>>) {
         self.abandoned.remove(&peer);
-        self.ports.retain(|route, _| route.peer != peer);
-        self.routes.retain(|_, route| route.peer != peer);
+        if let Some(old) = self.members.remove(&peer) {
+            let pairs =
+                (0..self.rails.len()).flat_map(|a| (0..old.rails.len()).map(move |b| (a, b)));
+            for (ours, theirs) in pairs {
+                let route = Route { peer, ours: ours as u8, theirs: theirs as u8 };
+                if let Some(port) = self.ports.swap_remove(&route) {
+                    self.routes.remove(&(route.ours, port));
+                    self.rails[ours].abandon(port);
+                }
+            }
+        }
+        self.members.extend(member.map(|member| (peer, member)));
     }
 
     fn revive(&mut self, route: Route) {

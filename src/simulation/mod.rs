@@ -9,7 +9,7 @@ mod scale;
 use std::time::Duration;
 
 use crate::{
-    Node, Provider, RailReport, Rank, Report,
+    Config, Node, Provider, RailReport, Rank, Report,
     driver::Parts,
     join,
     join::JoinRole,
@@ -47,12 +47,11 @@ fn joined(seed: u64, size: u32) -> Vec<Parts> {
     };
     let members: Vec<_> = (0..).zip(&rails).map(member).collect();
     let parts = |(me, rails)| Parts {
-        roster: Roster::new(me, (0..).zip(members.clone())).unwrap(),
+        roster: Roster::of_job(me, (0..).zip(members.clone())),
         rails,
         pool: Pool::new(PoolOptions::default()),
         cpus: None,
         copiers: me as usize % 3,
-        membership: None,
     };
     (0..).zip(rails).map(parts).collect()
 }
@@ -64,7 +63,9 @@ fn the_simulated_rail_conforms() {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
             runtime.unwrap().block_on(async {
                 let role = JoinRole::Founder(Members::new(&parts.roster, None, 0..size).unwrap());
-                let (node, _) = Node::start(parts, Report::default(), size, role).unwrap();
+                let config = Config::new().rank(0).world_size(size).addr("localhost:1");
+                let settings = config.into_settings().unwrap().into();
+                let node = Node::start(parts, Report::default(), settings, role).unwrap();
                 conformance::run(&node, None, drop)
                     .await
                     .unwrap_or_else(|e| panic!("seed {seed}: {e:#}"));

@@ -68,7 +68,7 @@ impl Job {
         let member = |rank: Rank| {
             (rank, Member { host: (rank / RANKS_PER_HOST).into(), ..Member::default() })
         };
-        Roster::new(me, (0..self.publishers + self.fetchers).map(member)).unwrap()
+        Roster::of_job(me, (0..self.publishers + self.fetchers).map(member))
     }
 
     fn assemble(self, planned: &mut Planned) -> Vec<u8> {

@@ -80,6 +80,7 @@ impl Engine {
             self.react();
             self.closing.phase = Phase::Serving;
             self.cx.is_closing = true;
+            self.news.note_change();
             self.cx.links.push_to_all(&Frame::Closing);
             for (inbox, outbox) in self.mailboxes.0.values_mut() {
                 outbox.refuse_requests(&mut self.cx);

@@ -7,7 +7,7 @@ use crate::{
     Error, Loss, Rank, limits,
     protocol::{
         Access, Flush, Job, Refusal, Route, Wire,
-        link::links::LinkEvent,
+        link::{Call, links::LinkEvent},
         transfer::{Notice, Pull},
         wire::{
             eager::Eager,
@@ -20,11 +20,18 @@ use crate::{
 };
 
 impl Engine {
-    /// A message has come on one of our rails. It is dropped unless a member sent it to us.
+    /// A message has come on one of our rails. It is dropped unless a holder of the token sent it
+    /// to us.
     pub fn handle_message(&mut self, rail: u8, message: &[u8]) {
         let Some((header, body)) = Header::decode(message) else { return };
-        let peer = header.from;
-        let Some(link) = self.cx.links.open_stamped(peer, header.stamp) else { return };
+        let (peer, link) = match self.cx.links.open_stamped(header.stamp) {
+            Some(found) => found,
+            None => {
+                self.handle_greeting(rail, header, body);
+                let Some(found) = self.cx.links.open_stamped(header.stamp) else { return };
+                found
+            }
+        };
         let route = Route { peer, ours: rail, theirs: header.rail };
         match link.receive(route, header, body) {
             Ok(true) => {
@@ -75,7 +82,10 @@ impl Engine {
 
     #[inline(never)]
     fn handle_frame(&mut self, peer: Rank, frame: &[u8]) -> Result<(), Violation> {
-        let (frame, tail) = Frame::decode(frame)?;
+        let (mut frame, tail) = Frame::decode(frame)?;
+        if !matches!(frame, Frame::Introduce { .. }) {
+            self.renumber(peer, &mut frame)?;
+        }
         let cx = &mut self.cx;
         let (inbox, outbox) = self.mailboxes.of(peer);
         match frame {
@@ -129,6 +139,14 @@ impl Engine {
             | Frame::Confirm { .. }
             | Frame::Done { .. } => cx.transfers.handle(peer, frame, tail, &mut cx.links)?,
 
+            Frame::Introduce { number, member } => {
+                self.handle_introduction(peer, number, member)?
+            }
+            Frame::Connect => {
+                cx.links.push(peer, &Frame::Connected);
+                self.note_arrival(peer);
+            }
+            Frame::Connected => cx.links.open(peer).call = Call::Answered,
             Frame::Closing => {
                 let error = Error::PeerLost { peer, cause: Loss::Left };
                 cx.links.open(peer).is_peer_closing = true;
@@ -173,15 +191,19 @@ impl Engine {
     /// Attempts to connect have gone unanswered for so long. That counts against a peer out of
     /// reach.
     pub fn handle_no_answer(&mut self, peer: Rank, waited: Duration) {
-        let link = self.cx.links.open(peer);
-        if link.lost.is_none() && link.paths.up().next().is_none() {
+        if let Some(link) = self.cx.links.on_wire(peer)
+            && link.lost.is_none()
+            && link.paths.up().next().is_none()
+        {
             link.silence += waited;
         }
     }
 
     /// A rail would now refuse this route. The next flush acts on that.
     pub fn handle_trouble(&mut self, route: Route, trouble: Refusal) {
-        self.cx.links.open(route.peer).paths.get(route).refused(trouble);
+        if let Some(link) = self.cx.links.on_wire(route.peer) {
+            link.paths.get(route).refused(trouble);
+        }
     }
 
     /// Passes what links and transfers have to tell on to the operations above them.
@@ -211,13 +233,9 @@ impl Engine {
 
     /// Tells a new peer what the others have been told.
     fn greet(&mut self, peer: Rank) {
-        for frame in self
-            .cx
-            .ended
-            .frames(self.cx.me)
-            .chain(self.versions.frames())
-            .chain(self.closing.frames())
-        {
+        let (ended, names) =
+            (self.cx.ended.frames(self.cx.me), self.versions.frames(peer, &self.cx));
+        for frame in Vec::from_iter(ended.chain(names).chain(self.closing.frames())) {
             self.cx.links.push(peer, &frame);
         }
     }
@@ -272,7 +290,7 @@ impl Engine {
     fn handle_loss(&mut self, peer: Rank, cause: Loss) {
         let cx = &mut self.cx;
         let (inbox, outbox) = self.mailboxes.of(peer);
-        let has_left = cause == Loss::Left;
+        let has_left = matches!(cause, Loss::Left | Loss::Dismissed);
         let error = Error::PeerLost { peer, cause };
         if has_left {
             tracing::debug!("{error}")
@@ -287,13 +305,15 @@ impl Engine {
         self.broadcasts.handle_departure(peer, &error, cx);
         self.versions.handle_departure(peer, &error, cx);
         inbox.handle_loss(error, &mut self.receives, cx);
+        self.news.note_departure(peer);
     }
 
     /// Does what is due by `now`, and puts all that it can on the wire.
     #[inline]
     pub fn flush(&mut self, now: Duration, flush: Flush, wire: &mut impl Wire) {
         // Most calls find nothing.
-        if self.cx.is_closing || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
+        let is_waiting = self.cx.is_closing || !self.callers.is_empty();
+        if is_waiting || !self.cx.transfers.are_quiet() || !self.cx.links.are_quiet(now) {
             self.work(now, flush, wire);
         }
     }
@@ -305,6 +325,8 @@ impl Engine {
         }
         loop {
             self.react();
+            self.finish_calls();
+            self.cx.links.update_wire(wire);
             self.cx.transfers.advance(now, &mut self.cx.links, wire);
             if self.cx.is_closing {
                 self.say_goodbye();
@@ -323,5 +345,6 @@ impl Engine {
     fn tick(&mut self, now: Duration, elapsed: Duration) {
         self.cx.transfers.tick(now, elapsed, &mut self.cx.links);
         self.versions.tick(elapsed, &mut self.cx);
+        self.sweep_outsiders();
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     memory::{Pool, PoolOptions, Span},
     protocol::{
         Access, BroadcastRequest, FetchRequest, Flush, Lease, Matching, Member, Members, OwnedKey,
-        PageBatch, PublishRequest, RailCard, Refusal, Registration, Remote, Roster, Route, Step,
-        Wanted, Wire,
+        Owner, PageBatch, PublishRequest, RailCard, Refusal, Registration, Remote, Roster, Route,
+        Seat, Step, Wanted, Wire,
         wire::{
             eager::Eager,
             frame::{
@@ -82,7 +82,7 @@ impl Wire for Mock {
 
     fn abandon(&mut self, _: Route) {}
 
-    fn renew(&mut self, _: Rank, _: Arc<Roster>) {}
+    fn renew(&mut self, _: Rank, _: Option<Arc<Member>>) {}
 }
 
 struct Actor {
@@ -137,7 +137,7 @@ impl Script<'_> {
         let (round, serial) = (BroadcastId { group, turn }, number + 1);
         let id = match self.byte() % 4 {
             0 => TransferId::Tensor { sender: rank, number },
-            1 => TransferId::Broadcast { id: round, root: rank },
+            1 => TransferId::Broadcast { id: round, root: rank.into() },
             2 => TransferId::Pages { initiator: rank, number: serial },
             _ => TransferId::Chunk(ChunkId { reader: Holder { rank, holding: serial }, number }),
         };
@@ -181,6 +181,11 @@ impl Script<'_> {
                     },
                 },
             },
+            10 if is_so => {
+                let seat = Seat { job: number, rank, issuer: (number == 0).then_some(1) };
+                let member = Member { incarnation: self.number() + 2, seat, ..Member::default() };
+                Frame::Introduce { number: self.rank(), member: Some(member.into()) }
+            }
             11 => Frame::Check { attempt, range },
             12 => Frame::Confirm { attempt, range },
             13 => Frame::Recall { attempt },
@@ -212,6 +217,7 @@ impl Script<'_> {
             3 => VersionFrame::Found {
                 holding,
                 version: is_so.then_some(number).ok_or(Unavailable::Lost(rank)),
+                publishers: vec![rank],
             },
             4 if is_so => VersionFrame::Join { holding, version: number },
             4 if rank == 0 => VersionFrame::Awaits { name, version: number },
@@ -264,7 +270,7 @@ impl Actor {
                 ..Member::default()
             }
         };
-        let roster = Roster::new(me, (0..RANKS).map(|rank| (rank, member(rank)))).expect("valid");
+        let roster = Roster::of_job(me, (0..RANKS).map(|rank| (rank, member(rank))));
         let mut engine = Engine::new(roster.into(), POOL.clone(), Arc::default());
         let region = Tensor::from(vec![0u8; REGION]).reshape(&[4, REGION / 4]).expect("it divides");
         engine.expose(&mut vec![region], true).expect("there is room");
@@ -305,14 +311,9 @@ impl Actor {
             8 => {
                 let local = Selection::from(0..REGION);
                 let access = Access { region: 1, is_write: is_given, selection: local.clone() };
-                let batch = PageBatch {
-                    owner: peer,
-                    incarnation: peer.into(),
-                    access,
-                    local,
-                    notification: None,
-                };
-                handles.push(engine.access(batch, &mut vec![vec![0u8; REGION].into()])?);
+                let owner = Owner { rank: peer, incarnation: peer.into(), address: [].into() };
+                let batch = PageBatch { access, local, notification: None };
+                handles.push(engine.access(&owner, batch, &mut vec![vec![0u8; REGION].into()])?);
             }
             9 => engine.end_step(Step::callers(0), ""),
             10 => {
@@ -320,6 +321,10 @@ impl Actor {
             }
             11 => handles.extend(leases.pop().map(|lease| engine.withdraw(lease))),
             12 if is_given => handles.push(engine.close()),
+            12 if kind >= 192 => handles.push(engine.disconnect(peer)?),
+            12 if kind >= 128 => {
+                _ = engine.connect_to(Member::clone(engine.roster().member(peer)))?
+            }
             13 => {
                 for Handle { op, .. } in handles {
                     if let Some(lent) = engine.lent(*op) {
@@ -433,6 +438,10 @@ mod tests {
     fn a_relay_confirms_nothing_before_its_own_source_has() {
         const LEN: usize = 600 << 10;
         let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+        for Actor { engine, .. } in &mut actors {
+            engine.roster().peers().into_iter().for_each(|peer| engine.cx.links.watch(peer));
+        }
+        settle(&mut actors, Duration::ZERO, 4);
         let mut handles = Vec::new();
         for (rank, Actor { engine, .. }) in actors.iter_mut().enumerate() {
             let mut set =
@@ -442,7 +451,7 @@ mod tests {
             handles.push(engine.broadcast(request, &mut set).unwrap());
         }
         // The root sends its plans, grants to the first receiver, and then stalls.
-        for from in [0, 1, 2, 0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
+        for from in [0, 1, 0].into_iter().chain([1, 2].repeat(20)) {
             take_turn(&mut actors, from, Duration::ZERO);
         }
         let peers = actors[2].engine.stats().peers;
@@ -490,7 +499,9 @@ mod tests {
 
     #[test]
     fn a_name_past_the_limit_is_not_kept() {
-        let frame = |len| Frame::Version(VersionFrame::Publishes { name: "x".repeat(len).into() });
+        let frame = |len| {
+            Frame::Version(VersionFrame::Publishes { name: "x".repeat(len).into(), coordinator: 1 })
+        };
         let naming = |len| breach(|link| link.push(&frame(len), |_| ()), 1);
         assert_eq!(naming(limits::TEXT), None);
         assert_eq!(naming(limits::TEXT + 1), Some("a name is too long"));

@@ -1,15 +1,17 @@
 //! One node's protocol state. This file has the callers' side, and `events` the network's.
 
 mod close;
+mod connections;
 mod events;
 mod foreign;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
+mod greetings;
 mod membership;
 mod sharing;
 mod stats;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     BroadcastRequest, Context, Ids, Members, OpId, Outcome, OwnedKey, Returned, Roster, Step,
@@ -24,12 +26,15 @@ use super::{
     transfer::Transfers,
     wire::{
         frame::{Frame, TransferId},
+        greeting::Greetings,
         key::Scope,
         versions::HoldingId,
     },
 };
 use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
 use close::Closing;
+pub(crate) use connections::News;
+use connections::{Caller, Newsfeed};
 
 pub(crate) struct Engine {
     cx: Context,
@@ -41,8 +46,9 @@ pub(crate) struct Engine {
     requests: Requests,
     request_ids: Arc<Ids>,
     closing: Closing,
-    /// The incarnations that others have replaced. A link to one could not be made anew.
-    replaced: BTreeSet<u64>,
+    greetings: Greetings,
+    news: Newsfeed,
+    callers: Vec<Caller>,
     sends: u64,
 }
 
@@ -131,7 +137,9 @@ impl Engine {
             requests: Requests::default(),
             request_ids: ids,
             closing: Closing::default(),
-            replaced: BTreeSet::new(),
+            greetings: Greetings::default(),
+            news: Newsfeed::default(),
+            callers: Vec::new(),
             sends: 0,
         }
     }
@@ -142,6 +150,11 @@ impl Engine {
             return Err(Error::Invalid(format!("rank {peer} cannot be its own peer")));
         }
         self.cx.links.roster.check(peer)
+    }
+
+    fn check_usable(&self) -> Result<()> {
+        self.cx.check_open(None, self.cx.me)?;
+        self.cx.ops.check_room()
     }
 
     #[inline]
@@ -166,6 +179,7 @@ impl Engine {
             return Ok(OpId::succeeded().into());
         }
         let op = self.cx.ops.start();
+        self.cx.links.update_wire(wire);
         self.enqueue(op, peer, key.clone(), tensor, Some(wire));
         Ok(op.into())
     }
@@ -239,8 +253,19 @@ impl Engine {
             return Err(error);
         }
         let op = self.cx.ops.start();
+        if self.cx.links.roster.get(peer).is_none() {
+            self.end_inbox(peer);
+        }
         self.mailboxes.inbox(peer).recv(op, key, into.take(), &mut self.receives, &mut self.cx);
         Ok(op)
+    }
+
+    /// The inbox of a peer that has been forgotten may be new, and must not wait for it.
+    #[cold]
+    fn end_inbox(&mut self, peer: Rank) {
+        if let Err(error) = self.cx.links.check_staying(peer) {
+            self.mailboxes.inbox(peer).handle_loss(error, &mut self.receives, &mut self.cx);
+        }
     }
 
     /// Ends a named request as if it had been an ordinary receive that was given up.

@@ -3,20 +3,23 @@
 use super::{Engine, Handle, Kind};
 use crate::{
     Error, Result, Tensor, TensorSet, limits,
-    protocol::{Base, FetchRequest, Lease, PageBatch, PublishRequest, share::regions::Landed},
+    protocol::{
+        Base, FetchRequest, Lease, Owner, PageBatch, PublishRequest, share::regions::Landed,
+    },
     tensor::Exposed,
 };
 
 impl Engine {
-    fn check_usable(&self) -> Result<()> {
-        self.cx.check_open(None, self.cx.me)?;
-        self.cx.ops.check_room()
-    }
-
     /// Takes the tensors, unless it fails.
     pub fn expose(&mut self, tensors: &mut Vec<Tensor>, is_writable: bool) -> Result<u64> {
         self.check_usable()?;
         self.regions.expose(tensors, is_writable)
+    }
+
+    /// Us, as the handles of our regions name us.
+    pub fn as_owner(&self) -> Owner {
+        let incarnation = self.roster().ours().incarnation;
+        Owner { rank: self.cx.me, incarnation, address: self.address().clone() }
     }
 
     pub fn exposed(&self, region: u64) -> &Exposed {
@@ -31,14 +34,15 @@ impl Engine {
 
     /// Starts a batch between `tensors` and a peer's region. Takes the tensors, unless it fails.
     /// Our side of the batch must have passed its check.
-    pub fn access(&mut self, batch: PageBatch, tensors: &mut Vec<Tensor>) -> Result<Handle> {
-        let owner = batch.owner;
+    pub fn access(
+        &mut self,
+        owner: &Owner,
+        batch: PageBatch,
+        tensors: &mut Vec<Tensor>,
+    ) -> Result<Handle> {
         let is_read = !batch.access.is_write;
         self.check_usable()?;
-        self.check_peer(owner)?;
-        if self.cx.links.roster.member(owner).incarnation != batch.incarnation {
-            return Err(Error::StaleHandle { peer: owner });
-        }
+        let owner = self.reach_owner(owner)?;
         self.cx.links.check_staying(owner)?;
         if let Some((key, _)) = &batch.notification {
             self.check_keyed(owner, key)?;
@@ -53,7 +57,7 @@ impl Engine {
             self.finish_batch(Landed { op, owner, is_read, notification: batch.notification });
             return Ok(op.into());
         }
-        let number = self.regions.start(op, batch, exposed, payload, &mut self.cx);
+        let number = self.regions.start(op, owner, batch, exposed, payload, &mut self.cx);
         Ok(Handle { op, kind: if is_read { Kind::Read(number) } else { Kind::Lasting } })
     }
 

@@ -191,6 +191,17 @@ impl Inbox {
         self.unexpected.len()
     }
 
+    /// About the bytes that it takes to keep the unreceived tensors, if there are any.
+    pub fn leftovers(&self) -> Option<usize> {
+        let charged = limits::CREDIT.saturating_add_signed(-self.credit);
+        let bytes = size_of::<Self>() + charged.saturating_sub(self.unreturned_credit);
+        (self.unreceived() > 0).then_some(bytes)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unreceived() == 0 && self.arriving.is_empty()
+    }
+
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
         let arriving = self.arriving.values().filter(|arriving| arriving.recv.is_some());
         let keys = self.posted.keys().chain(arriving.map(|arriving| arriving.key.parts()));

@@ -4,15 +4,17 @@ pub(super) mod links;
 pub(super) mod load;
 pub(super) mod path;
 pub(super) mod paths;
+pub(super) mod session;
 mod stream;
 
 use std::time::Duration;
 
 use super::{
-    Roster, Route, Wire,
+    Map, Roster, Route, Wire,
     link::{
         path::Path,
         paths::Paths,
+        session::Session,
         stream::{Arrival, Incoming, Outgoing},
     },
     wire::{
@@ -42,10 +44,22 @@ pub(crate) struct Timing {
 
 impl Timing {
     pub fn new(roster: &Roster) -> Self {
-        let peer_timeout = roster.member(roster.me).peer_timeout;
-        // Members' timeouts may differ, and heartbeats must be frequent enough for the shortest.
-        let shortest =
-            roster.iter().map(|(_, member)| member.peer_timeout).fold(peer_timeout, Duration::min);
+        let ours = roster.ours().peer_timeout;
+        let timeouts = roster.iter().map(|(_, member)| member.peer_timeout);
+        Self::with_shortest(ours, timeouts.fold(ours, Duration::min))
+    }
+
+    /// The same, with one more member that has `timeout`.
+    fn allowing(self, timeout: Duration) -> Self {
+        if timeout / 8 < self.heartbeat {
+            Self::with_shortest(self.peer_timeout, timeout)
+        } else {
+            self
+        }
+    }
+
+    /// Members' timeouts may differ, and heartbeats must be frequent enough for the shortest.
+    fn with_shortest(peer_timeout: Duration, shortest: Duration) -> Self {
         let stall_timeout = (shortest / 8).min(Duration::from_millis(300));
         Self {
             tick: (shortest / 20).min(Duration::from_millis(100)),
@@ -65,6 +79,14 @@ pub(crate) enum Flush {
     FullMessages,
 }
 
+/// How far our application's connecting to the peer has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Call {
+    NotMade,
+    Made,
+    Answered,
+}
+
 pub(crate) struct Link {
     pub paths: Paths,
     pub lost: Option<Loss>,
@@ -72,10 +94,11 @@ pub(crate) struct Link {
     is_newly_lost: bool,
     pub is_peer_closing: bool,
     /// No frame may follow `Bye`, because the peer would answer probes but never acknowledge it.
-    has_said_bye: bool,
-    stamp: u64,
-    pub peers_stamp: u64,
-    me: Rank,
+    pub has_said_bye: bool,
+    pub session: Session,
+    pub call: Call,
+    /// Our numbers for those that the peer has introduced for its next frame, by its own.
+    pub introduced: Map<Rank, Rank>,
 
     pub outgoing: Outgoing,
     /// Whether the stream has stalled or its path failed, so that some of it may have been lost.
@@ -100,16 +123,25 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(roster: &Roster, peer: Rank) -> Self {
+    pub fn new(roster: &Roster, peer: Rank, tag: u64) -> Self {
         Self {
             paths: Paths::new(roster, peer),
+            session: Session::new(roster, peer, tag),
+            device_path: roster.device_path(peer),
+            ..Self::pathless()
+        }
+    }
+
+    fn pathless() -> Self {
+        Self {
+            paths: Paths::default(),
             lost: None,
             is_newly_lost: false,
             is_peer_closing: false,
             has_said_bye: false,
-            stamp: roster.stamp(roster.me, peer),
-            peers_stamp: roster.stamp(peer, roster.me),
-            me: roster.me,
+            session: Session::default(),
+            call: Call::NotMade,
+            introduced: Map::default(),
             outgoing: Outgoing::default(),
             is_suspect: false,
             holds_tensors: false,
@@ -117,7 +149,7 @@ impl Link {
             splitter: Splitter::default(),
             bytes_served: 0,
             bytes_imported: 0,
-            device_path: roster.device_path(peer),
+            device_path: DevicePath::Staged,
             direct_bytes: 0,
             duplicate_requests: 0,
             silence: Duration::ZERO,
@@ -161,6 +193,19 @@ impl Link {
         self.lost == Some(Loss::Left) && self.silence < LINGER && self.paths.up().any(sending)
     }
 
+    /// Whether it is lost, and has had time for its last messages.
+    pub fn is_over(&self) -> bool {
+        self.lost.is_some() && self.silence >= LINGER
+    }
+
+    /// Answers a peer that has yet to hear of our tag.
+    pub fn greet_back(&mut self, route: Route) {
+        if let Some(path) = self.paths.heard(route) {
+            path.schedule(if self.lost.is_some() { Kind::Reset } else { Kind::Probe });
+            self.silence = Duration::ZERO;
+        }
+    }
+
     /// A read has come by `route`.
     pub fn note_read(&mut self, route: Route, len: usize) {
         let path = self.paths.get(route);
@@ -175,6 +220,7 @@ impl Link {
         let Some(path) = self.paths.heard(route) else { return Ok(false) };
         path.hear(Header::LEN + body.len());
         self.silence = Duration::ZERO;
+        self.session.is_confirmed = true;
         match (&self.lost, header.kind) {
             (None, Kind::Reset) => return Err(Loss::GaveUp),
             (None | Some(Loss::Left), Kind::Probe) => path.schedule(Kind::Answer),
@@ -290,6 +336,7 @@ impl Link {
     /// full window needs no timer, as the acknowledgement that opens it is a message.
     pub fn transmit(
         &mut self,
+        our_address: &[u8],
         now: Duration,
         flush: Flush,
         wire: &mut impl Wire,
@@ -299,18 +346,23 @@ impl Link {
                 wire.abandon(path.route);
             }
         }
-        let stamp = self.stamp;
-        let from = self.me;
+        let Session { stamp, greeting, .. } = self.session;
         let ack = self.incoming.next;
-        let header = Header { stamp, from, sequence: 0, ack, kind: Kind::Data, rail: 0 };
+        let header = Header { stamp, sequence: 0, ack, kind: Kind::Data, rail: 0 };
         let mut retry_at = self.transmit_stream(header, now, flush, wire);
         if self.incoming.is_ack_due() && self.lost.is_none() {
             self.schedule_ack();
         }
         for path in &mut self.paths.tried {
             while let Some(kind) = path.next_scheduled() {
-                if !path.send(&Header { kind, rail: path.route.ours, ..header }.encode(), now, wire)
-                {
+                let header = Header { kind, rail: path.route.ours, ..header };
+                let is_sent = if kind.has_greeting() {
+                    let messages = greeting.messages(header, our_address, self.paths.max_message);
+                    messages.iter().all(|message| path.send(message, now, wire))
+                } else {
+                    path.send(&header.encode(), now, wire)
+                };
+                if !is_sent {
                     retry_at = Some(retry_at.unwrap_or(Duration::MAX).min(path.retry_at()));
                     break;
                 }

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BTreeSet, net::IpAddr, time::Duration};
 
 use super::path::Path;
 use crate::{
-    Health, Provider, Rank,
+    Health, Rank,
     protocol::{RailCard, Roster, Route, Wire, wire::header::Kind},
 };
 
@@ -17,6 +17,7 @@ const PROBE_LIMIT: Duration = Duration::from_secs(3);
 /// No chunk is shorter than this, however long its pipeline.
 pub(crate) const MIN_CHUNK: usize = 64 << 10;
 
+#[derive(Default)]
 pub(crate) struct Paths {
     pub tried: Vec<Path>,
     /// The other pairs, the likeliest first, each with its longest read.
@@ -52,10 +53,10 @@ impl Partnered {
 
 impl Paths {
     pub fn new(roster: &Roster, peer: Rank) -> Self {
-        let same_host = roster.are_neighbours(roster.me, peer);
+        let provider = roster.ours().provider_with(roster.member(peer));
         let rails = |rank| {
             let cards = (0u8..).zip(&roster.member(rank).rails);
-            cards.filter(move |(_, card)| (card.provider == Provider::Shm) == same_host)
+            cards.filter(move |(_, card)| Some(card.provider) == provider)
         };
         let mut pairs: Vec<_> = rails(roster.me)
             .flat_map(|ours| rails(peer).map(move |theirs| (ours, theirs)))
@@ -244,10 +245,14 @@ fn affinity(a: &RailCard, b: &RailCard) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{Member, Refusal};
+    use crate::{
+        Provider,
+        protocol::{Member, Refusal},
+    };
 
     fn paths(ours: &[&str], theirs: &[&str]) -> Paths {
         let card = |ip: &&str| RailCard {
+            provider: Provider::Tcp,
             ip: ip.parse().ok(),
             max_message: 256,
             max_chunk: 1,
@@ -257,7 +262,7 @@ mod tests {
             let rails = ips.iter().map(card).collect();
             (rank, Member { neighbourhood: rank.into(), rails, ..Member::default() })
         };
-        Paths::new(&Roster::new(0, [(0, ours), (1, theirs)].map(member)).unwrap(), 1)
+        Paths::new(&Roster::of_job(0, [(0, ours), (1, theirs)].map(member)), 1)
     }
 
     fn tried(paths: &Paths) -> Vec<(u8, u8)> {

@@ -226,7 +226,7 @@ mod tests {
         let first = u32::MAX - 100;
         let mut outgoing = Outgoing { acked: first, ..Outgoing::default() };
         let mut incoming = Incoming { next: first, ..Incoming::default() };
-        let header = Header { stamp: 0, from: 0, sequence: 0, ack: 0, kind: Kind::Data, rail: 0 };
+        let header = Header { stamp: 0, sequence: 0, ack: 0, kind: Kind::Data, rail: 0 };
         let (mut written, mut read, mut network) = (Vec::new(), Vec::new(), Vec::new());
         let mut has_repeated = false;
         for round in 0.. {

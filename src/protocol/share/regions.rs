@@ -4,7 +4,9 @@
 //! owner's node pull it. So the owner checks every range and right itself, and revoking a region
 //! has only its own reads to wait for.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, OperationKind, Rank, Result, Tensor, Waiting, limits,
@@ -23,11 +25,18 @@ pub(crate) struct Access {
     pub selection: Selection,
 }
 
+/// The node whose region it is, as a handle names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Owner {
+    /// In its own job.
+    pub rank: Rank,
+    pub incarnation: u64,
+    /// For an initiator that does not know it.
+    pub address: Arc<[u8]>,
+}
+
 /// A batch as its initiator asks for it.
 pub(crate) struct PageBatch {
-    pub owner: Rank,
-    /// Of the process whose region it is.
-    pub incarnation: u64,
     pub access: Access,
     /// The same number of bytes, all within the initiator's tensors.
     pub local: Selection,
@@ -135,6 +144,7 @@ impl Regions {
     pub fn start(
         &mut self,
         op: OpId,
+        owner: Rank,
         batch: PageBatch,
         exposed: Exposed,
         payload: Payload,
@@ -142,7 +152,7 @@ impl Regions {
     ) -> u64 {
         self.count += 1;
         let number = self.count;
-        let PageBatch { owner, access, notification, .. } = batch;
+        let PageBatch { access, notification, .. } = batch;
         let Access { region, is_write, selection } = access;
         let id = TransferId::Pages { initiator: cx.me, number };
         cx.links.push(owner, &Frame::Access { number, region, is_write, selection });

@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 use super::{
     Remote,
     key::{OwnedKey, Step},
+    member::Member,
     versions::{ChunkId, VersionFrame},
 };
 use crate::{
@@ -147,6 +148,15 @@ pub(crate) enum Frame {
 
     Version(VersionFrame),
 
+    /// Says who has this number in the next frame of another kind. With no member, it has gone.
+    Introduce {
+        number: Rank,
+        member: Option<Box<Member>>,
+    },
+    /// The sender's application has connected to the receiver.
+    Connect,
+    /// The answer to that.
+    Connected,
     /// The sender will start nothing more and receive nothing more, but still serves what it sent.
     Closing,
     /// The last frame.
@@ -156,11 +166,11 @@ pub(crate) enum Frame {
 /// Where some bytes can be read, for each of their holder's rails that has exposed them.
 pub(crate) type Descriptor = SmallVec<[(u8, Remote); 1]>;
 
-/// The same on every rank that takes part in a transfer.
+/// Names a transfer on every node that takes part. A broadcast's root goes by its incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum TransferId {
     Tensor { sender: Rank, number: u64 },
-    Broadcast { id: BroadcastId, root: Rank },
+    Broadcast { id: BroadcastId, root: u64 },
     Pages { initiator: Rank, number: u64 },
     Chunk(ChunkId),
 }
@@ -176,7 +186,7 @@ impl Hash for TransferId {
             Self::Chunk(id) => (id.reader.rank, id.reader.holding << 24 ^ id.number),
             Self::Broadcast { id, root } => {
                 let (Turn::Nth(turn) | Turn::Step(turn)) = id.turn;
-                (root, id.group.label ^ turn)
+                (root as Rank, id.group.label ^ turn)
             }
         };
         hasher.write_u64(number ^ (u64::from(rank) << 48));
@@ -218,9 +228,9 @@ pub(crate) struct BroadcastId {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct GroupId {
-    /// A hash of its name and ranks.
+    /// A hash of its name and its members' seats.
     pub label: u64,
-    /// A hash of the incarnations that had those ranks when it was made.
+    /// A hash of the incarnations that had those seats when it was made.
     pub processes: u64,
 }
 

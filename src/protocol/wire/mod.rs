@@ -3,17 +3,21 @@
 pub(super) mod eager;
 pub(super) mod frame;
 pub(super) mod framing;
+pub(super) mod greeting;
 pub(super) mod header;
 pub(super) mod key;
 pub(super) mod manifest;
+pub(super) mod member;
+mod numbers;
 pub(super) mod roster;
+pub(super) mod secret;
 pub(super) mod versions;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::roster::Roster;
+use self::member::Member;
 use crate::{Rank, memory::Span};
 
 /// One of our rails and one of a peer's, each by its place in its member's list.
@@ -78,6 +82,6 @@ pub(crate) trait Wire {
     fn is_sending(&self, route: Route) -> bool;
     fn revive(&mut self, route: Route);
     fn abandon(&mut self, route: Route);
-    /// Takes a roster in which `peer` is a new process, with new addresses.
-    fn renew(&mut self, peer: Rank, roster: Arc<Roster>);
+    /// Abandons all routes to `peer`. From now on they lead to `member`, if there is one.
+    fn renew(&mut self, peer: Rank, member: Option<Arc<Member>>);
 }

@@ -38,8 +38,8 @@ pub(crate) enum Wanted {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum VersionFrame {
-    /// The sender is the one to ask for versions of this name.
-    Publishes { name: SmolStr },
+    /// The coordinator is the one to ask for versions of this name.
+    Publishes { name: SmolStr, coordinator: Rank },
     /// The sender has lost the process that last announced this name, or been told so.
     PublisherLost { name: SmolStr, publisher: Rank, incarnation: u64 },
 
@@ -53,8 +53,9 @@ pub(crate) enum VersionFrame {
     Settled { holding: HoldingId },
     /// Asks for a version, when there is one. A probe only wants to know that there is.
     Fetch { holding: HoldingId, name: SmolStr, wanted: Wanted, is_probe: bool },
-    /// The answer to `Fetch`. If the version was found, the tail is its sharding.
-    Found { holding: HoldingId, version: Result<u64, Unavailable> },
+    /// The answer to `Fetch`. If the version was found, the tail is its sharding, which these
+    /// `publishers` number.
+    Found { holding: HoldingId, version: Result<u64, Unavailable>, publishers: Vec<Rank> },
     /// The fetcher is ready to pass on what it needs, which the tail lists.
     Join { holding: HoldingId, version: u64 },
     /// The answer to `Join`. The tail has the needs of each of these earlier fetchers.
@@ -98,7 +99,7 @@ impl VersionFrame {
     /// The name of the versions, which its receiver may come to keep.
     pub fn name(&self) -> &str {
         match self {
-            Self::Publishes { name }
+            Self::Publishes { name, .. }
             | Self::PublisherLost { name, .. }
             | Self::Part { name, .. }
             | Self::Awaits { name, .. }

@@ -34,6 +34,29 @@ impl FabricRail {
         }
     }
 
+    /// Adds an address to the endpoint. Over tcp, an abandoned port that still has it would soon
+    /// end its connection, so that port lets go now.
+    pub(super) fn take_over(&mut self, address: &[u8]) -> ofi::Result<ofi::Peer> {
+        let peer = self.endpoint.add_peer(address)?;
+        if self.provider != Provider::Tcp {
+            return Ok(peer);
+        }
+        let mut is_removed = false;
+        for (port, due) in &mut self.abandoned {
+            let old = &mut self.connections[port.0 as usize];
+            if old.is_in_endpoint() && old.peer == Some(peer) {
+                if old.pending(Traffic::Read) > 0 {
+                    // SAFETY: over tcp, a peer can be removed at any time.
+                    unsafe { old.remove(&mut self.endpoint) };
+                    is_removed = true;
+                }
+                old.let_go();
+                *due = Instant::now();
+            }
+        }
+        if is_removed { self.endpoint.add_peer(address) } else { Ok(peer) }
+    }
+
     /// Cuts off the abandoned peers whose time has come.
     #[cold]
     pub(super) fn forget_abandoned(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {

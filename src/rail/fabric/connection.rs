@@ -141,9 +141,14 @@ impl Connection {
         self.lost = Some(GIVEN_UP.into());
     }
 
+    /// Leaves the peer in the endpoint, if it is there, and never uses it again.
+    pub fn let_go(&mut self) {
+        self.lost.get_or_insert_with(|| GIVEN_UP.into());
+    }
+
     /// Takes the connection out of use, whether or not its peer has been removed.
     pub fn forget(&mut self) {
-        self.lost.get_or_insert_with(|| GIVEN_UP.into());
+        self.let_go();
         self.is_forgotten = true;
     }
 

@@ -223,7 +223,7 @@ impl FabricRail {
                 senders.add_peer(port, address);
                 None
             }
-            None => Some(self.endpoint.add_peer(address).map_err(|error| error.to_string())?),
+            None => Some(self.take_over(address).map_err(|error| error.to_string())?),
         };
         match vacant {
             Some(index) => self.connections[index] = Connection::new(peer),

@@ -1,4 +1,4 @@
-//! A process without the job's key at each end of the handshake, and a peer that writes nonsense.
+//! A process without the key at each end of the handshake, and a peer that writes nonsense.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,7 +19,7 @@ fn try_handshake(input: &[u8]) -> std::io::Result<()> {
     let (mut names, poller) = ([[0; 16]; 2], Poller::new()?);
     getrandom::fill(names.as_flattened_mut())?;
     let [name, stranger] = names.map(Name);
-    let ours = Credentials { name, job_key: [7; 32] };
+    let ours = Credentials { name, key: [7; 32], is_trusted: |_| true };
 
     let mut acceptor = Acceptor::new(ours, poller.watch(socket::listen(name)?, Source::Acceptor)?);
     let caller = socket::connect(name)?;

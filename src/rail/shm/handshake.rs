@@ -1,8 +1,8 @@
-//! How two rails find that both belong to the job, and come to share a segment.
+//! How two rails find that both hold the token, and come to share a segment.
 //!
 //! Either end dials and says hello, and the other welcomes it with a new segment. Each packet
-//! carries a hash of both names under the job's key. A name is never used again, so a proof is of
-//! no use to any rail but the one that it was sent to, which refuses it a second link.
+//! carries a hash of both names under a key made from that. A name is never used again, so a proof is of
+//! no use to any rail but the one that it was sent to, which refuses it while they have a link.
 
 use std::{collections::VecDeque, io, os::fd::AsFd};
 
@@ -10,6 +10,7 @@ use rustix::{io::Errno, net};
 
 use super::{
     poller::{Poller, Source, Watched},
+    process::Process,
     segment::Segment,
     socket::{self, Name, Packet, Received},
 };
@@ -22,14 +23,20 @@ pub(super) const MAX_STRANGERS: usize = 32;
 #[derive(Clone, Copy)]
 pub(super) struct Credentials {
     pub name: Name,
-    pub job_key: [u8; 32],
+    pub key: [u8; 32],
+    /// Says whether a process of that user may have a link. Anyone can make the key of no token.
+    pub is_trusted: fn(u32) -> bool,
 }
 
 impl Credentials {
     pub fn proof(&self, packet: &str, from: Name, to: Name) -> blake3::Hash {
-        let mut hasher = blake3::Hasher::new_keyed(&self.job_key);
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
         hasher.update(b"railcast same-host ").update(packet.as_bytes());
         hasher.update(&from.0).update(&to.0).finalize()
+    }
+
+    fn trusts(&self, socket: &impl AsFd) -> bool {
+        (self.is_trusted)(Process::behind(socket.as_fd()).uid)
     }
 
     /// Answers a hello that the [`Acceptor`] has checked.
@@ -64,7 +71,7 @@ impl Acceptor {
             match socket::receive(&stranger) {
                 // Hashes are compared in constant time.
                 Received::Packet(Packet::Hello { from, proof }, _)
-                    if proof == ours.proof("hello", from, ours.name) =>
+                    if proof == ours.proof("hello", from, ours.name) && ours.trusts(&stranger) =>
                 {
                     members.push((from, stranger));
                 }
@@ -123,6 +130,9 @@ impl Dial {
                 Err(Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Ok(None),
                 other => other.map_err(|error| format!("cannot connect to it: {error}"))?,
             };
+            if !ours.trusts(&socket) {
+                return Err("it runs as another user; give both the same RAILCAST_TOKEN".into());
+            }
             let proof = ours.proof("hello", ours.name, peer);
             if socket::send(&socket, &Packet::Hello { from: ours.name, proof }, None).is_ok() {
                 self.socket = poller.watch(socket, Source::Peer(port)).ok();
@@ -140,7 +150,7 @@ impl Dial {
             }
             Received::Packet(Packet::Refused, _) => return Err("it refused the connection".into()),
             Received::Packet(..) | Received::Garbage => {
-                return Err("it did not prove that it belongs to the job".into());
+                return Err("it did not prove that it holds the token".into());
             }
             Received::Nothing => self.socket = Some(socket),
             // Pushed out, or crossed with its own dial. If it is dead, the next try will show it.

@@ -374,7 +374,7 @@ impl Link {
 
     /// Whether the peer is certain to copy no more: it has exited, or closed its end, which it
     /// does only between copies.
-    fn has_stopped(&self) -> bool {
+    pub fn has_stopped(&self) -> bool {
         let mut signs = vec![PollFd::new(&self.socket, PollFlags::RDHUP)];
         signs.extend(self.exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
         poll(&mut signs, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)

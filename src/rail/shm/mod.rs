@@ -57,6 +57,8 @@ const MIN_READ: usize = 16 << 10;
 /// Private memory is copied twice anyway, so a slot need only spare it a few grants.
 const MIN_PRIVATE_READ: usize = 64 << 10;
 
+const GIVEN_UP: &str = "it has been given up on";
+
 pub(crate) struct ShmRail {
     name: Name,
     /// The listener, until [`Self::admit`] makes an acceptor of it.
@@ -109,11 +111,13 @@ impl ShmRail {
         })
     }
 
-    /// Starts to accept, and allows connecting to, rails that have the same key. Call it once.
-    pub fn admit(&mut self, job_key: [u8; 32]) -> io::Result<()> {
+    /// Starts to accept, and allows connecting to, rails that have the same key and whose user id
+    /// passes `is_trusted`. Call it once.
+    pub fn admit(&mut self, key: [u8; 32], is_trusted: fn(u32) -> bool) -> io::Result<()> {
         let listener = self.listener.take().expect("a rail is given one key");
         let listener = self.poller.watch(listener, Source::Acceptor)?;
-        self.acceptor = Some(Acceptor::new(Credentials { name: self.name, job_key }, listener));
+        self.acceptor =
+            Some(Acceptor::new(Credentials { name: self.name, key, is_trusted }, listener));
         Ok(())
     }
 
@@ -135,8 +139,8 @@ impl ShmRail {
 
     /// Finds a peer, or adds it as one that is yet to be dialled.
     fn port_of(&mut self, name: Name) -> Port {
-        if let Some(index) = self.peers.get_index_of(&name) {
-            return Port(index as u32);
+        if let Some(port) = self.find(name) {
+            return port;
         }
         let is_vacant = |peer: &Peer| !peer.known && matches!(peer.state, State::Gone(_));
         if let Some(index) = self.peers.values().position(is_vacant) {
@@ -148,6 +152,16 @@ impl ShmRail {
         let port = Port(self.peers.insert_full(name, peer).0 as u32);
         self.live.push_back(port);
         port
+    }
+
+    /// Takes a peer's name from the port of a link that is ending, so that it can have a new link.
+    fn retire(&mut self, port: Port) {
+        let unnamed = Name(u128::from(port.0).to_le_bytes());
+        self.peers.replace_index(port.0 as usize, unnamed).expect("names are random");
+    }
+
+    fn find(&self, name: Name) -> Option<Port> {
+        self.peers.get_index_of(&name).map(|index| Port(index as u32))
     }
 
     /// The link to a peer, for a call that needs one.
@@ -188,15 +202,20 @@ impl ShmRail {
         let Some(acceptor) = &mut self.acceptor else { return };
         let credentials = acceptor.credentials;
         for (name, socket) in acceptor.answer(&self.poller) {
-            let crossed = self.peers.contains_key(&name);
-            let port = self.port_of(name);
-            match self.state(port) {
-                State::Dialling { .. } => {}
-                State::Linked(_) | State::Gone(_) => {
-                    _ = socket::send(&socket, &Packet::Refused, None);
-                    continue;
+            if let Some(port) = self.find(name) {
+                match self.state(port) {
+                    State::Dialling { .. } => {}
+                    // A peer hangs up before it dials again. Its last messages are still delivered.
+                    State::Linked(link) if link.has_stopped() => self.retire(port),
+                    State::Gone(_) => self.retire(port),
+                    State::Linked(_) => {
+                        _ = socket::send(&socket, &Packet::Refused, None);
+                        continue;
+                    }
                 }
             }
+            let crossed = self.peers.contains_key(&name);
+            let port = self.port_of(name);
             // When both ends dial at once, the lower name's dial wins.
             if crossed && self.name < name {
                 continue;
@@ -244,6 +263,12 @@ impl ShmRail {
         }
     }
 
+    /// Ends an abandoned port's link at once, to make way for a new one.
+    fn cut_off(&mut self, port: Port) {
+        self.lose(port, GIVEN_UP.into());
+        self.retire(port);
+    }
+
     /// Closes the links to abandoned peers whose time has come. One that froze in the middle of a
     /// piece may yet write to our memory, so its link stays until it has finished or died.
     fn forget_abandoned(&mut self, on_event: &mut dyn FnMut(Event<'_>)) {
@@ -259,7 +284,7 @@ impl ShmRail {
                 self.abandoned.swap_remove_index(index);
                 self.peers[port.0 as usize].known = false;
                 self.unreported.retain(|&(other, _)| other != port);
-                self.lose(port, "it has been given up on".into());
+                self.lose(port, GIVEN_UP.into());
                 on_event(Event::Forgotten(port));
             }
         }
@@ -314,18 +339,19 @@ impl Rail for ShmRail {
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
         let name = Name::parse(address)?;
         if self.acceptor.is_none() {
-            return Err("the same-host rail has not been given the job's key".into());
+            return Err("the same-host rail has not been given its key".into());
         }
         if name == self.name {
             return Err("the same-host rail cannot connect to itself".into());
         }
-        let port = self.port_of(name);
-        let peer = &mut self.peers[port.0 as usize];
-        peer.known = true;
-        match &peer.state {
-            State::Gone(reason) => self.unreported.push((port, reason.clone())),
-            _ => self.advance_dial(port),
+        match self.find(name) {
+            Some(port) if self.abandoned.contains_key(&port) => self.cut_off(port),
+            Some(port) if matches!(self.state(port), State::Gone(_)) => self.retire(port),
+            _ => {}
         }
+        let port = self.port_of(name);
+        self.peers[port.0 as usize].known = true;
+        self.advance_dial(port);
         self.poller.wake_sleeper();
         Ok(port)
     }

@@ -38,31 +38,34 @@ impl MarkPage {
     }
 }
 
-/// A peer's id as this PID namespace sees it, if it sees the peer at all.
 #[derive(Clone, Copy)]
-pub(super) struct Process(Option<Pid>);
+pub(super) struct Process {
+    /// As this PID namespace sees it, if it sees the peer at all.
+    pid: Option<Pid>,
+    pub uid: u32,
+}
 
 impl Process {
     pub fn behind(socket: BorrowedFd<'_>) -> Self {
         // Not rustix's call, whose type cannot hold the 0 of a peer outside our namespace.
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
         let fd = socket.as_raw_fd();
         let value = (&raw mut peer).cast();
-        // SAFETY: `value` has room for `len` bytes. A failure leaves the id at 0.
+        // SAFETY: `value` has room for `len` bytes. A failure leaves ids that are nobody's.
         unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
-        Self(Pid::from_raw(peer.pid))
+        Self { pid: Pid::from_raw(peer.pid), uid: peer.uid }
     }
 
     /// A descriptor that becomes readable when the process exits, even if a forked child keeps
     /// its sockets open. It never does so too early: an id is reused only after that exit.
     pub fn watch_exit(self) -> Option<OwnedFd> {
-        pidfd_open(self.0?, PidfdFlags::empty()).ok()
+        pidfd_open(self.pid?, PidfdFlags::empty()).ok()
     }
 
     /// Its private memory, if we are allowed to read that.
     pub fn memory(self, mark: Mark) -> Option<PrivateMemory> {
-        let memory = PrivateMemory { pid: self.0?, mark };
+        let memory = PrivateMemory { pid: self.pid?, mark };
         // SAFETY: no byte is written.
         unsafe { memory.read(0, ptr::dangling_mut(), 0) }.is_ok().then_some(memory)
     }

@@ -8,8 +8,8 @@ use super::{
     world::World,
 };
 use crate::{
-    Error, Rank,
-    protocol::{Access, Outcome, PageBatch, Returned},
+    Error,
+    protocol::{Access, Outcome, Owner, PageBatch, Returned},
     tensor::Selection,
 };
 
@@ -19,8 +19,7 @@ const LEN: usize = 2 * READABLE.len;
 
 /// A region, stale or not.
 pub struct Region {
-    /// With its incarnation.
-    owner: (Rank, u64),
+    owner: Owner,
     number: u64,
     /// Each write has elements of its own, since one that fails may leave anything there.
     unwritten: usize,
@@ -47,7 +46,7 @@ impl World {
         if process.region.is_some() {
             return self.revoke(process);
         }
-        let owner = (process.rank, process.engine.roster().member(process.rank).incarnation);
+        let owner = process.engine.as_owner();
         let mut tensor = Pattern { len: LEN, ..READABLE }.tensor(&process.pool);
         tensor.as_mut_slice::<u64>().unwrap()[READABLE.len..].fill(0);
         if let Ok(number) = process.engine.expose(&mut vec![tensor], true) {
@@ -63,9 +62,10 @@ impl World {
 
     pub fn access_a_page(&mut self, process: &mut Process) {
         let others =
-            (0..self.regions.len()).rev().filter(|&at| self.regions[at].owner.0 != process.rank);
+            (0..self.regions.len()).rev().filter(|&at| self.regions[at].owner.rank != process.rank);
         let Some(index) = self.die.choice(Vec::from_iter(others.take(3))) else { return };
-        let Region { owner, number, ref mut unwritten, .. } = self.regions[index];
+        let owner = self.regions[index].owner.clone();
+        let Region { number, ref mut unwritten, .. } = self.regions[index];
         let is_write = self.die.bool() && *unwritten < LEN;
         let (page, tensor, task) = if is_write {
             let page = *unwritten..LEN.min(*unwritten + self.die.usize(1..5000));
@@ -85,14 +85,13 @@ impl World {
             Selection::Blocks { numbers: page.clone().collect(), cuts: Vec::new() }
         };
         let (local, selection) = (selection(), selection());
-        let (ours, theirs) = (process.pid, process.knows(owner.0));
+        let (ours, theirs) = (process.pid, process.knows(owner.rank));
         let (reader, holder) = if is_write { (theirs, ours) } else { (ours, theirs) };
         self.contact.note_pages(reader, holder);
         let access = Access { region: number, is_write, selection };
-        let (rank, incarnation) = owner;
-        let batch = PageBatch { owner: rank, incarnation, access, local, notification: None };
-        match process.engine.access(batch, &mut vec![tensor]) {
-            Ok(handle) => process.wait_for(handle, task, Some(owner.0)),
+        let batch = PageBatch { access, local, notification: None };
+        match process.engine.access(&owner, batch, &mut vec![tensor]) {
+            Ok(handle) => process.wait_for(handle, task, Some(owner.rank)),
             Err(error) => return self.check_access(process, &Err(error)),
         }
         process.lend(source);

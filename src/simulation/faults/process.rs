@@ -75,7 +75,7 @@ impl Process {
         Self {
             pid,
             rank,
-            rails: Rails::new(roster, rails),
+            rails: Rails::new(rails),
             engine,
             jobs: Vec::new(),
             ids,

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Error, Rank,
     memory::Pool,
-    protocol::{Flush, Member, Outcome, Returned, Roster, Step},
+    protocol::{Flush, Member, Outcome, Returned, Roster, Seat, Step},
     rail::{Rail, simulated::Network},
     simulation::{PEER_TIMEOUT, cards},
 };
@@ -81,7 +81,7 @@ impl World {
             now: Duration::ZERO,
             network: Network::new(die.u64(..)),
             processes: (0..size).map(|_| None).collect(),
-            directory: Roster::new(0, [(0, Member::default())]).unwrap(),
+            directory: Roster::of_job(0, []),
             pools: pools.into(),
             calls: CALLS.into_iter().filter(|_| die.u8(..5) > 0).collect(),
             lengths: &LENGTHS[die.choice([0, 0, 4]).unwrap()..],
@@ -109,13 +109,14 @@ impl World {
         self.contact.note_start(rank, first..first + rails.len());
         let member = Member {
             incarnation: self.die.u64(..) << 8 | pid,
+            seat: Seat { rank, ..Seat::default() },
             host: self.die.u64(..8),
             neighbourhood: rank.into(),
             rails: cards(rank, &rails),
             peer_timeout: PEER_TIMEOUT,
             ..Member::default()
         };
-        self.directory.insert(rank, member).unwrap();
+        self.directory.insert(rank, member);
         self.log(format_args!("process {pid} has rails {:?}", first..first + rails.len()));
         rails
     }
@@ -249,7 +250,7 @@ impl World {
     fn hear_news(&mut self, process: &mut Process) -> bool {
         for (rank, member) in self.directory.iter() {
             if process.knows(rank) != self.latest(rank) {
-                process.engine.admit(rank, member.clone(), self.now, &mut process.rails).unwrap();
+                process.engine.admit(Member::clone(member)).unwrap();
             }
         }
         true

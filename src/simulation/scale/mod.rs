@@ -88,12 +88,12 @@ impl Job {
             });
             all_rails.push(rails);
         }
-        let mut roster = Roster::new(0, (0..).zip(members)).unwrap();
+        let mut roster = Roster::of_job(0, (0..).zip(members));
         let start = |(rank, rails)| {
             roster.me = rank;
             let (roster, pool) = (Arc::new(roster.clone()), Pool::new(PoolOptions::default()));
-            let engine = Engine::new(roster.clone(), pool, Arc::default());
-            Process { engine, rails: Rails::new(roster, rails), broadcast: None, weights: None }
+            let engine = Engine::new(roster, pool, Arc::default());
+            Process { engine, rails: Rails::new(rails), broadcast: None, weights: None }
         };
         Self {
             cluster,

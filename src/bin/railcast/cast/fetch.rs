@@ -38,11 +38,6 @@ pub async fn run(Args { target, settings }: Args, json: bool) -> Result<()> {
 async fn join_batch(node: &Node) -> Result<Cast> {
     node.send(ROOT, REQUEST, &message::encode(Ok(&Fetcher::of(node)))).await?;
     let batch = node.recv(ROOT, BATCH).await.context("the server has gone")?;
-    let batch: Vec<Fetcher> = message::decode(&batch)?.map_err(|reason| anyhow!(reason))?;
-    // The hub may not have announced a later fetcher yet, and never announces one that died before
-    // we joined.
-    for other in batch.iter().filter(|fetcher| fetcher.rank != node.rank()) {
-        node.connect(&other.address)?;
-    }
-    Cast::among(node, batch.iter().map(|fetcher| fetcher.rank).chain([ROOT]))
+    let handle: Vec<u8> = message::decode(&batch)?.map_err(|reason| anyhow!(reason))?;
+    Ok(Cast::of(node, node.join_group(&handle)?))
 }

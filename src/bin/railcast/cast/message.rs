@@ -18,7 +18,7 @@ pub const OUTCOME: &str = "cast/outcome";
 pub const HOLDINGS: &str = "cast/holdings";
 /// The key under which a fetcher introduces itself to the server.
 pub const REQUEST: &str = "serve/request";
-/// The key under which the server tells a fetcher who is in its batch.
+/// The key under which the server sends a fetcher the handle of its batch's group.
 pub const BATCH: &str = "serve/batch";
 
 const HEADER: &str = "header";
@@ -28,14 +28,12 @@ const DATA: &str = "data";
 pub struct Fetcher {
     pub rank: Rank,
     pub host: String,
-    /// For [`Node::connect`].
-    pub address: Vec<u8>,
 }
 
 impl Fetcher {
     pub fn of(node: &Node) -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into();
-        Self { rank: node.rank(), host, address: node.address() }
+        Self { rank: node.rank(), host }
     }
 }
 

@@ -64,7 +64,11 @@ struct Cast {
 
 impl Cast {
     fn among(node: &Node, ranks: impl IntoIterator<Item = Rank>) -> Result<Self> {
-        Ok(Self { node: node.clone(), group: node.group(ranks)?, started: Instant::now() })
+        Ok(Self::of(node, node.group(ranks)?))
+    }
+
+    fn of(node: &Node, group: Group) -> Self {
+        Self { node: node.clone(), group, started: Instant::now() }
     }
 
     fn receivers(&self) -> impl Iterator<Item = Rank> {

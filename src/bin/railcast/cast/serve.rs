@@ -116,7 +116,7 @@ async fn gather(
 async fn cast_to(node: &Node, batch: Vec<Fetcher>, source: &Path, json: bool) -> Result<()> {
     let cast = Cast::among(node, batch.iter().map(|fetcher| fetcher.rank).chain([ROOT]))?;
     let outcomes = join_all(batch.iter().map(|fetcher| root::outcome(node, fetcher.rank)));
-    let invitation = message::encode(Ok(&batch));
+    let invitation = message::encode(Ok(&cast.group.handle()?));
     // A fetcher that misses this is lost, which its outcome says.
     for rank in cast.receivers() {
         drop(node.send(rank, BATCH, &invitation));

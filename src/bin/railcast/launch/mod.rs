@@ -59,7 +59,7 @@ impl Args {
             .args(arguments)
             .env("RAILCAST_WORLD_SIZE", self.world_size.to_string())
             .env("RAILCAST_ADDR", addr.to_string())
-            .env("RAILCAST_TOKEN", fresh_token()?)
+            .env("RAILCAST_TOKEN", token()?)
             .env(pulse::VARIABLE, process::id().to_string())
             .envs(self.settings.variables());
         let spawn = |rank: u32| {
@@ -92,7 +92,11 @@ fn reserve_port() -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
-fn fresh_token() -> Result<String> {
+/// One that is set is kept, so that the job can connect to others that have it.
+fn token() -> Result<String> {
+    if let Some(token) = env::var("RAILCAST_TOKEN").ok().filter(|token| !token.trim().is_empty()) {
+        return Ok(token);
+    }
     let mut secret = [0; 16];
     getrandom::fill(&mut secret).context("cannot make a token")?;
     Ok(format!("{:032x}", u128::from_ne_bytes(secret)))

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
-        Arrays, Context, Filled, OpId, Outcome, Returned, Step,
+        Arrays, Context, Filled, OpId, Outcome, Returned, Roster, Step, is_outsider,
         ops::filled::Destination,
         wire::frame::{BroadcastId, BroadcastStatus, Frame},
     },
@@ -110,7 +110,23 @@ impl Broadcasts {
         }
         let is_new = !self.turns.contains_key(&request.group.id);
         Error::check_limit(self.turns.len() + usize::from(is_new), limits::GROUPS, "groups")?;
-        self.turns.entry(request.group.id).or_default().find(request.matching)
+        let Members { id, ranks, .. } = request.group;
+        if ranks.last().copied().is_some_and(is_outsider) {
+            self.transient.insert(*id, ranks.clone());
+        }
+        self.turns.entry(*id).or_default().find(request.matching)
+    }
+
+    /// Forgets the groups whose other members have all been forgotten.
+    pub fn sweep_groups(&mut self, roster: &Roster) {
+        self.transient.retain(|id, ranks| {
+            let is_in_use = ranks.iter().any(|&rank| roster.is_peer(rank))
+                || self.calls.values().any(|call| call.receipt.id.group == *id);
+            if !is_in_use {
+                self.turns.remove(id);
+            }
+            is_in_use
+        });
     }
 
     /// A caller that starts a new broadcast has moved on, so older ones need not be kept for it.

@@ -12,7 +12,7 @@ mod restarts;
 mod root;
 mod turns;
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use postcard::ser_flavors::Size;
 use slotmap::SecondaryMap;
@@ -56,6 +56,8 @@ impl Early {
 #[derive(Default)]
 pub(crate) struct Broadcasts {
     turns: BTreeMap<GroupId, Turns>,
+    /// The members of those groups in `turns` that have an outsider.
+    transient: BTreeMap<GroupId, Arc<[Rank]>>,
     calls: SecondaryMap<OpId, Call>,
     running: BTreeMap<BroadcastId, (OpId, Role)>,
     early: BTreeMap<BroadcastId, Vec<Early>>,

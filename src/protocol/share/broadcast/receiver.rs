@@ -42,7 +42,8 @@ impl Receiver {
     }
 
     pub fn transfer(&self) -> TransferId {
-        TransferId::Broadcast { id: self.id, root: self.root }
+        let root = self.group.incarnation(self.root).expect("the root is a member");
+        TransferId::Broadcast { id: self.id, root }
     }
 
     pub fn has_plan(&self) -> bool {
@@ -90,7 +91,7 @@ impl Receiver {
         check_stripes(&stripes, manifest.byte_len() - repeated)?;
         // A dependant that starts late can hear that we have left only if it has a link.
         for rank in dependants {
-            if !cx.links.roster.is_peer(rank) {
+            if rank == cx.me {
                 return Err("a bad plan");
             }
             cx.links.open(rank);

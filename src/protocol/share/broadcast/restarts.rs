@@ -17,10 +17,13 @@ use crate::{
 };
 
 impl Broadcasts {
-    /// Forgets what a process said, now that another has its rank.
+    pub fn note_restart(&mut self, rank: Rank) {
+        self.restarted.retain(|&other| other != rank);
+        self.restarted.push(rank);
+    }
+
+    /// Forgets what a peer that is lost has said.
     pub fn forget(&mut self, peer: Rank) {
-        self.restarted.retain(|&rank| rank != peer);
-        self.restarted.push(peer);
         self.early_bytes.remove(&peer);
         self.early.retain(|_, early| {
             early.retain(|early| early.peer != peer);

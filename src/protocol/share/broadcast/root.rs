@@ -59,7 +59,7 @@ impl Root {
             }
         }
         let plan = plan(&roster, &ranks, me, payload.len());
-        let transfer = TransferId::Broadcast { id, root: me };
+        let transfer = TransferId::Broadcast { id, root: roster.ours().incarnation };
         let unreported = plan.parts.keys().copied().collect();
         cx.transfers.hold(transfer, payload);
         let mut dependants = BTreeMap::new();
@@ -67,7 +67,7 @@ impl Root {
             dependants.insert(rank, part.dependants.clone());
             let frame =
                 Frame::Plan { id, chunk: plan.chunk, part, repeats: repeats.clone(), restarted };
-            cx.links.open(rank).push(&frame, |tail| tail.extend_from_slice(&manifest));
+            cx.links.push_with_tail(rank, &frame, &manifest);
         }
         Ok(Self { id, transfer, dependants, unreported, replaced, failures, abort_reason: None })
     }

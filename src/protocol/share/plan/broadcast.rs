@@ -153,7 +153,7 @@ mod tests {
             neighbourhood: (rank / each).into(),
             ..Member::default()
         };
-        Roster::new(0, (0..hosts * each).map(|rank| (rank, member(rank)))).unwrap()
+        Roster::of_job(0, (0..hosts * each).map(|rank| (rank, member(rank))))
     }
 
     fn plan_for(roster: &Roster, root: Rank, bytes: usize) -> Plan {

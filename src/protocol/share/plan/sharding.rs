@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::{
-    TensorInfo, limits,
+    Rank, TensorInfo, limits,
     protocol::wire::{frame::Violation, versions::Holder},
     tensor::{Dims, shard::Bounds},
 };
@@ -52,6 +52,21 @@ impl Sharding {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Violation> {
         postcard::from_bytes(bytes).ok().filter(Self::is_sound).ok_or("a bad sharding")
+    }
+
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.publishers.iter().map(|publisher| publisher.rank).collect()
+    }
+
+    /// Takes our numbers for its [`ranks`](Self::ranks), in place of the coordinator's.
+    pub fn renumbered(mut self, ranks: &[Rank]) -> Result<Self, Violation> {
+        if ranks.len() != self.publishers.len() {
+            return Err("a bad sharding");
+        }
+        for (publisher, &rank) in self.publishers.iter_mut().zip(ranks) {
+            publisher.rank = rank;
+        }
+        Ok(self)
     }
 
     /// The place of the tensor whose bytes travel for the one at `place`.

@@ -123,7 +123,7 @@ mod tests {
     #[test]
     fn twins_queue_behind_each_other_and_neighbours_come_first() {
         let member = |rank: Rank| (rank, Member { host: (rank % 10).into(), ..Member::default() });
-        let (roster, mut swarm) = (Roster::new(0, (0..20).map(member)).unwrap(), Swarm::default());
+        let (roster, mut swarm) = (Roster::of_job(0, (0..20).map(member)), Swarm::default());
         let holder = |rank| Holder { rank, holding: 0 };
         let join = |swarm: &mut Swarm, rank, needs: &[u8]| {
             Vec::from_iter(swarm.join(holder(rank), needs, &roster).iter().map(|(it, _)| it.rank))

@@ -8,7 +8,7 @@ use super::mail::Mail;
 use crate::{
     Rank, limits,
     protocol::{
-        Context, Map,
+        Context, Map, is_outsider,
         share::plan::{
             assembly::{Assembly, fingerprint},
             sharding::Sharding,
@@ -69,18 +69,22 @@ enum State {
         missing: BTreeSet<Rank>,
         assembly: Assembly,
     },
-    /// With its sharding, encoded.
-    Whole(Vec<u8>),
+    Whole {
+        /// Encoded.
+        sharding: Vec<u8>,
+        ranks: Vec<Rank>,
+    },
     Broken(Unavailable),
 }
 
 impl Entry {
     fn new(ranks: Vec<Rank>, cx: &mut Context) -> Self {
         // This also has them watched.
-        let state = match ranks
-            .iter()
-            .find(|&&rank| cx.links.roster.is_peer(rank) && cx.check_reachable(rank).is_err())
-        {
+        let mut is_lost = |rank: Rank| {
+            let is_known = is_outsider(rank) || cx.links.roster.is_peer(rank);
+            is_known && cx.check_reachable(rank).is_err()
+        };
+        let state = match ranks.iter().find(|&&rank| is_lost(rank)) {
             Some(&lost) => State::Broken(Unavailable::Lost(lost)),
             None => State::Assembling {
                 missing: ranks.iter().copied().collect(),
@@ -103,14 +107,14 @@ impl Entry {
         let is_repeat = self.fingerprints.insert(rank, ours) == Some(ours);
         let sharding = match &mut self.state {
             State::Broken(_) => return Ok(()),
-            State::Whole(encoded) if is_repeat => {
+            State::Whole { sharding: encoded, .. } if is_repeat => {
                 let mut sharding = Sharding::decode(encoded)?;
                 for publisher in sharding.publishers.iter_mut().filter(|it| it.rank == rank) {
                     *publisher = part.publisher;
                 }
                 Ok(sharding)
             }
-            State::Whole(_) => Err(format!(
+            State::Whole { .. } => Err(format!(
                 "rank {rank} has published another part after it was whole; all must give the same `ranks`"
             )),
             State::Assembling { ranks, .. } if *ranks != part.ranks => {
@@ -128,9 +132,9 @@ impl Entry {
                 std::mem::take(assembly).finish()
             }
         };
-        let why = match sharding.map(|sharding| sharding.encode()) {
-            Ok(sharding) if sharding.len() <= limits::MANIFEST => {
-                self.state = State::Whole(sharding);
+        let why = match sharding.map(|sharding| (sharding.encode(), sharding.ranks())) {
+            Ok((sharding, ranks)) if sharding.len() <= limits::MANIFEST => {
+                self.state = State::Whole { sharding, ranks };
                 return Ok(());
             }
             Ok(_) => format!("it has more than {} bytes of names and shapes", limits::MANIFEST),
@@ -172,7 +176,7 @@ impl Catalogue {
             .filter(|entry| !entry.is_withdrawn)
             .map(|entry| &entry.state)
         {
-            Some(State::Whole(_)) => Some(Ok(version)),
+            Some(State::Whole { .. }) => Some(Ok(version)),
             Some(State::Broken(why)) => Some(Err(why.clone())),
             Some(State::Assembling { .. }) => None,
             None => (Some(version) <= self.highest).then_some(Err(Unavailable::Gone)),
@@ -265,12 +269,10 @@ impl Directory {
 
     pub fn handle_query(&mut self, name: SmolStr, query: Query, mail: &mut Mail, cx: &mut Context) {
         let Holder { rank, holding } = query.asker;
+        let mut publishers = Vec::new();
         let Some(catalogue) = self.catalogues.get_mut(&name) else {
-            return mail.send(
-                rank,
-                VersionFrame::Found { holding, version: Err(Unavailable::Gone) },
-                cx,
-            );
+            let version = Err(Unavailable::Gone);
+            return mail.send(rank, VersionFrame::Found { holding, version, publishers }, cx);
         };
         let Some(version) = catalogue.look_up(query.wanted) else {
             self.members.insert(query.asker, (name, None));
@@ -279,15 +281,16 @@ impl Directory {
         self.members.remove(&query.asker);
         let mut tail = &[][..];
         if let Ok(number) = version
-            && let Some(Entry { state: State::Whole(sharding), swarm, .. }) =
+            && let Some(Entry { state: State::Whole { sharding, ranks }, swarm, .. }) =
                 catalogue.versions.get_mut(&number)
             && !query.is_probe
         {
             swarm.start(query.asker);
             self.members.insert(query.asker, (name, Some(number)));
             tail = sharding;
+            publishers.clone_from(ranks);
         }
-        mail.send_with_tail(rank, VersionFrame::Found { holding, version }, tail, cx);
+        mail.send_with_tail(rank, VersionFrame::Found { holding, version, publishers }, tail, cx);
     }
 
     fn answer_waiting(&mut self, name: &SmolStr, mail: &mut Mail, cx: &mut Context) {

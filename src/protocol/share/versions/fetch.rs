@@ -8,7 +8,6 @@ use super::{
     Versions,
     download::Download,
     holdings::{Holding, Role},
-    names,
     request::{FetchRequest, Placement},
 };
 use crate::{
@@ -125,7 +124,7 @@ impl Versions {
         let fetch = self.fetches.get_mut(&id).expect("it has yet to ask");
         let Some(coordinator) = coordinator.or_else(|| self.names.coordinator(&fetch.name)) else {
             if let (Err(error), State::Asking { expects_arrivals: false }) =
-                (names::listen(cx), &fetch.state)
+                (self.names.listen(cx), &fetch.state)
             {
                 self.fail_fetch(id, error, cx);
             }
@@ -149,6 +148,7 @@ impl Versions {
         coordinator: Rank,
         id: HoldingId,
         version: Result<u64, Unavailable>,
+        publishers: &[Rank],
         sharding: &[u8],
         cx: &mut Context,
     ) -> Result<(), Violation> {
@@ -161,7 +161,8 @@ impl Versions {
                 Err(fetch.error_for(why, coordinator, cx))
             }
             (Ok(version), State::Asking { .. }) => {
-                self.start_download(id, version, Sharding::decode(sharding)?, cx)
+                let sharding = Sharding::decode(sharding)?.renumbered(publishers)?;
+                self.start_download(id, version, sharding, cx)
             }
             (Ok(_), State::Probing) => {
                 cx.ops.finish(fetch.op, Ok(()));

@@ -31,7 +31,7 @@ impl Mail {
         if to == cx.me {
             self.0.push_back(Letter { frame, tail: tail.into(), chunk: None });
         } else {
-            cx.links.open(to).push(&Frame::Version(frame), |stream| stream.extend_from_slice(tail));
+            cx.links.push_with_tail(to, &Frame::Version(frame), tail);
         }
     }
 

@@ -57,7 +57,7 @@ pub(crate) struct Versions {
 impl Versions {
     fn new_id(&mut self, cx: &Context) -> HoldingId {
         self.count += 1;
-        (cx.links.roster.member(cx.me).incarnation >> 1) + self.count
+        (cx.links.roster.ours().incarnation >> 1) + self.count
     }
 
     /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
@@ -127,8 +127,10 @@ impl Versions {
     ) -> Result<(), Violation> {
         let (holder, mail) = (|holding| Holder { rank: peer, holding }, &mut self.mail);
         match frame {
-            VersionFrame::Publishes { name } => {
-                self.names.handle_publishes(peer, name, cx);
+            // What others say of us is no news.
+            VersionFrame::Publishes { coordinator, .. } if coordinator == cx.me => {}
+            VersionFrame::Publishes { name, coordinator } => {
+                self.names.handle_publishes(coordinator, name, cx);
                 self.ask_all(cx);
             }
             VersionFrame::PublisherLost { name, publisher, incarnation } => {
@@ -163,8 +165,8 @@ impl Versions {
                 self.directory.handle_leave(holder(holding), mail, cx)
             }
 
-            VersionFrame::Found { holding, version } => {
-                self.handle_found(peer, holding, version, tail, cx)?
+            VersionFrame::Found { holding, version, publishers } => {
+                self.handle_found(peer, holding, version, &publishers, tail, cx)?
             }
             VersionFrame::Relays { holding, relays } => {
                 self.handle_relays(peer, holding, &relays, tail, cx)?
@@ -220,7 +222,7 @@ impl Versions {
 
     /// The peer is closing or lost, so it will neither coordinate, nor serve, nor finish a fetch.
     pub fn handle_departure(&mut self, peer: Rank, error: &Error, cx: &mut Context) {
-        self.names.handle_departure(peer, cx);
+        self.names.handle_departure(peer, error, cx);
         self.directory.handle_departure(peer, &mut self.mail, cx);
         self.server.handle_departure(peer, &mut self.mail, cx);
         self.lose_coordinator(peer, cx);
@@ -247,10 +249,25 @@ impl Versions {
     }
 
     /// What a new peer must be told.
-    pub fn frames(&self) -> impl Iterator<Item = Frame> {
-        let announce =
-            |name: &SmolStr| Frame::Version(VersionFrame::Publishes { name: name.clone() });
-        self.directory.names().map(announce).chain(self.names.losses())
+    pub fn frames(&self, peer: Rank, cx: &Context) -> impl Iterator<Item = Frame> {
+        let coordinator = cx.me;
+        let announce = move |name: &SmolStr| {
+            Frame::Version(VersionFrame::Publishes { name: name.clone(), coordinator })
+        };
+        self.directory.names().map(announce).chain(self.names.reports(peer))
+    }
+
+    /// The caller has a new peer. Fetches of names whose outsiders are lost wait again.
+    pub fn expect_new_publishers(&mut self) {
+        self.names.forget_lost_outsiders();
+    }
+
+    /// Forgets which parts a lost peer has waited for.
+    pub fn forget(&mut self, peer: Rank) {
+        self.awaited.retain(|_, coordinators| {
+            coordinators.remove(&peer);
+            !coordinators.is_empty()
+        });
     }
 
     /// A new process has the peer's rank.

@@ -1,60 +1,82 @@
 //! Whom to ask for each name.
 //!
-//! A coordinator announces its names itself. One that is lost cannot, so its peers tell those who
-//! come later. Their fetches then fail as everybody else's do, and do not wait for it.
+//! A coordinator announces its names to all that it knows. It cannot know the outsiders that have
+//! connected to another publisher, so that one passes the name on. A coordinator that is lost cannot
+//! say so, so its peers tell those who come later. Their fetches then fail as everybody else's do,
+//! and do not wait for it.
 
 use smol_str::SmolStr;
 
 use crate::{
-    Rank, Result,
+    Error, Rank, Result,
     protocol::{
-        Context, Map,
+        Context, Map, is_outsider,
         wire::{frame::Frame, versions::VersionFrame},
     },
 };
 
-/// Who last announced each name.
 #[derive(Default)]
-pub(super) struct Names(Map<SmolStr, Coordinator>);
+pub(super) struct Names {
+    /// Who last announced each.
+    coordinators: Map<SmolStr, Coordinator>,
+    /// That of the last outsider to go. The roster keeps no trace of it.
+    last_departure: Option<Error>,
+}
 
 struct Coordinator {
     rank: Rank,
     incarnation: u64,
     /// Whether we have lost it, or been told that another rank has.
     is_lost: bool,
+    /// Whether we publish a part under it.
+    is_ours: bool,
 }
 
 impl Coordinator {
-    fn loss(&self, name: &SmolStr) -> Frame {
-        let Self { rank: publisher, incarnation, .. } = *self;
-        Frame::Version(VersionFrame::PublisherLost { name: name.clone(), publisher, incarnation })
+    fn new(rank: Rank, cx: &Context) -> Self {
+        let incarnation = cx.links.roster.get(rank).map_or(0, |member| member.incarnation);
+        Self { rank, incarnation, is_lost: false, is_ours: false }
     }
-}
 
-/// Keeps a link to the lowest rank that is left, which knows the most of lost publishers. Fails if
-/// we had peers and all have gone, since none is left to publish.
-pub(super) fn listen(cx: &mut Context) -> Result<()> {
-    let roster = cx.links.roster.clone();
-    let mut first_loss = None;
-    for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
-        match cx.links.check_staying(peer) {
-            Ok(()) => return Ok(()),
-            Err(error) => first_loss.get_or_insert(error),
+    /// What `peer` must hear of it from us. We do not speak for an outsider that we only fetch from.
+    fn report(&self, name: &SmolStr, peer: Rank) -> Option<Frame> {
+        let Self { rank, incarnation, is_lost, is_ours } = *self;
+        let name = name.clone();
+        let frame = if is_lost && (is_ours || !is_outsider(rank)) {
+            VersionFrame::PublisherLost { name, publisher: rank, incarnation }
+        } else if is_ours && peer != rank && (is_outsider(peer) || is_outsider(rank)) {
+            VersionFrame::Publishes { name, coordinator: rank }
+        } else {
+            return None;
         };
+        Some(Frame::Version(frame))
     }
-    first_loss.map_or(Ok(()), Err)
-}
 
-fn push_to_members(frame: &Frame, cx: &mut Context) {
-    let roster = cx.links.roster.clone();
-    for (peer, _) in roster.iter().filter(|(rank, _)| *rank != roster.me) {
-        cx.links.push(peer, frame);
+    fn report_to(&self, peers: Vec<Rank>, name: &SmolStr, cx: &mut Context) {
+        for peer in peers {
+            if let Some(frame) = self.report(name, peer) {
+                cx.links.push(peer, &frame);
+            }
+        }
     }
 }
 
 impl Names {
     pub fn coordinator(&self, name: &str) -> Option<Rank> {
-        self.0.get(name).map(|coordinator| coordinator.rank)
+        self.coordinators.get(name).map(|coordinator| coordinator.rank)
+    }
+
+    /// Keeps a link to the lowest rank that is left, which knows the most of lost publishers. Fails if
+    /// we had peers and all have gone, since none is left to publish.
+    pub fn listen(&self, cx: &mut Context) -> Result<()> {
+        let mut first_loss = None;
+        for peer in cx.links.roster.peers() {
+            match cx.links.check_staying(peer) {
+                Ok(()) => return Ok(()),
+                Err(error) => first_loss.get_or_insert(error),
+            };
+        }
+        first_loss.or(self.last_departure.clone()).map_or(Ok(()), Err)
     }
 
     /// Tells every member that we coordinate `name`, unless they know.
@@ -62,24 +84,40 @@ impl Names {
         if self.coordinator(name) == Some(cx.me) {
             return;
         }
-        push_to_members(&Frame::Version(VersionFrame::Publishes { name: name.clone() }), cx);
+        let frame = VersionFrame::Publishes { name: name.clone(), coordinator: cx.me };
+        let frame = Frame::Version(frame);
+        for peer in cx.links.roster.peers() {
+            cx.links.push(peer, &frame);
+        }
         self.handle_publishes(cx.me, name.clone(), cx);
     }
 
-    /// Tells every member that `name` has lost its coordinator, if that never announced it.
-    pub fn announce_loss(&mut self, name: &SmolStr, rank: Rank, cx: &mut Context) {
-        if self.0.contains_key(name) {
-            return;
+    /// The coordinator of `name` has a part from us, so we vouch for it from now on.
+    pub fn pass_on(&mut self, name: &SmolStr, rank: Rank, cx: &mut Context) {
+        if let Some(coordinator) = self.coordinators.get_mut(name)
+            && coordinator.rank == rank
+            && rank != cx.me
+            && !std::mem::replace(&mut coordinator.is_ours, true)
+        {
+            coordinator.report_to(cx.links.roster.peers(), name, cx);
         }
-        let incarnation = cx.links.roster.member(rank).incarnation;
-        let coordinator = Coordinator { rank, incarnation, is_lost: true };
-        push_to_members(&coordinator.loss(name), cx);
-        self.0.insert(name.clone(), coordinator);
+    }
+
+    /// We have lost the coordinator of a name that we publish. Tells every member, unless they know.
+    pub fn announce_loss(&mut self, name: &SmolStr, rank: Rank, cx: &mut Context) {
+        let is_news =
+            |known: &Coordinator| known.rank == rank && is_outsider(rank) && !known.is_ours;
+        if self.coordinators.get(name).is_none_or(is_news) {
+            let lost = Coordinator { is_lost: true, is_ours: true, ..Coordinator::new(rank, cx) };
+            lost.report_to(cx.links.roster.peers(), name, cx);
+            self.coordinators.insert(name.clone(), lost);
+        }
     }
 
     pub fn handle_publishes(&mut self, rank: Rank, name: SmolStr, cx: &Context) {
-        let incarnation = cx.links.roster.member(rank).incarnation;
-        self.0.insert(name, Coordinator { rank, incarnation, is_lost: false });
+        if self.coordinators.get(&name).is_none_or(|known| known.rank != rank || known.is_lost) {
+            self.coordinators.insert(name, Coordinator::new(rank, cx));
+        }
     }
 
     pub fn handle_publisher_lost(
@@ -91,27 +129,36 @@ impl Names {
     ) {
         let is_replaced = cx.links.roster.get(rank).is_some_and(|it| it.incarnation != incarnation);
         if !is_replaced && rank != cx.me {
-            self.0.entry(name).or_insert(Coordinator { rank, incarnation, is_lost: true });
+            let lost = Coordinator { rank, incarnation, is_lost: true, is_ours: false };
+            self.coordinators.entry(name).or_insert(lost);
         }
     }
 
-    pub fn handle_departure(&mut self, peer: Rank, cx: &mut Context) {
-        for (name, coordinator) in &mut self.0 {
+    pub fn handle_departure(&mut self, peer: Rank, error: &Error, cx: &mut Context) {
+        if is_outsider(peer) {
+            self.last_departure = Some(error.clone());
+        }
+        for (name, coordinator) in &mut self.coordinators {
             if coordinator.rank == peer && !coordinator.is_lost {
                 coordinator.is_lost = true;
-                cx.links.push_to_all(&coordinator.loss(name));
+                let linked = cx.links.by_peer().map(|(peer, _)| peer).collect();
+                coordinator.report_to(linked, name, cx);
             }
         }
     }
 
     /// What a new peer must be told.
-    pub fn losses(&self) -> impl Iterator<Item = Frame> {
-        let lost = self.0.iter().filter(|(_, coordinator)| coordinator.is_lost);
-        lost.map(|(name, coordinator)| coordinator.loss(name))
+    pub fn reports(&self, peer: Rank) -> impl Iterator<Item = Frame> {
+        self.coordinators.iter().filter_map(move |(name, it)| it.report(name, peer))
     }
 
     /// Forgets what a process published, now that another has its rank.
     pub fn forget(&mut self, peer: Rank) {
-        self.0.retain(|_, coordinator| coordinator.rank != peer);
+        self.coordinators.retain(|_, coordinator| coordinator.rank != peer);
+    }
+
+    /// An outsider has no rank for its successor to take, so any new peer may be that.
+    pub fn forget_lost_outsiders(&mut self) {
+        self.coordinators.retain(|_, it| !(it.is_lost && is_outsider(it.rank)));
     }
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, Rank, Result, TensorSet, limits,
     protocol::{
-        Context, Lease, OpId,
+        Context, Lease, OpId, is_outsider,
         share::plan::assembly::{Assembly, encode_part},
         wire::versions::{Holder, HoldingId, VersionFrame},
     },
@@ -81,7 +81,12 @@ impl Versions {
                 cx.me
             )));
         }
-        let coordinator = ranks[0];
+        // Publishers have their own numbers for outsiders, and must agree on which is the lowest.
+        for &rank in ranks.iter().filter(|&&rank| is_outsider(rank)) {
+            cx.check_reachable(rank)?;
+        }
+        let order = |&&rank: &&Rank| cx.links.roster.member(rank).order();
+        let coordinator = *ranks.iter().min_by_key(order).expect("we are among them");
         cx.check_reachable(coordinator)
             .inspect_err(|_| self.names.announce_loss(&name, coordinator, cx))?;
         let series = self.series.entry(name.clone()).or_default();
@@ -184,6 +189,7 @@ impl Versions {
             && std::mem::take(&mut holding.is_unsettled)
         {
             let name = holding.name.clone();
+            self.names.pass_on(&name, coordinator, cx);
             self.prune(&name, cx);
         }
     }

@@ -47,7 +47,7 @@ fn a_dial_waits_out_a_full_backlog() {
 fn the_wrong_key_is_refused_at_both_ends() {
     let (mut a, mut b) = pair(&|number| {
         let mut rail = ShmRail::open().unwrap();
-        rail.admit([number as u8; 32]).unwrap();
+        rail.admit([number as u8; 32], |_| true).unwrap();
         rail
     });
     drive(&mut a, &mut b, |a, b| !a.broken.is_empty() && !b.broken.is_empty());
@@ -76,7 +76,7 @@ fn a_listener_without_the_key_gets_no_descriptor() {
 fn a_repeated_hello_is_refused_and_the_link_goes_on() {
     let (mut a, mut b) = linked();
     let (from, to) = (a.rail.name, b.rail.name);
-    let proof = Credentials { name: from, job_key: KEY }.proof("hello", from, to);
+    let proof = Credentials { name: from, key: KEY, is_trusted: |_| true }.proof("hello", from, to);
     let socket = socket::connect(to).unwrap();
     socket::send(&socket, &Packet::Hello { from, proof }, None).unwrap();
     drive(&mut a, &mut b, |_, _| is_readable(socket.as_fd()));
@@ -116,5 +116,5 @@ fn a_peer_that_came_and_went_is_reported_once_it_has_a_port() {
         listener.live.is_empty()
     });
     assert!(events.len() == 1 && events[0].starts_with("Message"), "{events:?}");
-    assert!(wait_until_broken(&mut End::new(listener, &address)).contains("closed"));
+    assert!(wait_until_broken(&mut End::new(listener, &address)).contains("cannot connect"));
 }

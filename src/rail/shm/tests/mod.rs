@@ -24,7 +24,7 @@ const KEY: [u8; 32] = [7; 32];
 
 fn open(_number: usize) -> ShmRail {
     let mut rail = ShmRail::open().unwrap();
-    rail.admit(KEY).unwrap();
+    rail.admit(KEY, |_| true).unwrap();
     rail
 }
 
