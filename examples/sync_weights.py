@@ -4,8 +4,9 @@
     python examples/sync_weights.py
 
 That starts the trainer and two replicas, each under its own torchrun. One replica is killed in the
-middle of the second update, and a third starts late. After each update, a replica compares its
-logits with those of the weights that the trainer has gathered and saved.
+middle of the second update, and a third starts late. Before the last update, the whole trainer is
+killed and started again. After each, a replica compares its logits with those of the weights that
+the trainer has gathered and saved.
 """
 
 import argparse
@@ -35,7 +36,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import railcast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINERS, STEPS = 2, 3
+TRAINERS, STEPS = 2, 4
+CONDUCTOR = TRAINERS  # the first to join late
 TOKENS = torch.arange(100, 116)[None]
 WHOLE = StateDictOptions(full_state_dict=True)
 
@@ -43,13 +45,17 @@ WHOLE = StateDictOptions(full_state_dict=True)
 def train(folder: Path) -> None:
     mesh = init_device_mesh("cpu", (TRAINERS,))
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if checkpoints := sorted(folder.glob("*.pt")):
+        model.load_state_dict(torch.load(checkpoints[-1]))
     for module in *model.model.layers, model:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     with railcast.join(elastic=True) as node:
-        conductor = node.next_arrival()
-        while step := node.recv(conductor, "step"):
+        while node.next_arrival() != CONDUCTOR:
+            pass
+        node.send(CONDUCTOR, "pid", os.getpid())
+        while step := node.recv(CONDUCTOR, "step"):
             model(TOKENS, labels=TOKENS).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -71,7 +77,12 @@ def serve(folder: Path, first: int, dies_at: int | None) -> None:
             before = received(node)
             if step == dies_at:
                 die_while_fetching(node, step, model)
-            version = node.fetch("policy", step, out=model.state_dict(), base=version)
+            while True:
+                try:
+                    version = node.fetch("policy", step, out=model.state_dict(), base=version)
+                    break
+                except railcast.PeerLostError:
+                    node.next_arrival()
 
             gathered = torch.load(folder / f"{step}.pt", mmap=True)
             gathered = {name: weight.bfloat16() for name, weight in gathered.items()}
@@ -146,6 +157,15 @@ def run_everything() -> int:
                 "doomed": launch(3, "serve", "--dies-at=2", stderr=subprocess.DEVNULL),
             }
             for step in range(1, STEPS + 1):
+                if step == STEPS:
+                    for rank in range(TRAINERS):
+                        os.kill(node.recv(rank, "pid"), signal.SIGKILL)
+                    trainer.wait()
+                    print("the trainer has been killed, and starts again")
+                    trainer = launch(TRAINERS, "train")
+                    away = set(range(TRAINERS))
+                    while away:
+                        away.discard(node.next_arrival())
                 for rank in range(TRAINERS):
                     node.send(rank, "step", step)
                 if step == 2:

@@ -1,4 +1,4 @@
-//! A publisher keeps nothing for fetchers that come, and are killed or frozen as they fetch.
+//! A node keeps nothing for peers that have disconnected, or were killed or frozen at their work.
 
 #![cfg(target_os = "linux")]
 
@@ -142,6 +142,41 @@ fn fifty_fetchers_that_are_killed_or_frozen_leave_nothing_behind() {
             eprintln!("a fetcher was told {:?} after it woke", woken.elapsed());
             ensure!(frozen.wait()?.success());
         }
+        before.returns().await
+    });
+}
+
+/// `RAILCAST_TEST_TRIALS=100000` makes more connections than a job has ranks.
+#[test]
+fn connections_leave_nothing_behind() {
+    if matches!(env::var("RAILCAST_PROVIDER").as_deref(), Ok("verbs" | "efa")) {
+        return;
+    }
+    Job::of(1).run(async |server| {
+        let start = || Config::new().addr("127.0.0.1:0").start();
+        let visit = async |count: u32| -> Result<()> {
+            let mut client = start().await?;
+            for round in 0..count {
+                if round % 100 == 0 {
+                    client = start().await?;
+                }
+                let peer = client.connect(&server.address())?;
+                let back = server.next_arrival().await?;
+                client.send(peer, "request", &Tensor::scalar(round)).await?;
+                server.recv(back, "request").await?;
+                client.disconnect(peer).await?;
+                ensure!(server.next_departure().await? == back);
+            }
+            let since = Instant::now();
+            while !server.stats()?.peers.is_empty() {
+                ensure!(since.elapsed() < PATIENCE, "the server has not forgotten its peers");
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Ok(())
+        };
+        visit(200).await?;
+        let before = Usage::now();
+        visit(ranks::trials(2000)).await?;
         before.returns().await
     });
 }

@@ -1,4 +1,4 @@
-//! Processes that join late, leave, come back, or connect with no rank 0.
+//! Processes that join late, leave, or come back.
 
 mod ranks;
 
@@ -58,7 +58,7 @@ async fn latecomers_get_ranks_of_their_own_and_fetch_what_was_published() {
         a.close().await.unwrap();
         assert_connected(&d, &c).await;
         assert_eq!(d.fetch("model", 7).await.unwrap().number(), 7);
-        assert!(d.next_arrival().await.is_err());
+        assert_eq!(d.next_departure().await.unwrap(), 0);
     }
 }
 
@@ -126,10 +126,61 @@ async fn nodes_connect_by_address_with_no_rank_0() {
     assert_eq!(b.connect(&a.address()).unwrap(), 40);
     assert_eq!(b.recv(40, "early").await.unwrap(), Tensor::scalar(1u8));
     assert_connected(&b, &a).await;
-    // An address that has been replaced cannot come back.
-    a.connect(&alone(7).await.unwrap().address()).unwrap();
-    assert!(matches!(a.connect(&b.address()), Err(Error::PeerLost { cause: Loss::Replaced, .. })));
-    assert!(
-        a.connect(b"nonsense").is_err() && a.connect(&alone(40).await.unwrap().address()).is_err()
-    );
+}
+
+#[tokio::test]
+async fn rank_0_returns_like_any_other() {
+    for provider in providers() {
+        let (_port, addr) = reserve_port();
+        let config = config(provider, addr);
+        let (a, b) = found(&config).await;
+        let replica = config.clone().join_late().await.unwrap();
+        assert_eq!(b.next_arrival().await.unwrap(), 2);
+        a.publish("model", 1, weights(1.0)).unwrap().detach();
+        assert_eq!(replica.fetch("model", None).await.unwrap().number(), 1);
+        a.close().await.unwrap();
+        assert_connected(&b, &replica).await;
+
+        let a = config.clone().elastic(true).world_size(2).rank(0).join().await.unwrap();
+        assert_eq!(
+            (b.next_arrival().await.unwrap(), replica.next_arrival().await.unwrap()),
+            (0, 0)
+        );
+        assert_connected(&a, &b).await;
+        let fetch = replica.fetch("model", 2);
+        a.publish("model", 2, weights(2.0)).unwrap().detach();
+        assert_eq!(*fetch.await.unwrap().tensors(), weights(2.0));
+        let newcomer = config.clone().join_late().await.unwrap();
+        assert_eq!((newcomer.rank(), newcomer.ranks().unwrap()), (3, vec![0, 1, 2, 3]));
+        assert_eq!(replica.next_arrival().await.unwrap(), 3);
+        assert_connected(&newcomer, &replica).await;
+    }
+}
+
+#[tokio::test]
+async fn latecomers_outlive_all_founders_even_if_their_number_changes() {
+    for provider in providers() {
+        let (_port, addr) = reserve_port();
+        let config = config(provider, addr);
+        let (mut a, mut b) = found(&config).await;
+        let replica = config.clone().join_late().await.unwrap();
+        for version in 1..3 {
+            tokio::try_join!(a.close(), b.close()).unwrap();
+            (a, b) = found(&config).await;
+            let mut arrivals =
+                [replica.next_arrival().await.unwrap(), replica.next_arrival().await.unwrap()];
+            arrivals.sort_unstable();
+            assert_eq!((arrivals, a.next_arrival().await.unwrap()), ([0, 1], 2));
+            tokio::try_join!(a.broadcast(0, weights(1.0)), b.broadcast(0, None)).unwrap();
+            a.publish("model", version, weights(3.0)).unwrap().detach();
+            assert_eq!(replica.fetch("model", None).await.unwrap().number(), version);
+        }
+
+        // A job of another size is another job, with whose ranks the replica's could collide.
+        tokio::try_join!(a.close(), b.close()).unwrap();
+        let alone = config.elastic(true).world_size(1).join().await.unwrap();
+        let (peer, back) = tokio::try_join!(replica.next_arrival(), alone.next_arrival()).unwrap();
+        let tensor = Tensor::scalar(1u8);
+        tokio::try_join!(replica.send(peer, "x", &tensor), alone.recv(back, "x")).unwrap();
+    }
 }

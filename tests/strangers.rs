@@ -17,7 +17,7 @@ use std::{
 };
 
 use command::{Exit, Process, launch, program, railcast, run, tree::Tree, wait_until};
-use railcast::{Config, Error, Loss, Provider, Tensor};
+use railcast::{Config, Provider, Tensor};
 use ranks::reserve_port;
 use rustix::net::{self, SendFlags, SocketAddrAny, SocketAddrUnix, SocketType};
 
@@ -94,21 +94,20 @@ fn an_overheard_join_has_no_token_and_fools_neither_end() {
     keeps_the_secret(first.wait().exited(0, &["turned away"]));
 }
 
-/// A node of an earlier job knows the address at which a rank now listens, as this one does.
 #[tokio::test]
-async fn frames_from_outside_the_job_are_dropped() {
+async fn a_node_that_has_the_address_but_not_the_token_gets_nowhere() {
     let (_port, addr) = reserve_port();
-    let config = |rank| Config::new().rank(rank).provider(Provider::Tcp).nics(["lo"]);
-    let member = |rank| config(rank).world_size(2).addr(addr.to_string()).token(TOKEN).join();
-    let stranger = config(0).world_size(1).elastic(true).peer_timeout(Duration::from_secs(2));
-    let (a, b, stranger) = tokio::try_join!(member(0), member(1), stranger.join()).unwrap();
+    let config = || Config::new().provider(Provider::Tcp).nics(["lo"]);
+    let member =
+        |rank| config().rank(rank).world_size(2).addr(addr.to_string()).token(TOKEN).join();
+    let (a, b, stranger) = tokio::try_join!(member(0), member(1), config().start()).unwrap();
 
-    stranger.connect(&b.address()).unwrap();
-    stranger.send(1, "key", &Tensor::scalar(1u8)).await.unwrap();
-    let lost = stranger.recv(1, "key").await.unwrap_err();
-    assert!(matches!(lost, Error::PeerLost { cause: Loss::Unreachable(_), .. }), "{lost}");
+    let refused = stranger.connect(&b.address()).unwrap_err().to_string();
+    assert!(refused.contains("RAILCAST_TOKEN"), "{refused}");
+    assert!(stranger.connect_to(&addr.to_string()).await.is_err());
     a.send(1, "key", &Tensor::scalar(2u8)).await.unwrap();
     assert_eq!(b.recv(0, "key").await.unwrap(), Tensor::scalar(2u8));
+    assert_eq!(b.ranks().unwrap(), [0, 1]);
 }
 
 /// The sockets at which a process listens, and no other's.

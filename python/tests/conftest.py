@@ -32,7 +32,7 @@ def found(world_size, **settings):
         **settings,
     }
     ours = {name: str(value) for name, value in {**settings, "rank": 0}.items()}
-    return settings, lambda: railcast.Node(_native.join(ours, False, listener.detach()))
+    return settings, lambda: railcast.Node(_native.join(ours, "join", listener.detach()))
 
 
 def received(node, peer=None):

@@ -118,7 +118,7 @@ pub(crate) trait Rail: Send {
     }
 
     /// Makes a peer's address known, unless it has a port already. Messages can come from peers
-    /// that are not yet known. A port that has been abandoned is not used again: the peer gets another.
+    /// that are not yet known. A peer that has been abandoned gets a port that is not.
     fn connect(&mut self, address: &[u8]) -> Result<Port, String>;
 
     /// Says that the peer does not answer. If a connection to it has died in silence, the rail

@@ -163,6 +163,13 @@ impl Reopener {
         }
     }
 
+    /// An abandoned port is in use again. Senders that have failed it still cannot reach it.
+    pub fn restore(&mut self, port: Port) {
+        for pair in self.senders.iter_mut().filter_map(|sender| sender.pairs.get_mut(&port)) {
+            pair.is_abandoned = false;
+        }
+    }
+
     /// Whether any sender has posted to the port, whose number can then go to no other peer.
     pub fn knows(&self, port: Port) -> bool {
         self.senders.iter().any(|sender| sender.pairs.contains_key(&port))

@@ -21,8 +21,8 @@ pub(crate) struct Rails {
     /// The peers that have links.
     members: Map<Rank, Arc<Member>>,
     rails: Vec<Box<dyn Rail>>,
-    /// How many ports each rail has been given, and has yet to forget.
-    port_counts: Vec<usize>,
+    /// Those of each rail, until it has forgotten them.
+    rails_ports: Vec<HashSet<Port>>,
     /// Counts up to [`IDLE_POLLS`].
     polls: u8,
     /// Peers are made known to a rail at first use, so these grow with the peers in use.
@@ -37,8 +37,8 @@ pub(crate) struct Rails {
 impl Rails {
     pub fn new(rails: Vec<Box<dyn Rail>>) -> Self {
         let (members, ports, routes, abandoned) = Default::default();
-        let port_counts = vec![0; rails.len()];
-        Self { members, rails, port_counts, polls: 0, ports, routes, abandoned, sent: 0 }
+        let rails_ports = vec![HashSet::default(); rails.len()];
+        Self { members, rails, rails_ports, polls: 0, ports, routes, abandoned, sent: 0 }
     }
 
     pub fn close(&mut self) {
@@ -56,7 +56,7 @@ impl Rails {
         if self.abandoned.contains(&route.peer) {
             rail.abandon(port);
         }
-        self.port_counts[usize::from(route.ours)] += 1;
+        self.rails_ports[usize::from(route.ours)].insert(port);
         self.ports.insert(route, port);
         self.routes.insert((route.ours, port), route);
         Ok((rail, port))
@@ -76,8 +76,8 @@ impl Rails {
         let mut is_eventful = false;
         let is_for_all = self.polls == 0 || self.routes.is_empty();
         self.polls = (self.polls + 1) % IDLE_POLLS;
-        for ((index, rail), port_count) in (0..).zip(&mut self.rails).zip(&mut self.port_counts) {
-            if *port_count == 0 && !is_for_all {
+        for ((index, rail), its_ports) in (0..).zip(&mut self.rails).zip(&mut self.rails_ports) {
+            if its_ports.is_empty() && !is_for_all {
                 continue;
             }
             rail.poll(&mut |event| {
@@ -102,7 +102,7 @@ impl Rails {
                     Event::NotListening(port, why) => (port, Refusal::NotListening(why)),
                     Event::Dead(port, why) => (port, Refusal::Dead(why)),
                     Event::Forgotten(port) => {
-                        *port_count -= 1;
+                        its_ports.remove(&port);
                         if let Some(route) = self.routes.remove(&(index, port)) {
                             self.ports.swap_remove(&route);
                         }

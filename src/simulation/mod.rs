@@ -3,10 +3,16 @@
 #[path = "../bin/railcast/conformance/mod.rs"]
 mod conformance;
 mod faults;
+mod peers;
 mod planning;
 mod scale;
 
-use std::time::Duration;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use crate::{
     Config, Node, Provider, RailReport, Rank, Report,
@@ -19,6 +25,28 @@ use crate::{
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Runs the `usual` number of seeds, or those of `RAILCAST_TEST_SEEDS`, on all cores. Each core
+/// has its own `state`.
+fn for_each_seed<T>(usual: u64, state: fn() -> T, run: fn(u64, &T)) {
+    let seeds = std::env::var("RAILCAST_TEST_SEEDS").unwrap_or(usual.to_string());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    let parse = |seed: &str| seed.trim().parse().expect("RAILCAST_TEST_SEEDS is N, or FIRST..END");
+    let (next, end) = (AtomicU64::new(parse(first)), AtomicU64::new(parse(end)));
+    let work = || {
+        let state = state();
+        while let seed = next.fetch_add(1, Relaxed)
+            && seed < end.load(Relaxed)
+        {
+            if catch_unwind(AssertUnwindSafe(|| run(seed, &state))).is_err() {
+                end.store(0, Relaxed);
+                panic!("replay it with RAILCAST_TEST_SEEDS={seed}..{}", seed + 1);
+            }
+        }
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+}
 
 /// The cards of `rank`'s rails, each on a NIC of its own.
 fn cards(rank: Rank, rails: &[Box<dyn Rail>]) -> Vec<RailCard> {

@@ -86,7 +86,7 @@ impl Engine {
     pub fn connect_to(&mut self, member: Member) -> Result<Rank> {
         self.check_reach(&member)?;
         let incarnation = member.incarnation;
-        let peer = self.meet(member)?;
+        let peer = self.meet_anew(member)?;
         let known = self.roster().member(peer);
         if known.incarnation != incarnation {
             return Err(Error::PeerLost { peer, cause: Loss::Replaced });
@@ -107,7 +107,7 @@ impl Engine {
             None => {
                 let member = self.open_address(&owner.address, "a region's handle")?;
                 self.check_reach(&member)?;
-                self.meet(member)?
+                self.meet_anew(member)?
             }
         };
         self.check_peer(peer)?;
@@ -119,6 +119,19 @@ impl Engine {
             self.call(peer);
         }
         Ok(peer)
+    }
+
+    /// As [`Self::meet`], but it waits no longer for a goodbye of ours to be acknowledged.
+    fn meet_anew(&mut self, member: Member) -> Result<Rank> {
+        let known = self.roster().find(member.seat.rank, member.incarnation);
+        if let Some(peer) = known.filter(|&peer| self.has_parted_from(peer)) {
+            self.cx.links.lose(peer, Loss::Dismissed);
+        }
+        self.meet(member)
+    }
+
+    fn has_parted_from(&self, peer: Rank) -> bool {
+        self.is_lost(peer) || self.cx.links.get(peer).is_some_and(|link| link.has_said_bye)
     }
 
     fn open_address(&self, address: &[u8], what: &str) -> Result<Member> {
@@ -155,6 +168,7 @@ impl Engine {
         let link = self.cx.links.open(peer);
         if link.call == Call::NotMade {
             link.call = Call::Made;
+            link.session.greeting.is_wanted = true;
             link.push(&Frame::Connect, |_| ());
         }
         if self.news.strangers.remove(&peer) {

@@ -463,6 +463,28 @@ mod tests {
     }
 
     #[test]
+    fn a_greeting_counts_only_with_the_token_and_at_the_node_that_it_is_for() {
+        let mut actors = Vec::from_iter((0..RANKS).map(Actor::new));
+        let key = OwnedKey { step: None, name: "".into() };
+        for (secret, to, is_heard) in [([1; 32], 1, false), ([0; 32], 2, false), ([0; 32], 1, true)]
+        {
+            let mut roster = Roster::clone(actors[0].engine.roster());
+            roster.secret.0 = secret;
+            let mut engine =
+                Engine::new(roster.into(), actors[0].engine.cx.pool.clone(), Arc::default());
+            // It has the right address, which anyone may have seen.
+            engine.cx.links.address = actors[0].engine.address().clone();
+            let mut wire = Mock::default();
+            engine.recv(1, &key, None, &mut None).unwrap();
+            engine.flush(Duration::ZERO, Flush::Everything, &mut wire);
+            for (route, message) in wire.messages {
+                actors[to].engine.handle_message(route.theirs, &message);
+            }
+            assert_eq!(actors[to].engine.cx.links.is_open(0), is_heard);
+        }
+    }
+
+    #[test]
     fn a_sender_that_ignores_its_credit_is_lost() {
         let (key, bytes) = (OwnedKey { step: None, name: "".into() }, vec![0u8; 16 << 10]);
         let push = |link: &mut Link| link.push_eager(&key, &bytes.clone().into());

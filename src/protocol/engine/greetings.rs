@@ -49,11 +49,12 @@ impl Engine {
         if let Some(peer) = known
             && let Some(link) = self.cx.links.get(peer)
         {
-            // An outsider that we gave up before it had answered may call us in its turn.
+            // A peer that we gave up before it had answered may connect in its turn.
+            let may_return = is_first_call && (is_outsider(peer) || greeting.is_wanted);
             let is_unanswered = link.lost.is_some() && link.session.peers_tag() == 0;
             match link.session.judge(greeting, link.lost.is_some()) {
                 Verdict::Stale => return None,
-                Verdict::Current if is_outsider(peer) && is_unanswered && is_first_call => {}
+                Verdict::Current if is_unanswered && may_return => {}
                 Verdict::Current => return Some(peer),
                 Verdict::Newer if kind != Kind::Probe => return None,
                 Verdict::Newer => {}
@@ -69,18 +70,14 @@ impl Engine {
             let peer = self.meet(member).ok()?;
             return (self.roster().member(peer).incarnation == incarnation).then_some(peer);
         }
-        if kind == Kind::Probe && greeting.to != 0 && known.is_none() {
-            return self.revive_to_reset(greeting, member);
+        if kind == Kind::Probe && greeting.to != 0 && known.is_none_or(is_outsider) {
+            // We have forgotten that session. The peer gets a lost link, to be told through.
+            let peer = known.or_else(|| self.add_outsider(member).ok())?;
+            self.cx.links.open(peer).session.greeting.from = greeting.to;
+            self.cx.links.lose(peer, Loss::Dismissed);
+            return Some(peer);
         }
         None
-    }
-
-    /// A peer that we have forgotten has woken. It gets a lost link, to be told through.
-    fn revive_to_reset(&mut self, greeting: Greeting, member: Member) -> Option<Rank> {
-        let peer = self.add_outsider(member).ok()?;
-        self.cx.links.open(peer).session.greeting.from = greeting.to;
-        self.cx.links.lose(peer, Loss::Dismissed);
-        Some(peer)
     }
 
     /// The peer's next frame names `member` by that `number`.

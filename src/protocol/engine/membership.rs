@@ -22,6 +22,17 @@ impl Engine {
         known.filter(|&peer| !is_outsider(peer) || self.cx.links.may_reach(peer)).collect()
     }
 
+    /// Whether anything is kept for an outsider.
+    #[cfg(test)]
+    pub fn has_outsiders(&self) -> bool {
+        self.roster().outsiders().len() > 0 || self.mailboxes.0.keys().copied().any(is_outsider)
+    }
+
+    #[cfg(test)]
+    pub fn check_peer_stays(&mut self, peer: Rank) -> Result<()> {
+        self.cx.links.check_staying(peer)
+    }
+
     /// Takes the word of the job's hub, which alone knows who has a seat now. All that was under
     /// way with a predecessor there fails.
     pub fn admit(&mut self, member: Member) -> Result<()> {
@@ -48,9 +59,7 @@ impl Engine {
     pub(super) fn meet(&mut self, member: Member) -> Result<Rank> {
         let member = member.checked()?;
         match self.roster().find(member.seat.rank, member.incarnation) {
-            Some(peer) if is_outsider(peer) && self.has_parted_from(peer) => {
-                self.forget(peer, Loss::Dismissed)
-            }
+            Some(peer) if is_outsider(peer) && self.is_lost(peer) => self.forget(peer, Loss::Left),
             Some(peer) => return Ok(peer),
             None => {}
         }
@@ -59,7 +68,7 @@ impl Engine {
             if holder.is_some_and(|holder| holder.seat == member.seat) {
                 return Ok(rank);
             }
-            if rank != self.cx.me && (holder.is_none() || self.has_parted_from(rank)) {
+            if rank != self.cx.me && (holder.is_none() || self.is_lost(rank)) {
                 self.replace(rank, member, Loss::Replaced);
                 return Ok(rank);
             }
@@ -76,10 +85,8 @@ impl Engine {
         Ok(peer)
     }
 
-    /// Whether the link to `peer` is lost, or is about to be since we are disconnecting.
-    pub(super) fn has_parted_from(&self, peer: Rank) -> bool {
-        let link = self.cx.links.get(peer);
-        link.is_some_and(|link| link.lost.is_some() || (link.has_said_bye && !self.cx.is_closing))
+    pub(super) fn is_lost(&self, peer: Rank) -> bool {
+        self.cx.links.get(peer).is_some_and(|link| link.lost.is_some())
     }
 
     /// Gives a rank of the job to `member`, with a new link. That may be the node which has it now.
@@ -105,12 +112,8 @@ impl Engine {
 
     /// Loses `peer` for that `cause`, unless it is lost already, and drops what it has told us.
     pub(super) fn forget(&mut self, peer: Rank, cause: Loss) {
-        if self.cx.links.is_open(peer) {
-            self.cx.links.lose(peer, cause);
-            self.react();
-        } else {
-            self.news.note_departure(peer);
-        }
+        self.cx.links.lose(peer, cause);
+        self.react();
         self.finish_calls();
         // A successor numbers its transfers as this one did, so none of those may linger.
         self.cx.transfers.expire_reads(std::time::Duration::ZERO, &mut self.cx.links);

@@ -40,7 +40,7 @@ pub(crate) fn stamp(roster: &Roster, [from, to]: [u64; 2], greeting: Greeting) -
 
 impl Session {
     pub fn new(roster: &Roster, peer: Rank, tag: u64) -> Self {
-        let greeting = Greeting { from: tag, to: 0, number: peer };
+        let greeting = Greeting { from: tag, to: 0, number: peer, is_wanted: false };
         let ends = [roster.me, peer].map(|end| roster.member(end).incarnation);
         Self { greeting, stamp: stamp(roster, ends, greeting), ..Self::default() }
     }

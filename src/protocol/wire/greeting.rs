@@ -20,6 +20,8 @@ pub(crate) struct Greeting {
     pub to: u64,
     /// The sender's number for the receiver.
     pub number: Rank,
+    /// Whether the sender's application has connected, and is not just using a rank.
+    pub is_wanted: bool,
 }
 
 /// The address of a node with many NICs is longer than a message.
@@ -76,7 +78,8 @@ mod tests {
 
     #[test]
     fn a_long_address_comes_whole_from_parts_in_any_order() {
-        let greeting = Greeting { from: u64::MAX, to: u64::MAX, number: Rank::MAX };
+        let greeting =
+            Greeting { from: u64::MAX, to: u64::MAX, number: Rank::MAX, is_wanted: true };
         let header = Header { stamp: 1, sequence: 0, ack: 0, kind: Kind::Probe, rail: 0 };
         let address = Vec::from_iter((0..5000).map(|byte| byte as u8));
         let mut messages = greeting.messages(header, &address, 256);

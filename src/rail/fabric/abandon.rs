@@ -34,6 +34,17 @@ impl FabricRail {
         }
     }
 
+    /// Puts the abandoned port that has this address back in use, if the rail has senders. A new
+    /// port would not know which of those have failed it, and so can never reach it.
+    pub(super) fn restore(&mut self, address: &[u8]) -> Option<Port> {
+        let senders = self.senders.as_mut()?;
+        let has_it = |&(port, _): &(Port, Instant)| senders.address(port) == Some(address);
+        let (port, _) = self.abandoned.swap_remove(self.abandoned.iter().position(has_it)?);
+        senders.reopener.restore(port);
+        self.connection(port).deadline = None;
+        Some(port)
+    }
+
     /// Adds an address to the endpoint. Over tcp, an abandoned port that still has it would soon
     /// end its connection, so that port lets go now.
     pub(super) fn take_over(&mut self, address: &[u8]) -> ofi::Result<ofi::Peer> {

@@ -213,6 +213,9 @@ impl FabricRail {
                 ours.min(theirs)
             ));
         }
+        if let Some(port) = self.restore(address) {
+            return Ok(port);
+        }
         let vacant = self.connections.iter().position(|it| may_reuse_port && it.is_vacant());
         let port = Port(vacant.unwrap_or(self.connections.len()) as u32);
         let peer = match &mut self.senders {

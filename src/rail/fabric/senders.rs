@@ -74,6 +74,10 @@ impl Senders {
         self.addresses.insert(port, address.into());
     }
 
+    pub fn address(&self, port: Port) -> Option<&[u8]> {
+        self.addresses.get(&port).map(Vec::as_slice)
+    }
+
     /// Forgets an abandoned peer and returns true, unless an open sender has posted to it.
     pub fn forget(&mut self, port: Port) -> bool {
         if self.reopener.knows(port) {

@@ -348,7 +348,11 @@ impl Rail for SimulatedRail {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Port, String> {
-        Ok(Port(u32::from_le_bytes(address.try_into().map_err(|_| "a bad address")?)))
+        let port = Port(u32::from_le_bytes(address.try_into().map_err(|_| "a bad address")?));
+        if let Some(senders) = &mut self.senders {
+            senders.reopener.restore(port);
+        }
+        Ok(port)
     }
 
     fn send(&mut self, port: Port, message: &[u8]) -> Result<(), Refusal> {

@@ -17,15 +17,9 @@ mod storm;
 mod versions;
 mod world;
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    thread,
-};
+use std::sync::Arc;
 
+use super::for_each_seed;
 use crate::memory::{Pool, PoolOptions};
 use world::{MAX_PROCESSES, World};
 
@@ -37,23 +31,7 @@ fn pools() -> [Arc<Pool>; MAX_PROCESSES] {
 
 #[test]
 fn the_promises_hold_under_random_faults() {
-    let seeds = std::env::var("RAILCAST_TEST_SEEDS").unwrap_or("2000".into());
-    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    let parse = |seed: &str| seed.trim().parse().expect("RAILCAST_TEST_SEEDS is N, or FIRST..END");
-    let (next, end) = (AtomicU64::new(parse(first)), AtomicU64::new(parse(end)));
-    let work = || {
-        let pools = pools();
-        while let seed = next.fetch_add(1, Relaxed)
-            && seed < end.load(Relaxed)
-        {
-            if catch_unwind(AssertUnwindSafe(|| World::new(seed, &pools).run())).is_err() {
-                end.store(0, Relaxed);
-                panic!("replay it with RAILCAST_TEST_SEEDS={seed}..{}", seed + 1);
-            }
-        }
-    };
-    let threads = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    for_each_seed(2000, pools, |seed, pools| _ = World::new(seed, pools).run());
 }
 
 #[test]

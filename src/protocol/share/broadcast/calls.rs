@@ -1,6 +1,6 @@
 //! The callers' side of broadcasts: starting one, giving it up, and coming back to it.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use super::{
     Broadcasts, Members, Role,
@@ -13,9 +13,12 @@ use crate::{
     protocol::{
         Arrays, Context, Filled, OpId, Outcome, Returned, Roster, Step, is_outsider,
         ops::filled::Destination,
-        wire::frame::{BroadcastId, BroadcastStatus, Frame},
+        wire::frame::{BroadcastId, BroadcastStatus, Frame, GroupId},
     },
 };
+
+/// Groups that are remembered although all their other members have gone.
+const DESERTED_GROUPS: usize = 1024;
 
 /// What a caller asks for.
 pub(crate) struct Request<'a> {
@@ -117,16 +120,21 @@ impl Broadcasts {
         self.turns.entry(*id).or_default().find(request.matching)
     }
 
-    /// Forgets the groups whose other members have all been forgotten.
+    /// Forgets the groups whose other members have all been forgotten. The latest stay, for a member
+    /// that connects again to be told which broadcasts are over.
     pub fn sweep_groups(&mut self, roster: &Roster) {
-        self.transient.retain(|id, ranks| {
-            let is_in_use = ranks.iter().any(|&rank| roster.is_peer(rank))
-                || self.calls.values().any(|call| call.receipt.id.group == *id);
-            if !is_in_use {
-                self.turns.remove(id);
+        let is_deserted = |id: &GroupId, ranks: &mut Arc<[Rank]>| {
+            !ranks.iter().any(|&rank| roster.is_peer(rank))
+                && !self.calls.values().any(|call| call.receipt.id.group == *id)
+        };
+        self.deserted.extend(self.transient.extract_if(.., is_deserted).map(|(id, _)| id));
+        while self.deserted.len() > DESERTED_GROUPS
+            && let Some(id) = self.deserted.pop_front()
+        {
+            if !self.transient.contains_key(&id) {
+                self.turns.remove(&id);
             }
-            is_in_use
-        });
+        }
     }
 
     /// A caller that starts a new broadcast has moved on, so older ones need not be kept for it.

@@ -12,7 +12,11 @@ mod restarts;
 mod root;
 mod turns;
 
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::RangeInclusive,
+    sync::Arc,
+};
 
 use postcard::ser_flavors::Size;
 use slotmap::SecondaryMap;
@@ -58,6 +62,8 @@ pub(crate) struct Broadcasts {
     turns: BTreeMap<GroupId, Turns>,
     /// The members of those groups in `turns` that have an outsider.
     transient: BTreeMap<GroupId, Arc<[Rank]>>,
+    /// Those of them that have no member left but us, the latest last.
+    deserted: VecDeque<GroupId>,
     calls: SecondaryMap<OpId, Call>,
     running: BTreeMap<BroadcastId, (OpId, Role)>,
     early: BTreeMap<BroadcastId, Vec<Early>>,
@@ -113,7 +119,7 @@ impl Broadcasts {
             (Frame::Report { status, .. }, Some(Role::Root(root))) => {
                 root.handle_report(peer, status, cx);
             }
-            (Frame::Expect { .. }, Some(Role::Root(_))) => {}
+            (Frame::Expect { .. }, Some(Role::Root(root))) => root.handle_expect(peer, cx),
             // Our `Closing` is the answer to these.
             (Frame::Expect { .. } | Frame::Plan { .. }, _) if cx.is_closing => {}
             (Frame::Expect { .. }, _) => cx.links.push(peer, &Frame::Decline { id, failure: None }),

@@ -72,6 +72,14 @@ impl Root {
         Ok(Self { id, transfer, dependants, unreported, replaced, failures, abort_reason: None })
     }
 
+    /// A member that we have lost gets no plan, even if it has connected again.
+    pub fn handle_expect(&self, peer: Rank, cx: &mut Context) {
+        if !self.unreported.contains(&peer) {
+            let failure = Some("it has lost this node since it made the group".into());
+            cx.links.push(peer, &Frame::Decline { id: self.id, failure });
+        }
+    }
+
     pub fn handle_report(&mut self, peer: Rank, status: BroadcastStatus, cx: &mut Context) {
         let result = match status {
             BroadcastStatus::Received => Ok(()),
