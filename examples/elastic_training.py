@@ -54,7 +54,8 @@ def exchange(node: railcast.Node, peer: int, state: State, ours: np.ndarray) -> 
 
 
 def donor(rank: int) -> int:
-    return (rank + 1) % RANKS
+    """The lowest other rank, which waits for nobody else first."""
+    return 1 if rank == 0 else 0
 
 
 def train(is_restarted: bool) -> None:
