@@ -26,7 +26,7 @@ fn ranks_get_their_settings_and_each_job_its_own_token() {
     let (dir, mut tokens) = (Tree::new(), HashSet::new());
     for _ in 0..2 {
         let mut job = launch(&dir, "-n 3 --nics lo --peer-timeout 2.5", script);
-        let exit = run(job.env("RAILCAST_TOKEN", "inherited")).succeeded();
+        let exit = run(job.env_remove("RAILCAST_TOKEN")).succeeded();
         let mut lines: Vec<_> =
             exit.stdout.lines().map(|line| line.rsplit_once(' ').unwrap()).collect();
         lines.sort();
@@ -37,6 +37,14 @@ fn ranks_get_their_settings_and_each_job_its_own_token() {
         }
     }
     assert_eq!(tokens.len(), 2);
+}
+
+#[test]
+fn jobs_keep_a_token_that_is_set_so_that_they_can_connect() {
+    let dir = Tree::new();
+    let mut job = launch(&dir, "-n 1", "echo $RAILCAST_TOKEN");
+    let exit = run(job.env("RAILCAST_TOKEN", "inherited")).succeeded();
+    assert!(exit.stdout.trim_end().ends_with("inherited"), "{}", exit.stdout);
 }
 
 #[test]

@@ -5,8 +5,8 @@ mod ranks;
 use std::time::Duration;
 
 use railcast::{
-    Access, Config, Error, Loss, Node, Pages, Provider, Publish, Rank, RegionHandle, Shard, Tensor,
-    TensorSet,
+    Access, Config, Error, Fetch, Loss, Node, Pages, Provider, Publish, Rank, RegionHandle, Shard,
+    Tensor, TensorSet,
 };
 use ranks::reserve_port;
 use tokio::join;
@@ -83,6 +83,7 @@ async fn both_sides_may_connect_at_once() {
         for _ in 0..ranks::scaled(32) {
             let (peer, back) = (a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap());
             tokio::try_join!(a.connected(peer), b.connected(back)).unwrap();
+            assert_eq!(tokio::try_join!(a.next_arrival(), b.next_arrival()).unwrap(), (peer, back));
             assert_reaches(&a, &b, (peer, back)).await;
             tokio::try_join!(a.disconnect(peer), b.disconnect(back)).unwrap();
         }
@@ -217,6 +218,58 @@ async fn a_fetch_fails_with_its_publisher_and_waits_for_the_next_that_connects()
     let fetch = replica.fetch("policy", None);
     successor.publish("policy", 1, weights(2)).unwrap().detach();
     assert_eq!(*fetch.await.unwrap().tensors(), weights(2));
+}
+
+#[tokio::test]
+async fn a_replica_follows_a_successor_that_came_first_and_went_back_a_step() {
+    let [replica, trainer, successor, bystander] = start(&configs()[0]).await;
+    let weights = |value: u8| TensorSet::from([("w", Tensor::scalar(value))]);
+    let (_, peer) = connect(&trainer, &replica).await;
+    trainer.publish("policy", 9, weights(1)).unwrap().detach();
+    let version = replica.fetch("policy", None).await.unwrap();
+    let (_, next_peer) = connect(&successor, &replica).await;
+    trainer.close().await.unwrap();
+    assert_eq!(replica.next_departure().await.unwrap(), peer);
+
+    let fetch = replica.fetch("policy", Fetch::following(&version));
+    successor.publish("policy", 8, weights(2)).unwrap().detach();
+    let version = fetch.await.unwrap();
+    assert_eq!((version.number(), version.tensors()), (8, &weights(2)));
+    let fetch = replica.fetch("policy", Fetch::following(&version));
+    successor.publish("policy", 9, weights(3)).unwrap().detach();
+    assert_eq!(*fetch.await.unwrap().tensors(), weights(3));
+
+    // A fetch waits only while somebody is there who may yet publish.
+    connect(&bystander, &replica).await;
+    successor.close().await.unwrap();
+    assert_eq!(replica.next_departure().await.unwrap(), next_peer);
+    let fetch = replica.fetch("policy", None);
+    bystander.close().await.unwrap();
+    assert_eq!(cause(fetch.await), Loss::Left);
+}
+
+#[tokio::test]
+async fn a_node_that_never_answers_does_not_depart() {
+    let [node, dead, other] = start(&configs()[0].clone().peer_timeout(FORGETTING)).await;
+    let address = dead.address();
+    dead.close().await.unwrap();
+    cause(node.connected(node.connect(&address).unwrap()).await);
+    let (_, peer) = connect(&other, &node).await;
+    other.close().await.unwrap();
+    assert_eq!(node.next_departure().await.unwrap(), peer);
+}
+
+#[tokio::test]
+async fn dialling_ends_if_the_listener_is_silent_or_the_node_closes() {
+    let [node] = start(&configs()[0].clone().peer_timeout(Duration::from_millis(300))).await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let error = node.connect_to(&silent.local_addr().unwrap().to_string()).await.unwrap_err();
+    assert!(error.to_string().contains("does not answer"), "{error}");
+
+    let (_port, addr) = reserve_port();
+    let addr = addr.to_string();
+    let (dialled, closed) = join!(node.connect_to(&addr), async { node.close().await });
+    assert!(matches!((dialled, closed), (Err(Error::Closed), Ok(()))));
 }
 
 #[tokio::test]

@@ -503,7 +503,11 @@ class Node:
         if not isinstance(address, bytes | bytearray | memoryview):
             kind = type(address).__name__
             raise InvalidError(f'an address is bytes, or a string like "host:7100", not {kind}')
-        return Operation(self._native.connect(bytes(address)), int)
+        address = bytes(address)
+        # Stores hand text back as bytes. A node's own address never starts with a printable one.
+        if address.isascii() and address and address.decode().isprintable():
+            return self.iconnect(address.decode())
+        return Operation(self._native.connect(address), int)
 
     def disconnect(self, peer: int, timeout: Timeout = None) -> None:
         """Parts from `peer` once it has the sends that have ended, and frees all that it held here.

@@ -70,7 +70,7 @@ class Wanted(NamedTuple):
     """Which version to fetch, as the native module takes it."""
 
     version: int | None
-    after: int | None
+    after: _native.Version | int | None
     base: int | None
 
     @classmethod
@@ -79,7 +79,8 @@ class Wanted(NamedTuple):
     ) -> Wanted:
         if version is not None and after is not None:
             raise InvalidError("a fetch takes a `version` or `after`, and not both")
-        return cls(_number(version), _number(after), _number(base))
+        known = after._native if isinstance(after, Version) else _number(after)
+        return cls(_number(version), known, _number(base))
 
 
 def publish(

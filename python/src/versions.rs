@@ -26,6 +26,7 @@ pub struct Version {
     #[pyo3(get)]
     number: u64,
     node: Node,
+    following: Fetch,
     /// Until it is withdrawn.
     version: Option<railcast::Version>,
 }
@@ -45,8 +46,16 @@ pub struct Publishing {
 #[derive(FromPyObject)]
 pub struct Wanted {
     version: Option<u64>,
-    after: Option<u64>,
+    #[pyo3(from_py_with = after)]
+    after: Option<Fetch>,
     base: Option<u64>,
+}
+
+fn after(known: &Bound<'_, PyAny>) -> PyResult<Option<Fetch>> {
+    match known.cast::<Version>() {
+        Ok(version) => Ok(Some(version.try_borrow()?.following.clone())),
+        Err(_) => Ok(known.extract::<Option<u64>>()?.map(Fetch::after)),
+    }
 }
 
 /// The name of a shard's whole tensor, its offset there, and that tensor's shape.
@@ -68,7 +77,7 @@ impl From<Placed> for Shard {
 
 impl From<Wanted> for Fetch {
     fn from(Wanted { version, after, base }: Wanted) -> Self {
-        let fetch = after.map_or_else(|| version.into(), Self::after);
+        let fetch = after.unwrap_or_else(|| version.into());
         match base {
             Some(base) => fetch.base(base),
             None => fetch,
@@ -156,7 +165,8 @@ pub fn fetch_into(
 
 impl Version {
     fn new(node: &Node, version: railcast::Version) -> Self {
-        Self { number: version.number(), node: node.clone(), version: Some(version) }
+        let following = Fetch::following(&version);
+        Self { number: version.number(), node: node.clone(), following, version: Some(version) }
     }
 }
 

@@ -55,6 +55,7 @@ def test_a_host_and_port_can_be_awaited_and_given_up(start):
 
     peer, _ = asyncio.run(meet())
     assert a.connect(b.listen("localhost:0"), PATIENCE) == peer
+    assert a.connect(b.listening_at.encode(), PATIENCE) == peer
     b.close(PATIENCE)
     with pytest.raises(railcast.DeadlineError):
         a.connect(b.listening_at, timeout=0.1)
@@ -66,6 +67,18 @@ def test_a_host_and_port_can_be_awaited_and_given_up(start):
 def test_what_is_no_address_is_refused(address):
     with railcast.start() as node, pytest.raises(railcast.InvalidError):
         node.connect(address)
+
+
+def test_a_version_of_a_restarted_trainer_comes_after_any_of_the_old(start):
+    replica, version = start(), None
+    for step in (9, 8):
+        trainer = start()
+        trainer.connect(replica.address(), PATIENCE)
+        trainer.publish("policy", step, {"w": np.array([step])})
+        version = replica.fetch("policy", after=version, timeout=PATIENCE)
+        assert (version.number, version.arrays["w"][0]) == (step, step)
+        trainer.close(PATIENCE)
+        replica.next_departure(PATIENCE)
 
 
 def test_listening_beyond_loopback_needs_a_token():

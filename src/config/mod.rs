@@ -407,6 +407,9 @@ impl Config {
             Some(rank) if rank < size || (is_standalone && (rank as usize) < limits::RANKS) => {
                 Ok((rank, size))
             }
+            Some(rank) if is_standalone => {
+                Err(bad(RANK, format!("{rank} is not below {}", limits::RANKS)))
+            }
             Some(rank) => {
                 Err(bad(RANK, format!("{rank} is not below {WORLD_SIZE}, which is {size}")))
             }

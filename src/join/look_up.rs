@@ -2,9 +2,9 @@
 //!
 //! Such a node runs a hub that admits nobody. The hub of a real job answers for its rank 0.
 
-use std::{io, net::TcpListener, time::Duration};
+use std::{io, net::TcpListener};
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     address,
@@ -40,24 +40,26 @@ pub(crate) fn answer_look_ups(
     Hub::start(listener, None, settings, state).map_err(|error| Error::os("listen", error))
 }
 
-/// Tries until somebody listens at `addr`, for up to the join timeout.
+/// Tries until somebody listens at `addr`, for up to the join timeout. Silence is a loss.
 pub(crate) async fn look_up(addr: &str, settings: &Settings) -> Result<Member> {
     let at = HubAddress::parse(addr).map_err(Error::Invalid)?;
     let failed = |why: String| Error::Unavailable(format!("cannot connect to {at}: {why}"));
-    let (start, patience): (_, Duration) = (Instant::now(), settings.join_timeout);
-    let mut last_failure = io::Error::from(io::ErrorKind::TimedOut);
-    while let Ok(answer) = timeout_at(start + patience, ask(&at, settings)).await {
-        match answer {
+    let (start, patience) = (Instant::now(), settings.join_timeout);
+    loop {
+        let answer = timeout(settings.peer_timeout.min(patience), ask(&at, settings)).await;
+        let failure = match answer.unwrap_or_else(|elapsed| Err(Rejection::Io(elapsed.into()))) {
             Ok(member) => return Ok(member),
-            Err(Rejection::Io(error)) => last_failure = error,
+            Err(Rejection::Io(error)) if error.kind() == io::ErrorKind::TimedOut => {
+                return Err(failed("it does not answer".into()));
+            }
+            Err(Rejection::Io(error)) => error,
             Err(why) => return Err(failed(why.to_string())),
-        }
+        };
         sleep(pause_after(start.elapsed())).await;
         if start.elapsed() >= patience {
-            break;
+            return Err(failed(format!("{failure} (RAILCAST_JOIN_TIMEOUT is {patience:?})")));
         }
     }
-    Err(failed(format!("{last_failure} (RAILCAST_JOIN_TIMEOUT is {patience:?})")))
 }
 
 async fn ask(at: &HubAddress, settings: &Settings) -> Result<Member, Rejection> {

@@ -13,7 +13,7 @@ use crate::{
 /// ```no_run
 /// # use railcast::*;
 /// # async fn example(node: &Node, current: Version) -> Result<()> {
-/// let options = Fetch::after(current.number()).base(current.number());
+/// let options = Fetch::following(&current).base(current.number());
 /// let options = options.shard("w", Shard::at(&[0, 384]));
 /// let next = node.fetch_into("policy", options, current.withdraw().await?).await?;
 /// # Ok(())
@@ -49,6 +49,14 @@ impl Fetch {
     /// The latest version, as soon as that is above `known`.
     pub fn after(known: u64) -> Self {
         Self::of(Wanted::After(known))
+    }
+
+    /// As [`Self::after`] that version's number. But if its lowest publisher has been restarted, the
+    /// latest of the new process, which may have gone back to an earlier number.
+    pub fn following(known: &Version) -> Self {
+        let mut fetch = Self::after(known.number());
+        fetch.0.numbered_by = Some((known.publisher(), known.lease().incarnation));
+        fetch
     }
 
     /// Says that the tensors hold `version`. If the one that is fetched is a

@@ -49,8 +49,11 @@ impl Node {
     ///
     /// It needs a tokio runtime with I/O and time. Dropping the future may leave the two connected.
     pub async fn connect_to(&self, addr: &str) -> Result<Rank> {
-        self.check()?;
-        let member = join::look_up(addr, &self.0.settings).await?;
+        let member = tokio::select! {
+            biased;
+            error = self.end() => return Err(error),
+            member = join::look_up(addr, &self.0.settings) => member?,
+        };
         let peer = self.driver().try_call(|engine, _| engine.connect_to(member))?;
         self.connected(peer).await?;
         Ok(peer)
@@ -94,12 +97,28 @@ impl Node {
     }
 
     /// Waits for the next peer to leave, disconnect or be lost, and returns its number. A peer that
-    /// this node has disconnected does not count. From the first call on, all ranks of the job are
+    /// this node has disconnected, or that has never answered, does not count.
+    ///
+    /// From the first call on, all ranks of the job are
     /// watched, and not only those in use.
     ///
     /// Departures queue up until they are asked for, and dropping the future loses none.
     pub async fn next_departure(&self) -> Result<Rank> {
         self.next_news(News::Departure).await
+    }
+
+    /// Waits until this node is closing.
+    async fn end(&self) -> Error {
+        if let Err(error) = self.check() {
+            return error;
+        }
+        let mut changes = self.driver().changes.subscribe();
+        loop {
+            if let Err(error) = self.driver().try_call(|engine, _| engine.check_open()) {
+                return error;
+            }
+            changes.changed().await.expect("the node has a sender");
+        }
     }
 
     async fn next_news(&self, news: News) -> Result<Rank> {

@@ -36,7 +36,7 @@ impl Version {
         Self { node: node.clone(), published: published.map(SmolStr::from), lease: Some(lease) }
     }
 
-    fn lease(&self) -> &Lease {
+    pub(super) fn lease(&self) -> &Lease {
         self.lease.as_ref().expect("the value has not ended")
     }
 

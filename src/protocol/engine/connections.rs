@@ -1,7 +1,7 @@
 //! The callers' side of membership: connecting, disconnecting, and hearing of peers that do.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
 
@@ -27,12 +27,20 @@ pub(crate) enum News {
 pub(super) struct Newsfeed {
     /// By [`News`].
     unread: [VecDeque<Rank>; 2],
-    /// Peers that the caller knows nothing of, such as the relays of a version.
-    strangers: BTreeSet<Rank>,
+    /// Peers whose arrival the caller has not been told of.
+    unannounced: BTreeMap<Rank, Acquaintance>,
     /// Once the caller waits for departures, every peer needs a link, or its loss would go unseen.
     is_watching_all: bool,
     /// Whether there has been news, or a change of the roster, since the driver last asked.
     has_changed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Acquaintance {
+    /// The caller knows nothing of it, as with the relays of a version.
+    Stranger,
+    /// The caller has connected to it.
+    Called,
 }
 
 /// A caller that waits for a peer to answer its connecting, or to acknowledge its goodbye.
@@ -57,18 +65,25 @@ impl Newsfeed {
     }
 
     pub fn note_stranger(&mut self, peer: Rank) {
-        self.strangers.insert(peer);
+        self.unannounced.insert(peer, Acquaintance::Stranger);
         self.note_change();
     }
 
-    pub fn note_departure(&mut self, peer: Rank) {
-        if !self.strangers.contains(&peer) {
-            self.push(News::Departure, peer);
+    fn is_stranger(&self, peer: Rank) -> bool {
+        self.unannounced.get(&peer) == Some(&Acquaintance::Stranger)
+    }
+
+    /// One that was called and has never `answered` was never there.
+    pub fn note_departure(&mut self, peer: Rank, has_answered: bool) {
+        match self.unannounced.get(&peer) {
+            Some(Acquaintance::Stranger) => {}
+            Some(Acquaintance::Called) if !has_answered => {}
+            _ => self.push(News::Departure, peer),
         }
     }
 
     pub fn forget(&mut self, peer: Rank) {
-        self.strangers.remove(&peer);
+        self.unannounced.remove(&peer);
     }
 }
 
@@ -115,7 +130,8 @@ impl Engine {
             return Err(Error::StaleHandle { peer });
         }
         // The owner needs our number, to receive a notification.
-        if is_outsider(peer) || self.roster().member(peer).has_chosen_its_rank() {
+        let is_beyond_job = is_outsider(peer) || self.roster().member(peer).has_chosen_its_rank();
+        if is_beyond_job && self.news.is_stranger(peer) {
             self.call(peer);
         }
         Ok(peer)
@@ -141,7 +157,7 @@ impl Engine {
 
     /// Fails, with the cure, unless one of our rails can reach one of theirs.
     fn check_reach(&self, theirs: &Member) -> Result<()> {
-        self.cx.check_open(None, self.cx.me)?;
+        self.check_open()?;
         let ours = self.roster().ours();
         let is_local = |member: &Member| {
             let mut rails = member.rails.iter().filter(|card| card.provider != Provider::Shm);
@@ -171,8 +187,9 @@ impl Engine {
             link.session.greeting.is_wanted = true;
             link.push(&Frame::Connect, |_| ());
         }
-        if self.news.strangers.remove(&peer) {
-            self.versions.expect_new_publishers();
+        if self.news.is_stranger(peer) {
+            self.news.unannounced.insert(peer, Acquaintance::Called);
+            self.versions.handle_arrival(peer);
         }
     }
 
@@ -188,7 +205,7 @@ impl Engine {
         let handle = self.add_caller(peer, true)?;
         // The caller needs no news of what it does itself.
         if self.cx.links.may_reach(peer) {
-            self.news.strangers.insert(peer);
+            self.news.note_stranger(peer);
             self.cx.links.push(peer, &Frame::Bye);
         } else {
             self.discard_unreceived(peer);
@@ -254,11 +271,15 @@ impl Engine {
 
     /// Tells the caller of `peer`, unless it knows.
     pub(super) fn note_arrival(&mut self, peer: Rank) {
-        if self.has_parted_from(peer) || !self.news.strangers.remove(&peer) {
+        if self.has_parted_from(peer) {
             return;
         }
+        match self.news.unannounced.remove(&peer) {
+            Some(Acquaintance::Stranger) => self.versions.handle_arrival(peer),
+            Some(Acquaintance::Called) => {}
+            None => return,
+        }
         self.news.push(News::Arrival, peer);
-        self.versions.expect_new_publishers();
         if self.news.is_watching_all || is_outsider(peer) {
             self.cx.links.watch(peer);
         }
@@ -266,11 +287,11 @@ impl Engine {
 
     /// Takes the earliest such news that has not been read.
     pub fn next_news(&mut self, news: News) -> Result<Option<Rank>> {
-        self.cx.check_open(None, self.cx.me)?;
+        self.check_open()?;
         if matches!(news, News::Departure) && !self.news.is_watching_all {
             self.news.is_watching_all = true;
             for peer in self.roster().peers() {
-                if !self.news.strangers.contains(&peer) {
+                if !self.news.is_stranger(peer) {
                     self.cx.links.watch(peer);
                 }
             }

@@ -305,7 +305,7 @@ impl Engine {
         self.broadcasts.handle_departure(peer, &error, cx);
         self.versions.handle_departure(peer, &error, cx);
         inbox.handle_loss(error, &mut self.receives, cx);
-        self.news.note_departure(peer);
+        self.news.note_departure(peer, cx.links.open(peer).session.peers_tag() != 0);
     }
 
     /// Does what is due by `now`, and puts all that it can on the wire.

@@ -480,7 +480,7 @@ mod tests {
             for (route, message) in wire.messages {
                 actors[to].engine.handle_message(route.theirs, &message);
             }
-            assert_eq!(actors[to].engine.cx.links.is_open(0), is_heard);
+            assert_eq!(actors[to].engine.cx.links.get(0).is_some(), is_heard);
         }
     }
 

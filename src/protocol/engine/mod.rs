@@ -152,8 +152,12 @@ impl Engine {
         self.cx.links.roster.check(peer)
     }
 
+    pub fn check_open(&self) -> Result<()> {
+        self.cx.check_open(None, self.cx.me)
+    }
+
     fn check_usable(&self) -> Result<()> {
-        self.cx.check_open(None, self.cx.me)?;
+        self.check_open()?;
         self.cx.ops.check_room()
     }
 

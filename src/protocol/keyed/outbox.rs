@@ -11,7 +11,7 @@ use super::{
     ring::{Admission, Ring},
 };
 use crate::{
-    Error, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    Error, Loss, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
     protocol::{
         Context, OpId, Step, Wire,
         jobs::JobHandle,
@@ -70,7 +70,9 @@ fn needs_download(tensor: &Tensor) -> bool {
 }
 
 fn fail(op: OpId, key: &OwnedKey, error: Error, cx: &mut Context) {
-    if cx.ops.is_detached(op) && !key.is_internal() && matches!(error, Error::PeerLost { .. }) {
+    // The caller needs no reminder of what it has cut off itself.
+    let is_loss = matches!(&error, Error::PeerLost { cause, .. } if *cause != Loss::Dismissed);
+    if cx.ops.is_detached(op) && !key.is_internal() && is_loss {
         cx.undelivered.get_or_insert_with(|| error.clone());
     }
     cx.ops.finish(op, error);

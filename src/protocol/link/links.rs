@@ -155,10 +155,6 @@ impl Links {
         self.links.get(&peer).map(|entry| &entry.link)
     }
 
-    pub fn is_open(&self, peer: Rank) -> bool {
-        self.links.contains_key(&peer)
-    }
-
     /// The link to `peer`, which the next transmission will look at.
     #[inline]
     pub fn open(&mut self, peer: Rank) -> &mut Link {

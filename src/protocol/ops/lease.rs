@@ -8,5 +8,7 @@ pub(crate) struct Lease {
     pub version: u64,
     /// The lowest, if there are several.
     pub publisher: Rank,
+    /// That publisher's.
+    pub incarnation: u64,
     pub tensors: TensorSet,
 }

@@ -51,7 +51,13 @@ impl Secret {
     pub fn open<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T, Unsealable> {
         let (version, rest) = postcard::take_from_bytes(bytes).or(Err(Unsealable::Garbled))?;
         if version != VERSION {
-            return Err(Unsealable::Version(version));
+            // Text and other stray bytes begin with a far higher number than any release has.
+            let is_version = version < u32::from(b' ');
+            return Err(if is_version {
+                Unsealable::Version(version)
+            } else {
+                Unsealable::Garbled
+            });
         }
         let Ok((Sealed { nonce, ciphertext }, [])) = postcard::take_from_bytes(rest) else {
             return Err(Unsealable::Garbled);

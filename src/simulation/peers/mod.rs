@@ -37,6 +37,9 @@ struct Node {
     peers: BTreeMap<Rank, Id>,
     /// The numbers of the outsiders that it has ever been told of.
     numbers: BTreeSet<Rank>,
+    /// Those of them that have connected to it, and those that have answered it.
+    arrived: BTreeSet<Rank>,
+    answered: BTreeSet<Rank>,
     pending: Vec<(Handle, Task)>,
     leases: Vec<Lease>,
 }
@@ -104,12 +107,14 @@ impl World {
         let engine = Engine::new(roster.into(), self.pool.clone(), Arc::default());
         self.members.push(member);
         self.addresses.push(engine.address().clone());
-        let (peers, numbers, pending, leases) = Default::default();
+        let (peers, numbers, arrived, answered, pending, leases) = Default::default();
         self.nodes.push(Some(Node {
             engine,
             rails: Rails::new(rails),
             peers,
             numbers,
+            arrived,
+            answered,
             pending,
             leases,
         }));
@@ -148,7 +153,8 @@ impl World {
         self.fetch_through_one_publisher();
         self.run_until("nothing is left", Self::disconnect_all);
         for node in self.nodes.iter().flatten() {
-            assert!(!node.peers.keys().copied().any(is_outsider), "a departure was not reported");
+            let is_missed = |&peer: &Rank| is_outsider(peer) && node.peers.contains_key(&peer);
+            assert!(!node.arrived.union(&node.answered).any(is_missed), "a departure was missed");
         }
     }
 
@@ -216,9 +222,13 @@ impl World {
     fn hear_news(&mut self, id: Id) {
         while let Some(peer) = self.node(id).engine.next_news(News::Arrival).unwrap() {
             let node = self.node(id);
-            assert!(!node.numbers.contains(&peer), "peer {peer} has arrived twice");
+            assert!(
+                !is_outsider(peer) || node.arrived.insert(peer),
+                "peer {peer} has arrived twice"
+            );
             let other = node.engine.roster().get(peer).map(|member| member.incarnation as Id);
             // One that has been replaced within the step is gone already.
+            let other = other.or(node.peers.get(&peer).copied());
             self.add_peer(id, peer, other.unwrap_or(Id::MAX));
         }
         while let Some(peer) = self.node(id).engine.next_news(News::Departure).unwrap() {

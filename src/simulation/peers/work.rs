@@ -22,7 +22,7 @@ type Connection = (Id, Rank);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
-    Connect,
+    Connect(Rank),
     Disconnect(Rank),
     Send { peer: Rank, len: usize },
     Receive { peer: Rank, sender: Id, len: usize },
@@ -104,7 +104,7 @@ impl World {
         self.hear_news(id);
         self.add_peer(id, peer, other);
         let started = self.node(id).engine.wait_for_answer(peer);
-        self.wait_for(id, started, Task::Connect);
+        self.wait_for(id, started, Task::Connect(peer));
         Some(peer)
     }
 
@@ -262,7 +262,8 @@ impl World {
                 assert!(lease.tensors == set_of(lease.version));
                 self.node(id).leases.push(*lease);
             }
-            (Task::Connect | Task::Disconnect(_) | Task::Send { .. } | Task::Broadcast(_), _) => {}
+            (Task::Connect(peer), _) => _ = self.node(id).answered.insert(peer),
+            (Task::Disconnect(_) | Task::Send { .. } | Task::Broadcast(_), _) => {}
             (task, _) => panic!("{task:?} has succeeded with nothing"),
         }
     }

@@ -35,6 +35,8 @@ pub(super) struct Fetch {
     new: TensorSet,
     /// Whom it has asked, once anybody has announced the name.
     coordinator: Option<Rank>,
+    /// The coordinator's.
+    incarnation: u64,
     pub state: State,
 }
 
@@ -62,7 +64,16 @@ impl Fetch {
         tensors: Option<TensorSet>,
         state: State,
     ) -> Self {
-        Self { op, name, request, tensors, new: TensorSet::new(), coordinator: None, state }
+        Self {
+            op,
+            name,
+            request,
+            tensors,
+            new: TensorSet::new(),
+            coordinator: None,
+            incarnation: 0,
+            state,
+        }
     }
 
     pub fn waiting(&self) -> Waiting {
@@ -122,9 +133,14 @@ impl Versions {
     /// Asks the name's coordinator, unless another is given.
     pub(super) fn ask(&mut self, id: HoldingId, coordinator: Option<Rank>, cx: &mut Context) {
         let fetch = self.fetches.get_mut(&id).expect("it has yet to ask");
+        let expects_arrivals = matches!(fetch.state, State::Asking { expects_arrivals: true });
+        if coordinator.is_none() && self.names.awaits_successor(&fetch.name, expects_arrivals) {
+            fetch.coordinator = None;
+            return;
+        }
         let Some(coordinator) = coordinator.or_else(|| self.names.coordinator(&fetch.name)) else {
-            if let (Err(error), State::Asking { expects_arrivals: false }) =
-                (self.names.listen(cx), &fetch.state)
+            if let Err(error) = self.names.listen(cx)
+                && !expects_arrivals
             {
                 self.fail_fetch(id, error, cx);
             }
@@ -134,7 +150,8 @@ impl Versions {
             return self.fail_fetch(id, error, cx);
         }
         fetch.coordinator = Some(coordinator);
-        let (name, wanted) = (fetch.name.clone(), fetch.request.wanted);
+        fetch.incarnation = cx.links.roster.member(coordinator).incarnation;
+        let (name, wanted) = (fetch.name.clone(), fetch.request.wanted_from(coordinator, cx));
         let is_probe = matches!(fetch.state, State::Probing);
         self.mail.send(
             coordinator,
@@ -325,7 +342,8 @@ impl Versions {
     }
 
     fn deliver(&mut self, id: HoldingId, cx: &mut Context) {
-        let Fetch { op, tensors, new, .. } = self.fetches.remove(&id).expect("it has just ended");
+        let Fetch { op, tensors, new, incarnation, .. } =
+            self.fetches.remove(&id).expect("it has just ended");
         let holding = self.holdings.get_mut(&id).expect("it has filled one");
         holding.role = Role::Relay;
         self.mail.send(holding.coordinator, VersionFrame::Whole { holding: id }, cx);
@@ -334,6 +352,7 @@ impl Versions {
             holding: id,
             version: holding.version,
             publisher: holding.coordinator,
+            incarnation,
             tensors,
         };
         cx.ops.finish(op, Outcome::ok(Returned::Version(lease.into())));

@@ -257,9 +257,9 @@ impl Versions {
         self.directory.names().map(announce).chain(self.names.reports(peer))
     }
 
-    /// The caller has a new peer. Fetches of names whose outsiders are lost wait again.
-    pub fn expect_new_publishers(&mut self) {
-        self.names.forget_lost_outsiders();
+    /// The caller has a new peer, which may go on where a lost publisher has left off.
+    pub fn handle_arrival(&mut self, peer: Rank) {
+        self.names.handle_arrival(peer);
     }
 
     /// Forgets which parts a lost peer has waited for.

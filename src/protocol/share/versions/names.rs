@@ -15,12 +15,19 @@ use crate::{
     },
 };
 
+/// How many names of lost outsiders are remembered. Fetches of those that are not wait for a version.
+const LOST_NAMES: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Names {
     /// Who last announced each.
     coordinators: Map<SmolStr, Coordinator>,
     /// That of the last outsider to go. The roster keeps no trace of it.
     last_departure: Option<Error>,
+    /// How many outsiders the caller has got to know.
+    arrivals: u64,
+    /// Those that are still there, each with its place in that count.
+    newcomers: Map<Rank, u64>,
 }
 
 struct Coordinator {
@@ -30,17 +37,19 @@ struct Coordinator {
     is_lost: bool,
     /// Whether we publish a part under it.
     is_ours: bool,
+    /// How many outsiders had arrived when we heard of it.
+    arrivals: u64,
 }
 
 impl Coordinator {
-    fn new(rank: Rank, cx: &Context) -> Self {
+    fn new(rank: Rank, arrivals: u64, cx: &Context) -> Self {
         let incarnation = cx.links.roster.get(rank).map_or(0, |member| member.incarnation);
-        Self { rank, incarnation, is_lost: false, is_ours: false }
+        Self { rank, incarnation, is_lost: false, is_ours: false, arrivals }
     }
 
     /// What `peer` must hear of it from us. We do not speak for an outsider that we only fetch from.
     fn report(&self, name: &SmolStr, peer: Rank) -> Option<Frame> {
-        let Self { rank, incarnation, is_lost, is_ours } = *self;
+        let Self { rank, incarnation, is_lost, is_ours, .. } = *self;
         let name = name.clone();
         let frame = if is_lost && (is_ours || !is_outsider(rank)) {
             VersionFrame::PublisherLost { name, publisher: rank, incarnation }
@@ -64,6 +73,24 @@ impl Coordinator {
 impl Names {
     pub fn coordinator(&self, name: &str) -> Option<Rank> {
         self.coordinators.get(name).map(|coordinator| coordinator.rank)
+    }
+
+    /// Whether the coordinator of `name` is lost, and a later peer may be its successor. That can be
+    /// any outsider, since those have no rank to be known by. A rank of the job has such a successor
+    /// only if we `expect_arrivals`.
+    pub fn awaits_successor(&self, name: &str, expect_arrivals: bool) -> bool {
+        self.coordinators.get(name).is_some_and(|it| {
+            it.is_lost
+                && (expect_arrivals || is_outsider(it.rank))
+                && self.newcomers.values().any(|&place| place > it.arrivals)
+        })
+    }
+
+    pub fn handle_arrival(&mut self, peer: Rank) {
+        if is_outsider(peer) {
+            self.arrivals += 1;
+            self.newcomers.insert(peer, self.arrivals);
+        }
     }
 
     /// Keeps a link to the lowest rank that is left, which knows the most of lost publishers. Fails if
@@ -108,7 +135,11 @@ impl Names {
         let is_news =
             |known: &Coordinator| known.rank == rank && is_outsider(rank) && !known.is_ours;
         if self.coordinators.get(name).is_none_or(is_news) {
-            let lost = Coordinator { is_lost: true, is_ours: true, ..Coordinator::new(rank, cx) };
+            let lost = Coordinator {
+                is_lost: true,
+                is_ours: true,
+                ..Coordinator::new(rank, self.arrivals, cx)
+            };
             lost.report_to(cx.links.roster.peers(), name, cx);
             self.coordinators.insert(name.clone(), lost);
         }
@@ -116,7 +147,7 @@ impl Names {
 
     pub fn handle_publishes(&mut self, rank: Rank, name: SmolStr, cx: &Context) {
         if self.coordinators.get(&name).is_none_or(|known| known.rank != rank || known.is_lost) {
-            self.coordinators.insert(name, Coordinator::new(rank, cx));
+            self.coordinators.insert(name, Coordinator::new(rank, self.arrivals, cx));
         }
     }
 
@@ -129,7 +160,13 @@ impl Names {
     ) {
         let is_replaced = cx.links.roster.get(rank).is_some_and(|it| it.incarnation != incarnation);
         if !is_replaced && rank != cx.me {
-            let lost = Coordinator { rank, incarnation, is_lost: true, is_ours: false };
+            let lost = Coordinator {
+                rank,
+                incarnation,
+                is_lost: true,
+                is_ours: false,
+                arrivals: self.arrivals,
+            };
             self.coordinators.entry(name).or_insert(lost);
         }
     }
@@ -137,6 +174,11 @@ impl Names {
     pub fn handle_departure(&mut self, peer: Rank, error: &Error, cx: &mut Context) {
         if is_outsider(peer) {
             self.last_departure = Some(error.clone());
+            self.newcomers.remove(&peer);
+            let is_left_over = |it: &Coordinator| it.is_lost && is_outsider(it.rank);
+            if self.coordinators.values().filter(|it| is_left_over(it)).count() > LOST_NAMES {
+                self.coordinators.retain(|_, it| !is_left_over(it));
+            }
         }
         for (name, coordinator) in &mut self.coordinators {
             if coordinator.rank == peer && !coordinator.is_lost {
@@ -155,10 +197,5 @@ impl Names {
     /// Forgets what a process published, now that another has its rank.
     pub fn forget(&mut self, peer: Rank) {
         self.coordinators.retain(|_, coordinator| coordinator.rank != peer);
-    }
-
-    /// An outsider has no rank for its successor to take, so any new peer may be that.
-    pub fn forget_lost_outsiders(&mut self) {
-        self.coordinators.retain(|_, it| !(it.is_lost && is_outsider(it.rank)));
     }
 }

@@ -118,7 +118,8 @@ impl Versions {
             cx,
         );
         self.settle(cx);
-        Ok(Lease { holding: id, version, publisher: coordinator, tensors })
+        let incarnation = cx.links.roster.get(coordinator).map_or(0, |member| member.incarnation);
+        Ok(Lease { holding: id, version, publisher: coordinator, incarnation, tensors })
     }
 
     pub(super) fn handle_awaits(

@@ -9,7 +9,7 @@ use crate::{
     Error, Mismatch, Rank, Result, Shard, Tensor, TensorInfo, TensorSet,
     memory::Pool,
     protocol::{
-        Map,
+        Context, Map, is_outsider,
         share::plan::{schedule::Need, sharding::Sharding},
         wire::versions::Wanted,
     },
@@ -22,6 +22,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FetchRequest {
     pub wanted: Wanted,
+    /// The rank and incarnation that numbered the version which the wanted one must come after.
+    pub numbered_by: Option<(Rank, u64)>,
     /// The version that the tensors hold.
     pub base: Option<u64>,
     /// By their tensors' names in the caller's set.
@@ -41,6 +43,21 @@ pub(crate) struct Placement {
 }
 
 impl FetchRequest {
+    /// What to ask of `coordinator`. One that succeeds a lost publisher may have gone back to an
+    /// earlier number, so any of its versions comes after that publisher's.
+    pub(super) fn wanted_from(&self, coordinator: Rank, cx: &Context) -> Wanted {
+        let Some((rank, incarnation)) = self.numbered_by else { return self.wanted };
+        let is_the_same =
+            |peer| cx.links.roster.get(peer).is_some_and(|it| it.incarnation == incarnation);
+        let is_gone = !is_the_same(rank) || (rank != cx.me && !cx.links.may_reach(rank));
+        let is_successor = coordinator == rank || is_outsider(coordinator) || is_outsider(rank);
+        if is_gone && is_successor && !is_the_same(coordinator) {
+            Wanted::Latest
+        } else {
+            self.wanted
+        }
+    }
+
     /// Finds each tensor's place in the version. With no tensors, it makes new ones for all of it.
     pub fn place(
         &self,
