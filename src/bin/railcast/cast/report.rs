@@ -3,7 +3,7 @@
 use std::{fmt, path::Path};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use railcast::{Rank, Report};
+use railcast::{Provider, Rank, Report};
 use serde::Serialize;
 
 use super::{
@@ -82,8 +82,12 @@ impl<'a> Summary<'a> {
     ) -> Self {
         let report = cast.node.report();
         let seconds = cast.started.elapsed().as_secs_f64();
-        let mut providers: Vec<_> =
-            report.rails.iter().map(|rail| rail.provider.to_string()).collect();
+        // A job within one host may have a fabric too, for peers from elsewhere.
+        let neighbours = report.neighbours.len();
+        let is_within_host = neighbours > 0 && neighbours + 1 == cast.node.world_size() as usize;
+        let used =
+            report.rails.iter().filter(|rail| !is_within_host || rail.provider == Provider::Shm);
+        let mut providers: Vec<_> = used.clone().map(|rail| rail.provider.to_string()).collect();
         providers.dedup();
         Self {
             rank: cast.node.rank(),
@@ -92,7 +96,7 @@ impl<'a> Summary<'a> {
             seconds,
             bytes_per_second: (totals.bytes_sent as f64 / seconds) as u64,
             providers,
-            nics: report.rails.iter().filter_map(|rail| rail.nic.as_deref()).collect(),
+            nics: used.filter_map(|rail| rail.nic.as_deref()).collect(),
             missing,
             report,
         }
