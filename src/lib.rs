@@ -35,6 +35,7 @@ mod limits;
 mod memory;
 mod mover;
 mod node;
+mod observe;
 mod protocol;
 mod rail;
 mod report;
@@ -48,15 +49,19 @@ mod tensor;
 extern crate self as railcast;
 
 pub use config::{Config, GpuDirect, Provider};
-pub use error::{Error, Failed, Loss, Mismatch, Result};
+pub use error::{Error, Failed, Loss, Mismatch, OperationKind, Result, Subject};
 pub use half::{bf16, f16};
 pub use memory::Device;
 pub use node::{
     Access, BlockRegion, Blocks, Fetch, FetchFailed, Group, Key, Node, Operation, Pages, Publish,
     Region, RegionHandle, RequestId, Version, foreign,
 };
+#[doc(hidden)]
+pub use observe::status;
 pub use report::{RailReport, Report};
-pub use stats::{DevicePath, Health, OperationKind, PathStats, PeerStats, Stats, Waiting};
+pub use stats::{
+    DevicePath, Health, HeldRegion, HeldVersion, PathStats, PeerStats, Stats, Unread, Waiting,
+};
 pub use tensor::{DType, Element, Shard, Tensor, TensorInfo, TensorSet};
 
 /// A process's number in its job, from 0. A peer from [beyond the job](Node::connect) has a number

@@ -1,8 +1,10 @@
 //! What a node is doing now, and has done so far.
 
+use std::{fmt, time::Duration};
+
 use serde::{Serialize, Serializer};
 
-use crate::{Loss, Rank};
+use crate::{Loss, OperationKind, Rank, protocol::Step};
 
 /// A snapshot of a node, from [`Node::stats`](crate::Node::stats).
 #[derive(Clone, Debug, Serialize)]
@@ -12,6 +14,16 @@ pub struct Stats {
     pub peers: Vec<PeerStats>,
     /// The operations that have not finished.
     pub waiting: Vec<Waiting>,
+    /// The keys under which tensors have come that no receive has asked for: up to 64 for each peer.
+    pub unread: Vec<Unread>,
+    /// The versions that it publishes, relays or is fetching.
+    pub versions: Vec<HeldVersion>,
+    /// The regions that it exposes.
+    pub regions: Vec<HeldRegion>,
+    /// Bytes that the pool has mapped, in use or not. Those that were never touched cost nothing.
+    pub pool_bytes: u64,
+    /// Bytes of the pool that are set apart to be pinned, for copies to and from GPUs.
+    pub pinned_bytes: u64,
     /// Bytes that have been taken back, and stay mapped until their readers know that or are lost.
     pub quarantined_bytes: u64,
     /// How often memory has been registered with a NIC for transfers. Each NIC counts, and over
@@ -123,37 +135,106 @@ pub struct Waiting {
     pub key: Option<String>,
     /// The key's step.
     pub step: Option<u64>,
+    /// How long ago it started, to within a second.
+    #[serde(serialize_with = "as_seconds")]
+    pub age: Duration,
+    /// How many of its bytes have come, if it receives any.
+    pub bytes_received: u64,
+    /// How many bytes it moves, once that is known. A fetch does not say.
+    pub bytes: Option<u64>,
+    #[serde(skip)]
+    pub(crate) op: slotmap::KeyData,
+    /// Changes whenever it makes progress.
+    #[serde(skip)]
+    pub(crate) activity: u64,
+    /// Whether a layer of the library has started it.
+    #[serde(skip)]
+    pub(crate) is_internal: bool,
 }
 
-/// The kinds of operation that wait for peers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+/// Tensors that have come under one key, and that no receive has asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub enum OperationKind {
-    /// A send, or the notification of a batch of pages.
-    Send,
-    /// A receive.
-    Recv,
-    /// A broadcast, at its root or elsewhere.
-    Broadcast,
-    /// A batch of pages.
-    Pages,
-    /// A fetch of a version.
-    Fetch,
-    /// The revocation of a region.
-    Revoke,
-    /// The closing of the node.
-    Close,
+pub struct Unread {
+    /// Their sender.
+    pub peer: Rank,
+    /// Their key.
+    pub key: String,
+    /// The key's step.
+    pub step: Option<u64>,
+    /// How many there are.
+    pub tensors: u64,
+}
+
+/// What a node has of a version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct HeldVersion {
+    /// Its name.
+    pub name: String,
+    /// Its number.
+    pub number: u64,
+    /// Whether this node has published it, and not fetched it.
+    pub is_published: bool,
+    /// The size of this node's shards.
+    pub bytes: u64,
+}
+
+/// A region that a node exposes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct HeldRegion {
+    /// Its size.
+    pub bytes: u64,
+    /// Whether peers may write to it.
+    pub is_writable: bool,
+    /// How many batches of peers are under way in it.
+    pub batches: u64,
+}
+
+/// How far an operation has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Progress {
+    pub received: usize,
+    pub len: Option<usize>,
+    /// Changes whenever it moves. A holder sees no read, but it hears from its readers.
+    pub activity: u64,
 }
 
 impl Waiting {
-    pub(crate) fn new(operation: OperationKind, peers: impl IntoIterator<Item = Rank>) -> Self {
-        Self { operation, peers: peers.into_iter().collect(), key: None, step: None }
+    pub(crate) fn new(
+        op: impl slotmap::Key,
+        operation: OperationKind,
+        peers: impl IntoIterator<Item = Rank>,
+    ) -> Self {
+        let (op, peers) = (op.data(), peers.into_iter().collect());
+        let (key, step, age, bytes_received, bytes, activity, is_internal) = Default::default();
+        Self { operation, peers, key, step, age, bytes_received, bytes, op, activity, is_internal }
     }
 
-    pub(crate) fn under(self, key: &str, step: Option<u64>) -> Self {
-        Self { key: Some(key.into()), step, ..self }
+    pub(crate) fn under(self, key: &str, step: Option<Step>) -> Self {
+        Self { key: Some(key.into()), ..self.in_step(step) }
     }
+
+    pub(crate) fn in_step(self, step: Option<Step>) -> Self {
+        let is_internal = step.is_some_and(Step::is_internal);
+        Self { step: step.map(|step| step.number), is_internal, ..self }
+    }
+
+    pub(crate) fn with(self, Progress { received, len, activity }: Progress) -> Self {
+        Self { bytes_received: received as u64, bytes: len.map(|len| len as u64), activity, ..self }
+    }
+}
+
+/// As errors name it, such as `recv "grads" of step 3 from rank 1`.
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        crate::error::describe(f, self.operation, self.key.as_deref(), self.step, &self.peers)
+    }
+}
+
+fn as_seconds<S: Serializer>(age: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    age.as_secs().serialize(serializer)
 }
 
 fn as_text<S: Serializer>(loss: &Option<Loss>, serializer: S) -> Result<S::Ok, S::Error> {

@@ -15,7 +15,7 @@ const LAYERS: &[&[&str]] = &[
     // What `lib.rs` itself defines, such as `Rank`.
     &["crate"],
     &["limits", "digest", "inert"],
-    &["tensor::dtype"],
+    &["tensor::dtype", "protocol::wire::key"],
     // A mismatch describes two tensors, and making a description can fail.
     &["error", "tensor::info"],
     &["fork"],
@@ -37,6 +37,7 @@ const LAYERS: &[&[&str]] = &[
     &["rail"],
     &["driver"],
     &["join"],
+    &["observe"],
     &["node"],
     &["feed"],
 ];

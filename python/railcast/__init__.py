@@ -31,6 +31,7 @@ from ._operation import Operation
 from ._regions import Region
 from ._registration import Registration
 from ._shards import Shard
+from ._stats import Stats
 from ._versions import Version
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "RequestError",
     "RequestId",
     "Shard",
+    "Stats",
     "StepEndedError",
     "UnsupportedError",
     "Version",

@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from . import _native
+from . import _log, _native
 from ._errors import InvalidError, JoinError
 from ._node import Node
 
@@ -35,9 +35,11 @@ class Settings(TypedDict, total=False):
     cuda_ipc: bool | None
     gpudirect: bool | str | None
     rail_threads: bool | None
-    peer_timeout: float | timedelta | None
-    join_timeout: float | timedelta | None
+    peer_timeout: float | timedelta | str | None
+    join_timeout: float | timedelta | str | None
     libfabric: str | os.PathLike[str] | None
+    metrics: str | None
+    trace: str | os.PathLike[str] | None
 
 
 def join(**settings: Unpack[Settings]) -> Node:
@@ -45,16 +47,17 @@ def join(**settings: Unpack[Settings]) -> Node:
 
     Under a launcher no keyword is needed. Each overrides the `RAILCAST_` variable of its name:
     `rank`, `world_size`, `addr`, `token`, `no_auth`, `elastic`, `provider`, `nics`, `ports`, `gpu`,
-    `cuda_ipc`, `gpudirect`, `rail_threads`, `peer_timeout`, `join_timeout` and `libfabric`.
+    `cuda_ipc`, `gpudirect`, `rail_threads`, `peer_timeout`, `join_timeout`, `libfabric`, `metrics`
+    and `trace`.
 
     `ports` is one port, a `range`, or the first and last as `(7000, 7100)` or `"7000-7100"`.
     """
-    return Node(_native.join(_as_text(settings), "join", None))
+    return _open(settings, "join")
 
 
 def join_late(**settings: Unpack[Settings]) -> Node:
     """Joins an elastic job that is running, under a rank that it assigns."""
-    return Node(_native.join(_as_text(settings), "join_late", None))
+    return _open(settings, "join_late")
 
 
 def start(**settings: Unpack[Settings]) -> Node:
@@ -64,7 +67,7 @@ def start(**settings: Unpack[Settings]) -> Node:
     It ignores launchers' variables, and `RAILCAST_RANK` and `RAILCAST_ADDR` too. With `addr=`, it
     listens there.
     """
-    return Node(_native.join(_as_text(settings), "start", None))
+    return _open(settings, "start")
 
 
 def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack[Settings]) -> Node:
@@ -104,7 +107,12 @@ def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack
 
     settings.update({"rank": rank, "world_size": dist.get_world_size(group)})
     settings.update({"addr": addr, "token": token or None})
-    return Node(_native.join(_as_text(settings), "join", listener.detach() if listener else None))
+    return _open(settings, "join", listener.detach() if listener else None)
+
+
+def _open(settings: Settings, how: str, listener: int | None = None) -> Node:
+    _log.attach()
+    return Node(_native.join(_as_text(settings), how, listener))
 
 
 def _network_identity() -> str:

@@ -22,6 +22,7 @@ from ._operation import Operation, Timeout, returning, run
 from ._regions import Notification, Numbers, Pages, Part, Region
 from ._registration import Registration
 from ._sets import Arrays
+from ._stats import Stats
 from ._versions import Publishing, Version, Wanted
 from .feed import Feed
 
@@ -63,9 +64,14 @@ class Node:
         """Which provider and NICs this node uses, and why."""
         return dict(json.loads(self._native.report()))
 
-    def stats(self) -> dict[str, Any]:
-        """Each peer's and path's traffic and health, what is waiting, and what is registered."""
-        return dict(json.loads(self._native.stats()))
+    def stats(self) -> Stats:
+        """Each peer's and path's traffic and health, what waits or is unread, and what is held."""
+        stats: Stats = json.loads(self._native.stats())
+        return stats
+
+    def metrics(self) -> str:
+        """The node's figures as Prometheus text. Operations are timed from the first call on."""
+        return self._native.metrics()
 
     def alloc(
         self, shape: int | Sequence[int], dtype: Any = np.float32, *, device: Any = None

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::{IntoPyObjectExt, prelude::*, types::PyDict};
-use railcast::Error;
+use railcast::{Error, Subject};
 
 /// A result whose error Python can raise.
 pub trait OrRaise<T> {
@@ -20,9 +20,10 @@ pub fn invalid(py: Python<'_>, why: impl Into<String>) -> PyErr {
     raise(exception(py, &Error::Invalid(why.into())))
 }
 
-pub fn timeout(py: Python<'_>, after: Duration, goes_on: bool) -> PyErr {
+pub fn timeout(py: Python<'_>, after: Duration, subject: Option<&Subject>, goes_on: bool) -> PyErr {
+    let during = subject.map_or(String::new(), |subject| format!(" (in {subject})"));
     let but = if goes_on { ", but the operation goes on" } else { "" };
-    let exception = new(py, "DeadlineError", format!("timed out after {after:?}{but}"));
+    let exception = new(py, "DeadlineError", format!("timed out after {after:?}{during}{but}"));
     raise(exception.and_then(|exception| exception.setattr("goes_on", goes_on).map(|()| exception)))
 }
 

@@ -65,6 +65,7 @@ impl Group {
         let broadcast =
             foreign::broadcast(&self.group, call.matching(), call.root, tensors, arrays);
         let (control, receipt) = (Control::of(&broadcast), BroadcastReceipt::of(&broadcast));
+        let subject = broadcast.subject().clone();
         let lent = with_sinks((broadcast, sinks));
         let operation = Operation::undoable(async {
             let (result, sinks) = lent.await;
@@ -81,7 +82,7 @@ impl Group {
             });
             (value, undo)
         });
-        operation.controlled_by(control).blocking(call.is_blocking)
+        operation.about(subject).controlled_by(control).blocking(call.is_blocking)
     }
 
     fn refuse_for(&self, call: &Call, error: &Error) {

@@ -10,6 +10,7 @@ mod bell;
 mod error;
 mod feed;
 mod group;
+mod log;
 mod memory;
 mod message;
 mod node;
@@ -28,7 +29,6 @@ mod view;
 #[pyo3::pymodule]
 mod _native {
     use pyo3::prelude::*;
-    use tracing_subscriber::filter::{EnvFilter, LevelFilter};
 
     #[pymodule_export]
     use crate::{
@@ -36,6 +36,7 @@ mod _native {
         bell::Bell,
         feed::{Feed, Offer, Order, Orders, Reader, Worker},
         group::Group,
+        log::{close_log, open_log, set_log_level},
         memory::{Allocation, Received},
         node::{Node, RequestId, join},
         operation::Operation,
@@ -47,11 +48,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        // Straight to standard error, as the command does: `logging` would need the GIL.
-        let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
-        let log = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
-        _ = log.with_writer(std::io::stderr).with_ansi(false).log_internal_errors(false).try_init();
-
+        crate::log::start();
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         module.add("DTYPES", Vec::from_iter(railcast::DType::ALL.iter().map(ToString::to_string)))
     }

@@ -121,6 +121,10 @@ impl Node {
         Ok(serde_json::to_string(&stats).expect("it is plain data"))
     }
 
+    fn metrics(&self, py: Python<'_>) -> PyResult<String> {
+        py.detach(|| self.0.metrics()).or_raise()
+    }
+
     fn alloc(&self, py: Python<'_>, len: usize) -> PyResult<Allocation> {
         py.detach(|| Lendable::new(&self.0, len)).map(Allocation::new).or_raise()
     }
@@ -154,7 +158,7 @@ impl Node {
     ) -> PyResult<Operation> {
         let arrays = sources(py, arrays).or_raise()?;
         let message = py.detach(|| message::pack(&self.0, &arrays)).or_raise()?;
-        Ok(Operation::new(self.0.send(peer.0, key(name, step), &message)).lasting())
+        Ok(Operation::of(self.0.send(peer.0, key(name, step), &message)).lasting())
     }
 
     /// Copies a tree that `came` to a receiver's `arrays`, and returns what came for its placeholders.
@@ -304,7 +308,8 @@ impl Node {
     fn connect(&self, address: &[u8]) -> PyResult<Operation> {
         let peer = self.0.connect(address).or_raise()?;
         let answered = self.0.connected(peer);
-        Ok(Operation::new(async move { answered.await.map(|()| peer) }))
+        let subject = answered.subject().clone();
+        Ok(Operation::new(async move { answered.await.map(|()| peer) }).about(subject))
     }
 
     fn connect_to(&self, addr: String) -> PyResult<Operation> {
@@ -322,10 +327,10 @@ impl Node {
     }
 
     fn disconnect(&self, peer: Peer) -> Operation {
-        Operation::new(self.0.disconnect(peer.0))
+        Operation::of(self.0.disconnect(peer.0))
     }
 
     fn close(&self) -> Operation {
-        Operation::new(self.0.close())
+        Operation::of(self.0.close())
     }
 }

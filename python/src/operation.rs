@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::{IntoPyObjectExt, prelude::*};
-use railcast::foreign::Control;
+use railcast::{Subject, foreign::Control};
 
 use crate::{
     bell::Bell,
@@ -36,6 +36,8 @@ pub struct Operation {
     future: Mutex<Option<Running>>,
     /// Once it has ended. An interrupt can still come before the caller has the result.
     undo: Mutex<Option<Undo>>,
+    /// For the message of a timeout.
+    subject: Option<Subject>,
     goes_on: bool,
     /// Whether it can be waited for again after it has been given up.
     #[pyo3(get)]
@@ -109,6 +111,7 @@ impl Operation {
             control: None,
             future: Mutex::new(Some(Box::pin(erased))),
             undo: Mutex::default(),
+            subject: None,
             goes_on: true,
             is_lasting: false,
             is_blocking: false,
@@ -118,7 +121,17 @@ impl Operation {
     /// An operation that only sends from a caller's arrays.
     pub fn sending(send: railcast::Operation<railcast::Result<()>>) -> Self {
         let control = Control::of(&send);
-        Self::new(send).controlled_by(control).lasting()
+        Self::of(send).controlled_by(control).lasting()
+    }
+
+    pub fn of(operation: railcast::Operation<railcast::Result<()>>) -> Self {
+        let subject = operation.subject().clone();
+        Self::new(operation).about(subject)
+    }
+
+    pub fn about(mut self, subject: Subject) -> Self {
+        self.subject = Some(subject);
+        self
     }
 
     pub fn controlled_by(mut self, control: Option<Control>) -> Self {
@@ -184,7 +197,7 @@ impl Operation {
             } else if let Err(interrupt) = py.check_signals() {
                 break interrupt;
             } else if start.elapsed() >= patience && !py.detach(|| self.must_collect()) {
-                break error::timeout(py, patience, self.goes_on);
+                break error::timeout(py, patience, self.subject.as_ref(), self.goes_on);
             }
         };
         self.give_up(py);

@@ -38,12 +38,14 @@ impl Receive {
             Some(id) => self.node.recv_as(id, self.peer, &self.key),
             None => self.node.recv(self.peer, &self.key),
         };
-        Operation::undoable(async {
+        let subject = receive.subject().clone();
+        let operation = Operation::undoable(async {
             match receive.await {
                 Ok(tensor) => (Ok(Message::of(&tensor)), Some(self.undo(|_| Ok(tensor)))),
                 Err(error) => (Err(error), None),
             }
-        })
+        });
+        operation.about(subject)
     }
 
     pub fn start_into(self, py: Python<'_>, array: View) -> Result<Operation> {
@@ -55,9 +57,10 @@ impl Receive {
         };
         // A tensor that an earlier receive gave up may be copied at once.
         let receive = if is_small { start() } else { py.detach(start) };
+        let subject = receive.subject().clone();
         // If these are dropped the operation goes first: memory that this frees need not be copied.
         let lent = (receive, sink);
-        Ok(Operation::undoable(async {
+        let operation = Operation::undoable(async {
             let mut lent = lent;
             let filled = (&mut lent.0).await.map_err(Into::into);
             let tag = foreign::sent_tag(&lent.0);
@@ -67,7 +70,8 @@ impl Receive {
                 }
                 Err(error) => (Err(error), None),
             }
-        }))
+        });
+        Ok(operation.about(subject))
     }
 
     fn undo(self, received: impl FnOnce(Python<'_>) -> Result<Tensor> + Send + 'static) -> Undo {

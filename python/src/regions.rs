@@ -71,8 +71,10 @@ impl Drop for Region {
 impl Region {
     fn revoke(&mut self) -> Option<Operation> {
         let (region, sinks, node) = self.exposed.take()?;
-        let lent = with_sinks((region.revoke(), sinks));
-        Some(Operation::new(async move {
+        let revocation = region.revoke();
+        let subject = revocation.subject().clone();
+        let lent = with_sinks((revocation, sinks));
+        let revocation = Operation::new(async move {
             let (revoked, _sinks) = lent.await;
             match revoked {
                 Ok(tensors) => foreign::release(&node, tensors),
@@ -81,7 +83,8 @@ impl Region {
                 Err(error) => return Err(error),
             }
             Ok(())
-        }))
+        });
+        Some(revocation.about(subject))
     }
 }
 
@@ -204,11 +207,11 @@ fn reading<T: Send + 'static>(
     read: railcast::Operation<Result<T, Failed<T>>>,
     sinks: Vec<Sink>,
 ) -> Operation {
-    let control = Control::of(&read);
+    let (control, subject) = (Control::of(&read), read.subject().clone());
     let lent = with_sinks((read, sinks));
     let reading = Operation::new(async {
         let (filled, _sinks) = lent.await;
         filled.map(drop).map_err(Error::from)
     });
-    reading.controlled_by(control)
+    reading.about(subject).controlled_by(control)
 }

@@ -68,7 +68,7 @@ impl Registration {
             }
             py.check_signals()?;
             if start.elapsed() >= patience {
-                return Err(error::timeout(py, patience, false));
+                return Err(error::timeout(py, patience, None, false));
             }
         }
     }

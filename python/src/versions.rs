@@ -118,12 +118,13 @@ pub fn publish(
 /// Its result is the version, and its tensors.
 pub fn fetch(node: &Node, name: &str, wanted: Wanted) -> Operation {
     let (fetch, node) = (node.fetch(name, wanted), node.clone());
+    let subject = fetch.subject().clone();
     let fetch = Operation::new(async move {
         let version = fetch.await?;
         let tensors = Received::all(version.tensors().clone());
         Ok((Version::new(&node, version), tensors))
     });
-    fetch.going_on(false)
+    fetch.about(subject).going_on(false)
 }
 
 /// Its result is the version, and the tensors that have come for the placeholders.
@@ -152,6 +153,7 @@ pub fn fetch_into(
     let placeholders = placeholders.into_iter().collect();
     let fetch =
         foreign::fetch_into(&node, name, options, tensors, placeholders, is_written.clone());
+    let subject = fetch.subject().clone();
     let lent = with_sinks((fetch, fills));
     let fetch = Operation::new(async move {
         let version = lent.await.0?;
@@ -160,7 +162,7 @@ pub fn fetch_into(
         let new = Received::all(new.collect());
         Ok((Version::new(&node, version), new))
     });
-    Ok((fetch.going_on(false), Progress(is_written)))
+    Ok((fetch.about(subject).going_on(false), Progress(is_written)))
 }
 
 impl Version {
@@ -175,16 +177,17 @@ impl Version {
     fn ready(&self) -> PyResult<Operation> {
         let withdrawn = || Error::Invalid("the version has been withdrawn".into());
         let version = self.version.as_ref().ok_or_else(withdrawn).or_raise()?;
-        Ok(Operation::new(version.ready()).going_on(false))
+        Ok(Operation::of(version.ready()).going_on(false))
     }
 
     fn withdraw(&mut self) -> Option<Operation> {
         let (withdrawal, node) = (self.version.take()?.withdraw(), self.node.clone());
+        let subject = withdrawal.subject().clone();
         let released = async move {
             foreign::release(&node, withdrawal.await?.into_iter().map(|(_, tensor)| tensor));
             Ok(())
         };
-        Some(Operation::new(released).going_on(false))
+        Some(Operation::new(released).about(subject).going_on(false))
     }
 }
 

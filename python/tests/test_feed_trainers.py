@@ -241,7 +241,7 @@ def test_a_consumer_that_dies_between_epochs_is_named(provider):
     assert (failure.value.index, failure.value.rank) == (1, 2)
 
 
-def test_a_worker_warns_of_what_a_jobs_last_trainer_had_prefetched(with_child, capfd):
+def test_a_worker_warns_of_what_a_jobs_last_trainer_had_prefetched(with_child, caplog):
     node, child = with_child(
         """
         reader = node.feed("data", [0]).read(job="train", sharding="dynamic")
@@ -254,10 +254,4 @@ def test_a_worker_warns_of_what_a_jobs_last_trainer_had_prefetched(with_child, c
     node.feed("data", [0]).serve(range(1), counting(100))
     assert child.stdout.readline() == "reading\n"
     child.kill()
-    said = []
-
-    def has_warned():
-        said.append(capfd.readouterr().err)
-        return "may not have read all of splits {0}" in "".join(said)
-
-    eventually(has_warned)
+    eventually(lambda: "may not have read all of splits {0}" in caplog.text)

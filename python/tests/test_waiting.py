@@ -8,6 +8,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ def test_stats_show_traffic_and_what_is_waiting(pair):
     pair[0].send(1, "x", np.ones(1000))
     pair[1].recv(0, "x", timeout=PATIENCE)
     stats = pair[1].stats()
-    assert stats["waiting"] == [{"operation": "recv", "peers": [0], "key": "later", "step": 2}]
+    subject = {"operation": "recv", "peers": [0], "key": "later", "step": 2}
+    assert stats["waiting"] == [{**subject, "age": ANY, "bytes_received": 0, "bytes": None}]
     assert stats["peers"][0]["bytes_received"] >= 8000 and not waiting.done()
 
 

@@ -28,11 +28,14 @@ impl HubAddress {
 
     /// As [`Self::parse`], but port 0 stands for any.
     pub fn parse_to_listen(addr: &str) -> Result<Self, String> {
-        let parsed = addr.trim().rsplit_once(':').and_then(|(host, port)| {
+        let lowered = addr.trim().to_lowercase();
+        let bare =
+            lowered.strip_prefix("tcp://").map_or(&*lowered, |url| url.trim_end_matches('/'));
+        let parsed = bare.rsplit_once(':').and_then(|(host, port)| {
             let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
             let host = bracketed.or((!host.contains([':', '/'])).then_some(host))?.trim();
             let port = port.trim().parse().ok().filter(|_| !host.is_empty())?;
-            Some(Self::Explicit { host: host.to_lowercase(), port })
+            Some(Self::Explicit { host: host.into(), port })
         });
         parsed.ok_or_else(|| malformed(addr))
     }

@@ -34,6 +34,8 @@ const GPUDIRECT: &str = "RAILCAST_GPUDIRECT";
 const PEER_TIMEOUT: &str = "RAILCAST_PEER_TIMEOUT";
 const JOIN_TIMEOUT: &str = "RAILCAST_JOIN_TIMEOUT";
 const LIBFABRIC: &str = "RAILCAST_LIBFABRIC";
+const METRICS: &str = "RAILCAST_METRICS";
+const TRACE: &str = "RAILCAST_TRACE";
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -67,6 +69,8 @@ pub struct Config {
     peer_timeout: Option<Duration>,
     join_timeout: Option<Duration>,
     libfabric: Option<PathBuf>,
+    metrics: Option<String>,
+    trace: Option<PathBuf>,
 }
 
 /// How a node comes by its rank.
@@ -105,6 +109,8 @@ pub(crate) struct Settings {
     pub peer_timeout: Duration,
     pub join_timeout: Duration,
     pub libfabric: Option<PathBuf>,
+    pub metrics: Option<HubAddress>,
+    pub trace: Option<PathBuf>,
 }
 
 impl Settings {
@@ -235,6 +241,17 @@ impl Config {
         Self { libfabric: Some(path.into()), ..self }
     }
 
+    /// Serves [`Node::metrics`](crate::Node::metrics) over HTTP at `host:port`, to anybody. If that
+    /// port is taken, as by another rank, it uses the next that is free.
+    pub fn metrics(self, addr: impl Into<String>) -> Self {
+        Self { metrics: Some(addr.into()), ..self }
+    }
+
+    /// Writes a trace of the node's operations to a new file in `folder`, for Perfetto.
+    pub fn trace(self, folder: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(folder.into()), ..self }
+    }
+
     /// Sets the setting called `name`, such as `peer_timeout`, from text as its variable has it.
     pub fn set(self, name: &str, text: &str) -> Result<Self> {
         let text = text.trim();
@@ -255,6 +272,8 @@ impl Config {
             "peer_timeout" => self.peer_timeout(seconds(PEER_TIMEOUT, text)?),
             "join_timeout" => self.join_timeout(seconds(JOIN_TIMEOUT, text)?),
             "libfabric" => self.libfabric(text),
+            "metrics" => self.metrics(text),
+            "trace" => self.trace(text),
             _ => return Err(Error::Invalid(format!("there is no setting called {name:?}"))),
         })
     }
@@ -304,6 +323,8 @@ impl Config {
             (PEER_TIMEOUT, self.peer_timeout.is_none()),
             (JOIN_TIMEOUT, self.join_timeout.is_none()),
             (LIBFABRIC, self.libfabric.is_none()),
+            (METRICS, self.metrics.is_none()),
+            (TRACE, self.trace.is_none()),
         ];
         for (name, is_unset) in unset {
             if let Some(text) = variable(name).filter(|_| is_unset && is_heeded(name)) {
@@ -352,6 +373,8 @@ impl Config {
             return Err(bad(CUDA_IPC, why));
         }
         let libfabric = self.libfabric.map(|library| path::expand(&library, None)).transpose();
+        let metrics = self.metrics.as_deref().map(HubAddress::parse).transpose();
+        let trace = self.trace.map(|folder| path::expand(&folder, None)).transpose();
         let settings = Settings {
             rank,
             world_size,
@@ -375,6 +398,8 @@ impl Config {
             peer_timeout: timeout(PEER_TIMEOUT, self.peer_timeout, 10)?,
             join_timeout: timeout(JOIN_TIMEOUT, self.join_timeout, 300)?,
             libfabric: libfabric.map_err(|error| bad(LIBFABRIC, error.to_string()))?,
+            metrics: metrics.map_err(|why| bad(METRICS, why))?,
+            trace: trace.map_err(|error| bad(TRACE, error.to_string()))?,
         };
         // Rank 0 would refuse to listen. Every rank checks, so that none waits for it in vain.
         if matches!(settings.hub_address, Some(HubAddress::OnHost { .. })) && !settings.may_expose()
@@ -444,7 +469,11 @@ fn switch(name: &'static str, text: &str) -> Result<bool> {
 
 fn seconds(name: &'static str, text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or_else(|| bad(name, format!("{text:?} is not a number of seconds, such as 2.5")))
+    // Only a capital M means months there, which nobody means here.
+    let duration = seconds.or_else(|| humantime::parse_duration(&text.to_lowercase()).ok());
+    duration.ok_or_else(|| {
+        bad(name, format!("{text:?} is not a number of seconds, such as 2.5, or like 10s or 2m"))
+    })
 }
 
 fn timeout(name: &'static str, given: Option<Duration>, default: u64) -> Result<Duration> {

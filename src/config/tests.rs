@@ -140,7 +140,7 @@ fn a_bad_value_is_refused_by_its_name() {
         (WORLD_SIZE, "4000000000"),
         (ADDR, "host"),
         (ADDR, "::1"),
-        (ADDR, "tcp://host:1"),
+        (ADDR, "http://host:1"),
         (ADDR, "host:0"),
         (PROVIDER, "udp"),
         (NO_AUTH, "maybe"),
@@ -163,6 +163,18 @@ fn a_bad_value_is_refused_by_its_name() {
             matches!(error, Error::Setting { name, .. } if name == case.0),
             "{case:?}: {error}"
         );
+    }
+}
+
+#[test]
+fn durations_and_addresses_are_taken_as_people_write_them() {
+    let cases = [("10s", 10.0), ("2m", 120.0), ("2M", 120.0), ("1.5 s", 1.5), ("500ms", 0.5), ("1h 30min", 5400.0)];
+    for (text, seconds) in cases {
+        let settings = resolve(Config::new(), &[(PEER_TIMEOUT, text)]).unwrap();
+        assert_eq!(settings.peer_timeout.as_secs_f64(), seconds, "{text}");
+    }
+    for text in ["tcp://host:7100", " TCP://Host:7100/"] {
+        assert_eq!(HubAddress::parse(text), HubAddress::parse("host:7100"));
     }
 }
 

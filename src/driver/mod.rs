@@ -22,16 +22,17 @@ use std::{
     },
     task::Waker,
     thread::{JoinHandle, ThreadId},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, MutexGuard};
+use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::watch;
 use topology::CpuList;
 
 use crate::{
-    Error, Result,
+    Error, Result, Stats,
     fork::Generation,
     memory::{Deferral, Pool},
     mover::Copiers,
@@ -65,6 +66,9 @@ pub(crate) struct Driver {
     /// Whether a task has polled the rails since the background thread last looked. It is outside
     /// the lock so that a look cannot stall that task, and publishes nothing, so it is `Relaxed`.
     is_attended: AtomicBool,
+    /// Whether anybody wants to know how long operations take. Reading the clock for that would
+    /// add a tenth to the time of a small message.
+    is_timing: AtomicBool,
     /// Wakes the background thread.
     doorbell: UnixDatagram,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -82,6 +86,8 @@ struct Core {
     kept: Vec<Box<dyn Send>>,
     changes: watch::Sender<()>,
     wakers: Map<OpId, SmallVec<[Waker; 1]>>,
+    /// When operations have finished, if they are timed. Their callers may look much later.
+    finished_at: Option<SecondaryMap<OpId, Instant>>,
     background: Background,
     spinner: wait::Spinner,
     courtesy: Courtesy,
@@ -129,6 +135,7 @@ impl Driver {
             changes: changes.clone(),
             stream: Stream::default(),
             wakers: Map::default(),
+            finished_at: None,
             background: Background::Awake,
             spinner: Default::default(),
             courtesy: Courtesy::default(),
@@ -144,6 +151,7 @@ impl Driver {
             changes,
             core,
             is_attended,
+            is_timing: AtomicBool::new(false),
             doorbell,
             thread,
             thread_id,
@@ -182,6 +190,28 @@ impl Driver {
     pub fn try_call<T>(&self, act: impl FnOnce(&mut Engine, &mut Rails) -> Result<T>) -> Result<T> {
         self.check()?;
         self.call(act)
+    }
+
+    pub fn stats(&self) -> Result<Stats> {
+        self.try_call(|engine, rails| {
+            let registered = rails.registered();
+            let (registrations, registered_bytes) = (registered.registrations, registered.bytes);
+            Ok(Stats { registrations, registered_bytes, ..engine.stats() })
+        })
+    }
+
+    pub fn start_timing(&self) {
+        self.lock().finished_at.get_or_insert_default();
+        self.is_timing.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_timing(&self) -> bool {
+        self.is_timing.load(Relaxed)
+    }
+
+    pub fn finished_at(&self, op: OpId) -> Option<Instant> {
+        self.lock().finished_at.as_mut()?.remove(op)
     }
 
     /// Drops `thing` when the node closes.
@@ -256,7 +286,7 @@ fn wake_finished(mut core: Locked<'_>) -> bool {
     if core.engine.take_change() {
         return wake_watchers(core);
     }
-    if core.wakers.is_empty() {
+    if core.wakers.is_empty() && core.finished_at.is_none() {
         drop(core.engine.drain_finished());
         return false;
     }
@@ -274,8 +304,13 @@ fn wake_watchers(core: Locked<'_>) -> bool {
 #[inline(never)]
 fn wake_parked(mut guard: Locked<'_>) -> bool {
     let core = &mut *guard;
-    let finished = core.engine.drain_finished().filter_map(|op| core.wakers.remove(&op));
-    let wakers: SmallVec<[Waker; 4]> = finished.flatten().collect();
+    let mut wakers = SmallVec::<[Waker; 4]>::new();
+    for op in core.engine.drain_finished() {
+        if let Some(finished_at) = &mut core.finished_at {
+            finished_at.insert(op, Instant::now());
+        }
+        wakers.extend(core.wakers.remove(&op).into_iter().flatten());
+    }
     drop(guard);
     let has_woken = !wakers.is_empty();
     wakers.into_iter().for_each(Waker::wake);

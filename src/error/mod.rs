@@ -1,11 +1,15 @@
 //! Everything that can go wrong, as data.
 
 mod feed;
+mod subject;
 
 use std::{fmt, io, sync::Arc, time::Duration};
 
 use crate::{Rank, TensorInfo, inert::inert};
 pub use feed::FeedError;
+use subject::During;
+pub(crate) use subject::describe;
+pub use subject::{OperationKind, Subject};
 
 /// The result of a railcast call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -46,22 +50,26 @@ pub enum Error {
         detail: Option<String>,
     },
     /// The operation needs a peer that is gone.
-    #[error("rank {peer} {cause}")]
+    #[error("rank {peer} {cause}{}", During(during))]
     #[non_exhaustive]
     PeerLost {
         /// The peer.
         peer: Rank,
         /// How it was lost.
         cause: Loss,
+        /// The operation that has failed.
+        during: Option<Box<Subject>>,
     },
     /// The caller's deadline passed.
-    #[error("timed out after {after:?}{}", if *goes_on { ", but the operation goes on" } else { "" })]
+    #[error("timed out after {after:?}{}{}", During(during), if *goes_on { ", but the operation goes on" } else { "" })]
     #[non_exhaustive]
     Timeout {
         /// The time that the caller allowed.
         after: Duration,
         /// Whether the operation still runs, so that starting it again would do it twice.
         goes_on: bool,
+        /// The operation that has failed.
+        during: Option<Box<Subject>>,
     },
     /// The tensor that was sent does not fit the one that was to receive it.
     #[error(transparent)]
@@ -142,13 +150,15 @@ pub enum Error {
     #[error("{0}")]
     Sharding(String),
     /// A peer could not do its part of the operation.
-    #[error("rank {peer} failed: {}", inert(reason))]
+    #[error("rank {peer} failed: {}{}", inert(reason), During(during))]
     #[non_exhaustive]
     PeerFailed {
         /// The peer.
         peer: Rank,
         /// Its own error message.
         reason: String,
+        /// The operation that has failed.
+        during: Option<Box<Subject>>,
     },
     /// A feed was refused, or could not go on.
     #[error(transparent)]
@@ -191,6 +201,22 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn lost(peer: Rank, cause: Loss) -> Self {
+        Self::PeerLost { peer, cause, during: None }
+    }
+
+    /// Has a timeout or a peer's failure name the operation that it has ended.
+    #[cold]
+    pub(crate) fn note_subject(&mut self, subject: &Subject) {
+        if let Self::PeerLost { during, .. }
+        | Self::PeerFailed { during, .. }
+        | Self::Timeout { during, .. } = self
+            && !subject.is_internal()
+        {
+            *during = Some(subject.clone().into());
+        }
+    }
+
     pub(crate) fn os(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::Os { action: action.into(), cause: Arc::new(cause.into()) }
     }

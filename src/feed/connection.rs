@@ -143,7 +143,7 @@ impl Connection {
 
     /// Makes every receive fail, as if the peer had been lost.
     pub fn lose(&mut self, cause: Loss) {
-        self.failure.get_or_insert(Error::PeerLost { peer: self.peer, cause });
+        self.failure.get_or_insert(Error::lost(self.peer, cause));
     }
 
     pub fn send(&self, message: &impl Serialize) {
@@ -167,10 +167,7 @@ impl Connection {
     /// Dropping the future may lose a part of the message.
     pub async fn recv_with<M: DeserializeOwned>(&mut self) -> Result<(M, TensorSet)> {
         let header = self.next_tensor().await?;
-        let garbled = Error::PeerLost {
-            peer: self.peer,
-            cause: Loss::Protocol("a garbled message of a feed"),
-        };
+        let garbled = Error::lost(self.peer, Loss::Protocol("a garbled message of a feed"));
         let decoded = postcard::from_bytes::<(M, Vec<String>)>(header.as_bytes()?).ok();
         let (message, names) =
             decoded.filter(|(_, names)| names.len() <= limits::BATCH_TENSORS).ok_or(garbled)?;

@@ -160,7 +160,7 @@ impl Replica {
     }
 
     fn note_loss(&mut self, error: &Error) {
-        if let Error::PeerLost { peer, cause } = error
+        if let Error::PeerLost { peer, cause, .. } = error
             && self.liveness.may_be_partition(*peer, cause)
         {
             self.suspected_partition = Some(Instant::now());

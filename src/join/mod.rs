@@ -25,7 +25,7 @@ mod late;
 mod look_up;
 mod membership;
 mod rounds;
-mod user;
+pub(crate) mod user;
 
 use std::{net::TcpListener, sync::Arc};
 

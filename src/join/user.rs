@@ -13,7 +13,7 @@ const ATTEMPTS: usize = 3;
 
 /// Why the other end is not known to be this user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum UserError {
+pub(crate) enum UserError {
     #[error("it runs as another user (uid {0})")]
     User(u32),
     #[error("the system cannot tell which user it runs as")]
@@ -21,7 +21,7 @@ pub(super) enum UserError {
 }
 
 /// Checks a user id that the kernel has reported.
-pub(super) fn check(uid: u32) -> Result<(), UserError> {
+pub(crate) fn check(uid: u32) -> Result<(), UserError> {
     if uid != rustix::process::geteuid().as_raw() {
         return Err(UserError::User(uid));
     }

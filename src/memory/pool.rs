@@ -138,6 +138,13 @@ impl Pool {
         self.gpu_slots.get().copied()
     }
 
+    /// How many bytes are mapped in all, and how many of those for staging.
+    pub fn mapped(&self) -> (usize, usize) {
+        let of = |pool: &OnceLock<Arc<Self>>| pool.get().map_or(0, |pool| pool.mapped().0);
+        let staging = of(&self.staging);
+        (staging + of(&self.sibling) + self.state.lock().mapped, staging)
+    }
+
     /// Unmaps the arenas that are empty, and from now on each that becomes so.
     pub fn close(&self) {
         for pool in self.sibling.get().into_iter().chain(self.staging.get()) {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Access, Node, RegionHandle, foreign};
 use crate::{
-    Error, Result, Tensor,
+    Error, OperationKind, Result, Subject, Tensor,
     protocol::{self, Handle, Notification, Outcome, PageBatch},
     tensor::Selection,
 };
@@ -31,6 +31,12 @@ impl Sides {
 }
 
 impl Node {
+    pub(super) fn batch_subject(&self, region: &RegionHandle) -> Subject {
+        let owner = &region.0.owner;
+        let peer = self.driver().tell(|engine| engine.roster().find(owner.rank, owner.incarnation));
+        Subject::of(OperationKind::Pages, peer.ok().flatten())
+    }
+
     /// If it is refused, the outcome has the tensors.
     pub(super) fn start_read(
         &self,

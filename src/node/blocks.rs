@@ -117,7 +117,7 @@ impl Node {
         arrays: &[Tensor],
     ) -> Operation<Result<()>> {
         let started = self.start_batch(region, blocks, &mut arrays.to_vec(), true);
-        Operation::new(self, started, operation::nothing)
+        Operation::new(self, self.batch_subject(region), started, operation::nothing)
     }
 
     /// Reads `blocks` of a peer's region into `arrays`, and returns those. They may be views of one
@@ -131,6 +131,11 @@ impl Node {
         blocks: &Blocks,
         arrays: Vec<Tensor>,
     ) -> Operation<Result<Vec<Tensor>, Failed<Vec<Tensor>>>> {
-        Operation::new(self, self.start_read(region, blocks, arrays), operation::own_tensors)
+        Operation::new(
+            self,
+            self.batch_subject(region),
+            self.start_read(region, blocks, arrays),
+            operation::own_tensors,
+        )
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Node, Operation, Version};
 use crate::{
-    Error, Result, Shard, Tensor, TensorSet,
+    Error, OperationKind, Result, Shard, Subject, Tensor, TensorSet,
     protocol::{FetchRequest, Handle, Outcome, Returned, Wanted},
 };
 
@@ -96,7 +96,8 @@ impl Node {
     /// Dropping the operation ends the fetch.
     pub fn fetch(&self, name: &str, version: impl Into<Fetch>) -> Operation<Result<Version>> {
         let started = self.start_fetch(name, version.into().0, &mut None);
-        Operation::new(self, started, |outcome, node| Ok(conclude(outcome, node)?))
+        let subject = Subject::named(OperationKind::Fetch, name);
+        Operation::new(self, subject, started, |outcome, node| Ok(conclude(outcome, node)?))
     }
 
     /// As [`fetch`](Self::fetch), but it fills `tensors` and gets nothing else. They may share memory
@@ -125,7 +126,13 @@ impl Node {
             .and_then(|()| Tensor::order_after_callers(tensors.iter().map(|(_, tensor)| tensor)));
         let mut into = Some(tensors);
         let started = ready.and_then(|()| self.start_fetch(name, request, &mut into));
-        Operation::new(self, started.map_err(|error| Outcome::failed(error, into)), conclude)
+        let subject = Subject::named(OperationKind::Fetch, name);
+        Operation::new(
+            self,
+            subject,
+            started.map_err(|error| Outcome::failed(error, into)),
+            conclude,
+        )
     }
 
     fn start_fetch(

@@ -2,8 +2,8 @@
 
 use super::{JoinRole, Node, Operation, operation};
 use crate::{
-    Error, Failed, Rank, Result, Tensor, TensorSet,
-    protocol::{Arrays, BroadcastRequest, Matching, Members, Outcome},
+    Error, Failed, OperationKind, Rank, Result, Subject, Tensor, TensorSet,
+    protocol::{Arrays, BroadcastRequest, Matching, Members, Outcome, OwnedKey, Step},
 };
 
 /// The future of a broadcast.
@@ -102,9 +102,12 @@ impl Node {
     ) -> Broadcasting {
         match self.world() {
             Ok(world) => world.start(matching, root, tensors, Arrays::default()),
-            Err(error) => {
-                Operation::new(self, Err(Outcome::failed(error, tensors)), operation::set)
-            }
+            Err(error) => Operation::new(
+                self,
+                subject(matching, root),
+                Err(Outcome::failed(error, tensors)),
+                operation::set,
+            ),
         }
     }
 }
@@ -167,6 +170,11 @@ impl Group {
             engine.broadcast(request, &mut tensors)
         });
         let started = started.map_err(|error| Outcome::failed(error, tensors));
-        Operation::new(&self.node, started, operation::set)
+        Operation::new(&self.node, subject(matching, root), started, operation::set)
     }
+}
+
+fn subject(matching: Matching, root: Rank) -> Subject {
+    let step = if let Matching::Step(step) = matching { Some(Step::callers(step)) } else { None };
+    Subject::keyed(OperationKind::Broadcast, root, OwnedKey { step, name: "".into() })
 }

@@ -31,10 +31,11 @@ pub use region::{Access, BlockRegion, Region, RegionHandle};
 pub use version::Version;
 
 use crate::{
-    DType, Device, Error, Failed, Rank, Report, Result, Tensor, TensorInfo,
+    DType, Device, Error, Failed, OperationKind, Rank, Report, Result, Subject, Tensor, TensorInfo,
     config::Settings,
     driver::{Driver, Parts},
     join::JoinRole,
+    observe::Observer,
     protocol::{Handle, Member, Step},
 };
 
@@ -59,6 +60,7 @@ struct Inner {
     role: JoinRole,
     listening: parking_lot::Mutex<Option<SocketAddr>>,
     report: Report,
+    observer: Observer,
 }
 
 impl Drop for Inner {
@@ -82,6 +84,8 @@ impl Node {
         let member = parts.roster.ours().clone();
         let driver = Driver::start(parts)?;
         let address = driver.tell(|engine| engine.address().clone())?;
+        let observer =
+            Observer::start(&driver, rank, &settings).inspect_err(|_| driver.shut_down())?;
         let listening = Default::default();
         Ok(Self(Arc::new(Inner {
             driver,
@@ -92,6 +96,7 @@ impl Node {
             role,
             listening,
             report,
+            observer,
         })))
     }
 
@@ -122,13 +127,15 @@ impl Node {
     /// The traffic and health of each peer and path, and the operations that are waiting. It takes
     /// time in proportion to those, during which the node does nothing else.
     pub fn stats(&self) -> Result<crate::Stats> {
-        self.driver().try_call(|engine, rails| {
-            let registered = rails.registered();
-            let mut stats = engine.stats();
-            stats.registrations = registered.registrations;
-            stats.registered_bytes = registered.bytes;
-            Ok(stats)
-        })
+        self.driver().stats()
+    }
+
+    /// The node's figures in Prometheus's text format. Operations are timed from the first call on,
+    /// or from the start with [`Config::metrics`](crate::Config::metrics).
+    pub fn metrics(&self) -> Result<String> {
+        let stats = self.stats()?;
+        self.driver().start_timing();
+        Ok(self.0.observer.metrics.render(&stats))
     }
 
     /// A tensor of zeros in the node's pool, which is the fastest memory to send from and receive
@@ -156,22 +163,20 @@ impl Node {
         if tensor.device().is_some()
             && let Err(error) = Tensor::order_after_callers([tensor])
         {
-            return Operation::new(self, Err(error), operation::nothing);
+            let subject = Subject::keyed(OperationKind::Send, peer, key);
+            return Operation::new(self, subject, Err(error), operation::nothing);
         }
         let started =
             self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails));
-        Operation::new(self, started, operation::nothing)
+        let subject = Subject::keyed(OperationKind::Send, peer, key);
+        Operation::new(self, subject, started, operation::nothing).sending(tensor)
     }
 
     /// Receives the next tensor that `peer` sends under `key`, with the sender's type and shape.
     ///
     /// Dropping the operation loses nothing: its tensor goes to the next receive of that key.
     pub fn recv(&self, peer: Rank, key: impl Into<Key>) -> Operation<Result<Tensor>> {
-        Operation::new(
-            self,
-            self.start_recv(None, peer, key.into(), &mut None),
-            operation::new_tensor,
-        )
+        self.start_recv_new(None, peer, key.into())
     }
 
     /// As [`recv`](Self::recv), into `tensor`, which must share its memory with nothing.
@@ -208,11 +213,7 @@ impl Node {
         peer: Rank,
         key: impl Into<Key>,
     ) -> Operation<Result<Tensor>> {
-        Operation::new(
-            self,
-            self.start_recv(Some(id), peer, key.into(), &mut None),
-            operation::new_tensor,
-        )
+        self.start_recv_new(Some(id), peer, key.into())
     }
 
     /// As [`recv_into`](Self::recv_into), but safe to repeat like [`recv_as`](Self::recv_as).
@@ -245,11 +246,22 @@ impl Node {
         &self,
         id: Option<RequestId>,
         peer: Rank,
-        Key(key): Key,
+        Key(key): &Key,
         into: &mut Option<Tensor>,
     ) -> Result<Handle> {
         let id = id.map(|id| self.counter(id)).transpose()?;
-        self.driver().try_call(|engine, _| engine.recv(peer, &key, id, into))
+        self.driver().try_call(|engine, _| engine.recv(peer, key, id, into))
+    }
+
+    fn start_recv_new(
+        &self,
+        id: Option<RequestId>,
+        peer: Rank,
+        key: Key,
+    ) -> Operation<Result<Tensor>> {
+        let started = self.start_recv(id, peer, &key, &mut None);
+        let subject = Subject::keyed(OperationKind::Recv, peer, key.0);
+        Operation::new(self, subject, started, operation::new_tensor)
     }
 
     fn start_recv_into(
@@ -264,8 +276,9 @@ impl Node {
         if is_on_device {
             return self.start_recv_into_device(id, peer, key, into);
         }
-        let started = self.start_recv(id, peer, key, &mut into);
-        Operation::new(self, started, operation::own_tensor).with_spare(into)
+        let started = self.start_recv(id, peer, &key, &mut into);
+        let subject = Subject::keyed(OperationKind::Recv, peer, key.0);
+        Operation::new(self, subject, started, operation::own_tensor).with_spare(into)
     }
 
     #[inline(never)]
@@ -278,8 +291,9 @@ impl Node {
     ) -> Operation<Result<Tensor, Failed<Tensor>>> {
         let ordered = Tensor::order_after_callers(&into);
         let fences = Tensor::fences(&into);
-        let started = ordered.and_then(|()| self.start_recv(id, peer, key, &mut into));
-        Operation::new(self, started, operation::own_tensor).with_spare(into).after(fences)
+        let started = ordered.and_then(|()| self.start_recv(id, peer, &key, &mut into));
+        let subject = Subject::keyed(OperationKind::Recv, peer, key.0);
+        Operation::new(self, subject, started, operation::own_tensor).with_spare(into).after(fences)
     }
 
     /// Ends `step` between this rank and every other. On both sides, its pending and later
@@ -315,7 +329,8 @@ impl Node {
     ///
     /// Dropping the operation does not stop it.
     pub fn close(&self) -> Operation<Result<()>> {
-        Operation::new(self, self.driver().tell(|engine| engine.close()), operation::nothing)
+        let started = self.driver().tell(|engine| engine.close());
+        Operation::new(self, Subject::of(OperationKind::Close, None), started, operation::nothing)
     }
 }
 

@@ -9,10 +9,11 @@ use std::{
 
 use super::Node;
 use crate::{
-    Error, Failed, Result, Tensor, TensorSet,
+    Error, Failed, OperationKind, Result, Subject, Tensor, TensorSet,
     driver::Wait,
     memory::Fences,
-    protocol::{Handle, Outcome, Returned},
+    observe::{Ending, Span},
+    protocol::{Handle, OpId, Outcome, Returned},
 };
 
 /// An operation that has started. Await it for its result.
@@ -23,11 +24,10 @@ use crate::{
 pub struct Operation<T> {
     pub(super) node: Node,
     state: State,
-    timeout: Option<Timeout>,
+    subject: Subject,
     /// A tensor that the engine did not take: it refused the operation, or a retry brought it.
     spare: Option<Tensor>,
-    /// To be passed before a receive's outcome is taken, since we may then copy it to a GPU.
-    fences: Option<Box<Fences>>,
+    extras: Option<Box<Extras>>,
     conclude: Conclude<T>,
 }
 
@@ -43,6 +43,22 @@ enum State {
     },
 }
 
+/// What most operations do without.
+#[derive(Default)]
+struct Extras {
+    timeout: Option<Timeout>,
+    /// To be passed before a receive's outcome is taken, since we may then copy it to a GPU.
+    fences: Option<Fences>,
+    timing: Option<Timing>,
+}
+
+/// For the node's metrics and trace.
+struct Timing {
+    start: Instant,
+    op: Option<OpId>,
+    bytes_sent: Option<usize>,
+}
+
 struct Timeout {
     after: Duration,
     deadline: Instant,
@@ -56,6 +72,7 @@ type Conclude<T> = fn(Outcome, &Node) -> T;
 impl<T> Operation<T> {
     pub(super) fn new(
         node: &Node,
+        subject: Subject,
         start: Result<Handle, impl Into<Outcome>>,
         conclude: Conclude<T>,
     ) -> Self {
@@ -63,7 +80,16 @@ impl<T> Operation<T> {
             Ok(handle) => State::Running(handle.into()),
             Err(outcome) => State::Refused(Box::new(outcome.into())),
         };
-        Self { node: node.clone(), state, timeout: None, spare: None, fences: None, conclude }
+        let extras = node.driver().is_timing().then(|| Extras::timed(&state));
+        Self { node: node.clone(), state, subject, spare: None, extras, conclude }
+    }
+
+    #[inline]
+    pub(super) fn sending(mut self, tensor: &Tensor) -> Self {
+        if let Some(Extras { timing: Some(timing), .. }) = self.extras.as_deref_mut() {
+            timing.bytes_sent = Some(tensor.byte_len());
+        }
+        self
     }
 
     pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
@@ -72,7 +98,7 @@ impl<T> Operation<T> {
     }
 
     pub(super) fn after(mut self, fences: Fences) -> Self {
-        self.fences = Some(fences.into());
+        self.extras.get_or_insert_default().fences = Some(fences);
         self
     }
 
@@ -85,6 +111,11 @@ impl<T> Operation<T> {
         if let State::Running(wait) = &self.state { Some(wait.handle) } else { None }
     }
 
+    /// What it is, as its errors name it.
+    pub fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
     /// Fails with [`Error::Timeout`] unless the operation finishes within `after` from now. The
     /// effect on the operation is that of dropping it.
     ///
@@ -92,7 +123,8 @@ impl<T> Operation<T> {
     /// Like that, it panics if it has to wait outside a tokio runtime with time enabled.
     pub fn timeout(mut self, after: Duration) -> Self {
         let deadline = Instant::now().checked_add(after);
-        self.timeout = deadline.map(|deadline| Timeout { after, deadline, timer: None });
+        let timeout = deadline.map(|deadline| Timeout { after, deadline, timer: None });
+        self.extras.get_or_insert_default().timeout = timeout;
         self
     }
 
@@ -106,11 +138,12 @@ impl<T> Operation<T> {
             return Poll::Ready(*outcome);
         };
         let driver = self.node.driver();
-        let polled = match &self.fences {
+        let polled = match self.extras.as_ref().and_then(|extras| extras.fences.as_ref()) {
             Some(fences) if must_wait_for(fences, cx) => Poll::Pending,
             _ => driver.poll(wait, cx),
         };
-        let outcome = match (polled, &mut self.timeout) {
+        let timeout = self.extras.as_mut().and_then(|extras| extras.timeout.as_mut());
+        let outcome = match (polled, timeout) {
             (Poll::Ready(outcome), _) => outcome,
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(timeout)) => {
@@ -119,13 +152,49 @@ impl<T> Operation<T> {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                let error =
-                    Error::Timeout { after: timeout.after, goes_on: wait.outlives_caller() };
+                let (after, goes_on) = (timeout.after, wait.outlives_caller());
+                let error = Error::Timeout { after, goes_on, during: None };
                 Outcome::failed(error, driver.give_up(wait))
             }
         };
         self.state = State::Over { tag: outcome.tag() };
         Poll::Ready(outcome)
+    }
+
+    /// With no outcome, it has been given up.
+    #[cold]
+    fn record(&mut self, outcome: Option<&Outcome>) {
+        let timing = self.extras.as_mut().and_then(|extras| extras.timing.take());
+        let Some(Timing { start, op, bytes_sent }) = timing.filter(|_| self.node.check().is_ok())
+        else {
+            return;
+        };
+        let ending = match outcome.map(|outcome| &outcome.result) {
+            Some(Ok(())) => Ending::Succeeded,
+            Some(Err(error)) => Ending::Failed(error),
+            None if op == Some(OpId::succeeded()) => Ending::Succeeded,
+            None => Ending::GivenUp,
+        };
+        let bytes = match outcome.map(|outcome| &outcome.returned) {
+            Some(Returned::Tensor(tensor)) if self.subject.operation() == OperationKind::Recv => {
+                Some(tensor.byte_len())
+            }
+            _ => bytes_sent,
+        };
+        let end = match op.filter(|&op| op != OpId::succeeded()) {
+            Some(op) => self.node.driver().finished_at(op).unwrap_or_else(Instant::now).max(start),
+            None => start,
+        };
+        self.node.0.observer.record(&Span { subject: &self.subject, start, end, bytes, ending });
+    }
+}
+
+impl Extras {
+    #[cold]
+    fn timed(state: &State) -> Box<Self> {
+        let op = if let State::Running(wait) = state { Some(wait.handle.op) } else { None };
+        let timing = Some(Timing { start: Instant::now(), op, bytes_sent: None });
+        Self { timing, ..Self::default() }.into()
     }
 }
 
@@ -159,8 +228,14 @@ impl<T> Future for Operation<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let mut outcome = std::task::ready!(self.poll_outcome(cx));
+        if let Err(error) = &mut outcome.result {
+            error.note_subject(&self.subject);
+        }
         if self.spare.is_some() || matches!(outcome.returned, Returned::Pair(..)) {
             outcome = move_into_place(outcome, self.spare.take());
+        }
+        if self.extras.is_some() {
+            self.record(Some(&outcome));
         }
         Poll::Ready((self.conclude)(outcome, &self.node))
     }
@@ -185,12 +260,15 @@ impl<T> Drop for Operation<T> {
         if let State::Running(wait) = &self.state {
             self.node.driver().give_up(wait);
         }
+        if self.extras.is_some() {
+            self.record(None);
+        }
     }
 }
 
 impl<T> fmt::Debug for Operation<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Operation").field("node", &self.node).finish_non_exhaustive()
+        f.debug_struct("Operation").field("subject", &self.subject).finish_non_exhaustive()
     }
 }
 

@@ -119,7 +119,7 @@ impl Node {
         tensor: &Tensor,
     ) -> Operation<Result<()>> {
         let started = self.start_batch(region, pages, &mut vec![tensor.clone()], true);
-        Operation::new(self, started, operation::nothing)
+        Operation::new(self, self.batch_subject(region), started, operation::nothing)
     }
 
     /// Reads `pages` of a peer's region into a contiguous `tensor`, which must share its memory
@@ -134,6 +134,6 @@ impl Node {
         tensor: Tensor,
     ) -> Operation<Result<Tensor, Failed<Tensor>>> {
         let started = self.start_read(region, pages, vec![tensor]);
-        Operation::new(self, started, operation::only_tensor)
+        Operation::new(self, self.batch_subject(region), started, operation::only_tensor)
     }
 }

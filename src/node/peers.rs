@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 
 use super::{Node, Operation, RegionHandle, operation};
-use crate::{Error, Rank, Result, join, protocol::News};
+use crate::{Error, OperationKind, Rank, Result, Subject, join, protocol::News};
 
 /// Any node can connect to any other that has the same token, whatever their jobs. Each then has its
 /// own number for the other, which goes wherever a rank does.
@@ -41,7 +41,7 @@ impl Node {
     /// the operation has no effect.
     pub fn connected(&self, peer: Rank) -> Operation<Result<()>> {
         let started = self.driver().try_call(|engine, _| engine.wait_for_answer(peer));
-        Operation::new(self, started, operation::nothing)
+        Operation::new(self, Subject::of(OperationKind::Connect, peer), started, operation::nothing)
     }
 
     /// Connects to the node that [listens](Self::listen) at `host:port`, or to the rank 0 there, and
@@ -85,7 +85,12 @@ impl Node {
     /// is lost before. Dropping the operation does not stop it.
     pub fn disconnect(&self, peer: Rank) -> Operation<Result<()>> {
         let started = self.driver().try_call(|engine, _| engine.disconnect(peer));
-        Operation::new(self, started, operation::nothing)
+        Operation::new(
+            self,
+            Subject::of(OperationKind::Disconnect, peer),
+            started,
+            operation::nothing,
+        )
     }
 
     /// Waits for the next node to connect to this one, or to join its

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Node, Operation, operation};
 use crate::{
-    Error, Failed, Rank, Result, Tensor, TensorInfo, limits,
+    Error, Failed, OperationKind, Rank, Result, Subject, Tensor, TensorInfo, limits,
     protocol::{Handle, Owner},
     tensor::{Lengths, Payload, Selection},
 };
@@ -135,9 +135,12 @@ impl Region {
     /// Dropping the operation fails those batches, and loses the tensor.
     pub fn revoke(mut self) -> Operation<Result<Tensor>> {
         let started = self.start_revoking();
-        Operation::new(&self.node, started, |outcome, node| {
-            Ok(operation::only_tensor(outcome, node)?)
-        })
+        Operation::new(
+            &self.node,
+            Subject::of(OperationKind::Revoke, None),
+            started,
+            |outcome, node| Ok(operation::only_tensor(outcome, node)?),
+        )
     }
 
     fn start_revoking(&mut self) -> Result<Handle> {
@@ -150,7 +153,12 @@ impl Drop for Region {
     fn drop(&mut self) {
         if !self.is_revoked {
             let started = self.start_revoking();
-            drop(Operation::new(&self.node, started, operation::nothing));
+            drop(Operation::new(
+                &self.node,
+                Subject::of(OperationKind::Revoke, None),
+                started,
+                operation::nothing,
+            ));
         }
     }
 }
@@ -189,9 +197,12 @@ impl BlockRegion {
     /// As [`Region::revoke`], but it returns all the arrays.
     pub fn revoke(mut self) -> Operation<Result<Vec<Tensor>>> {
         let started = self.0.start_revoking();
-        Operation::new(&self.0.node, started, |outcome, node| {
-            Ok(operation::own_tensors(outcome, node)?)
-        })
+        Operation::new(
+            &self.0.node,
+            Subject::of(OperationKind::Revoke, None),
+            started,
+            |outcome, node| Ok(operation::own_tensors(outcome, node)?),
+        )
     }
 }
 

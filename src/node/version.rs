@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 
 use super::{Node, Operation, operation};
 use crate::{
-    Error, Rank, Result, Shard, TensorSet,
+    Error, OperationKind, Rank, Result, Shard, Subject, TensorSet,
     protocol::{Lease, OpId},
 };
 
@@ -40,6 +40,10 @@ impl Version {
         self.lease.as_ref().expect("the value has not ended")
     }
 
+    fn subject(&self, operation: OperationKind) -> Subject {
+        Subject::named(operation, self.published.as_deref().unwrap_or_default())
+    }
+
     /// The version's number.
     pub fn number(&self) -> u64 {
         self.lease().version
@@ -62,7 +66,12 @@ impl Version {
             Some(name) => self.node.driver().try_call(|engine, _| engine.probe(name, self.lease())),
             None => Ok(OpId::succeeded().into()),
         };
-        Operation::new(&self.node, started, operation::nothing)
+        Operation::new(
+            &self.node,
+            self.subject(OperationKind::Publish),
+            started,
+            operation::nothing,
+        )
     }
 
     /// Leaves a version that this node has published to the node, which keeps the latest two such
@@ -81,7 +90,10 @@ impl Version {
     pub fn withdraw(mut self) -> Operation<Result<TensorSet>> {
         let lease = self.lease.take().expect("the value has not ended");
         let started = self.node.driver().tell(|engine| engine.withdraw(lease));
-        Operation::new(&self.node, started, |outcome, node| Ok(operation::set(outcome, node)?))
+        let subject = self.subject(OperationKind::Withdraw);
+        Operation::new(&self.node, subject, started, |outcome, node| {
+            Ok(operation::set(outcome, node)?)
+        })
     }
 }
 

@@ -45,7 +45,7 @@ impl Context {
 
     /// The error for a peer that has not done its part: its loss if it is gone, else `reason`.
     pub fn blame(&mut self, peer: Rank, reason: &str) -> Error {
-        let failed = || Error::PeerFailed { peer, reason: reason.into() };
+        let failed = || Error::PeerFailed { peer, reason: reason.into(), during: None };
         self.check_reachable(peer).err().unwrap_or_else(failed)
     }
 

@@ -13,6 +13,14 @@ pub(crate) struct Exposed {
 }
 
 impl Exposed {
+    pub fn byte_len(&self) -> usize {
+        self.tensors.iter().map(Tensor::byte_len).sum()
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
     /// Takes the tensors, unless it fails.
     pub fn open(tensors: &mut Vec<Tensor>, is_writable: bool) -> Result<Self> {
         for tensor in tensors.iter().filter(|tensor| tensor.device().is_none()) {

@@ -12,6 +12,7 @@ mod output;
 mod path;
 mod settings;
 mod signals;
+mod status;
 mod topo;
 
 use std::{env, process::ExitCode};
@@ -45,6 +46,8 @@ enum Command {
     Bench(bench::Args),
     /// Check this host and, run as a job, the paths between ranks
     Doctor(doctor::Args),
+    /// Show what your nodes on this host are doing, and what they wait for
+    Status(status::Args),
 }
 
 /// These commands move only host memory, and efa would otherwise start a CUDA context on GPU 0.
@@ -84,6 +87,7 @@ async fn main() -> ExitCode {
         Command::Serve(args) => cast::serve::run(args, cli.json).await,
         Command::Fetch(args) => cast::fetch::run(args, cli.json).await,
         Command::Doctor(args) => doctor::run(args, cli.json).await,
+        Command::Status(args) => status::run(&args, cli.json),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if let Some(misuse) = error.downcast_ref::<clap::Error>() {

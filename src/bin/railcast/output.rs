@@ -21,6 +21,14 @@ pub fn print(result: &(impl Display + Serialize), json: bool) -> Result<()> {
     }
 }
 
+/// Whether the reader of standard output, such as `head`, has gone.
+pub fn is_unread() -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let stdout = io::stdout();
+    let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
+    poll(&mut polled, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
 /// Says how far a command has come.
 pub fn progress(message: impl Display) {
     _ = io::stderr().write_all(lines(&message.to_string()).as_bytes());

@@ -73,14 +73,20 @@ pub struct Settings {
     #[arg(long, value_name = "1|0")]
     rail_threads: Option<String>,
     /// How long a peer may be silent [default: 10]
-    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    #[arg(long, value_name = "DURATION", allow_negative_numbers = true)]
     pub peer_timeout: Option<String>,
     /// How long to wait for the other ranks to start [default: 300]
-    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    #[arg(long, value_name = "DURATION", allow_negative_numbers = true)]
     join_timeout: Option<String>,
     /// The libfabric to load [default: the system's]
     #[arg(long, value_name = "PATH")]
     libfabric: Option<String>,
+    /// Serve Prometheus metrics here, or at the next port that is free
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
+    /// Write a trace for Perfetto to a new file in this folder
+    #[arg(long, value_name = "FOLDER")]
+    trace: Option<String>,
 }
 
 impl Settings {
@@ -112,6 +118,8 @@ impl Settings {
             ("peer_timeout", self.peer_timeout.as_deref()),
             ("join_timeout", self.join_timeout.as_deref()),
             ("libfabric", self.libfabric.as_deref()),
+            ("metrics", self.metrics.as_deref()),
+            ("trace", self.trace.as_deref()),
         ])
     }
 

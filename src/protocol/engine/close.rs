@@ -65,9 +65,9 @@ impl Engine {
 
     /// The peers that have yet to acknowledge our frames. Untaken sends are reported as sends.
     pub(super) fn closing_waits(&self) -> impl Iterator<Item = Waiting> {
-        self.closing.callers.iter().map(|_| {
+        self.closing.callers.iter().map(|&op| {
             let unflushed = self.cx.links.by_peer().filter(|(_, link)| !link.is_flushed());
-            Waiting::new(OperationKind::Close, unflushed.map(|(peer, _)| peer))
+            Waiting::new(op, OperationKind::Close, unflushed.map(|(peer, _)| peer))
         })
     }
 

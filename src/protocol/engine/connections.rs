@@ -7,7 +7,7 @@ use std::{
 
 use super::{Engine, Handle};
 use crate::{
-    Error, Loss, Provider, Rank, Result, limits,
+    Error, Loss, OperationKind, Provider, Rank, Result, Waiting, limits,
     protocol::{
         Member, Members, OpId, Owner, is_outsider,
         link::Call,
@@ -104,7 +104,7 @@ impl Engine {
         let peer = self.meet_anew(member)?;
         let known = self.roster().member(peer);
         if known.incarnation != incarnation {
-            return Err(Error::PeerLost { peer, cause: Loss::Replaced });
+            return Err(Error::lost(peer, Loss::Replaced));
         }
         self.check_peer(peer)?;
         if self.has_parted_from(peer) {
@@ -223,9 +223,16 @@ impl Engine {
         Ok(op.into())
     }
 
+    pub(super) fn connection_waits(&self) -> impl Iterator<Item = Waiting> {
+        self.callers.iter().map(|&Caller { op, peer, is_leaving }| {
+            let kind = if is_leaving { OperationKind::Disconnect } else { OperationKind::Connect };
+            Waiting::new(op, kind, [peer])
+        })
+    }
+
     pub(super) fn discard_unreceived(&mut self, peer: Rank) {
         if let Some((inbox, _)) = self.mailboxes.0.get_mut(&peer) {
-            let error = Error::PeerLost { peer, cause: Loss::Dismissed };
+            let error = Error::lost(peer, Loss::Dismissed);
             inbox.fail(&Scope::Everything, |_| error.clone(), &mut self.receives, &mut self.cx);
         }
     }
@@ -264,7 +271,7 @@ impl Engine {
         self.discard_unreceived(peer);
         let link = self.cx.links.open(peer);
         match link.lost.clone().filter(|cause| link.holds_tensors && *cause != Loss::Left) {
-            Some(cause) => Some(Err(Error::PeerLost { peer, cause })),
+            Some(cause) => Some(Err(Error::lost(peer, cause))),
             None => Some(Ok(())),
         }
     }

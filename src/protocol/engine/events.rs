@@ -148,7 +148,7 @@ impl Engine {
             }
             Frame::Connected => cx.links.open(peer).call = Call::Answered,
             Frame::Closing => {
-                let error = Error::PeerLost { peer, cause: Loss::Left };
+                let error = Error::lost(peer, Loss::Left);
                 cx.links.open(peer).is_peer_closing = true;
                 outbox.fail(&Scope::Everything, |_| error.clone(), cx);
                 self.broadcasts.handle_departure(peer, &error, cx);
@@ -291,7 +291,7 @@ impl Engine {
         let cx = &mut self.cx;
         let (inbox, outbox) = self.mailboxes.of(peer);
         let has_left = matches!(cause, Loss::Left | Loss::Dismissed);
-        let error = Error::PeerLost { peer, cause };
+        let error = Error::lost(peer, cause);
         if has_left {
             tracing::debug!("{error}")
         } else {
@@ -346,5 +346,6 @@ impl Engine {
         self.cx.transfers.tick(now, elapsed, &mut self.cx.links);
         self.versions.tick(elapsed, &mut self.cx);
         self.sweep_outsiders();
+        self.watch_for_stalls(now);
     }
 }

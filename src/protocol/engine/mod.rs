@@ -10,6 +10,7 @@ mod greetings;
 mod membership;
 mod sharing;
 mod stats;
+mod watchdog;
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,6 +36,7 @@ use crate::{Error, Rank, Result, Tensor, TensorSet, limits, memory::Pool};
 use close::Closing;
 pub(crate) use connections::News;
 use connections::{Caller, Newsfeed};
+use watchdog::Watchdog;
 
 pub(crate) struct Engine {
     cx: Context,
@@ -49,6 +51,7 @@ pub(crate) struct Engine {
     greetings: Greetings,
     news: Newsfeed,
     callers: Vec<Caller>,
+    watchdog: Watchdog,
     sends: u64,
 }
 
@@ -140,6 +143,7 @@ impl Engine {
             greetings: Greetings::default(),
             news: Newsfeed::default(),
             callers: Vec::new(),
+            watchdog: Watchdog::default(),
             sends: 0,
         }
     }

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use crate::{
-    Health, PathStats, PeerStats, Rank, Stats,
+    Health, PathStats, PeerStats, Rank, Stats, Waiting,
     protocol::link::{Link, path::Path},
 };
 
@@ -12,21 +12,33 @@ impl Engine {
         let links = self.cx.links.by_peer();
         let mut peers = Vec::from_iter(links.map(|(peer, link)| self.peer_stats(peer, link)));
         peers.sort_by_key(|peer| peer.rank);
-        let mailboxes = self.mailboxes.0.values();
-        let keyed = mailboxes.flat_map(|(inbox, outbox)| inbox.waits().chain(outbox.waits()));
-        let waiting = keyed
-            .chain(self.broadcasts.waits(&self.cx))
-            .chain(self.regions.waits())
-            .chain(self.versions.waits())
-            .chain(self.closing_waits());
+        let aged =
+            |waiting: Waiting| Waiting { age: self.watchdog.age(waiting.op.into()), ..waiting };
+        let (pool_bytes, pinned_bytes) = self.cx.pool.mapped();
         Stats {
             peers,
-            waiting: waiting.collect(),
+            waiting: self.waits().map(aged).collect(),
+            unread: self.mailboxes.0.values().flat_map(|(inbox, _)| inbox.unread()).collect(),
+            versions: self.versions.held().collect(),
+            regions: self.regions.held().collect(),
+            pool_bytes: pool_bytes as u64,
+            pinned_bytes: pinned_bytes as u64,
             quarantined_bytes: self.cx.transfers.quarantined_bytes() as u64,
             registrations: 0,
             registered_bytes: 0,
             bounced_bytes: self.cx.transfers.bounced_bytes,
         }
+    }
+
+    pub(super) fn waits(&self) -> impl Iterator<Item = Waiting> {
+        let (mailboxes, cx) = (self.mailboxes.0.values(), &self.cx);
+        let keyed = mailboxes.flat_map(|(inbox, outbox)| inbox.waits(cx).chain(outbox.waits(cx)));
+        keyed
+            .chain(self.broadcasts.waits(cx))
+            .chain(self.regions.waits(cx))
+            .chain(self.versions.waits())
+            .chain(self.connection_waits())
+            .chain(self.closing_waits())
     }
 
     fn peer_stats(&self, rank: Rank, link: &Link) -> PeerStats {

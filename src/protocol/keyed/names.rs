@@ -114,11 +114,11 @@ impl<T> Names<T> {
         }
     }
 
-    /// Each name, once for each of its entries.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
+    /// Each entry with its name. Those of one name come together.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
         self.queues.iter().flat_map(|(name, Queue { first, later })| {
-            let later = later.as_ref().map_or(0, |later| later.len());
-            std::iter::repeat_n(name.0.as_str(), usize::from(first.is_some()) + later)
+            let later = later.iter().flat_map(|later| later.values());
+            first.iter().map(|(_, value)| value).chain(later).map(|value| (name.0.as_str(), value))
         })
     }
 

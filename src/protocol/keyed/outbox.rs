@@ -97,9 +97,14 @@ impl Outbox {
         !self.waiting.is_empty()
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        let keys = self.waiting.keys().chain(self.offered.values().map(|(key, _)| key.parts()));
-        keys.map(|(name, step)| Waiting::new(OperationKind::Send, [self.peer]).under(name, step))
+    pub fn waits(&self, cx: &Context) -> impl Iterator<Item = Waiting> {
+        let waiting = |op| Waiting::new(op, OperationKind::Send, [self.peer]);
+        let offered = self.offered.iter().map(move |(&number, (key, op))| {
+            let progress = cx.transfers.progress(TransferId::Tensor { sender: cx.me, number });
+            waiting(*op).under(&key.name, key.step).with(progress)
+        });
+        let held_back = self.waiting.iter();
+        held_back.map(move |(name, step, send)| waiting(send.op).under(name, step)).chain(offered)
     }
 
     /// Whether a tensor need not wait here.
@@ -300,7 +305,8 @@ impl Outbox {
         if let Some((key, op)) = self.offered.remove(&number) {
             // The receiver has the tensor only once our confirmation reaches it.
             cx.links.open(self.peer).holds_tensors |= complete && !key.is_internal();
-            let declined = || Error::PeerFailed { peer: self.peer, reason: "declined".into() };
+            let declined =
+                || Error::PeerFailed { peer: self.peer, reason: "declined".into(), during: None };
             cx.ops.finish(op, if complete { Ok(()) } else { Err(declined()) });
         }
     }

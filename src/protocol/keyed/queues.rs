@@ -107,11 +107,11 @@ impl<T> Queues<T> {
         }
     }
 
-    /// The name and the step's number of each entry.
-    pub fn keys(&self) -> impl Iterator<Item = (&str, Option<u64>)> {
-        let steps = self.steps.iter().map(|(step, names)| (Some(step.number), names));
+    /// Each entry with its name and step. Those of one key come together.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Option<Step>, &T)> {
+        let steps = self.steps.iter().map(|(step, names)| (Some(*step), names));
         let all = steps.chain([(None, &self.plain)]);
-        all.flat_map(|(step, names)| names.names().map(move |name| (name, step)))
+        all.flat_map(|(step, names)| names.iter().map(move |(name, value)| (name, step, value)))
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
@@ -175,7 +175,7 @@ mod tests {
                     }
                 },
             }
-            assert_eq!((queues.len(), queues.keys().count()), (model.len(), model.len()));
+            assert_eq!((queues.len(), queues.iter().count()), (model.len(), model.len()));
             assert!(queues.steps.values().filter(|names| names.is_empty()).count() <= 1);
         }
     }

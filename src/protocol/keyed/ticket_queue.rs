@@ -16,10 +16,6 @@ impl<T> Default for TicketQueue<T> {
 }
 
 impl<T> TicketQueue<T> {
-    pub fn len(&self) -> usize {
-        self.front.len() + self.back.len()
-    }
-
     pub fn capacity(&self) -> usize {
         self.back.capacity()
     }
@@ -35,6 +31,10 @@ impl<T> TicketQueue<T> {
 
     pub fn pop_first(&mut self) -> Option<(u64, T)> {
         if self.front.is_empty() { self.back.pop_front() } else { self.front.pop_first() }
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.front.values().chain(self.back.iter().map(|(_, value)| value))
     }
 
     pub fn as_map(&mut self) -> &mut BTreeMap<u64, T> {

@@ -242,9 +242,9 @@ impl Links {
     pub fn staying(&mut self, peer: Rank) -> Result<&mut Link> {
         let link = self.open(peer);
         match &link.lost {
-            Some(cause) => Err(Error::PeerLost { peer, cause: cause.clone() }),
-            None if link.is_peer_closing => Err(Error::PeerLost { peer, cause: Loss::Left }),
-            None if link.has_said_bye => Err(Error::PeerLost { peer, cause: Loss::Dismissed }),
+            Some(cause) => Err(Error::lost(peer, cause.clone())),
+            None if link.is_peer_closing => Err(Error::lost(peer, Loss::Left)),
+            None if link.has_said_bye => Err(Error::lost(peer, Loss::Dismissed)),
             None => Ok(link),
         }
     }

@@ -69,7 +69,11 @@ impl Destination {
             return mismatch(extra, None);
         }
         if sent.len() < manifest.iter().count() {
-            return Err(Error::PeerFailed { peer: root, reason: "sent one name twice".into() });
+            return Err(Error::PeerFailed {
+                peer: root,
+                reason: "sent one name twice".into(),
+                during: None,
+            });
         }
         let lacking = manifest.iter().filter(|(name, _)| into.get(name).is_none());
         let new = lacking.map(|(name, info)| Ok((name, Tensor::pooled(pool, info.clone())?)));

@@ -192,6 +192,10 @@ impl Ops {
         matches!(self.states.get(op), Some(State::Running(_) | State::Detached))
     }
 
+    pub fn running(&self) -> impl Iterator<Item = OpId> {
+        self.states.keys().filter(|&op| self.is_running(op))
+    }
+
     pub fn is_detached(&self, op: OpId) -> bool {
         matches!(self.states[op], State::Detached)
     }

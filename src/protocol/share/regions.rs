@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, OperationKind, Rank, Result, Tensor, Waiting, limits,
+    Error, HeldRegion, OperationKind, Rank, Result, Tensor, Waiting, limits,
     protocol::{
         Context, Map, OpId, Outcome, OwnedKey,
         transfer::Notice,
@@ -101,19 +101,28 @@ impl Regions {
         Ok(self.count)
     }
 
-    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        let revoked = self.regions.iter().filter(|(_, region)| region.revoker.is_some());
-        let revocations = revoked.map(|(number, _)| {
+    pub fn waits(&self, cx: &Context) -> impl Iterator<Item = Waiting> {
+        let revocations = self.regions.iter().filter_map(|(number, region)| {
+            let revoker = region.revoker?;
             let initiators = self.serving.iter().filter_map(|(id, region)| match id {
                 TransferId::Pages { initiator, .. } if region == number => Some(*initiator),
                 _ => None,
             });
-            Waiting::new(OperationKind::Revoke, BTreeSet::from_iter(initiators))
+            Some(Waiting::new(revoker, OperationKind::Revoke, BTreeSet::from_iter(initiators)))
         });
-        self.started
-            .values()
-            .map(|batch| Waiting::new(OperationKind::Pages, [batch.owner]))
-            .chain(revocations)
+        let batches = self.started.iter().map(|(&id, batch)| {
+            Waiting::new(batch.op, OperationKind::Pages, [batch.owner])
+                .with(cx.transfers.progress(id))
+        });
+        batches.chain(revocations)
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = HeldRegion> {
+        self.regions.values().map(|Region { exposed, batches, .. }| HeldRegion {
+            bytes: exposed.byte_len() as u64,
+            is_writable: exposed.is_writable(),
+            batches: *batches as u64,
+        })
     }
 
     pub fn exposed(&self, region: u64) -> &Exposed {

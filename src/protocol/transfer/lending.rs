@@ -102,6 +102,7 @@ impl Transfers {
                 let reader = transfer.readers.get_mut(&peer).expect("just found");
                 let slots = reader.staged.len();
                 reader.release_slots(&range);
+                reader.checked += range.len();
                 reader.checks.insert(range);
                 // A slot is checked at once only to free it, so the answer can wait for others.
                 let unanswered: usize = reader.checks.iter().map(Range::len).sum();

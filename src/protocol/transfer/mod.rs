@@ -17,6 +17,7 @@ mod fetch;
 mod ipc;
 mod lending;
 mod ordering;
+mod progress;
 mod ranges;
 mod reads;
 mod recovery;

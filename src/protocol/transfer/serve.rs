@@ -32,6 +32,8 @@ pub(super) struct Reader {
     pub attempt: Attempt,
     /// Bytes that it has been, or is about to be, allowed to read.
     pub granted: usize,
+    /// Bytes that it has said it has read.
+    pub checked: usize,
     pub staged: Vec<Staged>,
     /// What we passed on before it was confirmed to us.
     pub speculation: Ranges,
@@ -50,6 +52,7 @@ impl Reader {
         Self {
             attempt,
             granted: 0,
+            checked: 0,
             staged: Vec::new(),
             speculation: Ranges::default(),
             checks: Ranges::default(),

@@ -266,3 +266,34 @@ fn peers_come_and_go_under_random_faults() {
         |seed, pool| World::new(seed, pool).run(),
     );
 }
+
+#[cfg(feature = "cli")]
+#[test]
+fn a_stalled_receive_warns_once_and_names_what_is_unread() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap()));
+    let _logging = tracing::subscriber::set_default(subscriber.finish());
+    let stalls = || {
+        let text = std::fs::read_to_string(log.path()).unwrap();
+        Vec::from_iter(text.lines().filter(|line| line.contains(r#""grads""#)).map(String::from))
+    };
+    let key = |name: &str| crate::protocol::OwnedKey { step: None, name: name.into() };
+
+    let mut world = World::new(0, &Pool::new(PoolOptions::default()));
+    let [first, second] = [3, 4].map(|id| world.addresses[id].clone());
+    let peer = world.node(3).engine.connect(&second).unwrap();
+    let back = world.node(4).engine.connect(&first).unwrap();
+    world.node(3).engine.recv(peer, &key("grads"), None, &mut None).unwrap();
+    let Node { engine, rails, .. } = world.node(4);
+    engine.send(back, &key("grad"), &crate::Tensor::scalar(1u8), rails).unwrap();
+    for (seconds, warnings) in [(59, 0), (75, 1), (200, 1)] {
+        while world.now.as_secs() < seconds {
+            world.step(LONG);
+        }
+        assert_eq!(stalls().len(), warnings, "after {seconds} s");
+    }
+    let expected = format!(
+        r#"recv "grads" from rank {peer} has made no progress for a minute; unread from that rank: "grad""#
+    );
+    assert!(stalls()[0].ends_with(&expected), "{:?}", stalls());
+}

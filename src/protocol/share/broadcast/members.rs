@@ -73,7 +73,7 @@ impl Members {
     pub(super) fn check(&self, peer: Rank, roster: &Roster) -> Result<()> {
         let incarnation = self.incarnation(peer)?;
         if roster.get(peer).is_some_and(|member| member.incarnation != incarnation) {
-            return Err(Error::PeerLost { peer, cause: Loss::Replaced });
+            return Err(Error::lost(peer, Loss::Replaced));
         }
         Ok(())
     }

@@ -110,7 +110,7 @@ impl Broadcasts {
                 r.handle_plan(chunk, part, tail, &repeats, cx)?;
             }
             (Frame::Decline { failure, .. }, Some(Role::Receiver(r))) if r.root == peer => {
-                let failed = |reason| Error::PeerFailed { peer, reason };
+                let failed = |reason| Error::PeerFailed { peer, reason, during: None };
                 r.fail(failure.map_or(Error::WrongRoot { root: peer, peer }, failed));
             }
             (Frame::Bypass { rank, .. }, Some(Role::Receiver(r))) if r.root == peer => {
@@ -133,16 +133,14 @@ impl Broadcasts {
     }
 
     pub fn waits(&self, cx: &Context) -> impl Iterator<Item = Waiting> {
-        self.running.iter().map(|(id, (_, role))| {
-            let peers = match role {
-                Role::Root(root) => root.unreported.clone(),
-                Role::Receiver(receiver) if !receiver.has_plan() => [receiver.root].into(),
-                Role::Receiver(receiver) => cx.transfers.partners(receiver.transfer()),
+        self.running.iter().map(|(id, (op, role))| {
+            let (peers, transfer) = match role {
+                Role::Root(root) => (root.unreported.clone(), root.transfer),
+                Role::Receiver(it) if !it.has_plan() => ([it.root].into(), it.transfer()),
+                Role::Receiver(it) => (cx.transfers.partners(it.transfer()), it.transfer()),
             };
-            Waiting {
-                step: id.turn.step().map(|step| step.number),
-                ..Waiting::new(OperationKind::Broadcast, peers)
-            }
+            let waiting = Waiting::new(*op, OperationKind::Broadcast, peers);
+            waiting.in_step(id.turn.step()).with(cx.transfers.progress(transfer))
         })
     }
 

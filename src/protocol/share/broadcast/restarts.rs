@@ -64,7 +64,7 @@ impl Broadcasts {
             cx.links.push(root, &Frame::Report { id: theirs, status });
             self.update(ours, cx, |role, _| {
                 if let Role::Receiver(receiver) = role {
-                    receiver.fail(Error::PeerLost { peer: restarted, cause: Loss::Replaced });
+                    receiver.fail(Error::lost(restarted, Loss::Replaced));
                 }
             });
         }

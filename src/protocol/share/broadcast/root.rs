@@ -84,7 +84,9 @@ impl Root {
         let result = match status {
             BroadcastStatus::Received => Ok(()),
             BroadcastStatus::WrongRoot => Err(Error::WrongRoot { root: cx.me, peer }),
-            BroadcastStatus::Failed(reason) => Err(Error::PeerFailed { peer, reason }),
+            BroadcastStatus::Failed(reason) => {
+                Err(Error::PeerFailed { peer, reason, during: None })
+            }
             BroadcastStatus::OtherGroup { restarted } => {
                 // The new processes are in that other group too, and would wait for us there.
                 let failure = Some("it made the group before this rank was restarted".into());
@@ -92,7 +94,7 @@ impl Root {
                 for rank in self.replaced.drain(..) {
                     cx.links.push(rank, &frame);
                 }
-                Err(Error::PeerLost { peer: restarted, cause: Loss::Replaced })
+                Err(Error::lost(restarted, Loss::Replaced))
             }
         };
         self.record_result(peer, result);

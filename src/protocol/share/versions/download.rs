@@ -21,6 +21,7 @@ use crate::{
             versions::{ChunkId, Holder, Refusal, VersionFrame},
         },
     },
+    stats::Progress,
     tensor::{
         Payload,
         shard::{Block, Packed, Piece, PieceHeader, TensorKey, unpack},
@@ -43,7 +44,9 @@ pub(super) struct Download {
     /// By number.
     chunks: BTreeMap<u64, InFlight>,
     count: u64,
-    /// What those would come to with no patches.
+    /// The bytes of those that are in place.
+    received: usize,
+    /// What those in flight would come to with no patches.
     len: usize,
     /// The bytes of the pool that they have.
     buffered: usize,
@@ -86,6 +89,7 @@ impl Download {
             is_written,
             chunks: BTreeMap::new(),
             count: 0,
+            received: 0,
             len: 0,
             buffered: 0,
             offered: BTreeMap::new(),
@@ -95,6 +99,10 @@ impl Download {
 
     fn transfer(&self, number: u64) -> TransferId {
         TransferId::Chunk(ChunkId { reader: self.reader, number })
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { received: self.received, len: None, activity: self.received as u64 }
     }
 
     /// The ranks that it waits for.
@@ -161,7 +169,7 @@ impl Download {
                 let error = match refusal {
                     Refusal::Withdrawn => cx.blame(peer, WITHDREW),
                     Refusal::Changed => Error::Corrupt,
-                    Refusal::Failed(reason) => Error::PeerFailed { peer, reason },
+                    Refusal::Failed(reason) => Error::PeerFailed { peer, reason, during: None },
                 };
                 self.leave_source(*source, error, mail, cx);
                 return Ok(());
@@ -272,6 +280,7 @@ impl Download {
         let InFlight { mut chunk, source, state, .. } = self.remove(number, mail, cx);
         match (result, state) {
             (Ok(()), State::Unpacking(_, blocks)) => {
+                self.received += chunk.len;
                 let (store, blocks) = (Arc::make_mut(&mut holding.store), blocks.get());
                 for ((need, _), block) in chunk.pieces.iter().zip(blocks.into_iter().flatten()) {
                     store.add_block(*need, block.clone());

@@ -23,6 +23,7 @@ use crate::{
             versions::{ChunkId, Holder, HoldingId, Unavailable, VersionFrame, Wanted},
         },
     },
+    stats::Progress,
     tensor::{Task, shard::Store},
 };
 
@@ -77,11 +78,13 @@ impl Fetch {
     }
 
     pub fn waiting(&self) -> Waiting {
-        let peers = match &self.state {
-            State::Downloading(download) => BTreeSet::from_iter(download.sources()),
-            _ => BTreeSet::from_iter(self.coordinator),
+        let (peers, progress) = match &self.state {
+            State::Downloading(it) => (BTreeSet::from_iter(it.sources()), it.progress()),
+            _ => (BTreeSet::from_iter(self.coordinator), Progress::default()),
         };
-        Waiting::new(OperationKind::Fetch, peers).under(&self.name, None)
+        let is_probe = matches!(self.state, State::Probing);
+        let operation = if is_probe { OperationKind::Publish } else { OperationKind::Fetch };
+        Waiting::new(self.op, operation, peers).under(&self.name, None).with(progress)
     }
 
     fn error_for(&self, why: Unavailable, coordinator: Rank, cx: &mut Context) -> Error {
@@ -97,7 +100,7 @@ impl Fetch {
             }
             Unavailable::Lost(peer) => cx.check_reachable(peer).err().unwrap_or_else(|| {
                 let why = format!("rank {coordinator} lost it before it had published its part");
-                Error::PeerLost { peer, cause: Loss::Disconnected(why) }
+                Error::lost(peer, Loss::Disconnected(why))
             }),
             Unavailable::Inconsistent(why) => Error::Sharding(inert(&why)),
         }

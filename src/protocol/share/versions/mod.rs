@@ -19,7 +19,7 @@ use std::{collections::BTreeMap, time::Duration};
 use smol_str::SmolStr;
 
 use crate::{
-    Error, Rank, Tensor, TensorSet, Waiting,
+    Error, HeldVersion, Rank, Tensor, TensorSet, Waiting,
     protocol::{
         Context, Map, OpId,
         transfer::Notice,
@@ -31,7 +31,7 @@ use crate::{
 };
 use directory::{Directory, Part, Query};
 use fetch::{Fetch, State};
-use holdings::{Holdings, Series};
+use holdings::{Holdings, Role, Series};
 use mail::{Letter, Mail};
 use names::Names;
 pub(crate) use publish::{Base, PublishRequest};
@@ -278,6 +278,15 @@ impl Versions {
 
     pub fn waits(&self) -> impl Iterator<Item = Waiting> {
         self.fetches.values().map(Fetch::waiting)
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = HeldVersion> {
+        self.holdings.values().map(|holding| HeldVersion {
+            name: holding.name.to_string(),
+            number: holding.version,
+            is_published: matches!(holding.role, Role::Publisher { .. }),
+            bytes: holding.store.byte_len() as u64,
+        })
     }
 
     pub fn close(&mut self, cx: &mut Context) {

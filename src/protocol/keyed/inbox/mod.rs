@@ -3,11 +3,13 @@
 //! yet is *posted*. No key ever has both. A matched receive has a *claim* on its tensor until the
 //! caller collects it. If the caller gives up first, the tensor goes back to its old place.
 
+mod stats;
+
 use slotmap::SecondaryMap;
 
 use super::{outbox::cost, queues::Queues};
 use crate::{
-    Error, Mismatch, OperationKind, Rank, Result, Tensor, TensorInfo, Waiting, limits,
+    Error, Mismatch, Rank, Result, Tensor, TensorInfo, limits,
     protocol::{
         Context, Map, OpId, Outcome, Returned, Step,
         wire::{
@@ -200,12 +202,6 @@ impl Inbox {
 
     pub fn is_empty(&self) -> bool {
         self.unreceived() == 0 && self.arriving.is_empty()
-    }
-
-    pub fn waits(&self) -> impl Iterator<Item = Waiting> {
-        let arriving = self.arriving.values().filter(|arriving| arriving.recv.is_some());
-        let keys = self.posted.keys().chain(arriving.map(|arriving| arriving.key.parts()));
-        keys.map(|(name, step)| Waiting::new(OperationKind::Recv, [self.peer]).under(name, step))
     }
 
     fn ticket(&mut self) -> u64 {
