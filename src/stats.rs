@@ -14,7 +14,7 @@ pub struct Stats {
     pub peers: Vec<PeerStats>,
     /// The operations that have not finished.
     pub waiting: Vec<Waiting>,
-    /// The keys under which tensors have come that no receive has asked for: up to 64 for each peer.
+    /// The keys under which tensors have come that no receive has asked for.
     pub unread: Vec<Unread>,
     /// The versions that it publishes, relays or is fetching.
     pub versions: Vec<HeldVersion>,

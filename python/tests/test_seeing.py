@@ -61,6 +61,29 @@ def test_status_tells_of_a_frozen_process_and_of_none():
     assert gone.returncode == 1 and "has no node" in gone.stderr
 
 
+def test_a_child_that_outlives_its_parent_leaves_no_ghost():
+    program = """if True:
+        import os, railcast
+        node = railcast.start()
+        if os.fork():
+            os._exit(0)
+        print(flush=True)
+        os.read(0, 1)
+        os._exit(0)
+    """
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", program], stdin=pipe, stdout=pipe) as parent:
+        parent.stdout.readline()
+        parent.wait(PATIENCE)
+        assert "has no node" in status(parent.pid).stderr
+
+
+def test_every_unread_key_is_listed(pair):
+    for number in range(300):
+        pair[1].send(0, f"key {number}", b"")
+    wait_until(lambda: len(pair[0].stats()["unread"]) == 300)
+
+
 def test_stats_have_the_fields_of_their_types(pair):
     a, b = pair
     b.send(0, "unread", b"")
@@ -93,7 +116,7 @@ def test_timeouts_and_losses_name_the_operation(pair):
     calls = {
         'recv "k" of step 2 from rank 1': lambda: a.irecv(1, "k", step=2),
         'send "k" to rank 1': lambda: a.isend(1, "k", large),
-        "broadcast of step 5 with rank 1": lambda: a.ibroadcast(None, root=1, step=5),
+        "broadcast of step 5 whose root is rank 1": lambda: a.ibroadcast(None, root=1, step=5),
         'fetch "policy"': lambda: a.ifetch("policy"),
     }
     for subject, call in calls.items():

@@ -168,7 +168,14 @@ fn a_bad_value_is_refused_by_its_name() {
 
 #[test]
 fn durations_and_addresses_are_taken_as_people_write_them() {
-    let cases = [("10s", 10.0), ("2m", 120.0), ("2M", 120.0), ("1.5 s", 1.5), ("500ms", 0.5), ("1h 30min", 5400.0)];
+    let cases = [
+        ("10s", 10.0),
+        ("2m", 120.0),
+        ("2M", 120.0),
+        ("1.5 s", 1.5),
+        ("500ms", 0.5),
+        ("1h 30min", 5400.0),
+    ];
     for (text, seconds) in cases {
         let settings = resolve(Config::new(), &[(PEER_TIMEOUT, text)]).unwrap();
         assert_eq!(settings.peer_timeout.as_secs_f64(), seconds, "{text}");

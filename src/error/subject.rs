@@ -58,6 +58,7 @@ impl OperationKind {
 pub struct Subject {
     /// Or a version's name. A broadcast has only the step.
     key: OwnedKey,
+    /// Or a broadcast's root.
     peer: Rank,
     operation: OperationKind,
 }
@@ -92,6 +93,10 @@ impl Subject {
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, step) = self.key.parts();
+        if self.operation == OperationKind::Broadcast {
+            describe(f, self.operation, None, step, &[])?;
+            return write!(f, " whose root is rank {}", self.peer);
+        }
         let peers = Vec::from_iter((self.peer != NOBODY).then_some(self.peer));
         describe(f, self.operation, (!name.is_empty()).then_some(name), step, &peers)
     }

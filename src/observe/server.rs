@@ -4,11 +4,13 @@ use std::{io, os::fd::OwnedFd, sync::Arc, thread, time::Duration};
 
 use rustix::net;
 
+use crate::fork::Uninherited;
+
 /// How long either end waits for the other.
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Dropping it ends the thread. That is not waited for, since it may be asking for the node's lock.
-pub(super) struct Server(Arc<OwnedFd>);
+pub(super) struct Server(Arc<Uninherited>);
 
 impl Server {
     pub fn start(
@@ -16,7 +18,7 @@ impl Server {
         listener: impl Into<OwnedFd>,
         answer: impl Fn(OwnedFd) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
-        let server = Self(Arc::new(listener.into()));
+        let server = Self(Arc::new(Uninherited::new(listener.into())));
         let listener = server.0.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             while Arc::strong_count(&listener) > 1 {

@@ -175,7 +175,7 @@ fn unread_row(unread: &Value) -> String {
     let step = unread["step"].as_u64().map_or(String::new(), |step| format!(" of step {step}"));
     let count = number(&unread["tensors"]);
     let times = if count > 1 { format!(", {count} times") } else { String::new() };
-    format!("{}{step} from rank {}{times}", unread["key"], unread["peer"])
+    format!("{:?}{step} from rank {}{times}", text(&unread["key"]), unread["peer"])
 }
 
 fn peer_row(peer: &Value) -> String {
@@ -195,7 +195,12 @@ fn peer_row(peer: &Value) -> String {
 
 fn version_row(version: &Value) -> String {
     let how = if version["is_published"] == true { "published" } else { "fetched" };
-    format!("{} {}: {how}, {}", version["name"], version["number"], bytes(&version["bytes"]))
+    format!(
+        "{:?} {}: {how}, {}",
+        text(&version["name"]),
+        version["number"],
+        bytes(&version["bytes"])
+    )
 }
 
 fn region_row(region: &Value) -> String {

@@ -6,9 +6,6 @@ use crate::{
     protocol::{Context, Step},
 };
 
-/// How many unread keys are listed for one peer.
-const LISTED: usize = 64;
-
 impl Inbox {
     pub fn waits(&self, cx: &Context) -> impl Iterator<Item = Waiting> {
         let waiting = |op| Waiting::new(op, OperationKind::Recv, [self.peer]);
@@ -28,8 +25,6 @@ impl Inbox {
             let step = step.map(|step| step.number);
             if let Some(last) = unread.last_mut().filter(|it| it.key == key && it.step == step) {
                 last.tensors += 1;
-            } else if unread.len() == LISTED {
-                break;
             } else {
                 unread.push(Unread { peer: self.peer, key: key.into(), step, tensors: 1 });
             }
