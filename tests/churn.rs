@@ -146,7 +146,6 @@ fn fifty_fetchers_that_are_killed_or_frozen_leave_nothing_behind() {
     });
 }
 
-/// `RAILCAST_TEST_TRIALS=100000` makes more connections than a job has ranks.
 #[test]
 fn connections_leave_nothing_behind() {
     if matches!(env::var("RAILCAST_PROVIDER").as_deref(), Ok("verbs" | "efa")) {

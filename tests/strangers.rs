@@ -122,9 +122,9 @@ fn listeners(pid: &str) -> Vec<(SocketAddrAny, SocketType)> {
             let port = u16::from_str_radix(local.split_once(':')?.1, 16).ok()?;
             Some((SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into(), SocketType::STREAM))
         }
-        [_, _, _, "00010000", _, _, inode, name] if is_own(inode) => {
+        [_, _, _, "00010000", kind, _, inode, name] if is_own(inode) => {
             let address = SocketAddrUnix::new_abstract_name(&name.as_bytes()[1..]).ok()?;
-            Some((address.into(), SocketType::SEQPACKET))
+            Some((address.into(), SocketType::from_raw(kind.parse().ok()?)))
         }
         _ => None,
     };
@@ -163,7 +163,9 @@ fn serve(
     let server = Process::start(program("sh", dir).args(["-c", &script]));
     let pid = server.lines(1).remove(0);
     fetch(dir, addr, "first");
-    let rail = listeners(&pid).into_iter().find(|listener| listener.0 != addr.into());
+    let is_rail =
+        |at: &SocketAddrAny| at.address_family() == net::AddressFamily::INET && *at != addr.into();
+    let rail = listeners(&pid).into_iter().find(|(at, _)| is_rail(at));
     (server, pid, rail.unwrap())
 }
 
@@ -257,9 +259,9 @@ fn idle_connections_health_checks_and_garbage_stop_no_listener() {
         format!("ulimit -n 300; echo $$; exec $RAILCAST serve src {settings} --provider auto");
     let server = Process::start(program("sh", &dir).args(["-c", &script]));
     let (pid, mut all) = (server.lines(1).remove(0), Vec::new());
-    wait_until("the hub, the shm rail and the tcp provider listen", || {
+    wait_until("the hub, both rails and the status socket listen", || {
         all = listeners(&pid);
-        all.len() == 3
+        all.len() == 4
     });
 
     allow_many_descriptors();

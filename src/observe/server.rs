@@ -2,7 +2,10 @@
 
 use std::{io, os::fd::OwnedFd, sync::Arc, thread, time::Duration};
 
-use rustix::net;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    net,
+};
 
 use crate::fork::Uninherited;
 
@@ -22,6 +25,12 @@ impl Server {
         let listener = server.0.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             while Arc::strong_count(&listener) > 1 {
+                // A thread that waited in `accept` would hold a descriptor's number all the while.
+                if poll(&mut [PollFd::new(&*listener, PollFlags::IN)], None)
+                    == Err(rustix::io::Errno::INTR)
+                {
+                    continue;
+                }
                 match net::accept(&*listener) {
                     Ok(caller) => {
                         _ = rustix::io::fcntl_setfd(&caller, rustix::io::FdFlags::CLOEXEC);
