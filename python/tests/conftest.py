@@ -35,6 +35,13 @@ def found(world_size, **settings):
     return settings, lambda: railcast.Node(_native.join(ours, "join", listener.detach()))
 
 
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def received(node, peer=None):
     """The bytes that have come from a peer, or from all."""
     peers = node.stats()["peers"]

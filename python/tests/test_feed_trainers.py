@@ -8,11 +8,10 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
-from conftest import PATIENCE, found
+from conftest import PATIENCE, eventually, found
 
 import railcast
 from railcast import feed as feeds
@@ -21,13 +20,6 @@ from railcast import feed as feeds
 def counting(length):
     """A function whose splits have `length` batches, numbered through the feed."""
     return lambda split: (np.array(split * length + index) for index in range(length))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 class Interrupts:

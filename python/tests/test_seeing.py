@@ -13,7 +13,7 @@ import urllib.request
 
 import numpy as np
 import pytest
-from conftest import PATIENCE
+from conftest import PATIENCE, eventually
 
 import railcast
 
@@ -23,18 +23,11 @@ def status(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
 
 
-def wait_until(is_so):
-    deadline = time.monotonic() + PATIENCE
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def test_status_finds_a_mistyped_key(pair):
     a, b = pair
     receive = a.irecv(1, "grads")
     b.send(0, "grad", np.zeros(3), step=4)
-    wait_until(lambda: a.stats()["unread"] and a.stats()["waiting"][0]["age"] >= 1)
+    eventually(lambda: a.stats()["unread"] and a.stats()["waiting"][0]["age"] >= 1)
 
     shown = status(os.getpid()).stdout
     assert 'recv "grads" from rank 1, for ' in shown
@@ -81,14 +74,14 @@ def test_a_child_that_outlives_its_parent_leaves_no_ghost():
 def test_every_unread_key_is_listed(pair):
     for number in range(300):
         pair[1].send(0, f"key {number}", b"")
-    wait_until(lambda: len(pair[0].stats()["unread"]) == 300)
+    eventually(lambda: len(pair[0].stats()["unread"]) == 300)
 
 
 def test_stats_have_the_fields_of_their_types(pair):
     a, b = pair
     b.send(0, "unread", b"")
     held = a.irecv(1, "never"), a.expose(np.zeros(100)), a.publish("w", 3, {"w": np.zeros(10)})
-    wait_until(lambda: a.stats()["unread"])
+    eventually(lambda: a.stats()["unread"])
 
     def check(value, kind):
         if typing.is_typeddict(kind):
@@ -183,6 +176,6 @@ def test_the_log_goes_to_logging_at_the_loggers_level(caplog):
     caplog.set_level(logging.DEBUG, "railcast")
     with railcast.start() as a, railcast.start() as b:
         a.disconnect(a.connect(b.address(), PATIENCE), PATIENCE)
-        wait_until(lambda: any("has left" in it.message for it in caplog.records))
+        eventually(lambda: any("has left" in it.message for it in caplog.records))
     (record,) = [it for it in caplog.records if "has left" in it.message]
     assert (record.name, record.levelno) == ("railcast", logging.DEBUG)
