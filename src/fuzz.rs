@@ -1,6 +1,6 @@
 //! The ways in for the targets in `fuzz/`. Tests build them too, so that they keep working.
 
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 pub use crate::rail::{fuzz_handshake as handshake, fuzz_ring as ring};
 pub use crate::{feed::fuzz::feed, join::fuzz::join, protocol::fuzz_engine as engine};
 
@@ -17,7 +17,7 @@ fn random_input_breaks_no_target() {
             engine(&input);
             feed(&input);
             join(&input);
-            #[cfg(target_os = "linux")]
+            #[cfg(linux)]
             [handshake, ring].iter().for_each(|target| target(&input));
         });
         outcome.is_err()

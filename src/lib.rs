@@ -20,6 +20,8 @@
 //! # }
 //! ```
 
+#![cfg_attr(not(linux), allow(dead_code, unused_imports, reason = "some code serves only shm"))]
+
 mod config;
 mod digest;
 mod driver;

@@ -119,6 +119,7 @@ pub(crate) fn set_low_water_mark(fd: RawFd, bytes: c_int) {
 }
 
 /// The first bytes of Linux's `struct tcp_info`. Elsewhere they are zeros.
+#[cfg_attr(not(target_os = "linux"), expect(unused))]
 fn start_of_tcp_info<const LEN: usize>(fd: RawFd) -> [u8; LEN] {
     let mut info = [0; LEN];
     #[cfg(target_os = "linux")]
@@ -134,6 +135,7 @@ pub(crate) fn is_bound_to(fd: RawFd, address: &[u8]) -> bool {
 }
 
 /// Unlike `getpeername`, this works on a socket that is still connecting.
+#[cfg_attr(not(target_os = "linux"), expect(unused))]
 pub(crate) fn peer_address(fd: RawFd, len: usize) -> Address {
     let mut address = vec![0; len];
     #[cfg(target_os = "linux")]

@@ -217,7 +217,7 @@ pub(super) fn keep_alive(stream: &TcpStream) -> io::Result<()> {
     use rustix::net::sockopt;
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, KEEP_ALIVE)?;
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     sockopt::set_tcp_user_timeout(stream, 10 * KEEP_ALIVE.as_millis() as u32)?;
     Ok(sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE)?)
 }

@@ -73,7 +73,7 @@ impl Alias {
 
     /// Moves `private`, which has the same bytes, over `pages`. A failure leaves them as they are,
     /// whereas mapping over them could leave a hole.
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     fn replace(&self, pages: Range<usize>, private: MmapRaw) -> io::Result<()> {
         assert!(pages.end <= self.range.len() && pages.len() == private.len());
         let (ours, len) = (self.as_ptr().wrapping_add(pages.start), pages.len());
@@ -87,7 +87,7 @@ impl Alias {
         Ok(())
     }
 
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(linux))]
     fn replace(&self, _pages: Range<usize>, _private: MmapRaw) -> io::Result<()> {
         unreachable!("only Linux has pools in files")
     }

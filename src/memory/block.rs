@@ -64,7 +64,7 @@ impl Memory {
     }
 
     /// Zeroed memory that other processes can map.
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     pub fn shareable(len: usize) -> std::io::Result<Self> {
         let file = super::sealed_file(len)?;
         let map = super::SharedMap::new(file.as_fd())?;
@@ -74,7 +74,7 @@ impl Memory {
     }
 
     /// A neighbour's file, which it may write at any time.
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     pub fn neighbours(map: super::SharedMap) -> Self {
         let start = NonNull::new(map.as_ptr()).expect("mappings are not null");
         Self::new(start, map.len(), true, None, Arc::new(map))
@@ -174,12 +174,15 @@ impl Memory {
     }
 
     /// Asks for huge pages, for the kind of memory that does not get them by itself.
+    #[cfg(linux)]
     pub(super) fn prefer_huge_pages(&self, range: Range<usize>) {
-        #[cfg(target_os = "linux")]
         if let Some(map) = self.owner.downcast_ref::<super::SharedMap>() {
             map.collapse(range);
         }
     }
+
+    #[cfg(not(linux))]
+    pub(super) fn prefer_huge_pages(&self, _range: Range<usize>) {}
 }
 
 impl Drop for Memory {

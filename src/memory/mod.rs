@@ -27,7 +27,7 @@ mod gpu_slots;
 mod inheritance;
 mod pool;
 mod received;
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 mod shared;
 mod witness;
 
@@ -41,7 +41,7 @@ pub(crate) use device::{DeviceMemory, Fences};
 pub(crate) use gpu_slots::{GpuSlot, GpuSlots, Import};
 pub(crate) use pool::{Pool, PoolOptions};
 pub(crate) use received::make_private_at;
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 pub(crate) use shared::{SharedMap, sealed_file};
 
 const HUGE_PAGE: usize = 2 << 20;

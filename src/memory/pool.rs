@@ -243,7 +243,7 @@ impl Pool {
     }
 
     fn map(&self, len: usize) -> io::Result<Memory> {
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         if self.options.shareable {
             match Memory::shareable(len) {
                 Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
@@ -254,7 +254,7 @@ impl Pool {
         }
         let map = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
         // Refused where the system has huge pages off, which costs only speed.
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         map.advise(memmap2::Advice::HugePage).ok();
         Ok(Memory::mapped(map))
     }

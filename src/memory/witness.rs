@@ -77,24 +77,24 @@ impl Drop for Attachment {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 fn sealable_file() -> io::Result<OwnedFd> {
     use rustix::fs::{MemfdFlags, memfd_create};
 
     Ok(memfd_create("railcast-fork", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 fn seal(file: &OwnedFd) -> io::Result<()> {
     Ok(rustix::fs::fcntl_add_seals(file, rustix::fs::SealFlags::WRITE)?)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(linux))]
 fn sealable_file() -> io::Result<OwnedFd> {
     unreachable!("only Linux has pools in files")
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(linux))]
 fn seal(_file: &OwnedFd) -> io::Result<()> {
     unreachable!("only Linux has pools in files")
 }

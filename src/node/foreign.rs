@@ -344,7 +344,7 @@ impl fmt::Debug for Lendable {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, linux))]
 mod tests {
     use super::*;
 

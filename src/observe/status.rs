@@ -71,7 +71,7 @@ impl Found {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 mod system {
     use std::os::{linux::net::SocketAddrExt, unix::net::SocketAddr};
 
@@ -99,7 +99,7 @@ mod system {
 }
 
 /// Other systems have no abstract sockets.
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(linux))]
 mod system {
     use super::*;
 

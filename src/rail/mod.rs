@@ -8,7 +8,7 @@
 mod fabric;
 mod reopen;
 mod set;
-#[cfg_attr(not(target_os = "linux"), path = "no_shm.rs")]
+#[cfg_attr(not(linux), path = "no_shm.rs")]
 mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -23,7 +23,7 @@ pub(crate) use crate::protocol::{Refusal, Registration, Remote};
 pub(crate) use fabric::{FabricNic, FabricRail, Fabrics, ThreadedRail};
 pub(crate) use set::Rails;
 pub(crate) use shm::ShmRail;
-#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+#[cfg(all(any(test, fuzzing), linux))]
 pub use shm::fuzz::{handshake as fuzz_handshake, ring as fuzz_ring};
 pub(crate) use watch::Watch;
 

@@ -24,13 +24,13 @@ impl Watch {
     /// Sleeps until a descriptor is ready or a signal comes, and says whether either has.
     pub fn wait(&mut self, limit: Duration) -> bool {
         let (start, count) = (self.0.as_mut_ptr(), self.0.len() as libc::nfds_t);
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         // SAFETY: the vector has the length given, and only its `revents` are written.
         let ready: c_int = unsafe {
             let (tv_sec, tv_nsec) = (limit.as_secs() as _, limit.subsec_nanos() as _);
             libc::ppoll(start, count, &libc::timespec { tv_sec, tv_nsec }, std::ptr::null())
         };
-        #[cfg(not(target_os = "linux"))]
+        #[cfg(not(linux))]
         // SAFETY: as above.
         let ready = unsafe { libc::poll(start, count, limit.as_micros().div_ceil(1000) as c_int) };
         ready != 0

@@ -31,6 +31,7 @@ impl Position {
 
 /// What a NIC can carry, the fastest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(dead_code, reason = "only Linux lists the last two")]
 pub(crate) enum NicKind {
     Efa,
     Verbs,

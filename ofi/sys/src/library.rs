@@ -11,6 +11,8 @@ use crate::{FI_PROV_ATTR_ONLY, fi_fabric_attr, fi_info, fid_fabric};
 
 const SYSTEM_LIBRARY: &str =
     if cfg!(target_os = "macos") { "libfabric.1.dylib" } else { "libfabric.so.1" };
+/// Where Homebrew puts it on Apple's chips. The loader does not look there.
+const HOMEBREW_LIBRARY: &str = "/opt/homebrew/lib/libfabric.1.dylib";
 
 static LOADED: OnceLock<Library> = OnceLock::new();
 
@@ -115,7 +117,8 @@ impl Library {
             }
             (Some(library), _) => Ok(library),
             (None, _) => {
-                let path = path.unwrap_or(Path::new(SYSTEM_LIBRARY));
+                let homebrew = Some(Path::new(HOMEBREW_LIBRARY)).filter(|path| path.exists());
+                let path = path.or(homebrew).unwrap_or(Path::new(SYSTEM_LIBRARY));
                 let library = preserving_handlers(|| Self::open(path))?;
                 before_init();
                 preserving_handlers(|| library.initialise());

@@ -96,8 +96,9 @@ impl Board {
 
     /// Closes `pieces` to the holder, and returns those that it had not claimed.
     pub fn take(&self, slot: usize, pieces: Pieces) -> Pieces {
-        // Relaxed: this only settles who copies.
-        self.tickets[slot].fetch_and(!u64::from(pieces), Relaxed) as Pieces & pieces
+        // Acquire: pairs with `claim`. A piped read waits for no claimed piece, so nothing else keeps
+        // the slot's next request from reaching a holder that has claimed from this one.
+        self.tickets[slot].fetch_and(!u64::from(pieces), Acquire) as Pieces & pieces
     }
 
     pub fn unclaimed(&self, slot: usize) -> Pieces {

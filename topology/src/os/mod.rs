@@ -1,7 +1,7 @@
 //! What is asked of the operating system directly, without loading a topology.
 
-#[cfg_attr(target_os = "linux", path = "linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "unsupported.rs")]
+#[cfg_attr(all(target_os = "linux", not(feature = "portable")), path = "linux.rs")]
+#[cfg_attr(any(not(target_os = "linux"), feature = "portable"), path = "unsupported.rs")]
 mod sys;
 
 pub(crate) use sys::{nics, parent_interface};

@@ -195,14 +195,16 @@ fn look(path: &Path) -> io::Result<Option<Metadata>> {
 }
 
 /// Such as a file that has been bound into a container.
+#[cfg(linux)]
 fn is_mount_point(file: &Path) -> bool {
-    #[cfg(target_os = "linux")]
-    {
-        use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
-        let found = statx(CWD, file, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-        found.is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
-    }
-    #[cfg(not(target_os = "linux"))]
+    use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
+    let found = statx(CWD, file, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    found.is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+#[cfg(not(linux))]
+fn is_mount_point(_file: &Path) -> bool {
     false
 }
 
@@ -210,13 +212,18 @@ fn is_mount_point(file: &Path) -> bool {
 fn is_guarded(file: &Path, found: &Metadata) -> bool {
     let me = geteuid().as_raw();
     let dir = file.parent().and_then(|dir| dir.metadata().ok());
-    let is_sticky = |dir: &Metadata| Mode::from_raw_mode(dir.mode()).contains(Mode::SVTX);
+    let is_sticky = |dir: &Metadata| mode(dir).contains(Mode::SVTX);
     dir.filter(is_sticky).is_some_and(|dir| ![0, found.uid(), dir.uid()].contains(&me))
 }
 
 /// Files get the group of such a directory only if they are created below it.
 fn hands_down_its_group(dir: &Path) -> bool {
-    dir.metadata().is_ok_and(|dir| Mode::from_raw_mode(dir.mode()).contains(Mode::SGID))
+    dir.metadata().is_ok_and(|dir| mode(&dir).contains(Mode::SGID))
+}
+
+fn mode(metadata: &Metadata) -> Mode {
+    // macOS has modes of 16 bits.
+    Mode::from_raw_mode(metadata.mode() as _)
 }
 
 /// Whether a rename can lead from one directory to the other.

@@ -12,7 +12,7 @@ mod stamp;
 #[cfg(test)]
 mod tests;
 mod write;
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 mod write_detector;
 
 use std::{

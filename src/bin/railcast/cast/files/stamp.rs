@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-#[cfg(target_os = "linux")]
+#[cfg(linux)]
 use super::write_detector::{Watches, WriteDetector};
 
 pub(super) const CHANGED: &str = "it changed during the cast";
@@ -22,7 +22,7 @@ pub(super) const CHANGED: &str = "it changed during the cast";
 /// Opens files, and stamps them.
 #[derive(Default)]
 pub(super) struct Stamper {
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     watches: Watches,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Stamp {
     inode: u64,
     len: u64,
     modified: SystemTime,
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     write_detector: Option<WriteDetector>,
 }
 
@@ -52,7 +52,7 @@ impl Stamper {
             inode: metadata.ino(),
             len: metadata.len(),
             modified,
-            #[cfg(target_os = "linux")]
+            #[cfg(linux)]
             write_detector: WriteDetector::find(&file, modified, &mut self.watches),
         };
         Ok((file, stamp))
@@ -66,12 +66,12 @@ impl Stamp {
 
     /// A stamp may answer only once, and be in doubt after that.
     pub fn check(&self, file: &File) -> Result<FileStatus> {
-        #[cfg(target_os = "linux")]
+        #[cfg(linux)]
         let is_sure = self
             .write_detector
             .as_ref()
             .is_some_and(|write_detector| write_detector.saw_no_write(file));
-        #[cfg(not(target_os = "linux"))]
+        #[cfg(not(linux))]
         let is_sure = false;
         let now = current_metadata(file)?;
         if (now.ino(), now.len(), now.modified()?) != (self.inode, self.len, self.modified) {
@@ -83,7 +83,7 @@ impl Stamp {
 
 /// A network file system would answer from a cache, and miss another host's writes for a minute.
 fn current_metadata(file: &File) -> Result<Metadata> {
-    #[cfg(target_os = "linux")]
+    #[cfg(linux)]
     {
         use rustix::fs::{AtFlags, StatxFlags, statx};
 
