@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Generator
@@ -111,7 +112,10 @@ class Operation(Coroutine[Any, Any, T]):
 
     def throw(self, *exception: Any) -> Any:
         """As `cancel`, for asyncio."""
-        self.cancel()
+        if self._task is None:
+            if isinstance(exception[0], asyncio.CancelledError) and self._must_collect():
+                raise StopIteration(self.wait())
+            self.cancel()
         task, self._task = self._task or self._finish(), None
         return task.throw(*exception)
 
@@ -122,11 +126,23 @@ class Operation(Coroutine[Any, Any, T]):
 
     async def _finish(self) -> T:
         try:
-            await self._listen()
+            try:
+                await self._listen()
+            except asyncio.CancelledError:
+                if not self._must_collect():
+                    raise
             return self.wait()
         except BaseException:
             self._undo()
             raise
+
+    def _must_collect(self) -> bool:
+        """For a task that is being cancelled. A read that has notified must not seem to have
+        failed, or its caller would read again blocks that their owner has reused."""
+        if self._native is None or not self._native.must_collect():
+            return False
+        _postpone_cancellation()
+        return True
 
     async def _listen(self) -> None:
         listener = _Listener.enter()
@@ -177,6 +193,21 @@ def returning(filled: T, finishers: list[Callable[[], None]]) -> Callable[[objec
         return filled
 
     return conclude
+
+
+def _postpone_cancellation() -> None:
+    """Cancels this task at its next wait, unless it has left the `asyncio.timeout` that did it."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    def cancel_again() -> None:
+        if sys.version_info < (3, 11):
+            task.cancel()
+        elif task.cancelling():
+            task.uncancel()
+            task.cancel()
+
+    task.get_loop().call_soon(cancel_again)
 
 
 class _Listener:

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _arrays, _native
 from ._arrays import Array, View
-from ._errors import InvalidError
+from ._errors import InvalidError, UnsupportedError
 from ._operation import Timeout
 
 Pages = Sequence[tuple[int, int, int]] | np.ndarray[Any, Any]
@@ -66,6 +66,8 @@ def target(handle: bytes, notify: Notification, step: int | None) -> Target:
         return _as_bytes(handle), None
     if not (isinstance(notify, tuple | list) and len(notify) == 2 and isinstance(notify[0], str)):
         raise InvalidError('`notify` must be a key and an array, such as ("done", b"42")')
+    if isinstance(notify[1], str | int):
+        raise UnsupportedError(f"`notify` carries bytes or an array, and not {notify[1]!r}")
     return _as_bytes(handle), (notify[0], step, _arrays.source(notify[1]))
 
 

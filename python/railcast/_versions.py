@@ -26,11 +26,14 @@ class Version:
     """
 
     number: int
+    origin: int
+    """Stands for the process of its lowest publisher. One that restarts may reuse its numbers."""
     arrays: Arrays
     """What was published or fetched. If it is changed while it is served, readers notice."""
 
     def __init__(self, native: _native.Version, arrays: Arrays) -> None:
         self._native, self.number, self.arrays = native, native.number, arrays
+        self.origin = native.origin
 
     def __repr__(self) -> str:
         return f"<railcast.Version {self.number}>"

@@ -216,6 +216,12 @@ impl Operation {
         outcome.map(|outcome| Ok((outcome.or_raise()?(py)?,))).transpose()
     }
 
+    /// Comes just before giving up. If it says so, the caller must have the result instead.
+    #[pyo3(name = "must_collect")]
+    fn must_collect_without_gil(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.future.lock().is_some() && self.must_collect())
+    }
+
     fn give_up(&self, py: Python<'_>) {
         py.detach(|| {
             if let Some(control) = &self.control {

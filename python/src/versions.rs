@@ -25,6 +25,8 @@ use crate::{
 pub struct Version {
     #[pyo3(get)]
     number: u64,
+    #[pyo3(get)]
+    origin: u64,
     node: Node,
     following: Fetch,
     /// Until it is withdrawn.
@@ -168,7 +170,13 @@ pub fn fetch_into(
 impl Version {
     fn new(node: &Node, version: railcast::Version) -> Self {
         let following = Fetch::following(&version);
-        Self { number: version.number(), node: node.clone(), following, version: Some(version) }
+        Self {
+            number: version.number(),
+            origin: version.origin(),
+            node: node.clone(),
+            following,
+            version: Some(version),
+        }
     }
 }
 

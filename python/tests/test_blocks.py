@@ -1,6 +1,9 @@
 """Regions of many arrays, read and written by block number."""
 
+import asyncio
 import contextlib
+import functools
+import os
 import random
 import signal
 import time
@@ -240,3 +243,54 @@ def test_a_read_does_not_wait_for_its_notification_to_be_received(pair):
     handle, note = pair[0].expose(cache()).handle, bytes(100_000)
     pair[1].read_blocks(handle, [0], cache(), [0], PATIENCE, notify=("done", note))
     assert pair[0].recv(1, "done", timeout=PATIENCE) == note
+
+
+@pytest.fixture
+def read_then(with_child):
+    """`read_then(act)` starts a read. It notifies, and `act` follows, in the loop's next turn."""
+    node, owner = with_child("""
+        node.send(0, "handle", node.expose(np.ones((2, 8))).handle)
+        while True:
+            node.send(0, "freed", node.recv(0, "done"))
+    """)
+    handle = node.recv(1, "handle", timeout=PATIENCE)
+
+    def hold_up_the_loop(act):
+        owner.send_signal(signal.SIGCONT)
+        node.recv(1, "freed", timeout=PATIENCE)
+        act()
+
+    def start(act):
+        owner.send_signal(signal.SIGSTOP)
+        os.waitpid(owner.pid, os.WUNTRACED)
+        asyncio.get_running_loop().call_soon(hold_up_the_loop, act)
+        return node.iread_blocks(handle, [0, 1], np.zeros((2, 8)), [0, 1], notify=("done", b""))
+
+    return start
+
+
+def test_an_asyncio_timeout_returns_a_read_that_has_notified(read_then):
+    async def main():
+        async with asyncio.timeout(None) as limit:
+            out = await read_then(functools.partial(limit.reschedule, 0))
+        await asyncio.sleep(0.01)
+        assert limit.expired() and out.all()
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_task_gets_a_read_that_has_notified_and_is_cancelled_afterwards(read_then):
+    reads = []
+
+    async def work():
+        reads.append(await read_then(asyncio.current_task().cancel))
+        await asyncio.sleep(PATIENCE)
+
+    async def main():
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(work())
+        unstarted = asyncio.create_task(read_then(lambda: unstarted.cancel()))
+        reads.append(await unstarted)
+
+    asyncio.run(main())
+    assert [out.all() for out in reads] == [True, True]

@@ -1,7 +1,9 @@
 """Nodes with no job, and ranks that return."""
 
 import asyncio
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -110,3 +112,71 @@ def test_each_rank_of_a_training_job_is_killed_and_restored_from_a_live_one(prov
         [sys.executable, example], env=environment, text=True, timeout=PATIENCE
     )
     assert output.count("goes on from step") == output.count("undisturbed") == 3
+
+
+def test_a_fetch_fails_when_its_trainer_goes_before_publishing(job, start):
+    replica, _ = job(2)
+    for _ in range(2):
+        trainer = start()
+        peer = replica.connect(trainer.address(), PATIENCE)
+        fetch = replica.ifetch("policy")
+        assert not fetch.done()
+        trainer.close(PATIENCE)
+        for attempt in fetch, replica.ifetch("policy"):
+            with pytest.raises(railcast.PeerLostError) as raised:
+                attempt.wait(PATIENCE)
+            assert raised.value.peer == peer
+
+    trainer = start()
+    replica.connect(trainer.address(), PATIENCE)
+    fetch = replica.ifetch("policy")
+    trainer.publish("policy", 1, np.ones(3))
+    assert fetch.wait(PATIENCE).number == 1
+
+
+@pytest.mark.parametrize("client_comes", ["before", "after"])
+@pytest.mark.parametrize("caller", ["replica", "trainer"])
+def test_another_peer_hides_no_loss_of_the_trainer(start, caller, client_comes):
+    replica, trainer, client = start(), start(), start()
+    if caller == "replica":
+        peer = replica.connect(trainer.address(), PATIENCE)
+    else:
+        trainer.connect(replica.address(), PATIENCE)
+        peer = replica.next_arrival(PATIENCE)
+    trainer.publish("policy", 1, np.ones(3))
+    version = replica.fetch("policy", timeout=PATIENCE)
+    if client_comes == "before":
+        client.connect(replica.address(), PATIENCE)
+    trainer.close(PATIENCE)
+    client.connect(replica.address(), PATIENCE)
+    with pytest.raises(railcast.PeerLostError) as raised:
+        replica.fetch("policy", after=version, timeout=PATIENCE)
+    assert raised.value.peer == peer
+
+
+def test_a_versions_origin_tells_a_restarted_trainer_from_the_old(start):
+    origins = []
+    for _ in range(2):
+        trainer, replicas = start(), [start(), start()]
+        versions = [trainer.publish("policy", 1, np.ones(3))]
+        for replica in replicas:
+            replica.connect(trainer.address(), PATIENCE)
+            versions.append(replica.fetch("policy", timeout=PATIENCE))
+        origins += {version.origin for version in versions}
+    assert len(origins) == len(set(origins)) == 2
+
+
+@pytest.mark.parametrize("disconnects", [True, False])
+def test_close_reports_a_lost_tensor_unless_its_peer_was_disconnected(with_child, disconnects):
+    node, child = with_child("node.send(0, 'up', 1); time.sleep(100)")
+    node.recv(1, "up", timeout=PATIENCE)
+    child.send_signal(signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    node.send(1, "request", b"x")
+    child.kill()
+    with pytest.raises(railcast.PeerLostError):
+        node.recv(1, "done", timeout=PATIENCE)
+    if disconnects:
+        node.disconnect(1, PATIENCE)
+    with contextlib.nullcontext() if disconnects else pytest.raises(railcast.PeerLostError):
+        node.close(PATIENCE)

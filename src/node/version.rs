@@ -54,6 +54,12 @@ impl Version {
         self.lease().publisher
     }
 
+    /// Stands for the process of that [`publisher`](Self::publisher), and is the same on every node.
+    /// A restarted publisher may use its numbers again, but has a new origin.
+    pub fn origin(&self) -> u64 {
+        self.lease().incarnation
+    }
+
     /// The tensors, or their snapshots if those were published.
     pub fn tensors(&self) -> &TensorSet {
         &self.lease().tensors

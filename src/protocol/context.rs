@@ -7,6 +7,7 @@ use super::{
     ops::{OpId, Ops},
     steps::EndedSteps,
     transfer::Transfers,
+    undelivered::Undelivered,
     wire::{frame::TransferId, key::Step},
 };
 use crate::{Error, Rank, Result, memory::Pool};
@@ -22,8 +23,7 @@ pub(super) struct Context {
     pub ended: EndedSteps,
     pub pool: Arc<Pool>,
     pub is_closing: bool,
-    /// The first loss of a tensor whose send could not report it, for `close` to report.
-    pub undelivered: Option<Error>,
+    pub undelivered: Undelivered,
 }
 
 #[derive(Clone, Copy)]

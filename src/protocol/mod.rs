@@ -24,6 +24,7 @@ mod ops;
 mod share;
 mod steps;
 mod transfer;
+mod undelivered;
 mod wire;
 
 use context::{Context, Loan};

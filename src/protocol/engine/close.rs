@@ -115,7 +115,7 @@ impl Engine {
         }
         if closing.phase == Phase::Closed {
             for op in closing.callers.drain(..) {
-                self.cx.ops.finish(op, self.cx.undelivered.clone().map_or(Ok(()), Err));
+                self.cx.ops.finish(op, self.cx.undelivered.check());
             }
         }
     }

@@ -111,6 +111,7 @@ impl Engine {
             self.replace(peer, Member::clone(known), Loss::Dismissed);
         }
         self.call(peer);
+        self.versions.handle_connect(peer);
         Ok(peer)
     }
 
@@ -209,6 +210,7 @@ impl Engine {
             self.cx.links.push(peer, &Frame::Bye);
         } else {
             self.discard_unreceived(peer);
+            self.cx.undelivered.forget(peer);
             self.callers.pop();
             self.cx.ops.finish(handle.op, Ok(()));
         }
@@ -269,6 +271,7 @@ impl Engine {
         self.cx.links.lose(peer, Loss::Dismissed);
         self.react();
         self.discard_unreceived(peer);
+        self.cx.undelivered.forget(peer);
         let link = self.cx.links.open(peer);
         match link.lost.clone().filter(|cause| link.holds_tensors && *cause != Loss::Left) {
             Some(cause) => Some(Err(Error::lost(peer, cause))),
@@ -303,7 +306,11 @@ impl Engine {
                 }
             }
         }
-        Ok(self.news.unread[news as usize].pop_front())
+        let peer = self.news.unread[news as usize].pop_front();
+        if let (News::Departure, Some(peer)) = (news, peer) {
+            self.versions.note_departure_read(peer);
+        }
+        Ok(peer)
     }
 
     /// Whether there has been news, or a change of the roster, since the last call.

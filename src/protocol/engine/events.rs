@@ -298,7 +298,7 @@ impl Engine {
             tracing::info!("{error}")
         }
         if !has_left && cx.links.open(peer).holds_tensors {
-            cx.undelivered.get_or_insert_with(|| error.clone());
+            cx.undelivered.note(&error);
         }
         cx.transfers.lose_peer(peer, &mut cx.links);
         outbox.fail(&Scope::Everything, |_| error.clone(), cx);

@@ -128,7 +128,7 @@ impl Engine {
             ended: Default::default(),
             pool,
             is_closing: false,
-            undelivered: None,
+            undelivered: Default::default(),
         };
         Self {
             cx,

@@ -73,7 +73,7 @@ fn fail(op: OpId, key: &OwnedKey, error: Error, cx: &mut Context) {
     // The caller needs no reminder of what it has cut off itself.
     let is_loss = matches!(&error, Error::PeerLost { cause, .. } if *cause != Loss::Dismissed);
     if cx.ops.is_detached(op) && !key.is_internal() && is_loss {
-        cx.undelivered.get_or_insert_with(|| error.clone());
+        cx.undelivered.note(&error);
     }
     cx.ops.finish(op, error);
 }
@@ -323,7 +323,7 @@ impl Outbox {
             Ok(copy) if self.order.contains_key(&number) => self.replace_waiting(number, copy, cx),
             Ok(copy) => cx.transfers.move_source(id, copy, &mut cx.links),
             Err(error) => {
-                cx.undelivered.get_or_insert_with(|| error.clone());
+                cx.undelivered.note(&error);
                 self.fail_send(number, error, cx);
             }
         }
@@ -339,7 +339,7 @@ impl Outbox {
         });
         let Some((key, op)) = waiting.or_else(|| self.offered.remove(&number)) else { return };
         if cx.ops.is_detached(op) {
-            cx.undelivered.get_or_insert_with(|| error.clone());
+            cx.undelivered.note(&error);
         }
         cx.ops.finish(op, error);
         self.resume(&key, cx);

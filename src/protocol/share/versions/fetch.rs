@@ -137,6 +137,12 @@ impl Versions {
     pub(super) fn ask(&mut self, id: HoldingId, coordinator: Option<Rank>, cx: &mut Context) {
         let fetch = self.fetches.get_mut(&id).expect("it has yet to ask");
         let expects_arrivals = matches!(fetch.state, State::Asking { expects_arrivals: true });
+        if coordinator.is_none()
+            && !expects_arrivals
+            && let Err(error) = self.names.check_expected(&fetch.name)
+        {
+            return self.fail_fetch(id, error, cx);
+        }
         if coordinator.is_none() && self.names.awaits_successor(&fetch.name, expects_arrivals) {
             fetch.coordinator = None;
             return;
@@ -362,10 +368,14 @@ impl Versions {
     }
 
     pub(super) fn fail_fetch(&mut self, id: HoldingId, error: Error, cx: &mut Context) {
-        let Some(Fetch { op, request, tensors, coordinator, state, .. }) = self.fetches.remove(&id)
+        let Some(Fetch { op, name, request, tensors, coordinator, state, .. }) =
+            self.fetches.remove(&id)
         else {
             return;
         };
+        if matches!(error, Error::PeerLost { .. }) {
+            self.names.note_failure(&name);
+        }
         match state {
             State::Downloading(download) => download.cancel(&mut self.mail, cx),
             other => drop(other),

@@ -262,6 +262,14 @@ impl Versions {
         self.names.handle_arrival(peer);
     }
 
+    pub fn handle_connect(&mut self, peer: Rank) {
+        self.names.handle_connect(peer);
+    }
+
+    pub fn note_departure_read(&mut self, peer: Rank) {
+        self.names.note_departure_read(peer);
+    }
+
     /// Forgets which parts a lost peer has waited for.
     pub fn forget(&mut self, peer: Rank) {
         self.awaited.retain(|_, coordinators| {

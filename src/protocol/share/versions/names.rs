@@ -4,11 +4,16 @@
 //! connected to another publisher, so that one passes the name on. A coordinator that is lost cannot
 //! say so, so its peers tell those who come later. Their fetches then fail as everybody else's do,
 //! and do not wait for it.
+//!
+//! An outsider has no rank by which to know it again, or to know that it was going to publish. So a
+//! fetch never waits past a loss that may have been its publisher's, unless the caller knows of it.
+
+use std::collections::BTreeSet;
 
 use smol_str::SmolStr;
 
 use crate::{
-    Error, Rank, Result,
+    Error, Loss, Rank, Result,
     protocol::{
         Context, Map, is_outsider,
         wire::{frame::Frame, versions::VersionFrame},
@@ -28,6 +33,10 @@ pub(super) struct Names {
     arrivals: u64,
     /// Those that are still there, each with its place in that count.
     newcomers: Map<Rank, u64>,
+    /// Those of them that the caller has connected to.
+    called: BTreeSet<Rank>,
+    /// The loss of one of those, until the caller connects again or reads that departure.
+    unhandled_loss: Option<(Rank, Error)>,
 }
 
 struct Coordinator {
@@ -35,6 +44,8 @@ struct Coordinator {
     incarnation: u64,
     /// Whether we have lost it, or been told that another rank has.
     is_lost: bool,
+    /// Whether the caller has had a chance to react to that.
+    is_loss_known: bool,
     /// Whether we publish a part under it.
     is_ours: bool,
     /// How many outsiders had arrived when we heard of it.
@@ -44,7 +55,7 @@ struct Coordinator {
 impl Coordinator {
     fn new(rank: Rank, arrivals: u64, cx: &Context) -> Self {
         let incarnation = cx.links.roster.get(rank).map_or(0, |member| member.incarnation);
-        Self { rank, incarnation, is_lost: false, is_ours: false, arrivals }
+        Self { rank, incarnation, is_lost: false, is_loss_known: false, is_ours: false, arrivals }
     }
 
     /// What `peer` must hear of it from us. We do not speak for an outsider that we only fetch from.
@@ -81,9 +92,44 @@ impl Names {
     pub fn awaits_successor(&self, name: &str, expect_arrivals: bool) -> bool {
         self.coordinators.get(name).is_some_and(|it| {
             it.is_lost
-                && (expect_arrivals || is_outsider(it.rank))
+                && (expect_arrivals || (is_outsider(it.rank) && it.is_loss_known))
                 && self.newcomers.values().any(|&place| place > it.arrivals)
         })
+    }
+
+    /// Fails if nobody publishes `name`, and a peer that the caller may have expected to is lost.
+    pub fn check_expected(&self, name: &str) -> Result<()> {
+        let has_publisher = self.coordinators.get(name).is_some_and(|it| !it.is_lost);
+        match &self.unhandled_loss {
+            Some((_, error)) if !has_publisher => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The caller connects, as it does to recover from a loss.
+    pub fn handle_connect(&mut self, peer: Rank) {
+        if is_outsider(peer) {
+            self.called.insert(peer);
+        }
+        self.unhandled_loss = None;
+        for coordinator in self.coordinators.values_mut() {
+            coordinator.is_loss_known = coordinator.is_lost;
+        }
+    }
+
+    /// A fetch of `name` has failed.
+    pub fn note_failure(&mut self, name: &str) {
+        if let Some(coordinator) = self.coordinators.get_mut(name) {
+            coordinator.is_loss_known = coordinator.is_lost;
+        }
+    }
+
+    /// The caller has read that `peer` has gone.
+    pub fn note_departure_read(&mut self, peer: Rank) {
+        self.unhandled_loss.take_if(|(lost, _)| *lost == peer);
+        for coordinator in self.coordinators.values_mut().filter(|it| it.rank == peer) {
+            coordinator.is_loss_known = coordinator.is_lost;
+        }
     }
 
     pub fn handle_arrival(&mut self, peer: Rank) {
@@ -161,11 +207,9 @@ impl Names {
         let is_replaced = cx.links.roster.get(rank).is_some_and(|it| it.incarnation != incarnation);
         if !is_replaced && rank != cx.me {
             let lost = Coordinator {
-                rank,
                 incarnation,
                 is_lost: true,
-                is_ours: false,
-                arrivals: self.arrivals,
+                ..Coordinator::new(rank, self.arrivals, cx)
             };
             self.coordinators.entry(name).or_insert(lost);
         }
@@ -175,6 +219,10 @@ impl Names {
         if is_outsider(peer) {
             self.last_departure = Some(error.clone());
             self.newcomers.remove(&peer);
+            let is_dismissed = matches!(error, Error::PeerLost { cause: Loss::Dismissed, .. });
+            if self.called.remove(&peer) && !is_dismissed {
+                self.unhandled_loss = Some((peer, error.clone()));
+            }
             let is_left_over = |it: &Coordinator| it.is_lost && is_outsider(it.rank);
             if self.coordinators.values().filter(|it| is_left_over(it)).count() > LOST_NAMES {
                 self.coordinators.retain(|_, it| !is_left_over(it));
