@@ -154,7 +154,7 @@ def _cut(size: int, cuts: list[tuple[int, int, int]]) -> Ranges:
     ranges: Ranges = (range(size),) if size else ()
     for split, count, index in cuts:
         positions = range(sum(map(len, ranges)))
-        kept = [_chunk(_chunk(positions, split, part), count, index) for part in range(split)]
+        kept = [chunk(chunk(positions, split, part), count, index) for part in range(split)]
         parts = [
             indices[max(keep.start - start, 0) : max(keep.stop - start, 0)]
             for keep in kept
@@ -164,7 +164,7 @@ def _cut(size: int, cuts: list[tuple[int, int, int]]) -> Ranges:
     return ranges
 
 
-def _chunk(whole: range, count: int, index: int) -> range:
+def chunk(whole: range, count: int, index: int) -> range:
     """As `torch.chunk`, with empty ones at the end."""
     size = -(-len(whole) // count)
     return whole[index * size : (index + 1) * size]

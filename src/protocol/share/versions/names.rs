@@ -35,8 +35,15 @@ pub(super) struct Names {
     newcomers: Map<Rank, u64>,
     /// Those of them that the caller has connected to.
     called: BTreeSet<Rank>,
-    /// The loss of one of those, until the caller connects again or reads that departure.
-    unhandled_loss: Option<(Rank, Error)>,
+    unhandled_loss: Option<UnhandledLoss>,
+}
+
+/// The loss of a peer that the caller had connected to. It is handled when the caller connects again,
+/// reads that departure, or gets a new peer after a fetch has failed.
+struct UnhandledLoss {
+    peer: Rank,
+    error: Error,
+    has_failed_a_fetch: bool,
 }
 
 struct Coordinator {
@@ -101,7 +108,7 @@ impl Names {
     pub fn check_expected(&self, name: &str) -> Result<()> {
         let has_publisher = self.coordinators.get(name).is_some_and(|it| !it.is_lost);
         match &self.unhandled_loss {
-            Some((_, error)) if !has_publisher => Err(error.clone()),
+            Some(loss) if !has_publisher => Err(loss.error.clone()),
             _ => Ok(()),
         }
     }
@@ -119,6 +126,9 @@ impl Names {
 
     /// A fetch of `name` has failed.
     pub fn note_failure(&mut self, name: &str) {
+        if let Some(loss) = &mut self.unhandled_loss {
+            loss.has_failed_a_fetch = true;
+        }
         if let Some(coordinator) = self.coordinators.get_mut(name) {
             coordinator.is_loss_known = coordinator.is_lost;
         }
@@ -126,7 +136,7 @@ impl Names {
 
     /// The caller has read that `peer` has gone.
     pub fn note_departure_read(&mut self, peer: Rank) {
-        self.unhandled_loss.take_if(|(lost, _)| *lost == peer);
+        self.unhandled_loss.take_if(|loss| loss.peer == peer);
         for coordinator in self.coordinators.values_mut().filter(|it| it.rank == peer) {
             coordinator.is_loss_known = coordinator.is_lost;
         }
@@ -136,6 +146,7 @@ impl Names {
         if is_outsider(peer) {
             self.arrivals += 1;
             self.newcomers.insert(peer, self.arrivals);
+            self.unhandled_loss.take_if(|loss| loss.has_failed_a_fetch);
         }
     }
 
@@ -221,7 +232,8 @@ impl Names {
             self.newcomers.remove(&peer);
             let is_dismissed = matches!(error, Error::PeerLost { cause: Loss::Dismissed, .. });
             if self.called.remove(&peer) && !is_dismissed {
-                self.unhandled_loss = Some((peer, error.clone()));
+                self.unhandled_loss =
+                    Some(UnhandledLoss { peer, error: error.clone(), has_failed_a_fetch: false });
             }
             let is_left_over = |it: &Coordinator| it.is_lost && is_outsider(it.rank);
             if self.coordinators.values().filter(|it| is_left_over(it)).count() > LOST_NAMES {

@@ -1,0 +1,14 @@
+"""Lets vLLM's wheel for CUDA run on a CPU. It has no kernels for one, so `cpu_worker` has stand-ins."""
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def check_and_update_config(cls, config):
+        config.scheduler_config.async_scheduling = False
+        config.parallel_config.worker_cls = "cpu_worker.Worker"
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True
