@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -31,7 +30,8 @@ class Terminal:
 
     def __init__(self, folder, cleanup):
         self.folder, self.cleanup = folder, cleanup
-        self.screen = cleanup.enter_context(tempfile.NamedTemporaryFile("a"))
+        (folder / ".screen").write_text("")
+        self.screen = cleanup.enter_context((folder / ".screen").open("a"))
         self.environment, self.background = dict(os.environ), []
 
     def start(self, command):

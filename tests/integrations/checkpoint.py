@@ -1,15 +1,18 @@
 """The real model that the tests move. Running this downloads it."""
 
 import hashlib
+from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
 
 def folder() -> str:
-    return snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    paths = [hf_hub_download(MODEL, file) for file in FILES]
+    return str(Path(paths[0]).parent)
 
 
 def digest(tensor: torch.Tensor) -> str:

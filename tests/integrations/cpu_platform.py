@@ -1,4 +1,4 @@
-"""Lets vLLM's wheel for CUDA run on a CPU. It has no kernels for one, so `cpu_worker` has stand-ins."""
+"""Lets vLLM's wheel for CUDA run on a CPU, with the stand-ins for its kernels in `cpu_worker`."""
 
 from vllm.platforms.cpu import CpuPlatform
 

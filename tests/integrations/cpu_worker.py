@@ -4,6 +4,7 @@ serve to show which weights the model has."""
 import checkpoint
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.layers import utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -42,7 +43,9 @@ def combine_sampled_and_draft_tokens_cpu(input_ids, states, last, starts, length
 
 
 @kernel
-def post_update_cpu(states, computed, last, _counts, sampled, new, _rejected, starts, tokens, total):
+def post_update_cpu(
+    states, computed, last, _counts, sampled, new, _rejected, starts, tokens, total
+):
     for row, state, span in requests(states, starts):
         computed[state] += span.stop - span.start
         if new[row]:
@@ -96,6 +99,8 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+# On a CPU with AMX, vLLM would pack some weights for a kernel.
+utils.check_cpu_sgl_kernel = lambda *_: False
 
 
 class Worker(CPUWorker):

@@ -72,7 +72,12 @@ def serve(folder):
     with Listener(str(folder / "socket"), backlog=16) as listener:
         (folder / "listening").touch()
         make, arguments = pickle.loads((folder / "recipe").read_bytes())
-        target = make(*arguments)
+        try:
+            target = make(*arguments)
+        except Exception:
+            # While the listener is open, so that nobody kills this process first.
+            traceback.print_exc()
+            return
         while True:
             with listener.accept() as connection:
                 name, arguments, keywords = connection.recv()

@@ -120,7 +120,9 @@ def test_a_manager_restores_a_replica_that_was_killed(in_place):
     with spawn(Replica, "a", lighthouse.address(), in_place) as survivor:
         for name, until in ("b", 3), ("c", 6):
             with spawn(Replica, name, lighthouse.address(), in_place) as other:
-                ours, theirs = together(*(lambda it=it, n=until: it.train(n) for it in (survivor, other)))
+                ours, theirs = together(
+                    *(lambda it=it, n=until: it.train(n) for it in (survivor, other))
+                )
                 assert isinstance(ours, list) and ours == theirs
                 received = other.received()
     # The weights, and both of AdamW's moments.

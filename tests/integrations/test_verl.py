@@ -35,7 +35,9 @@ class Worker:
 
     async def send(self, fails_at=None):
         def generate():
-            scratch = torch.empty(max(it.numel() for it in weights().values()), dtype=torch.bfloat16)
+            scratch = torch.empty(
+                max(it.numel() for it in weights().values()), dtype=torch.bfloat16
+            )
             for self.yielded, (name, weight) in enumerate(weights().items(), 1):
                 assert self.yielded != fails_at
                 yield name, scratch[: weight.numel()].view(weight.shape).copy_(weight)
@@ -77,7 +79,9 @@ def update(actors, rollouts):
     connect(actors, rollouts)
     results = together(*[it.send for it in actors], *[it.receive for it in rollouts])
     assert results == [len(weights())] * len(actors) + [expected()] * len(rollouts)
-    assert not any(together(*(functools.partial(it.execute, "finalize") for it in actors + rollouts)))
+    assert not any(
+        together(*(functools.partial(it.execute, "finalize") for it in actors + rollouts))
+    )
 
 
 def test_a_real_model_moves_from_one_process_to_two_and_then_among_other_workers(workers):

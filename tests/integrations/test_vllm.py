@@ -4,11 +4,11 @@ import contextlib
 import functools
 import os
 import signal
-import tomllib
 from pathlib import Path
 
 import checkpoint
 import pytest
+import tomllib
 import torch
 import torch.distributed as dist
 from remote import spawn, together

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from .. import Node, Operation, Region
 
-# Below this, a mapping of the pool's costs more than the page faults that it saves.
-_POOLED_BYTES = 1 << 20
+_HUGE_PAGE = 2 << 20
 
 
 def expose(node: Node, tensors: Sequence[torch.Tensor]) -> Region:
@@ -22,11 +22,15 @@ def read(node: Node, handle: bytes, out: Sequence[torch.Tensor]) -> Operation[ob
     return node.iread_blocks(handle, [0], _as_blocks(out), [0])
 
 
-def new(node: Node, shape: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
-    """A tensor to read into."""
-    if device == "cpu" and shape.numel() * dtype.itemsize >= _POOLED_BYTES:
-        return node.alloc(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
+def new(shape: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A tensor to read into. Faulting small pages in would take as long as the transfer."""
+    size = shape.numel() * dtype.itemsize
+    if device != "cpu" or size < _HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    # NumPy asks Linux for huge pages, and PyTorch does not.
+    memory = np.empty(size + _HUGE_PAGE, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
 
 
 def _as_blocks(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -115,7 +115,7 @@ class Transport(TensorTransportManager):
     ) -> Fetch:
         metadata = tensor_transport_metadata
         out = target_buffers or [
-            _tensors.new(self.node, shape, dtype, device)
+            _tensors.new(shape, dtype, device)
             for (shape, dtype), device in zip(metadata.tensor_meta, metadata.devices, strict=True)
         ]
         fetch = Fetch(obj_id, out, _tensors.read(self.node, metadata.handle, out))

@@ -8,6 +8,7 @@ version, for which the recovering replica can wait.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import secrets
@@ -21,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 from torchft.checkpointing.transport import CheckpointTransport
 
-from .. import Region, Version, start
+from .. import Error, Region, Version, start
 from . import _tensors
 
 if TYPE_CHECKING:
@@ -81,7 +82,11 @@ class Transport(CheckpointTransport[Any]):
             if offer["step"] == step:
                 break
         out = self._destinations(pickle.loads(offer["tensors"]))
-        _tensors.read(self.node, offer["handle"], out).wait(deadline - time.monotonic())
+        with contextlib.ExitStack() as registration:
+            # This saves a copy. A NIC may refuse, as under a low limit of locked memory.
+            with contextlib.suppress(Error):
+                registration.enter_context(self.node.register([it for it in out if it.is_cpu]))
+            _tensors.read(self.node, offer["handle"], out).wait(deadline - time.monotonic())
         return _Unpickler(offer["state"], out).load()
 
     def shutdown(self, wait: bool = True) -> None:
@@ -97,7 +102,7 @@ class Transport(CheckpointTransport[Any]):
         for path, shape, dtype, device in described:
             own = ours.get(path)
             if own is None or (own.shape, own.dtype) != (shape, dtype) or own.data_ptr() in taken:
-                out.append(_tensors.new(self.node, shape, dtype, device))
+                out.append(_tensors.new(shape, dtype, device))
             else:
                 taken.add(own.data_ptr())
                 # torchft recovers during a step, whose backward pass must not hear of this.

@@ -71,7 +71,9 @@ class TrainerEngine(base.TrainerWeightTransferEngine[TrainerInitInfo]):
         self._version += 1
         ranks, dtype, delta = range(self.node.world_size), self._info.dtype, self._info.delta
         parts = self._our_parts()
-        self.node.publish(NAME, self._version, parts, ranks=ranks, dtype=dtype, delta=delta, copy=True)
+        self.node.publish(
+            NAME, self._version, parts, ranks=ranks, dtype=dtype, delta=delta, copy=True
+        )
         del parts
         if not self.is_sender:
             if not self.node.broadcast():
