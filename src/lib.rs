@@ -22,6 +22,7 @@
 
 #![cfg_attr(not(linux), allow(dead_code, unused_imports, reason = "some code serves only shm"))]
 
+mod collective;
 mod config;
 mod digest;
 mod driver;
@@ -50,6 +51,7 @@ mod tensor;
 #[cfg(test)]
 extern crate self as railcast;
 
+pub use collective::{Collective, ReduceOp};
 pub use config::{Config, GpuDirect, Provider};
 pub use error::{Error, Failed, Loss, Mismatch, OperationKind, Result, Subject};
 pub use half::{bf16, f16};

@@ -213,12 +213,15 @@ impl Waiting {
     }
 
     pub(crate) fn under(self, key: &str, step: Option<Step>) -> Self {
-        Self { key: Some(key.into()), ..self.in_step(step) }
+        let waiting = self.in_step(step);
+        // A layer names its keys like this if their waits are its own business, and not its caller's.
+        let is_internal = waiting.is_internal && key.starts_with("railcast.");
+        Self { key: Some(key.into()), is_internal, ..waiting }
     }
 
     pub(crate) fn in_step(self, step: Option<Step>) -> Self {
         let is_internal = step.is_some_and(Step::is_internal);
-        Self { step: step.map(|step| step.number), is_internal, ..self }
+        Self { step: step.filter(|_| !is_internal).map(|step| step.number), is_internal, ..self }
     }
 
     pub(crate) fn with(self, Progress { received, len, activity }: Progress) -> Self {

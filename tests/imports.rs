@@ -28,7 +28,7 @@ const LAYERS: &[&[&str]] = &[
     &["protocol::link"],
     &["protocol::jobs"],
     &["protocol::transfer"],
-    &["protocol::ops", "protocol::steps"],
+    &["protocol::ops", "protocol::steps", "protocol::undelivered"],
     &["protocol::context"],
     &["protocol::keyed"],
     &["protocol::share"],
@@ -39,13 +39,14 @@ const LAYERS: &[&[&str]] = &[
     &["join"],
     &["observe"],
     &["node"],
-    &["feed"],
+    &["collective", "feed"],
 ];
 
 /// Modules that must not import others, although those are lower.
 const INDEPENDENT: &[(&str, &[&str])] = &[
     ("protocol::share", &["protocol::keyed"]),
-    // Feeds reach the network only through a `Node`.
+    // Collectives and feeds reach the network only through a `Node`.
+    ("collective", &["memory", "protocol", "mover", "rail", "driver", "join"]),
     ("feed", &["memory", "protocol", "mover", "rail", "driver", "join"]),
 ];
 

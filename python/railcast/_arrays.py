@@ -46,10 +46,11 @@ def source(array: Array) -> View:
     return _plain_view(host, kind)
 
 
-def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
+def sink(array: Array, *, is_read: bool = False) -> tuple[View, Callable[[], None] | None]:
     """A view to receive into, and what to call once it is full. That raises if the array is not.
 
-    Autograd hears of the write when an operation takes the view, and again when it lets go.
+    Autograd hears of the write when an operation takes the view, and again when it lets go. With
+    `is_read`, the view starts with the array's elements.
     """
     if view := _usual_tensor(array):
         return destination(view, array), _storage.watch(array)
@@ -57,6 +58,8 @@ def sink(array: Array) -> tuple[View, Callable[[], None] | None]:
     _check_writable(array)
     if (view := _view(array, kind)) is None:
         host = _host_like(array)
+        if is_read:
+            _copy(host, array)
         return _plain_view(host, kind), functools.partial(_unstage, array, host)
     if (tensor := _storage.tensor_under(array)) is None:
         return view, None

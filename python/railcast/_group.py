@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _native, _sets
+from ._collectives import Collectives
 from ._errors import InvalidError
 from ._operation import Operation, Timeout, returning, run
 from ._sets import Arrays
@@ -23,14 +24,18 @@ class Call(NamedTuple):
     is_blocking: bool
 
 
-class Group:
-    """Nodes that broadcast among themselves. `Node.group` makes one."""
+class Group(Collectives):
+    """Nodes that broadcast and run collectives among themselves. `Node.group` makes one."""
 
     ranks: list[int]
     """This node's numbers for the members."""
 
     def __init__(self, native: _native.Group, rank: int) -> None:
         self._native, self._rank, self.ranks = native, rank, native.ranks
+
+    @property
+    def _members(self) -> _native.Group:
+        return self._native
 
     @property
     def handle(self) -> bytes:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import secrets
 import socket
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -84,18 +86,29 @@ def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack
     if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
         raise JoinError("this process is not in the group; call init_process_group first")
 
+    size, is_first = dist.get_world_size(group), dist.get_rank() == 0
+    gather = functools.partial(_all_gather, group=group)
+    return join_through(gather, rank, size, host or first_ranks_host(is_first), settings)
+
+
+def first_ranks_host(is_first_in_the_world: bool) -> str:
+    """How others reach this process, which a launcher of PyTorch's has started."""
+    return (is_first_in_the_world and os.environ.get("MASTER_ADDR")) or socket.gethostname()
+
+
+def join_through(
+    all_gather: Callable[[str], list[str]], rank: int, size: int, host: str, settings: Settings
+) -> Node:
+    """Joins processes that can already talk. Other hosts reach rank 0 at its `host`."""
     has_token = bool(os.environ.get("RAILCAST_TOKEN", "").strip())
     ours = f"{_network_identity()} {os.geteuid()} {has_token}"
-    networks, users, have_tokens = zip(*map(str.split, _all_gather(ours, group)), strict=True)
+    networks, users, have_tokens = zip(*map(str.split, all_gather(ours)), strict=True)
     is_one_host = len(set(networks)) == 1
-    # With a token of its own, the job could connect to no other.
-    is_token_needed = "False" in have_tokens and not (
-        is_one_host and len(set(users)) == 1 and "True" not in have_tokens
-    )
+    # With a token of its own, the job could connect to no other. Only Linux tells users apart.
+    is_one_user = is_one_host and len(set(users)) == 1 and sys.platform == "linux"
+    is_token_needed = "False" in have_tokens and not (is_one_user and "True" not in have_tokens)
     if is_one_host:
         host = "127.0.0.1"
-    elif host is None:
-        host = (dist.get_rank() == 0 and os.environ.get("MASTER_ADDR")) or socket.gethostname()
     listener, invitation = None, ""
     if rank == 0:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -103,10 +116,9 @@ def join_torch(group: Any = None, *, host: str | None = None, **settings: Unpack
         name = f"[{host}]" if ":" in host else host
         token = secrets.token_hex() if is_token_needed else ""
         invitation = f"{name}:{listener.getsockname()[1]} {token}"
-    addr, _, token = _all_gather(invitation, group)[0].partition(" ")
+    addr, _, token = all_gather(invitation)[0].partition(" ")
 
-    settings.update({"rank": rank, "world_size": dist.get_world_size(group)})
-    settings.update({"addr": addr, "token": token or None})
+    settings.update({"rank": rank, "world_size": size, "addr": addr, "token": token or None})
     return _open(settings, "join", listener.detach() if listener else None)
 
 
@@ -117,6 +129,8 @@ def _open(settings: Settings, how: str, listener: int | None = None) -> Node:
 
 def _network_identity() -> str:
     """The same for processes that share a loopback interface."""
+    if sys.platform != "linux":
+        return hashlib.sha256(socket.gethostname().encode()).hexdigest()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return hashlib.sha256((boot + os.readlink("/proc/self/ns/net")).encode()).hexdigest()
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from . import _arrays, _dtypes, _native, _regions, _sets, _trees, _versions
 from ._arrays import Array
+from ._collectives import Collectives
 from ._errors import InvalidError, MismatchError
 from ._group import Group
 from ._native import RequestId
@@ -27,7 +28,7 @@ from ._versions import Publishing, Version, Wanted
 from .feed import Feed
 
 
-class Node:
+class Node(Collectives):
     """A process's handle on its job, from `join`, or with no job from `start`.
 
     Any thread may use it. Calls that wait take a `timeout` in seconds, release the GIL and yield to
@@ -260,6 +261,10 @@ class Node:
     @functools.cached_property
     def _world(self) -> Group:
         return Group(self._native.world(), self.rank)
+
+    @property
+    def _members(self) -> _native.Group:
+        return self._world._members
 
     def group(self, ranks: Iterable[int] | bytes, name: str | None = None) -> Group:
         """The group of `ranks`, which must include this one. It takes no communication.

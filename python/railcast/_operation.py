@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import sys
 import threading
@@ -63,6 +64,8 @@ class Operation(Coroutine[Any, Any, T]):
             with self._lock:
                 self._has_waiter = True
             self._advance(lambda native: (native.wait(timeout),))
+            # Raising the error that we keep would tie us into a cycle with our callers' arrays.
+            failure = self._error and copy.copy(self._error)
         except BaseException:
             self._undo()
             raise
@@ -71,8 +74,11 @@ class Operation(Coroutine[Any, Any, T]):
         # Python runs signal handlers only at calls and loops, so none may follow.
         self._native = None
         if self._result is None:
-            assert self._error is not None
-            raise self._error
+            try:
+                assert failure is not None
+                raise failure
+            finally:
+                del failure
         return self._result[0]
 
     def done(self) -> bool:
@@ -169,7 +175,7 @@ class Operation(Coroutine[Any, Any, T]):
                     raise
                 if self._explain:
                     self._explain(error)
-                self._error = error
+                self._error = error.with_traceback(None)
             self._conclude = None
         return True
 

@@ -51,6 +51,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         Error::PeerLost { peer, .. } => ("PeerLostError", fields!(peer = peer)),
         Error::Mismatch(_)
         | Error::Overlap { .. }
+        | Error::Disagreement(_)
         | Error::Sharding(_)
         | Error::WrongRoot { .. } => ("MismatchError", fields!()),
         Error::DuplicateRequest | Error::ExpiredRequest => ("RequestError", fields!()),

@@ -1,4 +1,4 @@
-//! Broadcasts.
+//! Groups, and their broadcasts.
 
 use pyo3::prelude::*;
 use railcast::{
@@ -7,6 +7,7 @@ use railcast::{
 };
 
 use crate::{
+    collectives,
     error::OrRaise,
     memory::Received,
     operation::{Operation, Undo},
@@ -145,6 +146,14 @@ impl Group {
     /// Takes this rank's turn with nothing, so that peers are told and later broadcasts match.
     fn refuse(&self, call: Call, reason: String) {
         self.refuse_for(&call, &Error::Invalid(reason));
+    }
+
+    fn collective(&self, py: Python<'_>, call: collectives::Call) -> PyResult<Operation> {
+        collectives::start(py, &self.group, call)
+    }
+
+    fn refuse_collective(&self, reason: String) {
+        self.group.refuse_collective(Error::Invalid(reason));
     }
 
     fn skip(&self) -> PyResult<bool> {

@@ -7,6 +7,7 @@
 
 mod autograd;
 mod bell;
+mod collectives;
 mod error;
 mod feed;
 mod group;

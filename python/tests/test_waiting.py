@@ -1,11 +1,13 @@
 """Non-blocking forms, asyncio, timeouts, request ids and steps."""
 
 import asyncio
+import contextlib
 import gc
 import pickle
 import random
 import signal
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest.mock import ANY
@@ -13,7 +15,7 @@ from unittest.mock import ANY
 import numpy as np
 import pytest
 import torch
-from conftest import PATIENCE, interrupted_just_before
+from conftest import PATIENCE, eventually, interrupted_just_before
 
 import railcast
 
@@ -261,3 +263,19 @@ def test_an_exception_leaves_the_block_without_waiting_for_peers(pair):
     with pytest.raises(KeyError), pair[0]:
         pair[0].isend(1, "never received", np.ones(50000))
         raise KeyError
+
+
+def test_a_failure_keeps_no_array_alive(pair):
+    def attempt():
+        out = np.zeros(1 << 20)
+        receiving = pair[1].irecv(0, "x", out)
+        with contextlib.suppress(railcast.DeadlineError):
+            receiving.wait(0)
+        return weakref.ref(out)
+
+    gc.disable()
+    try:
+        array = attempt()
+        eventually(lambda: array() is None)
+    finally:
+        gc.enable()

@@ -146,6 +146,10 @@ pub enum Error {
          since it published them"
     )]
     Corrupt,
+    /// A group's members have called different collectives, or with tensors that do not fit each
+    /// other. The text names two of them.
+    #[error("{0}")]
+    Disagreement(String),
     /// Shards do not make up their tensor, disagree on it, or lie outside it. The text names it.
     #[error("{0}")]
     Sharding(String),

@@ -17,6 +17,8 @@ pub enum OperationKind {
     Recv,
     /// A broadcast, at its root or elsewhere.
     Broadcast,
+    /// A barrier, a reduction or another collective.
+    Collective,
     /// A batch of pages.
     Pages,
     /// A fetch of a version.
@@ -41,6 +43,7 @@ impl OperationKind {
             Self::Send => "send",
             Self::Recv => "recv",
             Self::Broadcast => "broadcast",
+            Self::Collective => "collective",
             Self::Pages => "pages",
             Self::Fetch => "fetch",
             Self::Publish => "publish",

@@ -1,8 +1,8 @@
-//! Ranks that broadcast among themselves.
+//! Ranks that broadcast among themselves, and run collectives.
 
 use super::{JoinRole, Node, Operation, operation};
 use crate::{
-    Error, Failed, OperationKind, Rank, Result, Subject, Tensor, TensorSet,
+    Error, Failed, OperationKind, Rank, Result, Subject, Tensor, TensorSet, limits,
     protocol::{Arrays, BroadcastRequest, Matching, Members, Outcome, OwnedKey, Step},
 };
 
@@ -16,6 +16,14 @@ pub(super) type Broadcasting = Operation<Result<TensorSet, Failed<TensorSet>>>;
 pub struct Group {
     pub(super) node: Node,
     pub(super) members: Members,
+}
+
+/// One of a group's processes.
+pub(crate) struct GroupMember {
+    /// This node's number for it.
+    pub rank: Rank,
+    pub host: u64,
+    pub incarnation: u64,
 }
 
 impl Node {
@@ -122,6 +130,29 @@ impl Group {
     /// This node's numbers for the group's members, in order.
     pub fn ranks(&self) -> &[Rank] {
         &self.members.ranks
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// In an order that is the same for all of them. Within a job, it is that of their ranks.
+    pub(crate) fn members(&self) -> Vec<GroupMember> {
+        let members = self.members.in_common_order().into_iter();
+        members
+            .map(|(rank, it)| GroupMember { rank, host: it.host, incarnation: it.incarnation })
+            .collect()
+    }
+
+    /// An internal step that is new, and the same in each member's n-th call.
+    pub(crate) fn next_step(&self) -> Result<u64> {
+        self.node.check()?;
+        let (group, mut turns) = (self.members.digest(), self.node.0.turns.lock());
+        let groups = turns.len() + usize::from(!turns.contains_key(&group));
+        Error::check_limit(groups, limits::GROUPS, "groups with collectives")?;
+        let turn = turns.entry(group).or_default();
+        *turn += 1;
+        Ok(group.wrapping_add(*turn))
     }
 
     /// As [`Node::broadcast`], among this group's ranks. `root` is this node's number for it.

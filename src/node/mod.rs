@@ -15,19 +15,22 @@ mod peers;
 mod publish;
 mod region;
 mod registration;
+mod tasks;
 mod version;
 
-use std::{fmt, net::SocketAddr, sync::Arc};
+use std::{collections::HashMap, fmt, net::SocketAddr, sync::Arc};
 
 pub use blocks::Blocks;
 pub use fetch::{Fetch, FetchFailed};
 pub use group::Group;
+pub(crate) use group::GroupMember;
 pub use key::{Key, RequestId};
 pub(crate) use members::{Distance, Process};
 pub use operation::Operation;
 pub use pages::Pages;
 pub use publish::Publish;
 pub use region::{Access, BlockRegion, Region, RegionHandle};
+pub(crate) use tasks::Task;
 pub use version::Version;
 
 use crate::{
@@ -61,6 +64,9 @@ struct Inner {
     listening: parking_lot::Mutex<Option<SocketAddr>>,
     report: Report,
     observer: Observer,
+    runner: Arc<tasks::Runner>,
+    /// By a group's digest, how many collectives it has had.
+    turns: parking_lot::Mutex<HashMap<u64, u64>>,
 }
 
 impl Drop for Inner {
@@ -68,6 +74,8 @@ impl Drop for Inner {
         // A forked child must free nothing: the driver has the handle of a thread that it lacks.
         if self.driver.check().is_err() {
             std::mem::forget(self.driver.clone());
+        } else {
+            self.runner.close();
         }
         self.driver.shut_down();
     }
@@ -97,6 +105,8 @@ impl Node {
             listening,
             report,
             observer,
+            runner: Arc::default(),
+            turns: Default::default(),
         })))
     }
 
@@ -143,6 +153,11 @@ impl Node {
     pub fn alloc(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let info = TensorInfo::new(dtype, shape)?;
         Tensor::over(self.driver().pool.alloc_zeroed(info.byte_len())?, info)
+    }
+
+    /// As [`alloc`](Self::alloc), with whatever the memory held last.
+    pub(crate) fn alloc_unfilled(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        Tensor::pooled(&self.driver().pool, TensorInfo::new(dtype, shape)?)
     }
 
     /// A tensor of zeros on a GPU.

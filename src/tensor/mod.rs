@@ -327,19 +327,45 @@ impl Tensor {
 
     /// As [`Self::gather`], but it waits for a GPU if it must.
     pub(crate) fn read(&self, bytes: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
-        Self::fences([self]).wait()?;
         let len = bytes.len();
         out.reserve(len);
-        let mut downloads = InFlight::new(Direction::Download);
-        // SAFETY: there is room for `len` more bytes. The downloads end before we return, however
-        // that is, and if they succeed they have written all of those.
+        // SAFETY: there is room for `len` more bytes, all of which a download that succeeds writes.
         unsafe {
-            let to = Slot::Host(out.as_mut_ptr().add(out.len()));
-            copier::start_gather(&self.buffer, &self.layout.to_box(), bytes, to, &mut downloads)?;
-            downloads.wait()?;
+            self.download(bytes, out.as_mut_ptr().add(out.len()))?;
             out.set_len(out.len() + len);
         }
         Ok(())
+    }
+
+    /// Fills `out` with the bytes from `start` on, counted in row-major order.
+    pub(crate) fn read_at(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        assert!(start + out.len() <= self.byte_len());
+        // SAFETY: `out` has room for those bytes.
+        unsafe { self.download(start..start + out.len(), out.as_mut_ptr()) }
+    }
+
+    /// # Safety
+    /// `to` must have room for the bytes. Nothing writes there once this has returned.
+    unsafe fn download(&self, bytes: Range<usize>, to: *mut u8) -> Result<()> {
+        Self::fences([self]).wait()?;
+        let (from, mut downloads) = (self.layout.to_box(), InFlight::new(Direction::Download));
+        // SAFETY: the caller's promise. The downloads end before we return, however that is.
+        unsafe {
+            copier::start_gather(&self.buffer, &from, bytes, Slot::Host(to), &mut downloads)?
+        };
+        downloads.wait()
+    }
+
+    /// Overwrites the bytes from `start` on, counted in row-major order.
+    pub(crate) fn write_at(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
+        assert!(start + bytes.len() <= self.byte_len());
+        self.check_writable()?;
+        Self::fences([&*self]).wait()?;
+        let (to, mut uploads) = (self.layout.to_box(), InFlight::new(Direction::Upload));
+        let (from, range) = (Slot::Host(bytes.as_ptr().cast_mut()), start..start + bytes.len());
+        // SAFETY: we borrow the only reference to a writable buffer, and wait for the uploads.
+        unsafe { copier::start_scatter(from, &self.buffer, &to, range, &mut uploads)? };
+        uploads.wait()
     }
 
     /// Calls `visit` with the tensor's bytes in row-major order, and with where each part starts.
@@ -387,15 +413,7 @@ impl Tensor {
         if self.is_same_view_as(source) {
             return Ok(());
         }
-        Self::fences([&*self]).wait()?;
-        let to = self.layout.to_box();
-        source.for_each_part(|start, part| {
-            let mut uploads = InFlight::new(Direction::Upload);
-            let (from, bytes) = (Slot::Host(part.as_ptr().cast_mut()), start..start + part.len());
-            // SAFETY: we borrow the only reference to a writable buffer, and wait for the uploads.
-            unsafe { copier::start_scatter(from, &self.buffer, &to, bytes, &mut uploads)? };
-            uploads.wait()
-        })
+        source.for_each_part(|start, part| self.write_at(start, part))
     }
 
     /// The tensor as [`Self::pooled`] would have made it: a copy, unless it is that already.

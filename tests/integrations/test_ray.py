@@ -31,6 +31,7 @@ def samples():
         "scalar": torch.tensor(True),
         "empty": torch.empty(0, 3),
         "bf16": torch.linspace(0, 1, 1001).bfloat16(),
+        "complex": torch.tensor([1 + 2j], dtype=torch.complex128).conj(),
         "trained": torch.ones(3, requires_grad=True) * 2,
     }
 
@@ -94,7 +95,9 @@ def test_actors_and_the_driver_get_tensors_through_railcast(actors):
     result = source.samples.remote()
     assert ray.get(reader.check.remote(result), timeout=PATIENCE)
     assert ray.get(reader.received.remote()) - before > 4 << 20
-    assert are_samples(ray.get(result, timeout=PATIENCE))
+    got = ray.get(result, timeout=PATIENCE)
+    assert are_samples(got)
+    assert got["large"].untyped_storage().resizable()
     assert are_samples(ray.get(reader.echo.remote(result), timeout=PATIENCE))
 
 
@@ -145,7 +148,7 @@ def test_a_read_can_time_out_and_can_be_aborted(actors):
         with pytest.raises(ray.exceptions.GetTimeoutError):
             ray.get(result, timeout=0.1)
         threading.Timer(0.5, transport.abort_transport, [result.hex(), None]).start()
-        with pytest.raises(railcast.InvalidError, match="given up"):
+        with pytest.raises(railcast.Error, match="Ray has aborted"):
             ray.get(result, timeout=PATIENCE)
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -33,6 +33,12 @@ def test_what_fits_is_filled_in_place_and_all_else_is_new():
         tied = torch.full([1 << 20], value)
         return {
             "tied": [tied, tied.detach()],
+            "view": tied[8:16],
+            "expanded": torch.full([2], value).expand(3, 2),
+            "unusual": [
+                torch.tensor([value + 1j], dtype=torch.complex128).conj(),
+                tied[:4].to_sparse(),
+            ],
             "resized": torch.full([rows], value),
             "parameter": torch.nn.Parameter(torch.full([3], value)),
             "object": SimpleNamespace(tensor=torch.full([2], value), text=str(value)),
@@ -71,6 +77,27 @@ def test_a_source_that_dies_is_an_error_before_the_timeout():
         os.kill(source.pid, signal.SIGKILL)
         with pytest.raises(railcast.PeerLostError):
             target.recv_checkpoint(0, metadata, 1, PATIENCE)
+
+
+def test_a_replica_that_is_left_with_two_states_neither_commits_nor_serves():
+    own = {"w": torch.zeros(4)}
+    source, target = Transport(), Transport(lambda: own)
+
+    def recover(is_cut_off):
+        source.send_checkpoint([1], 1, {"w": torch.ones(4)}, PATIENCE)
+        if is_cut_off:
+            source._offer[1].revoke()
+        target.recv_checkpoint(0, source.metadata(), 1, PATIENCE)
+
+    with pytest.raises(railcast.GoneError):
+        recover(is_cut_off=True)
+    target.disallow_checkpoint()
+    for step in target.disallow_checkpoint, lambda: target.send_checkpoint([0], 1, own, PATIENCE):
+        with pytest.raises(railcast.Error, match="two states"):
+            step()
+    recover(is_cut_off=False)
+    target.disallow_checkpoint()
+    target.disallow_checkpoint()
 
 
 class Replica:

@@ -4,11 +4,9 @@ import contextlib
 import functools
 import os
 import signal
-from pathlib import Path
 
 import checkpoint
 import pytest
-import tomllib
 import torch
 import torch.distributed as dist
 from remote import spawn, together
@@ -17,23 +15,11 @@ PROMPTS = ["The capital of France is", "One, two, three,"]
 MODEL_BYTES = 269_030_016
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _entry_points(tmp_path_factory):
-    """Stands for installing the checkout's package, and the platform."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    groups = {**project["entry-points"], "vllm.platform_plugins": {"test": "cpu_plugin:platform"}}
-    folder = tmp_path_factory.mktemp("site") / "railcast-0.dist-info"
-    folder.mkdir()
-    (folder / "METADATA").write_text("Name: railcast\nVersion: 0\n")
-    with (folder / "entry_points.txt").open("w") as file:
-        for group, points in groups.items():
-            print(f"[{group}]", *(f"{n} = {it}" for n, it in points.items()), sep="\n", file=file)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder.parent), prepend=os.pathsep)
-        patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        yield
+os.environ.update(
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_WORKER_MULTIPROC_METHOD="spawn",
+)
 
 
 class Replica:
@@ -98,11 +84,21 @@ class Trainer:
 
         source = ModuleSource(self.model)
         source.implements_iter_local = lambda: not is_gathered
-        info = TrainerInitInfo(rank=dist.get_rank(), **options)
+        info = TrainerInitInfo(rank=dist.get_rank() if dist.is_initialized() else 0, **options)
         self.engine = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
+
+    def address(self):
+        return self.engine.node.address().hex()
+
+    def break_the_source_once(self):
+        def fail():
+            del self.engine.source.iter_local
+            raise MemoryError
+
+        self.engine.source.iter_local = fail
 
     def count_replicas(self):
         return len(self.engine.replicas)
@@ -113,6 +109,16 @@ class Trainer:
 
     def rename(self, old, new):
         self.model.model._modules[new] = self.model.model._modules.pop(old)
+
+
+class LoneTrainer(Trainer):
+    """With no torch.distributed."""
+
+    def __init__(self, client):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(checkpoint.folder())
+        self.connect(client)
 
 
 class Trainers:
@@ -134,7 +140,7 @@ class Trainers:
 
 
 @pytest.fixture(scope="module")
-def trainers(_entry_points, tmp_path_factory):
+def trainers(tmp_path_factory):
     store = tmp_path_factory.mktemp("gloo") / "store"
     with spawn(Trainer, 0, store) as first, spawn(Trainer, 1, store) as second:
         yield Trainers([first, second])
@@ -179,13 +185,19 @@ def test_replicas_take_deltas_start_late_relay_and_die(trainers):
 
         # A replica relays until its update is finished, so this one is held at that point.
         steady.start_weight_update()
-        steady.update_weights({"version": 2})
+        steady.update_weights({"address": trainers.address(), "version": 2})
         late.ask("hide_a_loader_from_the_plan")
         trainers.add_replica(late)
         steady.finish_weight_update()
         assert late.ask("digests") == steady.ask("digests")
         assert late.ask("fallbacks") == [["model.norm.weight"]]
         assert max(late.ask("received")[0].values()) > MODEL_BYTES * 0.9
+
+        # Neither an update that is left open nor a rank that raises costs more than one attempt.
+        late.start_weight_update()
+        trainers.ranks[1].break_the_source_once()
+        first, second = trainers.attempt("send_weights")
+        assert "rank 1 says why" in str(first) and "MemoryError" in str(second)
 
         steady.die_in_the_next_update()
         trainers.negate_a_few()
@@ -197,7 +209,14 @@ def test_replicas_take_deltas_start_late_relay_and_die(trainers):
 
 def test_a_model_with_no_plan_takes_gathered_weights_and_a_misfit_raises(trainers):
     with spawn(Replica, 1, "dummy", VLLM_RELOAD_MODE="layerwise") as replica:
+        with spawn(LoneTrainer, replica) as earlier:
+            earlier.send_weights()
+        assert replica.ask("digests") == as_vllm_loads_it(1)[0]
         trainers.connect(replica, is_gathered=True)
+        trainers.negate_a_few()
+        trainers.send_weights()
+        assert replica.ask("digests") != as_vllm_loads_it(1)[0]
+        trainers.negate_a_few()
         trainers.send_weights()
         assert replica.ask("fallbacks") == [None]
         assert (replica.ask("digests"), replica.generate()) == as_vllm_loads_it(1)

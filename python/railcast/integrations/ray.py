@@ -23,7 +23,7 @@ from ray.experimental.rdt.tensor_transport_manager import (
     TensorTransportMetadata,
 )
 
-from .. import Node, Operation, Region, start
+from .. import Error, InvalidError, Node, Operation, Region, start
 from . import _tensors
 
 NAME = "RAILCAST"
@@ -54,6 +54,7 @@ class Fetch(FetchRequest):
     """A read into `tensors` that has started."""
 
     operation: Operation[object]
+    is_aborted: bool = False
     __hash__ = object.__hash__
 
 
@@ -124,7 +125,12 @@ class Transport(TensorTransportManager):
         return fetch
 
     def wait_fetch_complete(self, fetch_request: Fetch, timeout: float = -1) -> list[torch.Tensor]:
-        fetch_request.operation.wait(None if timeout < 0 else timeout)
+        try:
+            fetch_request.operation.wait(None if timeout < 0 else timeout)
+        except InvalidError:
+            if fetch_request.is_aborted:
+                raise Error("Ray has aborted the transfer, as it does after its timeout") from None
+            raise
         return list(fetch_request.tensors)
 
     def recv_multiple_tensors(
@@ -152,4 +158,5 @@ class Transport(TensorTransportManager):
         with self._lock:
             fetches = [fetch for fetch in self._fetches if fetch.obj_id == obj_id]
         for fetch in fetches:
+            fetch.is_aborted = True
             fetch.operation.cancel()

@@ -70,7 +70,9 @@ class Engine(CheckpointEngine):
                 self._group = node.group(node.recv(self._root, "group"))
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
-        if self._group is None:
+        # The next update may replace these while this one is still waiting.
+        group, root = self._group, self._root
+        if group is None:
             # Yielding a weight is a collective of all the actors.
             async for _ in ensure_async_iterator(weights):
                 pass
@@ -79,17 +81,18 @@ class Engine(CheckpointEngine):
             sending, failures = None, []
             async for bucket in self._buckets(weights):
                 failures += await _failures_of(sending)
-                sending = self._group.ibroadcast(bucket, self._root)
+                sending = group.ibroadcast(bucket, root)
             failures += await _failures_of(sending)
         if failures:
             raise failures[0]
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[Weight]:
         with self._abandoning_on_failure():
-            assert self._group is not None, "init_process_group comes first"
-            receiving = self._group.ibroadcast(None, self._root)
+            group, root = self._group, self._root
+            assert group is not None, "init_process_group comes first"
+            receiving = group.ibroadcast(None, root)
             while bucket := await receiving:
-                receiving = self._group.ibroadcast(None, self._root)
+                receiving = group.ibroadcast(None, root)
                 for weight in bucket:
                     yield weight
 

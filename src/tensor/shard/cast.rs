@@ -26,7 +26,7 @@ impl DType {
 }
 
 /// Fills `to` with the elements of `from`. Neither need be aligned.
-pub(super) fn cast(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
+pub(crate) fn cast(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
     let mut floats = [0.0; BATCH];
     let from = from.chunks(BATCH * from_type.width());
     for (from, to) in from.zip(to.chunks_mut(BATCH * to_type.width())) {

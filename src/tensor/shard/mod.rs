@@ -4,7 +4,7 @@
 //! Readers ask for [`Piece`]s, which a holder packs into a chunk and the reader unpacks.
 
 mod bounds;
-mod cast;
+pub(crate) mod cast;
 mod changes;
 mod pack;
 mod publication;

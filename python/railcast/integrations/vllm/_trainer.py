@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -45,7 +47,10 @@ class TrainerEngine(base.TrainerWeightTransferEngine[TrainerInitInfo]):
         self.node = join_torch(info.group) if dist.is_initialized() else start()
         if self.node.rank != info.rank:
             raise InvalidError(f"`rank` is {info.rank}, but this process is rank {self.node.rank}")
-        self.replicas, self._info, self._version = [], info, 0
+        self.replicas, self._info = [], info
+        self._ranks = self.node.group(range(self.node.world_size))
+        # A version counts as published only once every rank has its part in it.
+        self._attempts = self._published = 0
 
     @classmethod
     def trainer_init(
@@ -62,35 +67,44 @@ class TrainerEngine(base.TrainerWeightTransferEngine[TrainerInitInfo]):
         """Gives a replica the latest weights, and all that follow. Only rank 0 need call it."""
         if self.is_sender:
             self._introduce(client)
-            if self._version:
+            if self._published:
                 self._update(client)
             self.replicas.append(client)
 
     def send_weights(self) -> None:
         """Returns when every replica has the weights or has died. Raises if a live one fails."""
-        self._version += 1
-        ranks, dtype, delta = range(self.node.world_size), self._info.dtype, self._info.delta
-        parts = self._our_parts()
-        self.node.publish(
-            NAME, self._version, parts, ranks=ranks, dtype=dtype, delta=delta, copy=True
-        )
-        del parts
-        if not self.is_sender:
-            if not self.node.broadcast():
-                raise Error("the update of the weights has failed; rank 0 says why")
-            return
-        has_succeeded = False
-        try:
+        with self._on_every_rank_or_none():
+            self._attempts += 1
+            self.node.publish(
+                NAME,
+                self._attempts,
+                self._our_parts(),
+                ranks=self._ranks.ranks,
+                dtype=self._info.dtype,
+                delta=self._info.delta,
+                copy=True,
+            )
+        self._published = self._attempts
+        with self._on_every_rank_or_none():
             with ThreadPoolExecutor(len(self.replicas) or 1) as threads:
                 updates = [threads.submit(self._update_or_drop, it) for it in list(self.replicas)]
             for update in updates:
                 update.result()
-            has_succeeded = True
-        finally:
-            self.node.broadcast(has_succeeded)
 
     def shutdown(self) -> None:
         self.node.close()
+
+    @contextlib.contextmanager
+    def _on_every_rank_or_none(self) -> Iterator[None]:
+        """Waits for the other ranks, and raises if any of them has."""
+        has_failed = True
+        try:
+            yield
+            has_failed = False
+        finally:
+            failures = self._ranks.all_gather(np.array(has_failed))
+        if failures.any():
+            raise Error(f"the update of the weights has failed; rank {failures.argmax()} says why")
 
     def _our_parts(self) -> dict[str, Any]:
         metas = {meta.name: meta for meta in self.source.metadata}
@@ -116,22 +130,34 @@ class TrainerEngine(base.TrainerWeightTransferEngine[TrainerInitInfo]):
         )
 
     def _update(self, client: base.VLLMWeightSyncClient) -> None:
-        client.start_weight_update()
-        client.update_weights({"version": self._version})
+        try:
+            client.start_weight_update()
+        except Exception:
+            # An interrupted update stays open, and vLLM starts no other until it has ended.
+            with contextlib.suppress(Exception):
+                client.finish_weight_update()
+            client.start_weight_update()
+        client.update_weights({"address": self.node.address().hex(), "version": self._published})
         client.finish_weight_update()
 
     def _update_or_drop(self, client: base.VLLMWeightSyncClient) -> None:
-        try:
-            self._update(client)
-        except Exception as error:
-            # Each kind of client has its own errors, so we ask whether the replica still answers.
+        # Each kind of client has its own errors, so a replica counts as alive if it answers.
+        if self._answers(client):
             try:
-                self._introduce(client)
+                self._update(client)
             except Exception:
-                _log.warning("a vLLM replica has died, and gets no more weights: %r", error)
-                self.replicas.remove(client)
-            else:
-                raise
+                if self._answers(client):
+                    raise
+
+    def _answers(self, client: base.VLLMWeightSyncClient) -> bool:
+        """Drops a replica that does not. One that was restarted gets to know us again."""
+        try:
+            self._introduce(client)
+        except Exception as error:
+            _log.warning("a vLLM replica does not answer, and gets no more weights: %r", error)
+            self.replicas.remove(client)
+            return False
+        return True
 
 
 def _placed(local: torch.Tensor, meta: base.ParamMeta, rank: int) -> Shard:

@@ -30,6 +30,7 @@ class InitInfo(base.WeightTransferInitInfo):
 
 @dataclass
 class UpdateInfo(base.WeightTransferUpdateInfo):
+    address: str
     version: int
 
 
@@ -41,15 +42,16 @@ class WorkerEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
     supports_draft_weight_update = False
 
     node: Node | None = None
+    _trainer = ""
     _plan: Any = None
     _relayed: Version | None = None
     _held: int | None = None
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        self.shutdown()
-        self.node = start()
-        self._trainer = bytes.fromhex(init_info.address)
-        self.node.connect(self._trainer)
+        if self.node is None or init_info.address != self._trainer:
+            self.shutdown()
+            self.node, self._trainer = start(), init_info.address
+        self.node.connect(bytes.fromhex(self._trainer))
         self._metas = [
             base.ParamMeta(name, getattr(torch, dtype), tuple(shape))
             for name, dtype, shape in init_info.weights
@@ -70,8 +72,8 @@ class WorkerEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
 
     @torch.no_grad()
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        assert self.node is not None
-        self.node.connect(self._trainer)
+        if self.node is None or update_info.address != self._trainer:
+            raise InvalidError("another trainer has taken this replica over during the update")
         if self._plan is not None:
             self._fetch_in_place(self.node, update_info.version)
         for batch in self._batches_for_the_loader():

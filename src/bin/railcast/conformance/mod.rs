@@ -4,6 +4,7 @@
 //! and the library's own tests on a simulated one.
 
 mod broadcast;
+mod collectives;
 mod keyed;
 mod pages;
 mod retries;
@@ -66,6 +67,9 @@ checks! {
     broadcast::a_call_after_a_timeout_must_resume_or_skip,
     broadcast::tied_tensors_travel_once,
     broadcast::groups_broadcast_independently,
+    collectives::small_and_large_tensors_are_reduced_and_gathered,
+    collectives::each_pair_exchanges_tensors_of_its_own,
+    collectives::a_disagreement_or_refusal_fails_all_and_spares_later_calls,
     pages::each_batch_notifies_once_after_all_its_bytes,
     pages::scattered_pages_are_read,
     pages::slices_of_blocks_move_in_all_arrays_at_once,

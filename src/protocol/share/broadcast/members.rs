@@ -49,6 +49,17 @@ impl Members {
         Self { id, name: name.map(Arc::from), ranks: ranks.into(), members: members.into() }
     }
 
+    /// The same on all members.
+    pub fn digest(&self) -> u64 {
+        self.id.label ^ self.id.processes
+    }
+
+    pub fn in_common_order(&self) -> Vec<(Rank, &Arc<Member>)> {
+        let mut members = Vec::from_iter(self.ranks.iter().copied().zip(&*self.members));
+        members.sort_by_key(|(_, member)| member.order());
+        members
+    }
+
     /// All that a member needs in order to make the same group.
     pub fn handle(&self, secret: &Secret) -> Vec<u8> {
         secret.seal(&(&self.name, &self.members))

@@ -1,0 +1,82 @@
+"""torch's `Work` for operations that have started, and the thread that sees them to their end."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Coroutine, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ... import Error
+
+
+@contextlib.contextmanager
+def as_torchs_error() -> Iterator[None]:
+    """Programs that use torch.distributed expect a `RuntimeError`."""
+    try:
+        yield
+    except (Error, TimeoutError) as error:
+        raise dist.DistBackendError(f"railcast: {error}") from error
+
+
+class Work(dist.Work):
+    """With no `outcome`, it has succeeded already."""
+
+    def __init__(self, tensors: Any, outcome: concurrent.futures.Future[Any] | None = None) -> None:
+        super().__init__()
+        self._tensors, self._outcome = tensors, outcome
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._outcome is not None:
+            seconds = timeout.total_seconds() if timeout else None
+            if not concurrent.futures.wait([self._outcome], seconds).done:
+                raise dist.DistBackendError(f"railcast: the wait has timed out after {seconds} s")
+            with as_torchs_error():
+                self._outcome.result()
+        return True
+
+    def get_future(self) -> Any:
+        # C++ sees an error only if a callback raises it.
+        ended = torch.futures.Future()
+        future = ended.then(lambda _: self.wait() and self._tensors)
+        if self._outcome is None:
+            ended.set_result(None)
+        else:
+            self._outcome.add_done_callback(lambda _: ended.set_result(None))
+        return future
+
+
+class Waiter:
+    """A thread that waits for operations, since their caller may drop the `Work`."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._pending: set[concurrent.futures.Future[Any]] = set()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="railcast-c10d", daemon=True
+        )
+        self._thread.start()
+
+    def start(self, task: Coroutine[Any, Any, Any], tensors: Any) -> Work:
+        outcome = asyncio.run_coroutine_threadsafe(task, self._loop)
+        self._pending.add(outcome)
+        outcome.add_done_callback(self._pending.discard)
+        return Work(tensors, outcome)
+
+    def close(self, *, waits: bool) -> None:
+        pending = list(self._pending)
+        if waits:
+            concurrent.futures.wait(pending)
+        for outcome in pending:
+            outcome.cancel()
+        # The loop runs its tasks' cancellations before it stops.
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
