@@ -22,21 +22,12 @@ def batches(seed: int) -> Iterator[dict[str, np.ndarray]]:
         yield {"points": points, "labels": (np.hypot(*points.T) < 1.2).astype(np.int64)}
 
 
-def average_gradients(node: railcast.Node, model: torch.nn.Module, trainers: range) -> None:
-    others = [rank for rank in trainers if rank != node.rank]
-    for name, weight in model.named_parameters():
-        sends = [node.isend(rank, name, weight.grad) for rank in others]
-        total = sum(node.recv(rank, name) for rank in others) + weight.grad
-        for send in sends:
-            send.wait()
-        weight.grad = total / len(trainers)
-
-
 def train(node: railcast.Node, feed: railcast.feed.Feed, trainers: range) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    group = node.group(trainers)
     # Coordinated reads give every trainer the same number of steps.
     place = (trainers.index(node.rank), len(trainers))
     dataset = feed.dataset(job="train", sharding="dynamic", coordinated=place)
@@ -46,7 +37,8 @@ def train(node: railcast.Node, feed: railcast.feed.Feed, trainers: range) -> Non
             optimizer.zero_grad()
             scores = model(batch["points"])
             torch.nn.functional.cross_entropy(scores, batch["labels"]).backward()
-            average_gradients(node, model, trainers)
+            for weight in model.parameters():
+                group.all_reduce(weight.grad, "avg")
             optimizer.step()
             hits.append((scores.argmax(1) == batch["labels"]).float().mean().item())
         print(f"rank {node.rank}, epoch {epoch}: {len(hits)} batches, {np.mean(hits):.1%} right")
@@ -61,9 +53,7 @@ def main() -> None:
             feed.serve(range(SPLITS), batches)
         if node.rank in trainers:
             train(node, feed, trainers)
-        # A broadcast's root waits for every rank, so two keep the workers here until the end.
-        for _ in range(2):
-            node.broadcast({})
+        node.barrier()  # keeps the workers here until the end
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import tempfile
+import time
 from datetime import timedelta
 
 import pytest
@@ -108,8 +109,10 @@ def any_source(rank):
     dist.isend(torch.tensor([rank]), 0).wait()
     got = torch.full([SIZE], -1)
     if rank == 0:
-        for out, source in zip(got.split(1), [0, None, None], strict=True):
-            dist.irecv(out, source).wait()
+        work = dist.irecv(got[:1], 0)
+        while not work.is_completed():
+            time.sleep(0.001)
+        assert [dist.recv(out) for out in got[1:].split(1)] == got[1:].tolist()
     return sorted(got.tolist())
 
 

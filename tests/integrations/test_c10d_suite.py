@@ -3,6 +3,7 @@
 import os
 import tempfile
 
+import pytest
 from torch.testing._internal.common_distributed import DistTestCases
 
 if "TEMP_DIR" not in os.environ:
@@ -26,3 +27,8 @@ class TestSuite(distributed_test.TestDistBackend, distributed_test.DistributedTe
             self.skipTest("it needs GPUs")
         super().setUp()
         self._spawn_processes()
+
+
+pytest.mark.xfail(reason='torch logs every back end of a third party as "custom"', strict=True)(
+    distributed_test.DistributedTest._DistTestBase.test_ddp_logging_data_cpu
+)

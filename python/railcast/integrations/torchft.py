@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
     from .._join import Settings
 
+# Where torchft puts the result of the `Manager`'s function.
+_USERS_STATE = "['user']['default']"
+# Over tcp, shorter tensors are copied all the same.
+_MIN_REGISTERED = 128 << 10
+
 
 class Transport(CheckpointTransport[Any]):
     """With `state_dict`, which is the function that the `Manager` has, it fills those tensors in
@@ -101,10 +106,11 @@ class Transport(CheckpointTransport[Any]):
             if offer["step"] == step:
                 break
         out = self._destinations(pickle.loads(offer["tensors"]))
+        large = [it for it in out if it.is_cpu and it.nbytes >= _MIN_REGISTERED]
         with contextlib.ExitStack() as registration:
             # This saves a copy. A NIC may refuse, as under a low limit of locked memory.
             with contextlib.suppress(Error):
-                registration.enter_context(self.node.register([it for it in out if it.is_cpu]))
+                registration.enter_context(self.node.register(large))
             self._is_mixed = self._state_dict is not None
             _tensors.read(self.node, offer["handle"], out).wait(deadline - time.monotonic())
         self._is_mixed = False
@@ -117,12 +123,11 @@ class Transport(CheckpointTransport[Any]):
             closing.wait()
 
     def _destinations(self, described: list[_state.Description]) -> list[torch.Tensor]:
-        state = self._state_dict() if self._state_dict else None
-        ours = _state.by_path(state) | _state.by_path({"user": {"default": state}})
+        ours = _state.by_path(self._state_dict()) if self._state_dict else {}
         out = []
         taken: list[tuple[int, int]] = []
         for path, shape, dtype, device in described:
-            own = ours.get(path)
+            own = ours.get(path, ours.get(path.removeprefix(_USERS_STATE)))
             if (
                 own is None
                 or (own.shape, own.dtype) != (shape, dtype)

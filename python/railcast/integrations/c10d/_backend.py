@@ -6,18 +6,18 @@ import asyncio
 import contextlib
 import queue
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from ... import ClosedError, Error, MismatchError, Node, Operation, PeerLostError
 from ._work import Waiter, Work, as_torchs_error
 
-Tensor = torch.Tensor
 Tensors = list[Tensor]
 Operations = list[Operation[Any]]
 
@@ -129,17 +129,14 @@ class Backend(c10d.Backend):
         out = _plain(tensors[0])
         if peer == self._me:
             return self._copy_when(lambda: self._from_self(tag), tensors)
-        if out.is_contiguous():
-            return self._run(
-                lambda: [self.node.irecv(self._ranks[peer], self._key(tag), out.view(-1))], tensors
-            )
-        receive = self.node.irecv(self._ranks[peer], self._key(tag))
-        return self._copy_when(lambda: receive, tensors)
+        if not out.is_contiguous():
+            return self._recv_from_first([peer], tensors, tag)
+        rank, key = self._ranks[peer], self._key(tag)
+        return self._run(lambda: [self.node.irecv(rank, key, out.view(-1))], tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        peers = [rank for rank in self._ranks if rank != self.node.rank]
-        receives = [self.node.irecv(peer, self._key(tag)) for peer in peers]
-        return self._copy_when(lambda: _first_of(receives), tensors)
+        peers = [peer for peer in range(len(self._ranks)) if peer != self._me]
+        return self._recv_from_first(peers, tensors, tag)
 
     def shutdown(self) -> None:
         self._close(waits=True)
@@ -169,14 +166,21 @@ class Backend(c10d.Backend):
                 operation.wait(timeout)
         return Work(tensors)
 
-    def _copy_when(self, receive: Callable[[], Any], tensors: Tensors) -> Work:
-        async def copy() -> None:
+    def _recv_from_first(self, peers: list[int], tensors: Tensors, tag: int) -> Work:
+        receives = {peer: self.node.irecv(self._ranks[peer], self._key(tag)) for peer in peers}
+        return self._copy_when(lambda: _first_of(receives), tensors)
+
+    def _copy_when(
+        self, receive: Callable[[], Awaitable[tuple[int, Tensor]]], tensors: Tensors
+    ) -> Work:
+        async def copy() -> int:
             out = _plain(tensors[0])
-            (came,) = await _wait_for([receive()], self._timeout)
+            [(source, came)] = await _wait_for([receive()], self._timeout)
             if (came.dtype, came.numel()) != (out.dtype, out.numel()):
                 sent, expected = (f"{it.dtype}[{it.numel()}]" for it in (came, out))
                 raise MismatchError(f"{sent} was sent, but the receiver expects {expected}")
             out.copy_(came.view(out.shape))
+            return int(source)
 
         self._check_open()
         return self._waiter.start(copy(), tensors)
@@ -200,10 +204,10 @@ class Backend(c10d.Backend):
     def _key(self, tag: int) -> str:
         return f"torch {self._name} tag {tag}"
 
-    async def _from_self(self, tag: int) -> Tensor:
+    async def _from_self(self, tag: int) -> tuple[int, Tensor]:
         while self._to_self[tag].empty():
             await asyncio.sleep(_POLL_SECONDS)
-        return self._to_self[tag].get()
+        return self._me, self._to_self[tag].get()
 
 
 async def _wait_for(operations: Sequence[Any], timeout: timedelta) -> list[Any]:
@@ -216,21 +220,20 @@ async def _wait_for(operations: Sequence[Any], timeout: timedelta) -> list[Any]:
             operation.close()
 
 
-async def _first_of(receives: Operations) -> Tensor:
+async def _first_of(receives: dict[int, Operation[Any]]) -> tuple[int, Tensor]:
     """The others lose nothing, since they are given up before they are seen to be done."""
     try:
         while True:
-            if (done := next((it for it in receives if it.done()), None)) is None:
+            if (peer := next((peer for peer, it in receives.items() if it.done()), None)) is None:
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
-            receives.remove(done)
             try:
-                return done.wait()
+                return peer, receives.pop(peer).wait()
             except PeerLostError:
                 if not receives:
                     raise
     finally:
-        for receive in receives:
+        for receive in receives.values():
             receive.cancel()
 
 

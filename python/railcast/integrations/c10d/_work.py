@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
+import weakref
 from collections.abc import Coroutine, Iterator
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ... import Error
+
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -31,6 +34,24 @@ class Work(dist.Work):
     def __init__(self, tensors: Any, outcome: concurrent.futures.Future[Any] | None = None) -> None:
         super().__init__()
         self._tensors, self._outcome = tensors, outcome
+        # Weak, so that it keeps no tensors alive. torch's wrapper keeps it for long enough.
+        _thread.latest = weakref.ref(self)
+
+    @staticmethod
+    def take_latest() -> Work | None:
+        """The last that this thread has made, once."""
+        latest = vars(_thread).pop("latest", None)
+        return latest() if latest else None
+
+    def is_completed(self) -> bool:
+        return self._outcome is None or self._outcome.done()
+
+    def result(self) -> Any:
+        return self._tensors
+
+    def _source_rank(self) -> Any:
+        """That of a receive from any rank, which has ended."""
+        return self._outcome and self._outcome.result()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._outcome is not None:
