@@ -221,7 +221,7 @@ impl Waiting {
 
     pub(crate) fn in_step(self, step: Option<Step>) -> Self {
         let is_internal = step.is_some_and(Step::is_internal);
-        Self { step: step.filter(|_| !is_internal).map(|step| step.number), is_internal, ..self }
+        Self { step: step.map(|step| step.number), is_internal, ..self }
     }
 
     pub(crate) fn with(self, Progress { received, len, activity }: Progress) -> Self {

@@ -52,6 +52,8 @@ pub(super) struct Download {
     buffered: usize,
     /// The numbers of those that can be pulled, with their lengths.
     offered: BTreeMap<u64, usize>,
+    /// By source, how many chunks had been asked for when one of its chunks first failed its checksum.
+    suspects: BTreeMap<usize, u64>,
     failure: Option<Error>,
 }
 
@@ -93,6 +95,7 @@ impl Download {
             len: 0,
             buffered: 0,
             offered: BTreeMap::new(),
+            suspects: BTreeMap::new(),
             failure: None,
         }
     }
@@ -294,7 +297,10 @@ impl Download {
             }
             (Err(Error::Corrupt), _) => {
                 self.schedule.retry(chunk);
-                self.leave_source(source, Error::Corrupt, mail, cx);
+                // A source that has just withdrawn may change its bytes, and says so if asked again.
+                if number > *self.suspects.entry(source).or_insert(self.count) {
+                    self.leave_source(source, Error::Corrupt, mail, cx);
+                }
             }
             (Err(error), _) => self.failure = Some(error),
         }
