@@ -8,6 +8,7 @@
 //! and then never closes it. So callers inherit a low-water mark from the listener, which hides
 //! them from the provider until they have sent more than a header, or have been shut down.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::c_int;
 use std::os::fd::RawFd;
@@ -31,6 +32,8 @@ pub(crate) struct Strangers {
     address: Address,
     /// Callers since the last search.
     callers: usize,
+    /// The addresses of those that it left waiting, the newest first.
+    spared: Vec<Address>,
     next_search: Option<Instant>,
     /// Whether a caller waits that there is no descriptor for, so that the listener stays readable.
     pub is_jammed: bool,
@@ -48,7 +51,8 @@ impl Strangers {
             }
             None => tracing::debug!("cannot find the listener, so idle connections to it are kept"),
         }
-        Self { listener, address, callers: 0, next_search: None, is_jammed: false }
+        let spared = Vec::new();
+        Self { listener, address, callers: 0, spared, next_search: None, is_jammed: false }
     }
 
     /// Call it before each read of the event queue, which accepts one caller.
@@ -101,12 +105,18 @@ impl Strangers {
                 && !peers.contains(&sockets::peer_address(fd, address.len()))
         };
         let found = sockets::descriptors().into_iter().filter(|&fd| is_stranger(fd));
-        let mut waiting = Vec::from_iter(found.map(|fd| (sockets::time_since_sending(fd), fd)));
-        waiting.sort_unstable();
-        for (younger, (waited, fd)) in waiting.into_iter().enumerate() {
+        let with_address = |fd| (fd, sockets::peer_address(fd, address.len()));
+        let mut waiting = Vec::from_iter(found.map(with_address));
+        // The newest first. The kernel's times cannot tell, since hundreds may come in one tick.
+        let known = std::mem::take(&mut self.spared);
+        waiting
+            .sort_by_key(|(fd, caller)| (known.iter().position(|it| it == caller), Reverse(*fd)));
+        for (younger, (fd, caller)) in waiting.into_iter().enumerate() {
+            let waited = sockets::time_since_sending(fd);
             // One that has just spoken may be a member that waited in the backlog.
             let is_spared = younger < MAX_WAITING && waited < self.patience();
             if is_spared || sockets::is_readable(fd) {
+                self.spared.push(caller);
                 self.search_within(self.patience().saturating_sub(waited).max(PATIENCE / 5));
             } else {
                 sockets::shut_down_if(fd, is_stranger);
