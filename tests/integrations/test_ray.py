@@ -1,5 +1,6 @@
 """Real Ray actors pass tensors through the transport."""
 
+import gc
 import os
 import re
 import signal
@@ -63,6 +64,12 @@ class Actor:
         return tensor
 
     @ray.method(tensor_transport="railcast")
+    def partly_sparse(self):
+        tensor = torch.ones(1000)
+        self.storage = weakref.ref(tensor.untyped_storage())
+        return [tensor, torch.eye(3).to_sparse()]
+
+    @ray.method(tensor_transport="railcast")
     def echo(self, value):
         return value
 
@@ -122,6 +129,18 @@ def test_memory_returns_when_references_go(actors):
     regions, is_alive = ray.get(source.held.remote())
     assert regions >= 1 and is_alive
     del result
+    eventually(lambda: ray.get(source.held.remote()) == (0, False))
+
+
+def test_a_result_that_is_refused_gives_its_readers_the_reason_and_is_freed(actors):
+    source, reader = actors
+    result = source.partly_sparse.remote()
+    with pytest.raises(ray.exceptions.RayTaskError, match="no sparse"):
+        ray.get(reader.echo.remote(result), timeout=PATIENCE)
+    with pytest.raises(Exception, match="no sparse"):
+        ray.get(result, timeout=PATIENCE)
+    del result
+    gc.collect()
     eventually(lambda: ray.get(source.held.remote()) == (0, False))
 
 

@@ -97,6 +97,15 @@ def test_an_actor_that_fails_hangs_no_rollout_worker(workers):
     update(workers[:1], workers[2:])
 
 
+def test_a_rollout_worker_that_never_begins_hangs_nobody(workers):
+    actor, _, steady, _ = workers
+    with spawn(functools.partial(Worker, begin_timeout=1)) as absent:
+        connect([actor], [steady, absent])
+        sent, received = together(actor.send, steady.receive)
+    assert "IncompleteError" in str(sent)
+    assert received == expected()
+
+
 @pytest.mark.parametrize("how", ["fails_at", "dies_at"])
 def test_a_rollout_worker_that_is_lost_costs_the_other_nothing(workers, how):
     actor, _, steady, doomed = workers

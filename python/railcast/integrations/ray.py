@@ -8,6 +8,7 @@ and whoever gets the result reads them from there.
 
 from __future__ import annotations
 
+import copy
 import threading
 import weakref
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Metadata(TensorTransportMetadata):
 
     handle: bytes = b""
     devices: tuple[str, ...] = ()
+    refusal: Error | None = None
 
 
 @dataclass(eq=False)
@@ -98,7 +100,11 @@ class Transport(TensorTransportManager):
     ) -> Metadata:
         # A task that Ray retries describes the same tensors again.
         if obj_id not in self._regions:
-            self._regions[obj_id] = _tensors.expose(self.node, rdt_object)
+            try:
+                self._regions[obj_id] = _tensors.expose(self.node, rdt_object)
+            except Error as error:
+                # Ray would never free the tensors if this raised, so their readers do.
+                return Metadata(tensor_meta=[], refusal=error.with_traceback(None))
         devices = tuple(tensor.device.type for tensor in rdt_object)
         return Metadata(
             tensor_meta=[(tensor.shape, tensor.dtype) for tensor in rdt_object],
@@ -115,6 +121,8 @@ class Transport(TensorTransportManager):
         target_buffers: list[torch.Tensor] | None = None,
     ) -> Fetch:
         metadata = tensor_transport_metadata
+        if metadata.refusal is not None:
+            raise copy.copy(metadata.refusal)
         out = target_buffers or [
             _tensors.new(shape, dtype, device)
             for (shape, dtype), device in zip(metadata.tensor_meta, metadata.devices, strict=True)

@@ -7,6 +7,7 @@ workers pass each bucket on among themselves.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -29,13 +30,20 @@ Arguments = dict[str, list[Any]]
 class Engine(CheckpointEngine):
     """`settings` come from verl's `engine_kwargs`, and are those of `railcast.start`.
 
-    Each update has nodes of its own, so it may have other workers than the last.
+    Each update has nodes of its own, so it may have other workers than the last. A worker leaves
+    one that it has not begun after `begin_timeout` seconds.
     """
 
     def __init__(
-        self, bucket_size: int, is_master: bool = False, **settings: Unpack[Settings]
+        self,
+        bucket_size: int,
+        is_master: bool = False,
+        begin_timeout: float = 600,
+        **settings: Unpack[Settings],
     ) -> None:
         self._bucket_size, self._settings = bucket_size, settings
+        self._begin_timeout = begin_timeout
+        self._watchdog: threading.Timer | None = None
         self._node: Node | None = None
         self._group: Group | None = None
         self._root = 0
@@ -68,6 +76,10 @@ class Engine(CheckpointEngine):
             elif root is not None:
                 self._root = node.connect(root)
                 self._group = node.group(node.recv(self._root, "group"))
+        # If verl's worker raises before it calls us again, we never hear of it.
+        self._watchdog = threading.Timer(self._begin_timeout, node.iclose)
+        self._watchdog.daemon = True
+        self._watchdog.start()
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         # The next update may replace these while this one is still waiting.
@@ -97,6 +109,7 @@ class Engine(CheckpointEngine):
                     yield weight
 
     def finalize(self) -> None:
+        self._stop_watchdog()
         node, self._node, self._group = self._node, None, None
         if node is not None:
             node.close()
@@ -121,6 +134,7 @@ class Engine(CheckpointEngine):
         """The other workers would wait for this one for as long as its node is open."""
         node = self._node
         assert node is not None, "prepare comes first"
+        self._stop_watchdog()
         try:
             yield node
         except BaseException:
@@ -128,7 +142,13 @@ class Engine(CheckpointEngine):
                 self._abandon()
             raise
 
+    def _stop_watchdog(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        self._watchdog = None
+
     def _abandon(self) -> None:
+        self._stop_watchdog()
         if self._node is not None:
             self._node.iclose()
         self._node = self._group = None
