@@ -17,6 +17,10 @@ use super::{
 };
 use crate::{Provider, Rank, limits, protocol::Seat};
 
+/// Latecomers take turns at this many ranks, unless more are needed. Members keep about 5 KB for each
+/// rank that has been used.
+const LATE_RANKS: usize = 4096;
+
 /// Latecomers may have outlived an earlier hub. They get this long to return, before ranks that may
 /// be theirs are given out.
 const LATECOMERS_RETURN: Duration = RETURN_PAUSE.saturating_mul(2);
@@ -236,11 +240,12 @@ impl HubState {
         matches!(self.phase, Phase::Running)
     }
 
-    /// Ranks are not used again until they must be, so that few are ever seen to be replaced.
+    /// Ranks are used again only after a long while, so that few are ever seen to be replaced.
     fn assign(&mut self) -> Option<Rank> {
         let next = self.last_assigned + 1;
-        let end = limits::RANKS as Rank;
-        let mut ranks = (next..end).chain(self.parameters.world_size..next);
+        let span = LATE_RANKS.max(2 * self.present.len());
+        let end = limits::RANKS.min(self.parameters.world_size as usize + span) as Rank;
+        let mut ranks = (next..end).chain(self.parameters.world_size..next.min(end));
         self.last_assigned = ranks.find(|rank| !self.present.contains_key(rank))?;
         Some(self.last_assigned)
     }
