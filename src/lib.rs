@@ -28,6 +28,7 @@ mod digest;
 mod driver;
 mod error;
 pub mod feed;
+pub mod files;
 mod fork;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -58,7 +59,7 @@ pub use half::{bf16, f16};
 pub use memory::Device;
 pub use node::{
     Access, BlockRegion, Blocks, Fetch, FetchFailed, Group, Key, Node, Operation, Pages, Publish,
-    Region, RegionHandle, RequestId, Version, foreign,
+    RecvAny, Region, RegionHandle, RequestId, Version, foreign,
 };
 #[doc(hidden)]
 pub use observe::status;

@@ -22,8 +22,8 @@ use tokio::{net::TcpSocket, runtime::Runtime};
 /// More than the root reads ahead of its slowest receiver.
 const LEN: u64 = 40 << 20;
 
-/// A cast by three processes that stands still, because the test is a fourth rank that takes
-/// the manifest and none of the files. So the root always ends by reporting rank 3.
+/// A cast by three processes that stands still, because the test is a fourth rank that does
+/// not say what it lacks. So the root always ends by reporting rank 3.
 struct HeldCast {
     ranks: [Process; 3],
     hold: Hold,
@@ -36,11 +36,6 @@ struct Hold {
 
 impl HeldCast {
     fn start(dir: &Tree, dest: &str) -> Self {
-        Self::with_rounds(dir, dest, 1)
-    }
-
-    /// Agreeing on the files to skip takes two `rounds` if any might be.
-    fn with_rounds(dir: &Tree, dest: &str, rounds: usize) -> Self {
         let port = TcpSocket::new_v4().unwrap();
         port.set_reuseaddr(true).unwrap();
         port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
@@ -63,16 +58,7 @@ impl HeldCast {
             .iter()
             .try_fold(Config::new(), |config, (name, value)| config.set(name, value));
         let runtime = Runtime::new().unwrap();
-        let node = runtime.block_on(async {
-            let node = config.unwrap().join().await.unwrap();
-            node.broadcast(0, None).await.unwrap();
-            // An answer that is not understood leaves the choice of files to the others.
-            for _ in 0..rounds {
-                node.send(0, "cast/holdings", &vec![0u8].into()).await.unwrap();
-                node.broadcast(0, None).await.unwrap();
-            }
-            node
-        });
+        let node = runtime.block_on(config.unwrap().join()).unwrap();
         let made = || dir.staging().iter().filter(|path| !stale.contains(path)).count();
         wait_until("every rank has a staging directory", || made() == 3);
         Self { ranks, hold: Hold { node, runtime } }
@@ -189,7 +175,7 @@ fn a_source_that_changes_size_fails_every_rank() {
     }
 }
 
-/// Maps a file, closes it, and dirties its first and last pages without changing them. Later
+/// Maps a file, closes it, and dirties a page of each block without changing it. Later
 /// writes to those cause no fault, so they do not move its modification time.
 fn map_dirty(path: &Path) -> MmapMut {
     let file = File::options().read(true).write(true).open(path).unwrap();
@@ -197,13 +183,13 @@ fn map_dirty(path: &Path) -> MmapMut {
     let mut mapping = unsafe { MmapMut::map_mut(&file) }.unwrap();
     for _ in 0..2 {
         // A read comes first, as on tmpfs only a first access that is a write moves the time.
-        flip_ends(std::hint::black_box(&mut mapping));
+        flip(std::hint::black_box(&mut mapping));
     }
     mapping
 }
 
-fn flip_ends(bytes: &mut [u8]) {
-    for index in [0, bytes.len() - 1] {
+fn flip(bytes: &mut [u8]) {
+    for index in (0..bytes.len()).step_by(256 << 10) {
         bytes[index] = !std::hint::black_box(bytes[index]);
     }
 }
@@ -245,10 +231,13 @@ fn a_source_that_is_written_through_a_mapping_fails_every_rank() {
             let mapping = is_mapped_first.then(|| map_dirty(&path));
             kind.apply(&path);
             let HeldCast { ranks, hold } = HeldCast::start(&dir, "out/{rank}");
-            ranks[0].wait_until_reading(&path);
+            let _watch = ranks[0].signal_on_read(&path, Signal::STOP);
+            let releasing = thread::spawn(|| hold.release());
+            ranks[0].wait_until_frozen();
             // The writer is gone before the root reaches the end of the file.
-            flip_ends(&mut mapping.unwrap_or_else(|| map_dirty(&path)));
-            hold.release();
+            flip(&mut mapping.unwrap_or_else(|| map_dirty(&path)));
+            ranks[0].signal(Signal::CONT);
+            releasing.join().unwrap();
             for rank in ranks {
                 rank.wait().exited(1, &["\"src/large\": it changed during the cast"]);
             }
@@ -267,9 +256,8 @@ fn a_skipped_file_that_is_written_through_a_mapping_fails_its_rank() {
         dir.sparse("src/large", LEN);
         let [mut written, _idle] =
             ["out/1/held", "out/2/held"].map(|path| map_dirty(&dir.join(path)));
-        let HeldCast { ranks: [root, first, second], hold } =
-            HeldCast::with_rounds(&dir, "out/{rank}", 2);
-        flip_ends(&mut written);
+        let HeldCast { ranks: [root, first, second], hold } = HeldCast::start(&dir, "out/{rank}");
+        flip(&mut written);
         hold.release();
         first.wait().exited(1, &["out/1/held\": it changed during the cast"]);
         assert!(second.wait().succeeded().stdout.contains("skipped 100.00 kB"));

@@ -39,14 +39,15 @@ const LAYERS: &[&[&str]] = &[
     &["join"],
     &["observe"],
     &["node"],
-    &["collective", "feed"],
+    &["collective", "feed", "files"],
 ];
 
 /// Modules that must not import others, although those are lower.
 const INDEPENDENT: &[(&str, &[&str])] = &[
     ("protocol::share", &["protocol::keyed"]),
-    // Collectives and feeds reach the network only through a `Node`.
+    // Collectives, feeds and files reach the network only through a `Node`.
     ("collective", &["memory", "protocol", "mover", "rail", "driver", "join"]),
+    ("files", &["memory", "protocol", "mover", "rail", "driver", "join"]),
     ("feed", &["memory", "protocol", "mover", "rail", "driver", "join"]),
 ];
 

@@ -4,7 +4,7 @@
 
 mod command;
 
-use std::{fs, net::Ipv4Addr, time::Duration};
+use std::{fs, net::Ipv4Addr, os::unix::fs::FileExt, time::Duration};
 
 use command::{Process, railcast, run, tree::Tree, wait_until};
 use railcast::{Config, Provider};
@@ -95,7 +95,7 @@ fn a_later_fetch_gets_only_what_has_changed() {
 }
 
 #[test]
-fn a_killed_fetcher_stops_neither_its_batch_nor_the_server() {
+fn a_killed_fetcher_stops_neither_another_nor_the_server() {
     let site = Site::new();
     let survivor = site.start("fetch b");
     let [victim, server] = site.freeze_a_fetch("--peer-timeout 3");
@@ -111,7 +111,7 @@ fn a_killed_fetcher_stops_neither_its_batch_nor_the_server() {
 }
 
 #[test]
-fn a_frozen_fetcher_holds_up_no_later_batch() {
+fn a_frozen_fetcher_holds_up_no_other() {
     let site = Site::new();
     let [frozen, server] = site.freeze_a_fetch("--peer-timeout 1000");
     site.finish(site.start("fetch b --peer-timeout 1000"), "b");
@@ -155,23 +155,69 @@ fn mistakes_show_at_once() {
 }
 
 #[test]
-fn a_source_that_is_written_through_a_mapping_fails_only_its_batch() {
+fn a_source_that_is_written_through_a_mapping_fails_only_the_fetches_under_way() {
     let site = Site::new();
     site.dir.sparse("src/large", LARGE);
     let file = fs::File::options().read(true).write(true).open(site.dir.join("src/large")).unwrap();
     // SAFETY: only this test writes the file, and nothing else truncates it while it is in use.
     let mut mapping = unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
-    mapping[0] = 1;
-    site.dir.dir("held");
-    let fetcher = site.start("fetch held/out --peer-timeout 1000");
-    let _watch = fetcher.signal_on_creation(&site.dir.join("held"), Signal::STOP);
+    mapping.iter_mut().step_by(256 << 10).for_each(|byte| *byte = 1);
     let server = site.start("serve src --peer-timeout 1000");
-    fetcher.wait_until_frozen();
-    server.wait_until_reading(&site.dir.join("src/large"));
-    mapping[0] = 2;
-    fetcher.signal(Signal::CONT);
+    let _watch = server.signal_on_read(&site.dir.join("src/large"), Signal::STOP);
+    let fetcher = site.start("fetch held/out --peer-timeout 1000");
+    server.wait_until_frozen();
+    mapping.iter_mut().step_by(256 << 10).for_each(|byte| *byte = 2);
+    server.signal(Signal::CONT);
     fetcher.wait().exited(1, &["\"src/large\": it changed during the cast"]);
     site.fetch("out");
+}
+
+#[test]
+fn a_fetch_that_is_stopped_halfway_resumes_and_mends_its_staging() {
+    const MIB: usize = 1 << 20;
+    let site = Site::new();
+    site.dir.file("src/a", 104 * MIB);
+    site.dir.file("src/b", 24 * MIB);
+    let _server = site.start("serve src");
+    for (signal, dest) in [(Signal::KILL, "killed"), (Signal::TERM, "ended")] {
+        site.dir.dir(dest);
+        let fetcher = site.start(&format!("fetch {dest}/out"));
+        let _watch = fetcher.signal_on_read(&site.dir.join("src/b"), signal);
+        assert_ne!(fetcher.wait().code, Some(0));
+        assert!(!site.dir.join(dest).join("out").exists());
+    }
+    let staged =
+        |dest: &str| site.dir.staging().into_iter().find(|it| it.starts_with(site.dir.join(dest)));
+    let spoilt = fs::File::options().write(true).open(staged("ended").unwrap().join("copy/a"));
+    spoilt.unwrap().write_all_at(&[0; 100], 5 * MIB as u64).unwrap();
+
+    // A transfer to another place leaves it alone.
+    site.start("fetch killed/other --include config").wait().succeeded();
+    for dest in ["killed/out", "ended/out"] {
+        let [sent, skipped] = site.fetch(dest).map(|bytes| bytes.as_u64().unwrap() as usize);
+        assert!(skipped >= 64 * MIB && sent + skipped == 128 * MIB + 5_000_100, "{sent} were sent");
+    }
+    assert!(site.dir.staging().is_empty());
+}
+
+#[test]
+fn a_fetcher_that_lingers_serves_later_ones_what_it_had_already() {
+    let site = Site::new();
+    site.dir.sparse("src/large", LARGE);
+    let server = site.start("serve src");
+    site.fetch("first");
+    let first = site.start("fetch first --linger 10m");
+    first.lines(1);
+    let read_by = |process: &Process| {
+        let counts = fs::read_to_string(format!("/proc/{}/io", process.id())).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse::<u64>().ok()).unwrap()
+    };
+    let before = read_by(&first);
+    site.fetch("second");
+    assert!(read_by(&first) - before > LARGE / 4);
+    first.signal(Signal::TERM);
+    first.wait().succeeded();
+    assert_eq!(failures(&server, 3), 0);
 }
 
 /// How many threads or descriptors a process has.

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-#[allow(dead_code, reason = "the command uses the rest")]
-#[path = "../../src/bin/railcast/cast/files/manifest.rs"]
+#[allow(dead_code, reason = "the library uses the rest")]
+#[path = "../../src/files/manifest.rs"]
 mod manifest;
 
 use std::{

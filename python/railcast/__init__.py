@@ -7,6 +7,7 @@
 """
 
 from . import feed as feed
+from . import files as files
 from ._errors import (
     ClosedError,
     DeadlineError,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -21,6 +22,14 @@ class Collectives:
     After any error, the arrays that were to be filled may hold anything.
     """
 
+    _label = ""
+
+    def _labelled(self, label: str) -> Collectives:
+        """For a call that is made of a collective. Members compare `label`; errors show it."""
+        labelled = copy.copy(self)
+        labelled._label = label
+        return labelled
+
     @property
     def _members(self) -> _native.Group:
         raise NotImplementedError
@@ -31,7 +40,8 @@ class Collectives:
 
     def ibarrier(self) -> Operation[None]:
         """Starts a `barrier`."""
-        return Operation(self._members.collective(("barrier", [], [], "sum")), returning(None, []))
+        barrier = self._members.collective(("barrier", [], [], "sum", self._label))
+        return Operation(barrier, returning(None, []))
 
     def all_reduce(self, array: Array, op: Op = "sum", timeout: Timeout = None) -> Array:
         """Combines the members' arrays element by element, in place, and returns `array`.
@@ -104,4 +114,4 @@ class Collectives:
             return results if name == "all_to_all" else results[0]
 
         views = [view for view, _ in sinks]
-        return Operation(members.collective((name, sources, views, str(op))), conclude)
+        return Operation(members.collective((name, sources, views, str(op), self._label)), conclude)

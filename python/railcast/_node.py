@@ -205,6 +205,22 @@ class Node(Collectives):
 
         return Operation(receive, conclude)
 
+    def recv_any(
+        self, peers: Iterable[int], key: str, timeout: Timeout = None, *, step: int | None = None
+    ) -> tuple[int, Array]:
+        """Returns whichever of `peers` next sends under `key`, with its array or tree.
+
+        While none has sent anything, it raises `PeerLostError` if one is lost or all have left.
+        """
+        return run(lambda: self.irecv_any(peers, key, step=step), timeout)
+
+    def irecv_any(
+        self, peers: Iterable[int], key: str, *, step: int | None = None
+    ) -> Operation[tuple[int, Array]]:
+        """Starts a `recv_any`."""
+        receive = self._native.recv_any(list(peers), key, step)
+        return Operation(receive, lambda came: (came[0], _sets.wrap_message(came[1])))
+
     def request_id(self) -> RequestId:
         """A new id for `recv`. It expires if 130,000 later receives start before its first use."""
         return self._native.request_id()

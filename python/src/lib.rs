@@ -10,6 +10,7 @@ mod bell;
 mod collectives;
 mod error;
 mod feed;
+mod files;
 mod group;
 mod log;
 mod memory;
@@ -36,6 +37,7 @@ mod _native {
         autograd::Destination,
         bell::Bell,
         feed::{Feed, Offer, Order, Orders, Reader, Worker},
+        files::{Fetched, FileServer, cast_files, fetch_files, serve_files},
         group::Group,
         log::{close_log, open_log, set_log_level},
         memory::{Allocation, Received},

@@ -20,7 +20,7 @@ use crate::{
     message,
     operation::{Operation, SIGNAL_CHECK},
     peers::{self, PutBack},
-    receive::Receive,
+    receive::{self, Receive},
     regions::{self, BlockList, Region, Target},
     registration::Registration,
     sinks::{Destination, Sinks},
@@ -194,6 +194,11 @@ impl Node {
             None => receive.start(),
         };
         Ok(operation.going_on(id.is_some()))
+    }
+
+    fn recv_any(&self, peers: Vec<Peer>, name: &str, step: Option<u64>) -> Operation {
+        let peers = peers.into_iter().map(|Peer(peer)| peer).collect();
+        receive::from_any(&self.0, peers, key(name, step)).going_on(false)
     }
 
     fn request_id(&self) -> RequestId {

@@ -32,6 +32,23 @@ impl Message {
     }
 }
 
+/// Its result is the sender, and what that has sent.
+pub fn from_any(node: &Node, peers: Vec<Rank>, key: Key) -> Operation {
+    let (node, receive) = (node.clone(), node.recv_any(peers, key.clone()));
+    let subject = receive.subject().clone();
+    let operation = Operation::undoable(async move {
+        match receive.await {
+            Ok((peer, tensor)) => {
+                let message = Message::of(&tensor);
+                let undo = Receive { node, peer, key, id: None }.undo(|_| Ok(tensor));
+                (Ok((peer, message)), Some(undo))
+            }
+            Err(error) => (Err(error), None),
+        }
+    });
+    operation.about(subject)
+}
+
 impl Receive {
     pub fn start(self) -> Operation {
         let receive = match self.id {

@@ -171,7 +171,7 @@ impl View {
         self.lay_out(foreign::source(self.owned_bytes(py))?)
     }
 
-    /// The array as a tensor for a fetch to fill, and then for peers to read.
+    /// The array as a tensor for a fetch or a collective to fill, and for peers to read.
     pub fn cached_destination(&self, py: Python<'_>) -> Result<Tensor> {
         if self.location.is_some() {
             return self.source_by_address(py);
@@ -179,7 +179,7 @@ impl View {
         if self.byte_len() >= MIN_REGISTERED {
             self.track(py);
         }
-        // SAFETY: the view's promise. The tensor goes to a fetch, and we take no slice of it.
+        // SAFETY: the view's promise. The tensor goes to the library, and we take no slice of it.
         self.lay_out(unsafe { foreign::destination(self.owned_bytes(py))? })
     }
 

@@ -155,7 +155,7 @@ def test_what_cannot_travel_is_refused_by_name(pair):
             pair[1].recv(0, "x", out)
     with pytest.raises(ValueError, match="overlap"):
         pair[1].recv(0, "x", torch.zeros(1).expand(4))
-    for peer, why in (0, "own peer"), (7, "7"), (-1, "-1 is not a rank"):
+    for peer, why in (7, "7"), (-1, "-1 is not a rank"):
         with pytest.raises(railcast.InvalidError, match=why):
             pair[0].send(peer, "x", np.zeros(1))
 

@@ -179,3 +179,30 @@ def test_nodes_with_no_job_agree_on_the_order_of_a_group(provider):
     ]
     first, *others = results(it.iall_gather(np.int64(at)) for at, it in enumerate(groups))
     assert sorted(first) == [0, 1, 2] and all((it == first).all() for it in others)
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_an_average_of_integers_does_not_wrap_around(job, size):
+    nodes = job(3)
+    for dtype, value in (np.int8, -100), (np.uint8, 200), (np.int64, 2**62), (np.uint64, 2**64 - 1):
+        averages = results(node.iall_reduce(np.full(size, value, dtype), "avg") for node in nodes)
+        assert all((it == value).all() for it in averages)
+
+
+@pytest.mark.parametrize("size", [1, 1_000_000])
+def test_out_may_overlap_the_input_anywhere(job, size):
+    nodes = job(3)
+
+    def run(start):
+        arrays = [np.arange(3.0).repeat(size).reshape(3, size) + 10 * rank for rank in range(3)]
+        results(map(start, nodes, arrays))
+        assert all((it == it[:, :1]).all() for it in arrays)
+        return [it[:, 0].tolist() for it in arrays]
+
+    assert run(lambda node, a: node.iall_to_all([*a], [*a])) == [
+        [0, 10, 20],
+        [1, 11, 21],
+        [2, 12, 22],
+    ]
+    assert run(lambda node, a: node.iall_gather(a[1], a)) == [[1, 11, 21]] * 3
+    assert [it[1] for it in run(lambda node, a: node.ireduce_scatter(a, a[1]))] == [30, 33, 36]

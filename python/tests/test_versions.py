@@ -1,12 +1,15 @@
 """Publishing and fetching whole arrays: lifetimes, snapshots, relays and failures."""
 
+import subprocess
+import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from conftest import PATIENCE, received, sent
+from conftest import PATIENCE, found, received, sent
 from test_processes import freeze
 from test_sharing import PAGE, model
 
@@ -264,3 +267,29 @@ def test_publishers_that_disagree_on_their_lowest_rank_are_told_so(
             part.ready(PATIENCE)
     with pytest.raises(railcast.MismatchError, match=why):
         nodes[2].fetch("policy", 1, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize(
+    "fate", ["os.kill(os.getpid(), 9)", "os.kill(os.getpid(), signal.SIGSTOP)", "1 / 0"]
+)
+def test_fetches_fail_if_the_trainer_is_lost_before_it_has_published(provider, fate):
+    settings, first = found(3, provider=provider, peer_timeout=2)
+    code = f"""import os, signal, railcast
+node = railcast.join(rank=2, **{settings!r})
+{fate}"""
+    with subprocess.Popen([sys.executable, "-c", code]) as trainer, ThreadPoolExecutor() as threads:
+        try:
+            joining = threads.submit(first)
+            second = railcast.join(rank=1, **settings)
+            nodes = joining.result(), second
+            for fetch in [node.ifetch("policy") for node in nodes]:
+                with pytest.raises(railcast.PeerLostError, match=r"rank 2 .* about to publish"):
+                    fetch.wait(PATIENCE)
+        finally:
+            trainer.kill()
+    # The survivors can go on.
+    fetch = nodes[0].ifetch("policy")
+    nodes[1].publish("policy", 1, {"w": np.ones(3)})
+    assert fetch.wait(PATIENCE).number == 1
+    for node in nodes:
+        node.iclose()

@@ -6,9 +6,10 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use super::{ReduceOp, session::Session};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor, inert::inert};
 
 /// The members' tensors travel with their calls if together they have at most this many bytes.
 const INLINE: usize = 64 << 10;
@@ -38,6 +39,7 @@ pub(super) struct Inline {
 #[derive(Clone)]
 struct Record {
     call: Call,
+    label: SmolStr,
     data: std::ops::Range<usize>,
 }
 
@@ -64,20 +66,20 @@ impl Inline {
         self.records.iter().map(|record| &self.bytes[record.data.clone()])
     }
 
-    fn push(&mut self, call: Call, len: usize) -> &mut [u8] {
-        self.bytes.extend(postcard::to_stdvec(&(call, len)).expect("a vector can grow"));
+    fn push(&mut self, call: Call, label: SmolStr, len: usize) -> &mut [u8] {
+        self.bytes.extend(postcard::to_stdvec(&(call, &label, len)).expect("a vector can grow"));
         let data = self.bytes.len()..self.bytes.len() + len;
         self.bytes.resize(data.end, 0);
-        self.records.push(Record { call, data: data.clone() });
+        self.records.push(Record { call, label, data: data.clone() });
         &mut self.bytes[data]
     }
 
     /// Adds exactly `count` records.
     fn extend(&mut self, mut message: &[u8], count: usize) -> Option<()> {
         for _ in 0..count {
-            let ((call, len), rest) = postcard::take_from_bytes(message).ok()?;
+            let ((call, label, len), rest) = postcard::take_from_bytes(message).ok()?;
             let (data, rest) = rest.split_at_checked(len)?;
-            self.push(call, len).copy_from_slice(data);
+            self.push(call, label, len).copy_from_slice(data);
             message = rest;
         }
         message.is_empty().then_some(())
@@ -95,7 +97,7 @@ pub(super) async fn agree(
     let len = small.map_or(0, Tensor::byte_len);
     // These start with our own, and go on round the group.
     let mut known = Inline { bytes: Vec::new(), records: Vec::with_capacity(size) };
-    let ours = known.push(call, len);
+    let ours = known.push(call, session.label.clone(), len);
     small.map_or(Ok(()), |tensor| tensor.read_at(0, ours))?;
 
     while known.records.len() < size {
@@ -103,19 +105,21 @@ pub(super) async fn agree(
         let (count, from) = (distance.min(size - distance), (me + distance) % size);
         let message = Tensor::from(known.bytes[..known.records[count - 1].data.end].to_vec());
         let send = session.send((me + size - distance) % size, "collective", &message)?;
-        let theirs = session.recv(from, "collective")?.await?;
+        let theirs = session.recv(from, "collective", None)?.await?;
         known.extend(theirs.as_bytes()?, count).ok_or_else(|| session.violation(from))?;
         send.await?;
     }
     known.records.rotate_right(me);
 
-    if let Some(other) = known.records.iter().position(|record| record.call != call) {
+    if let Some(other) =
+        known.records.iter().position(|it| it.call != call || it.label != session.label)
+    {
         // Every member sees this, and ending the step could keep one from learning why.
         session.finish();
         let [us, them] = [me, other].map(|index| session.members[index].rank);
-        let theirs = known.records[other].call;
+        let [ours, theirs] = [me, other].map(|index| &known.records[index]);
         return Err(Error::Disagreement(format!(
-            "rank {us} has called {call}, but rank {them} {theirs}"
+            "rank {us} has called {ours}, but rank {them} {theirs}"
         )));
     }
     if let Some(other) = known.records.iter().position(|record| record.data.len() != len) {
@@ -127,6 +131,12 @@ pub(super) async fn agree(
 impl fmt::Display for Elements {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}[{}]", self.dtype, self.count)
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.label.is_empty() { self.call.fmt(f) } else { f.write_str(&inert(&self.label)) }
     }
 }
 

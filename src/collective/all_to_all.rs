@@ -1,12 +1,12 @@
 //! An exchange in which each pair of members has tensors of its own, of any size.
 
-use std::collections::VecDeque;
+use std::ops::Range;
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join, stream};
 
 use super::{
     agreement::Elements,
-    segments::{PIECE, WINDOW},
+    pieces::{Runs, Sink, for_each_piece},
     session::Session,
 };
 use crate::{Error, Result, Tensor, TensorInfo};
@@ -43,37 +43,29 @@ pub(super) async fn run(
 
 async fn send(session: &Session, to: usize, tensor: &Tensor) -> Result<()> {
     let info = postcard::to_stdvec(tensor.info()).expect("a vector can grow");
-    let mut sends = VecDeque::from([session.send(to, KEY, &info.into())?]);
-    for start in (0..tensor.byte_len()).step_by(PIECE) {
-        if sends.len() == WINDOW {
-            sends.pop_front().expect("it is full").await?;
-        }
-        let mut piece = session.scratch(PIECE.min(tensor.byte_len() - start))?;
-        tensor.read_at(start, piece.as_bytes_mut()?)?;
-        sends.push_back(session.send(to, KEY, &piece)?);
-    }
-    for send in sends {
-        send.await?;
-    }
-    Ok(())
+    session.send(to, KEY, &info.into())?.await?;
+    for_each_piece(tensor.byte_len(), session.piece_len, async |piece| {
+        let key = key(&piece);
+        session.send(to, &key, &Runs::from(piece).of(tensor, session)?)?.await
+    })
+    .await
 }
 
 async fn receive(session: &Session, from: usize, out: Option<Tensor>) -> Result<Tensor> {
-    let info = session.recv(from, KEY)?.await?;
+    let info = session.recv(from, KEY, None)?.await?;
     let info = postcard::from_bytes(info.as_bytes()?).map_err(|_| session.violation(from))?;
-    let mut out = destination(session, from, &info, out)?;
-    let len = out.byte_len();
-    let mut receives = VecDeque::new();
-    let mut unasked = len.div_ceil(PIECE);
-    for start in (0..len).step_by(PIECE) {
-        while unasked > 0 && receives.len() < WINDOW {
-            receives.push_back(session.recv(from, KEY)?);
-            unasked -= 1;
-        }
-        let piece = receives.pop_front().expect("one is asked for").await?;
-        out.write_at(start, session.check_len(from, piece, PIECE.min(len - start))?.as_bytes()?)?;
-    }
-    Ok(out)
+    let sink = Sink::new(destination(session, from, &info, out)?)?;
+    for_each_piece(info.byte_len(), session.piece_len, async |piece| {
+        // SAFETY: pieces do not overlap.
+        let filling = unsafe { sink.recv(session, from, &key(&piece), piece.into())? };
+        filling.finish(session).await
+    })
+    .await?;
+    Ok(sink.into_tensor())
+}
+
+fn key(piece: &Range<usize>) -> String {
+    format!("{KEY} {}", piece.start)
 }
 
 fn destination(
@@ -83,7 +75,7 @@ fn destination(
     out: Option<Tensor>,
 ) -> Result<Tensor> {
     let Some(out) = out else {
-        return Ok(session.node.alloc_unfilled(sent.dtype(), sent.shape())?.with_tag(sent.tag()));
+        return Ok(session.transport.alloc(sent.dtype(), sent.shape())?.with_tag(sent.tag()));
     };
     if (out.dtype(), out.byte_len()) != (sent.dtype(), sent.byte_len()) {
         let [them, us] = [from, session.me].map(|index| session.members[index].rank);

@@ -12,7 +12,7 @@ const MAX_TEAM: usize = 16;
 pub(super) struct Grid {
     /// The member in each slot.
     pub members: Vec<usize>,
-    /// Ours, along each axis.
+    /// Ours, along each axis. There is at least one.
     pub teams: Vec<Team>,
 }
 
@@ -20,13 +20,15 @@ pub(super) struct Team {
     pub members: Vec<usize>,
     /// Our place among them.
     pub me: usize,
+    pub spans_hosts: bool,
 }
 
 impl Grid {
     /// `hosts` has that of each member.
     pub fn new(hosts: impl Iterator<Item = u64>, me: usize) -> Self {
+        let hosts = Vec::from_iter(hosts);
         let mut by_host = IndexMap::<u64, Vec<usize>>::new();
-        for (member, host) in hosts.enumerate() {
+        for (member, &host) in hosts.iter().enumerate() {
             by_host.entry(host).or_default().push(member);
         }
         // Hosts with different numbers of members are cut into equal parts.
@@ -41,16 +43,24 @@ impl Grid {
             stride /= size;
             let me = slot / stride % size;
             let first = slot - me * stride;
-            teams.push(Team {
-                members: (0..size).map(|at| members[first + at * stride]).collect(),
-                me,
-            });
+            let members = Vec::from_iter((0..size).map(|at| members[first + at * stride]));
+            let spans_hosts = members.iter().any(|&member| hosts[member] != hosts[members[0]]);
+            teams.push(Team { members, me, spans_hosts });
+        }
+        if teams.is_empty() {
+            teams.push(Team { members: vec![me], me: 0, spans_hosts: false });
         }
         Self { members, teams }
     }
 }
 
 impl Team {
+    /// The place that lies so many before ours, round the team.
+    pub fn before(&self, steps: usize) -> usize {
+        let size = self.members.len();
+        (self.me + size - steps % size) % size
+    }
+
     /// The others' places, in an order in which no two members start with the same one.
     pub fn others(&self) -> impl Iterator<Item = usize> {
         (1..self.members.len()).map(|shift| (self.me + shift) % self.members.len())

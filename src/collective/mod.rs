@@ -1,14 +1,18 @@
 //! Collectives, as a layer over sends and receives.
 //!
 //! Each is a `session`, which starts with an `agreement`. Large tensors then move in `segments`, along
-//! the axes of a `grid`.
+//! the axes of a `grid`. On each axis, a team has an `exchange` of `pieces`.
 
 mod agreement;
+mod algorithms;
 mod all_to_all;
+mod exchange;
 mod grid;
+mod pieces;
 mod reduce;
 mod segments;
 mod session;
+pub(crate) mod transport;
 
 use std::{
     fmt,
@@ -19,18 +23,15 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 pub use reduce::ReduceOp;
 
-use self::{
-    agreement::{Call, Elements, agree},
-    reduce::{Reducer, Terms},
-    segments::Segments,
-    session::Session,
-};
+pub(crate) use self::session::Session;
+use self::{agreement::Elements, reduce::Reducer};
 use crate::{Error, Group, OperationKind, Result, Subject, Tensor, node::Task};
 
 /// A collective that has started. Await it for its result.
 ///
 /// It makes progress whether or not it is polled. Dropping it gives it up, and fails it on every member
-/// that cannot finish without this one. The group's later collectives are not affected.
+/// that cannot finish without this one. The group's later collectives are not affected. Over tcp, the
+/// drop waits for reads in flight: for a round trip, or up to the peer timeout if their sender is frozen.
 #[must_use = "dropping a collective gives it up"]
 pub struct Collective<T> {
     task: Task<T>,
@@ -54,23 +55,15 @@ pub struct Collective<T> {
 impl Group {
     /// Ends when every member has called it.
     pub fn barrier(&self) -> Collective<()> {
-        self.collective(Call::Barrier, Ok(()), |session, call, ()| {
-            agree(session, call, None).map(|agreed| agreed.map(drop)).boxed()
-        })
+        self.collective("barrier", Ok(()), |session, ()| session.barrier().boxed())
     }
 
     /// Combines the members' tensors element by element, in place. Every member gets the same bits, and
     /// so does another run with the same hosts. `f16` and `bf16` are accumulated in `f32`.
     pub fn all_reduce(&self, mut tensor: Tensor, op: ReduceOp) -> Collective<Tensor> {
-        let call = Call::AllReduce(Elements::of(&tensor), op);
         let prepared = prepare([], [&mut tensor]).and_then(|()| Reducer::new(tensor.dtype(), op));
-        self.collective(call, prepared, |session, call, reducer| {
-            Box::pin(async move {
-                let Some(inline) = agree(session, call, Some(&tensor)).await? else {
-                    return Segments::new(session).all_reduce(tensor, reducer).await;
-                };
-                reduce_into(tensor, inline.tensors().collect(), reducer)
-            })
+        self.collective("all_reduce", prepared, move |session, _| {
+            session.all_reduce(tensor, op).boxed()
         })
     }
 
@@ -83,15 +76,12 @@ impl Group {
     ) -> Collective<Tensor> {
         let (tensor, size) = (tensor.clone(), self.ranks().len());
         let shape = [&[size], tensor.shape()].concat();
-        let out = self.destination(&tensor, out.into(), &shape);
-        self.collective(Call::AllGather(Elements::of(&tensor)), out, |session, call, mut out| {
-            Box::pin(async move {
-                let Some(inline) = agree(session, call, Some(&tensor)).await? else {
-                    return Segments::new(session).all_gather(&tensor, out).await;
-                };
-                out.write_at(0, &Vec::from_iter(inline.tensors()).concat())?;
-                Ok(out)
-            })
+        let prepared = self.destination(&tensor, out.into(), &shape).and_then(|out| {
+            let is_in_place = self.is_our_part(&tensor, &out);
+            Ok((if is_in_place { tensor } else { self.apart_from(tensor, [&out])? }, out))
+        });
+        self.collective("all_gather", prepared, |session, (tensor, out)| {
+            Box::pin(async move { session.all_gather(&tensor, out).await })
         })
     }
 
@@ -115,24 +105,14 @@ impl Group {
             ))),
         };
         let out = shape.and_then(|shape| self.destination(&tensor, out, &shape));
-        let prepared = out.and_then(|out| Ok((out, Reducer::new(elements.dtype, op)?)));
-        self.collective(
-            Call::ReduceScatter(elements, op),
-            prepared,
-            |session, call, (out, reducer)| {
-                Box::pin(async move {
-                    let Some(inline) = agree(session, call, Some(&tensor)).await? else {
-                        return Segments::new(session).reduce_scatter(&tensor, out, reducer).await;
-                    };
-                    let ours = session.me * out.byte_len()..(session.me + 1) * out.byte_len();
-                    reduce_into(
-                        out,
-                        inline.tensors().map(|whole| &whole[ours.clone()]).collect(),
-                        reducer,
-                    )
-                })
-            },
-        )
+        let prepared = out.and_then(|out| {
+            Reducer::new(elements.dtype, op)?;
+            let is_in_place = self.is_our_part(&out, &tensor);
+            Ok((if is_in_place { tensor } else { self.apart_from(tensor, [&out])? }, out))
+        });
+        self.collective("reduce_scatter", prepared, move |session, (tensor, out)| {
+            Box::pin(async move { session.reduce_scatter(&tensor, out, op).await })
+        })
     }
 
     /// Sends the n-th tensor to the n-th member, and returns what each has sent to this one. The tensors
@@ -146,16 +126,25 @@ impl Group {
         let mut out =
             out.into().map_or(vec![None; size], |out| out.into_iter().map(Some).collect());
         let prepared = if [tensors.len(), out.len()] == [size; 2] {
-            prepare(&tensors, out.iter_mut().flatten())
+            prepare(&tensors, out.iter_mut().flatten()).and_then(|()| {
+                let apart = |tensor| self.apart_from(tensor, out.iter().flatten());
+                tensors.into_iter().map(apart).collect::<Result<Vec<_>>>()
+            })
         } else {
             Err(Error::Invalid(format!("all_to_all needs a tensor for each of {size} members")))
         };
-        self.collective(Call::AllToAll, prepared, |session, call, ()| {
-            Box::pin(async move {
-                agree(session, call, None).await?;
-                all_to_all::run(session, &tensors, out).await
-            })
+        self.collective("all_to_all", prepared, |session, tensors| {
+            Box::pin(async move { session.all_to_all(&tensors, out).await })
         })
+    }
+
+    /// For bindings that make one of their calls out of a collective: members must agree on `label` too,
+    /// and errors show it in place of that collective.
+    #[doc(hidden)]
+    pub fn labelled(&self, label: &str) -> Self {
+        let mut group = self.clone();
+        group.label = label.into();
+        group
     }
 
     /// For bindings: takes this member's turn in a collective that it cannot start, and tells the others
@@ -185,12 +174,39 @@ impl Group {
         Ok(out)
     }
 
+    /// Whether `part` lies just where `whole` has this member's part, which no other member's replaces.
+    fn is_our_part(&self, part: &Tensor, whole: &Tensor) -> bool {
+        let rank = self.node().rank();
+        let me = || self.members().iter().take_while(|member| member.rank != rank).count();
+        let (ours, all) = (part.addresses(), whole.addresses());
+        part.is_contiguous()
+            && whole.is_contiguous()
+            && all.contains(&ours.start)
+            && ours.start == all.start + me() * ours.len()
+    }
+
+    /// `source`, or a copy if filling the `destinations` could change it. A binding's arrays can overlap.
+    fn apart_from<'a>(
+        &self,
+        source: Tensor,
+        destinations: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Result<Tensor> {
+        let ours = source.addresses();
+        let mut theirs = destinations.into_iter().map(Tensor::addresses);
+        if !theirs.any(|theirs| ours.start.max(theirs.start) < ours.end.min(theirs.end)) {
+            return Ok(source);
+        }
+        let mut copy = self.node().alloc_unfilled(source.dtype(), source.shape())?;
+        copy.overwrite_with(&source)?;
+        Ok(copy.with_tag(source.info().tag()))
+    }
+
     /// A call that is refused still takes its turn, so that the others hear of it and later calls match.
     fn collective<P: Send + 'static, T: Send + 'static>(
         &self,
-        call: Call,
+        name: &'static str,
         prepared: Result<P>,
-        run: impl FnOnce(&mut Session, Call, P) -> BoxFuture<'_, Result<T>> + Send + 'static,
+        run: impl FnOnce(&mut Session, P) -> BoxFuture<'_, Result<T>> + Send + 'static,
     ) -> Collective<T> {
         let started = Session::open(self).and_then(|mut session| match prepared {
             Ok(prepared) => Ok((session, prepared)),
@@ -198,12 +214,16 @@ impl Group {
         });
         let task = self.node().spawn(Box::pin(async move {
             let (mut session, prepared) = started?;
-            let result = run(&mut session, call, prepared).await;
-            let value = result.map_err(|error| session.fail(error))?;
-            session.finish();
-            Ok(value)
+            let result = run(&mut session, prepared).await;
+            session.conclude(result)
         }));
-        Collective { task, subject: Subject::named(OperationKind::Collective, call.name()) }
+        Collective {
+            task,
+            subject: Subject::named(
+                OperationKind::Collective,
+                if self.label.is_empty() { name } else { &self.label },
+            ),
+        }
     }
 }
 
@@ -217,13 +237,6 @@ fn prepare<'a>(
         Tensor::order_after_callers([&*destination])?;
     }
     Tensor::order_after_callers(sources)
-}
-
-fn reduce_into(mut out: Tensor, bytes: Vec<&[u8]>, reducer: Reducer) -> Result<Tensor> {
-    let (dtype, members, mut total) = (out.dtype(), bytes.len(), vec![0; out.byte_len()]);
-    reducer.reduce(Terms { bytes, dtype }, &mut total, dtype, Some(members));
-    out.write_at(0, &total)?;
-    Ok(out)
 }
 
 impl<T> Collective<T> {

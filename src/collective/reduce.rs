@@ -1,14 +1,19 @@
 //! The arithmetic of reductions.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Result, tensor::shard::cast::cast};
+use crate::{
+    DType, Error, Result,
+    tensor::{copier::prefetch_after, shard::cast::cast},
+};
 
-/// Elements that are reduced at a time, so that their accumulators stay in the first cache.
-const BLOCK: usize = 2048;
+/// Bytes that are reduced at a time. With so few, all terms stream from memory at once.
+const BLOCK: usize = 256;
+/// Elements at a time, if they are cast. That has a cost for each call.
+const CAST_BLOCK: usize = 2048;
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,15 +59,58 @@ impl fmt::Display for ReduceOp {
 
 type Combine = fn(&mut [u8], &[u8]);
 type Divide = fn(&mut [u8], usize);
+/// From the second array to the third. The type is that of the tensor.
+type Convert = fn(DType, &[u8], &mut [u8]);
 
 /// One operation on one type. The order of its inputs fixes the result's bits.
 #[derive(Clone, Copy)]
 pub(super) struct Reducer {
-    /// The type of partial results.
-    pub accumulator: DType,
+    dtype: DType,
+    /// Set if totals have a wider type than the tensor's elements.
+    widening: Option<Widening>,
     combine: Combine,
     divide: Option<Divide>,
 }
+
+#[derive(Clone, Copy)]
+struct Widening {
+    width: usize,
+    widen: Convert,
+    narrow: Convert,
+}
+
+/// What an array holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// A member's own, or the final result.
+    Elements,
+    /// Partial results.
+    Totals,
+}
+
+const TO_F32: Widening = Widening {
+    width: size_of::<f32>(),
+    widen: |dtype, from, to| cast(from, dtype, to, DType::F32),
+    narrow: |dtype, from, to| cast(from, DType::F32, to, dtype),
+};
+
+/// For averages, whose sums must not wrap around.
+const TO_I128: Widening = Widening {
+    width: size_of::<i128>(),
+    widen: |dtype, from, to| {
+        let is_signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
+        for (from, to) in from.chunks(dtype.width()).zip(to.chunks_mut(size_of::<i128>())) {
+            to.fill(if is_signed && from[from.len() - 1] >= 0x80 { 0xff } else { 0 });
+            to[..from.len()].copy_from_slice(from);
+        }
+    },
+    narrow: |dtype, from, to| {
+        for (from, to) in from.chunks(size_of::<i128>()).zip(to.chunks_mut(dtype.width())) {
+            to.copy_from_slice(&from[..to.len()]);
+        }
+    },
+};
+const _: () = assert!(cfg!(target_endian = "little"));
 
 /// The compiler turns this loop into vector instructions.
 #[inline(always)]
@@ -94,8 +142,7 @@ macro_rules! of_integers {
             ReduceOp::Or => |a, b| zip(a, b, |a: $type, b| a | b),
             ReduceOp::Xor => |a, b| zip(a, b, |a: $type, b| a ^ b),
         };
-        let divide: Divide = |a, n| map(a, |a: $type| (i128::from(a) / n as i128) as $type);
-        Some((combine, divide))
+        Some((combine, None))
     }};
 }
 
@@ -113,11 +160,11 @@ macro_rules! of_floats {
             ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => None,
         };
         let divide: Divide = |a, n| map(a, |a: $type| a / n as $type);
-        combine.map(|combine| (combine, divide))
+        combine.map(|combine| (combine, ($op == ReduceOp::Avg).then_some(divide)))
     }};
 }
 
-fn kernels(dtype: DType, op: ReduceOp) -> Option<(Combine, Divide)> {
+fn kernels(dtype: DType, op: ReduceOp) -> Option<(Combine, Option<Divide>)> {
     match (dtype, op) {
         (DType::Bool, ReduceOp::Avg) => None,
         (DType::Bool, ReduceOp::Sum) => kernels(DType::U8, ReduceOp::Or),
@@ -137,52 +184,119 @@ fn kernels(dtype: DType, op: ReduceOp) -> Option<(Combine, Divide)> {
 
 impl Reducer {
     pub fn new(dtype: DType, op: ReduceOp) -> Result<Self> {
-        let accumulator = if dtype.is_castable() { DType::F32 } else { dtype };
-        let (combine, divide) = kernels(accumulator, op)
+        let is_narrow = matches!(dtype, DType::F16 | DType::BF16);
+        let (combine, divide) = kernels(if is_narrow { DType::F32 } else { dtype }, op)
             .ok_or_else(|| Error::Invalid(format!("{dtype} cannot be reduced by {op}")))?;
-        Ok(Self { accumulator, combine, divide: (op == ReduceOp::Avg).then_some(divide) })
+        if op == ReduceOp::Avg && divide.is_none() {
+            let combine: Combine = |a, b| zip(a, b, <i128>::wrapping_add);
+            let divide: Divide = |a, n| map(a, |a: i128| a / n as i128);
+            return Ok(Self { dtype, widening: Some(TO_I128), combine, divide: Some(divide) });
+        }
+        Ok(Self { dtype, widening: is_narrow.then_some(TO_F32), combine, divide })
     }
 
-    /// Combines `terms`, in their order, into `out`. If those stand for all of a group's `members`, the
-    /// result is final.
-    pub fn reduce(
+    /// The bytes of one value.
+    pub fn width(&self, stage: Stage) -> usize {
+        match (stage, self.widening) {
+            (Stage::Totals, Some(widening)) => widening.width,
+            _ => self.dtype.width(),
+        }
+    }
+
+    pub fn widens(&self) -> bool {
+        self.widening.is_some()
+    }
+
+    /// What values of that stage need in order to become totals, or to be made from those.
+    fn widening_of(&self, stage: Stage) -> Option<Widening> {
+        self.widening.filter(|_| stage == Stage::Elements)
+    }
+
+    /// Combines `terms`, in their order, into totals in `out`. If they stand for all of a group's
+    /// `members`, `out` gets the final elements instead.
+    pub fn reduce(&self, terms: &Terms<'_>, out: &mut [u8], members: Option<usize>) {
+        let stage = Stage::of_result(members);
+        let (width, out_width) = (self.width(Stage::Totals), self.width(stage));
+        let block_len = if self.widening.is_some() { CAST_BLOCK } else { BLOCK / width };
+        let room = self.widening.map_or(0, |_| block_len.min(out.len() / out_width) * width);
+        let (mut totals, mut widened) = (vec![0; room], vec![0; room]);
+        for (block, out) in out.chunks_mut(block_len * out_width).enumerate() {
+            prefetch_after(out);
+            let first = block * block_len;
+            let block = first..first + out.len() / out_width;
+            if let Some(Widening { narrow, .. }) = self.widening_of(stage) {
+                let totals = &mut totals[..block.len() * width];
+                self.accumulate(terms, block, totals, &mut widened, members);
+                narrow(self.dtype, totals, out);
+            } else {
+                self.accumulate(terms, block, out, &mut widened, members);
+            }
+        }
+    }
+
+    /// Turns `ours` into the final elements. It takes its turn between the other members' terms.
+    ///
+    /// Not for a reducer that [widens](Self::widens).
+    pub fn reduce_in_place(&self, before: &[&[u8]], ours: &mut [u8], after: &[&[u8]]) {
+        let mut totals = [0; BLOCK];
+        for (block, ours) in ours.chunks_mut(BLOCK).enumerate() {
+            let range = block * BLOCK..block * BLOCK + ours.len();
+            let totals = &mut totals[..ours.len()];
+            let mut terms = (before.iter().map(|term| &term[range.clone()]))
+                .chain([&*ours])
+                .chain(after.iter().map(|term| &term[range.clone()]));
+            let first = terms.next().expect("ours is among them");
+            prefetch_after(first);
+            totals.copy_from_slice(first);
+            for term in terms {
+                prefetch_after(term);
+                (self.combine)(totals, term);
+            }
+            if let Some(divide) = self.divide {
+                divide(totals, before.len() + 1 + after.len());
+            }
+            ours.copy_from_slice(totals);
+        }
+    }
+
+    /// Fills `totals` with the reduction of those values of the terms.
+    fn accumulate(
         &self,
-        terms: Terms<'_>,
-        out: &mut [u8],
-        out_type: DType,
+        Terms { bytes, stage }: &Terms<'_>,
+        values: Range<usize>,
+        totals: &mut [u8],
+        widened: &mut [u8],
         members: Option<usize>,
     ) {
-        let (count, width) = (out.len() / out_type.width(), self.accumulator.width());
-        let mut totals = vec![0; count.min(BLOCK) * width];
-        let mut widened = vec![0; if terms.dtype == self.accumulator { 0 } else { totals.len() }];
-        for (block, out) in out.chunks_mut(BLOCK * out_type.width()).enumerate() {
-            let (first, count) = (block * BLOCK, out.len() / out_type.width());
-            let range = first * terms.dtype.width()..(first + count) * terms.dtype.width();
-            let totals = &mut totals[..count * width];
-            convert(&terms.bytes[0][range.clone()], terms.dtype, totals, self.accumulator);
-            for term in &terms.bytes[1..] {
-                if terms.dtype == self.accumulator {
-                    (self.combine)(totals, &term[range.clone()]);
-                } else {
-                    let widened = &mut widened[..totals.len()];
-                    convert(&term[range.clone()], terms.dtype, widened, self.accumulator);
-                    (self.combine)(totals, widened);
-                }
+        let range = values.start * self.width(*stage)..values.end * self.width(*stage);
+        for (index, term) in bytes.iter().enumerate() {
+            let mut term = &term[range.clone()];
+            prefetch_after(term);
+            if let Some(Widening { widen, .. }) = self.widening_of(*stage) {
+                widen(self.dtype, term, &mut widened[..totals.len()]);
+                term = &widened[..totals.len()];
             }
-            if let (Some(divide), Some(members)) = (self.divide, members) {
-                divide(totals, members);
+            if index == 0 {
+                totals.copy_from_slice(term);
+            } else {
+                (self.combine)(totals, term);
             }
-            convert(totals, self.accumulator, out, out_type);
         }
+        if let (Some(divide), Some(members)) = (self.divide, members) {
+            divide(totals, members);
+        }
+    }
+}
+
+impl Stage {
+    /// That of a reduction which has come to all of the `members`, or with none has not.
+    pub fn of_result(members: Option<usize>) -> Self {
+        if members.is_some() { Self::Elements } else { Self::Totals }
     }
 }
 
 /// One or more arrays of one length.
 pub(super) struct Terms<'a> {
     pub bytes: Vec<&'a [u8]>,
-    pub dtype: DType,
-}
-
-fn convert(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
-    if from_type == to_type { to.copy_from_slice(from) } else { cast(from, from_type, to, to_type) }
+    pub stage: Stage,
 }

@@ -3,7 +3,7 @@
 mod gpudirect;
 mod hub_address;
 mod launcher;
-mod path;
+pub(crate) mod path;
 mod ports;
 mod provider;
 #[cfg(test)]

@@ -70,7 +70,7 @@ pub(crate) struct Driver {
     /// add a tenth to the time of a small message.
     is_timing: AtomicBool,
     /// Wakes the background thread.
-    doorbell: UnixDatagram,
+    doorbell: Arc<UnixDatagram>,
     thread: Mutex<Option<JoinHandle<()>>>,
     thread_id: OnceLock<ThreadId>,
     generation: Generation,
@@ -124,12 +124,13 @@ impl Driver {
         let failed = |error| Error::os("start the node's thread", error);
         let (doorbell, bell) = UnixDatagram::pair().map_err(failed)?;
         doorbell.set_nonblocking(true).and(bell.set_nonblocking(true)).map_err(failed)?;
+        let doorbell = Arc::new(doorbell);
         let (roster, ids) = (Arc::new(roster), Arc::<Ids>::default());
         let changes = watch::Sender::new(());
         let core = Mutex::new(Core {
             rails: Rails::new(rails),
             engine: Engine::new(roster, pool.clone(), ids.clone()),
-            copiers: Copiers::new(copiers, cpus.clone()),
+            copiers: Copiers::new(copiers, cpus.clone(), doorbell.clone()),
             pool: pool.clone(),
             kept: Vec::new(),
             changes: changes.clone(),
@@ -345,7 +346,7 @@ impl Core {
     #[cold]
     fn close(&mut self) {
         self.rails.close();
-        self.copiers = Copiers::new(0, None);
+        self.copiers.close();
         self.pool.close();
         self.kept.clear();
     }

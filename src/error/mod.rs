@@ -167,6 +167,9 @@ pub enum Error {
     /// A feed was refused, or could not go on.
     #[error(transparent)]
     Feed(#[from] FeedError),
+    /// Files cannot be read or put in place. The text names the file and the cause.
+    #[error("{0}")]
+    Files(String),
     /// A documented limit would be passed.
     #[error("more than {limit} {what}")]
     #[non_exhaustive]

@@ -17,7 +17,10 @@ use std::{
 
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
-use super::cache::{self, Place};
+use super::{
+    Block, Memory,
+    cache::{self, Place},
+};
 
 /// Keeps borrowed memory where it is.
 pub(crate) type Hold<'a> = RwLockReadGuard<'a, Vec<u8>>;
@@ -26,6 +29,10 @@ pub(crate) type Hold<'a> = RwLockReadGuard<'a, Vec<u8>>;
 pub(crate) struct Borrowed {
     start: AtomicPtr<u8>,
     len: usize,
+    /// That of the array which it is part of.
+    pub whole_len: usize,
+    /// What NICs fill it as, whether or not the caller has registered it.
+    block: Option<Arc<Block>>,
     /// Nothing from here on has been touched, so it need not be copied.
     reached: AtomicUsize,
     stand_in: RwLock<Vec<u8>>,
@@ -50,11 +57,20 @@ impl Borrowed {
         Self {
             start: AtomicPtr::new(bytes.cast()),
             len: bytes.len(),
+            whole_len: bytes.len(),
+            block: None,
             reached: AtomicUsize::new(0),
             stand_in: RwLock::default(),
             dma: Mutex::default(),
             dma_ended: Condvar::new(),
         }
+    }
+
+    /// A part of an array of `whole_len` bytes. With `is_registered`, it is as if the caller had
+    /// registered it.
+    pub fn part(bytes: *mut [u8], whole_len: usize, is_registered: bool) -> Self {
+        let block = is_registered.then(|| Block::new(Memory::unowned(bytes, true)));
+        Self { whole_len, block, ..Self::new(bytes) }
     }
 
     /// A copy between two tensors holds both, and one tensor perhaps twice.
@@ -76,6 +92,9 @@ impl Borrowed {
         let dma = self.dma.lock();
         if dma.is_recalled {
             return None;
+        }
+        if let Some(block) = &self.block {
+            return Some(block.place(range.start));
         }
         let start = self.start.load(Relaxed).wrapping_add(range.start);
         cache::find_writable(ptr::slice_from_raw_parts(start, range.len()))

@@ -287,7 +287,10 @@ impl Span {
 
     /// The length of the whole buffer that the span is part of.
     pub fn buffer_len(&self) -> usize {
-        self.buffer.len()
+        match &self.buffer.backing {
+            Backing::Borrowed(borrowed) => borrowed.whole_len,
+            _ => self.buffer.len(),
+        }
     }
 
     /// See [`Buffer::prepare_to_fill`].

@@ -43,6 +43,11 @@ impl Workers {
         Self { name, most, cpus, shared: Arc::default(), threads: Vec::new() }
     }
 
+    /// Lets the threads that there are now outlast `self`.
+    pub fn detach(&mut self) {
+        self.threads.clear();
+    }
+
     /// If the system has no thread to give, the caller does the work.
     pub fn submit(&mut self, work: impl FnOnce() + Send + 'static) {
         let mut state = self.shared.state.lock();

@@ -99,6 +99,18 @@ impl Loan {
         Ok((Self::of(Lender::Caller(borrowed), as_set(parts)), tensor))
     }
 
+    /// As [`Self::new`], for a [byte view](Tensor::byte_view). With `is_registered`, it is as if that
+    /// had a [`Registration`]. An operation that outlasts the loan keeps nothing.
+    ///
+    /// # Safety
+    /// The view's memory must be writable, outlive the loan, and not be used otherwise meanwhile.
+    pub(crate) unsafe fn of_view(view: &Tensor, is_registered: bool) -> Result<(Self, Tensor)> {
+        let (bytes, whole_len) = (view.bytes_to_fill()?, view.buffer().len());
+        let borrowed = Arc::new(Borrowed::part(bytes, whole_len, is_registered));
+        let tensor = raw(Buffer::borrowed(borrowed.clone(), bytes.len()))?;
+        Ok((Self::of(Lender::Caller(borrowed), RangeSet::new()), tensor))
+    }
+
     /// As [`Self::new`], for `len` bytes of a GPU from `address` on.
     ///
     /// # Safety

@@ -1,5 +1,7 @@
 //! Ranks that broadcast among themselves, and run collectives.
 
+use smol_str::SmolStr;
+
 use super::{JoinRole, Node, Operation, operation};
 use crate::{
     Error, Failed, OperationKind, Rank, Result, Subject, Tensor, TensorSet, limits,
@@ -16,6 +18,7 @@ pub(super) type Broadcasting = Operation<Result<TensorSet, Failed<TensorSet>>>;
 pub struct Group {
     pub(super) node: Node,
     pub(super) members: Members,
+    pub(crate) label: SmolStr,
 }
 
 /// One of a group's processes.
@@ -24,6 +27,16 @@ pub(crate) struct GroupMember {
     pub rank: Rank,
     pub host: u64,
     pub incarnation: u64,
+}
+
+impl GroupMember {
+    /// In an order that is the same for all of them. Within a job, it is that of their ranks.
+    pub fn all(members: &Members) -> Vec<Self> {
+        let members = members.in_common_order().into_iter();
+        members
+            .map(|(rank, it)| Self { rank, host: it.host, incarnation: it.incarnation })
+            .collect()
+    }
 }
 
 impl Node {
@@ -42,22 +55,20 @@ impl Node {
 
     fn make_group(&self, name: Option<&str>, ranks: Vec<Rank>) -> Result<Group> {
         let members = self.driver().try_call(|engine, _| engine.group(name, ranks))?;
-        Ok(Group { node: self.clone(), members })
+        Ok(Group::new(self, members))
     }
 
     /// The group that another member has made, from its [`handle`](Group::handle). This node need
     /// not know the other members: it is connected to those that a broadcast needs.
     pub fn join_group(&self, handle: &[u8]) -> Result<Group> {
         let members = self.driver().try_call(|engine, _| engine.join_group(handle))?;
-        Ok(Group { node: self.clone(), members })
+        Ok(Group::new(self, members))
     }
 
     /// The group of the processes that started the job, in which [`broadcast`](Self::broadcast) is.
     pub fn world(&self) -> Result<Group> {
         match &self.0.role {
-            JoinRole::Founder(founders) => {
-                Ok(Group { node: self.clone(), members: founders.clone() })
-            }
+            JoinRole::Founder(founders) => Ok(Group::new(self, founders.clone())),
             JoinRole::Latecomer => {
                 Err(Error::Invalid("a rank that joined late can broadcast only in a group".into()))
             }
@@ -121,6 +132,10 @@ impl Node {
 }
 
 impl Group {
+    fn new(node: &Node, members: Members) -> Self {
+        Self { node: node.clone(), members, label: SmolStr::default() }
+    }
+
     /// What another member needs in order to [make this group](Node::join_group).
     pub fn handle(&self) -> Result<Vec<u8>> {
         let secret = self.node.driver().tell(|engine| engine.roster().secret.clone())?;
@@ -136,12 +151,8 @@ impl Group {
         &self.node
     }
 
-    /// In an order that is the same for all of them. Within a job, it is that of their ranks.
     pub(crate) fn members(&self) -> Vec<GroupMember> {
-        let members = self.members.in_common_order().into_iter();
-        members
-            .map(|(rank, it)| GroupMember { rank, host: it.host, incarnation: it.incarnation })
-            .collect()
+        GroupMember::all(&self.members)
     }
 
     /// An internal step that is new, and the same in each member's n-th call.

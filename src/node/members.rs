@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::Node;
 use crate::{
-    Rank, Result,
+    Provider, Rank, Result,
     join::JoinRole,
     protocol::{Member, is_outsider},
 };
@@ -62,8 +62,21 @@ impl Node {
         matches!(self.0.role, JoinRole::Latecomer) && rank < self.world_size()
     }
 
+    /// Those [`ranks`](Self::ranks) that are not known to have gone.
+    pub(crate) fn present(&self) -> Result<Vec<Rank>> {
+        self.driver().tell(|engine| engine.present())
+    }
+
     pub(crate) fn is_founder(&self) -> bool {
         matches!(self.0.role, JoinRole::Founder(_))
+    }
+
+    pub(crate) fn pins_memory(&self) -> bool {
+        self.0.member.rails.iter().any(|card| card.pins_memory)
+    }
+
+    pub(crate) fn has_shm(&self) -> bool {
+        self.0.member.rails.iter().any(|card| card.provider == Provider::Shm)
     }
 
     pub(crate) fn peer_timeout(&self) -> Duration {

@@ -1,7 +1,9 @@
 //! A process's handle on its job.
 
+mod any_source;
 mod batch;
 mod bindings;
+mod blobs;
 mod blocks;
 mod fetch;
 pub mod foreign;
@@ -20,6 +22,7 @@ mod version;
 
 use std::{collections::HashMap, fmt, net::SocketAddr, sync::Arc};
 
+pub use any_source::RecvAny;
 pub use blocks::Blocks;
 pub use fetch::{Fetch, FetchFailed};
 pub use group::Group;
@@ -39,7 +42,7 @@ use crate::{
     driver::{Driver, Parts},
     join::JoinRole,
     observe::Observer,
-    protocol::{Handle, Member, Step},
+    protocol::{Handle, Member, OwnedKey, Step},
 };
 
 /// A process's handle on its job, from [`join`](crate::join), or a node with none, from
@@ -172,9 +175,16 @@ impl Node {
     /// the peer already holds 4 MiB that it has not received, and otherwise when the peer has
     /// received it. So two ranks that both send must start their receives before they wait.
     ///
+    /// A send to this node's own rank copies the tensor, and completes at once.
+    ///
     /// Dropping the operation does not recall the tensor, which stays shared until it is taken.
     pub fn send(&self, peer: Rank, key: impl Into<Key>, tensor: &Tensor) -> Operation<Result<()>> {
         let Key(key) = key.into();
+        if peer == self.rank() {
+            let started = self.send_to_self(&key, tensor);
+            let subject = Subject::keyed(OperationKind::Send, peer, key);
+            return Operation::new(self, subject, started, operation::nothing).sending(tensor);
+        }
         if tensor.device().is_some()
             && let Err(error) = Tensor::order_after_callers([tensor])
         {
@@ -185,6 +195,13 @@ impl Node {
             self.driver().try_call(|engine, rails| engine.send(peer, &key, tensor, rails));
         let subject = Subject::keyed(OperationKind::Send, peer, key);
         Operation::new(self, subject, started, operation::nothing).sending(tensor)
+    }
+
+    #[cold]
+    fn send_to_self(&self, key: &OwnedKey, tensor: &Tensor) -> Result<Handle> {
+        let mut copy = Tensor::pooled(&self.driver().pool, tensor.info().clone())?;
+        copy.copy_from(tensor)?;
+        self.driver().try_call(|engine, _| engine.send_to_self(key, copy))
     }
 
     /// Receives the next tensor that `peer` sends under `key`, with the sender's type and shape.

@@ -92,6 +92,12 @@ impl<T> Operation<T> {
         self
     }
 
+    /// Keeps it out of metrics and traces, as a part of another operation.
+    pub(super) fn untimed(mut self) -> Self {
+        self.extras = None;
+        self
+    }
+
     pub(super) fn with_spare(mut self, spare: Option<Tensor>) -> Self {
         self.spare = spare;
         self

@@ -78,11 +78,11 @@ pub fn source(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Tensor>
     cached(Memory::read_only(owner))
 }
 
-/// As [`source`], for a fetch to fill and then to serve. That needs no [`Loan`](super::foreign::Loan),
-/// since only our own CPUs write it, and they stop when the fetch is dropped.
+/// As [`source`], for a fetch or a collective to fill, and for peers to read. That needs no
+/// [`Loan`](super::foreign::Loan), since both stop writing when they are dropped.
 ///
 /// # Safety
-/// The bytes must be writable, and no slice of the tensor may be taken.
+/// The bytes must be writable, and the caller may take no slice of the tensor.
 pub unsafe fn destination(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Tensor> {
     // SAFETY: the caller's promise.
     cached(unsafe { Memory::read_only(owner).assume_writable() })

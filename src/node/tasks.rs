@@ -221,7 +221,7 @@ impl<T: Send + 'static> Future for Task<T> {
         self.shared.advance(&mut state);
         match std::mem::replace(&mut *state, State::Over) {
             State::Finished(result) => Poll::Ready(result),
-            State::Over => panic!("a collective was polled after it had finished"),
+            State::Over => panic!("a task was polled after it had finished"),
             running => {
                 *state = running;
                 Poll::Pending

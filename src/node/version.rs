@@ -44,6 +44,10 @@ impl Version {
         Subject::named(operation, self.published.as_deref().unwrap_or_default())
     }
 
+    pub(crate) fn has_readers(&self) -> bool {
+        self.node.driver().tell(|engine| engine.has_readers(self.lease())).unwrap_or(false)
+    }
+
     /// The version's number.
     pub fn number(&self) -> u64 {
         self.lease().version

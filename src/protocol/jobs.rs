@@ -13,6 +13,8 @@ use crate::{Error, Rank, Result, tensor::Task};
 /// A task for any thread to [step](Self::step), and then to give back to the engine.
 pub(crate) struct Job {
     pub(super) purpose: Purpose,
+    /// Whether it may wait for a disk, and so must keep off the threads that poll.
+    pub is_blocking: bool,
     shared: Arc<Shared>,
 }
 
@@ -40,7 +42,8 @@ pub(super) enum Purpose {
 }
 
 /// The engine's hold on a job. Dropping it cancels the job, and waits for a step that is under way
-/// and for the copies that a GPU has begun. So the job's memory can be handed back at once.
+/// and for the copies that a GPU has begun. So the job's memory can be handed back at once. A blocking
+/// job has no caller's memory, and is not waited for.
 pub(super) struct JobHandle(Arc<Shared>);
 
 struct Shared {
@@ -55,8 +58,9 @@ pub(super) struct Jobs(pub VecDeque<Job>);
 
 impl Jobs {
     pub fn start(&mut self, purpose: Purpose, task: Task) -> JobHandle {
+        let is_blocking = task.is_blocking();
         let shared = Arc::new(Shared { task: Mutex::new(Some(task)), result: OnceLock::new() });
-        self.0.push_back(Job { purpose, shared: shared.clone() });
+        self.0.push_back(Job { purpose, is_blocking, shared: shared.clone() });
         JobHandle(shared)
     }
 }
@@ -64,7 +68,14 @@ impl Jobs {
 impl Job {
     /// Handles a few megabytes at most, and says whether the job is over.
     pub fn step(&self) -> bool {
-        let mut task = self.shared.task.lock();
+        let (mut locked, mut taken) = (self.shared.task.lock(), None);
+        let task = if self.is_blocking {
+            std::mem::swap(&mut taken, &mut *locked);
+            drop(locked);
+            &mut taken
+        } else {
+            &mut *locked
+        };
         let result = match task.as_mut().map(Task::step) {
             None => return true,
             Some(Ok(false)) => return false,

@@ -136,7 +136,7 @@ impl Job {
                 (schedule, offer)
             });
             let offered = timed(&mut planned.coordinator, || {
-                swarm.join(Holder { rank, holding: 0 }, &offer, &roster)
+                swarm.join(Holder { rank, holding: 0 }, &offer, None, &roster)
             });
             let (relays, offers): (Vec<_>, Vec<_>) = offered.into_iter().unzip();
             timed(&mut planned.fetcher, || {

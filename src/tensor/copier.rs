@@ -223,3 +223,8 @@ unsafe fn copy_patterns(
         flat = flat.wrapping_add(len);
     }
 }
+
+/// For a loop that reads several arrays in short blocks: starts to load the fourth after this one.
+pub(crate) fn prefetch_after(block: &[u8]) {
+    prefetch(block.as_ptr().wrapping_add(4 * block.len()), block.len());
+}

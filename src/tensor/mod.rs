@@ -1,7 +1,7 @@
 //! Tensors: typed, strided views of memory.
 
 mod boxes;
-mod copier;
+pub(crate) mod copier;
 mod device;
 mod disjoint;
 mod dtype;
@@ -49,7 +49,10 @@ pub(crate) use task::{Relocation, Task};
 
 use crate::{
     Error, Result,
-    memory::{Buffer, Memory, Pool, Span},
+    memory::{
+        Buffer, Memory, Pool, Span,
+        copy::{copy, should_stream},
+    },
 };
 
 /// An element type, a shape and strides over memory from a node's pool or from the caller.
@@ -358,14 +361,36 @@ impl Tensor {
 
     /// Overwrites the bytes from `start` on, counted in row-major order.
     pub(crate) fn write_at(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
-        assert!(start + bytes.len() <= self.byte_len());
         self.check_writable()?;
-        Self::fences([&*self]).wait()?;
+        // SAFETY: we borrow the only reference to a writable buffer.
+        unsafe { self.write_shared(start, bytes) }
+    }
+
+    /// As [`Self::write_at`], while other views of the tensor live.
+    ///
+    /// # Safety
+    /// It has passed [`Self::check_writable`], and no view made since is in use for those bytes.
+    pub(crate) unsafe fn write_shared(&self, start: usize, bytes: &[u8]) -> Result<()> {
+        assert!(start + bytes.len() <= self.byte_len());
+        if let Some(view) = self.byte_view(start..start + bytes.len()) {
+            let (to, stream) = (view.bytes_to_fill()?.cast(), should_stream(self.byte_len()));
+            // SAFETY: the caller's promise, and the view is as long as the bytes.
+            unsafe { copy(bytes.as_ptr(), to, bytes.len(), stream) };
+            return Ok(());
+        }
+        Self::fences([self]).wait()?;
         let (to, mut uploads) = (self.layout.to_box(), InFlight::new(Direction::Upload));
         let (from, range) = (Slot::Host(bytes.as_ptr().cast_mut()), start..start + bytes.len());
-        // SAFETY: we borrow the only reference to a writable buffer, and wait for the uploads.
+        // SAFETY: the caller's promise, and we wait for the uploads.
         unsafe { copier::start_scatter(from, &self.buffer, &to, range, &mut uploads)? };
         uploads.wait()
+    }
+
+    /// Where a contiguous tensor in host memory lies, for one who may write it.
+    pub(crate) fn bytes_to_fill(&self) -> Result<*mut [u8]> {
+        let range = self.host_range()?;
+        self.buffer.prepare_to_fill(range.clone());
+        Ok(std::ptr::slice_from_raw_parts_mut(self.buffer.pointer(range.clone()), range.len()))
     }
 
     /// Calls `visit` with the tensor's bytes in row-major order, and with where each part starts.

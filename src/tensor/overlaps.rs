@@ -92,7 +92,7 @@ impl Overlaps {
 }
 
 impl Tensor {
-    pub(super) fn addresses(&self) -> Range<usize> {
+    pub(crate) fn addresses(&self) -> Range<usize> {
         let (base, extent) = (self.buffer.address(), self.layout.extent());
         base + extent.start..base + extent.end
     }

@@ -46,6 +46,7 @@ enum Kind {
         check: OverlapCheck,
     },
     Steps(Box<dyn FnMut() -> Result<bool> + Send>),
+    Blocking(Option<Box<dyn FnOnce() -> Result<()> + Send>>),
 }
 
 /// Where bytes that are to be scattered lie.
@@ -74,6 +75,15 @@ impl Task {
     /// Calls `step` until that says that it was the last.
     pub(super) fn stepping(step: impl FnMut() -> Result<bool> + Send + 'static) -> Self {
         Self::from(Kind::Steps(Box::new(step)))
+    }
+
+    /// One step that may wait for a disk. It must own all the memory that it uses.
+    pub(super) fn blocking(step: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        Self::from(Kind::Blocking(Some(Box::new(step))))
+    }
+
+    pub fn is_blocking(&self) -> bool {
+        matches!(self.kind, Kind::Blocking(_))
     }
 
     /// Has it begin only when `fences` have been passed.
@@ -127,6 +137,7 @@ impl Task {
             }
             Kind::Compare { came, check } => check.advance(|place| came.tensor(place)),
             Kind::Steps(step) => step(),
+            Kind::Blocking(step) => step.take().map_or(Ok(()), |step| step()).map(|()| true),
         }
     }
 }

@@ -60,6 +60,14 @@ impl Tensor {
         self.relaid(shape, strides, start)
     }
 
+    /// Those of its bytes, if it has them, and they lie together where slices of them can be taken.
+    pub(crate) fn byte_view(&self, range: Range<usize>) -> Option<Self> {
+        if !self.is_contiguous() || self.device().is_some() || self.buffer.hold().is_some() {
+            return None;
+        }
+        self.clone().reinterpret(DType::U8, &[self.byte_len()]).ok()?.narrow(0, range).ok()
+    }
+
     fn size(&self, dim: usize) -> Result<usize> {
         let size = self.shape().get(dim).copied();
         size.ok_or_else(|| Error::Invalid(format!("{self:?} has no dimension {dim}")))

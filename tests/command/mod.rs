@@ -7,7 +7,7 @@ pub mod tree;
 
 use std::{
     env,
-    fs::{self, File},
+    fs::File,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{fs::FileExt, process::CommandExt},
@@ -97,18 +97,6 @@ impl Process {
         wait_until(&format!("the command says {words:?}"), || text(&self.stderr).contains(words));
     }
 
-    /// Waits until the process has the file open, and is past its start.
-    pub fn wait_until_reading(&self, path: &Path) {
-        let path = path.canonicalize().unwrap();
-        let is_under_way = |found: fs::DirEntry| {
-            let info = format!("/proc/{}/fdinfo/{}", self.id(), found.file_name().display());
-            fs::read_link(found.path()).is_ok_and(|open| open == path)
-                && fs::read_to_string(info).is_ok_and(|info| !info.starts_with("pos:\t0\n"))
-        };
-        let descriptors = || fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().flatten();
-        wait_until("the command reads the file", || descriptors().any(&is_under_way));
-    }
-
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -116,6 +104,15 @@ impl Process {
     /// Has the kernel signal the process as soon as something is made in `dir`, so that it gets no
     /// further however slow the test is. That holds for as long as the result lives.
     pub fn signal_on_creation(&self, dir: &Path, signal: Signal) -> OwnedFd {
+        self.signal_on(WatchFlags::CREATE, dir, signal)
+    }
+
+    /// Likewise, as soon as anybody reads `file`.
+    pub fn signal_on_read(&self, file: &Path, signal: Signal) -> OwnedFd {
+        self.signal_on(WatchFlags::ACCESS, file, signal)
+    }
+
+    fn signal_on(&self, event: WatchFlags, path: &Path, signal: Signal) -> OwnedFd {
         const F_SETSIG: i32 = 10;
         let watch = inotify::init(CreateFlags::CLOEXEC).unwrap();
         let pid = self.child.id() as i32;
@@ -125,7 +122,7 @@ impl Process {
             // SAFETY: each of these settings takes a number, and the descriptor is open.
             assert_eq!(unsafe { libc::fcntl(watch.as_raw_fd(), setting, value) }, 0);
         }
-        inotify::add_watch(&watch, dir, WatchFlags::CREATE | WatchFlags::ONESHOT).unwrap();
+        inotify::add_watch(&watch, path, event | WatchFlags::ONESHOT).unwrap();
         watch
     }
 

@@ -80,6 +80,13 @@ def every_call(rank, backend):
         for work in dist.isend(ours(count), after, group, 7), dist.irecv(it, before, group, 7):
             work.wait()
         results.append(it.sum().item())
+        pair = (
+            dist.P2POp(dist.isend, it + 1, after, group),
+            dist.P2POp(dist.irecv, it, before, group),
+        )
+        for work in dist.batch_isend_irecv([*pair]):
+            work.wait()
+        results.append(it.sum().item())
     dist.all_gather_object(objects := [None] * SIZE, {"rank": rank}, group)
     dist.destroy_process_group(group)
     return results, objects
@@ -134,6 +141,42 @@ def mistakes(rank):
 
 def test_a_disagreement_and_a_timeout_raise(ranks):
     assert run(ranks, mistakes) == [SIZE] * SIZE
+
+
+def other_calls(rank):
+    ones, results = torch.ones(100_000), []
+    for call, words in [
+        (lambda: dist.broadcast(ones, 0) if rank == 0 else dist.all_reduce(ones), "broadcast of"),
+        (lambda: dist.broadcast(ones[: 1 + rank], 0, async_op=True).wait(), r"float32\[1\]"),
+        (lambda: dist.reduce(ones, rank), "reduce by sum .* to rank"),
+    ]:
+        with pytest.raises(RuntimeError, match=words):
+            call()
+        dist.broadcast(total := torch.full([1], 1.0 + rank), 1)
+        dist.all_reduce(total)
+        results.append(total.item())
+    return results
+
+
+def test_calls_of_different_kinds_raise_on_all_and_later_ones_match(ranks):
+    assert run(ranks, other_calls) == [[2 * SIZE] * 3] * SIZE
+
+
+def short_wait(rank):
+    group, ones = dist.new_group(), torch.ones(1)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            dist.all_reduce(ones, group=group, async_op=True).wait(timedelta(milliseconds=1))
+    dist.barrier()
+    if rank != 0:
+        with pytest.raises(RuntimeError, match="rank 0 failed"):
+            dist.all_reduce(ones, group=group)
+    dist.barrier()
+    return ones.item()
+
+
+def test_a_wait_that_times_out_ends_its_operation(ranks):
+    assert run(ranks, short_wait) == [1] * SIZE
 
 
 def train(rank, backend, wrapper):

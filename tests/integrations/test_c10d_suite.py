@@ -1,4 +1,4 @@
-"""PyTorch's own `distributed_test`, with three ranks. Many are only for GPUs or Gloo, and skip."""
+"""PyTorch's own `distributed_test`, with three ranks or WORLD_SIZE. Many are only for GPUs."""
 
 import os
 import tempfile
@@ -7,7 +7,8 @@ import pytest
 from torch.testing._internal.common_distributed import DistTestCases
 
 if "TEMP_DIR" not in os.environ:
-    os.environ.update(BACKEND="railcast", WORLD_SIZE="3", TEMP_DIR=tempfile.mkdtemp())
+    os.environ.update(BACKEND="railcast", TEMP_DIR=tempfile.mkdtemp())
+os.environ.setdefault("WORLD_SIZE", "3")
 for feature in "ddp", "plugin", "subgroup":
     DistTestCases.backend_feature[feature].add("railcast")
 

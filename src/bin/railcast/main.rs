@@ -4,8 +4,6 @@ mod bench;
 mod cast;
 mod conformance;
 mod doctor;
-#[path = "../../inert.rs"]
-mod inert;
 mod launch;
 mod output;
 #[path = "../../config/path.rs"]

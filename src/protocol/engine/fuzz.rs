@@ -201,6 +201,8 @@ impl Script<'_> {
         let (name, is_so, fetch, holding) =
             ("".into(), kind >= 128, self.number() + 1, self.number() + 1);
         match kind % 11 {
+            0 if is_so && rank == 0 => VersionFrame::Unheard { holding },
+            0 if is_so => VersionFrame::FounderLost { holding, rank },
             0 => VersionFrame::PublisherLost { name, publisher: rank, incarnation: number },
             1 => VersionFrame::Part {
                 name,

@@ -8,7 +8,11 @@ use std::sync::Arc;
 use super::Engine;
 use crate::{
     Error, Loss, Rank, Result, limits,
-    protocol::{Member, Roster, is_outsider, keyed::outbox::Outbox, link::Timing},
+    protocol::{
+        Member, Roster, is_outsider,
+        keyed::outbox::Outbox,
+        link::{Link, Timing},
+    },
 };
 
 impl Engine {
@@ -20,6 +24,14 @@ impl Engine {
     pub fn ranks(&self) -> Vec<Rank> {
         let known = self.roster().iter().map(|(peer, _)| peer);
         known.filter(|&peer| !is_outsider(peer) || self.cx.links.may_reach(peer)).collect()
+    }
+
+    /// Ourselves, and the peers that are not known to be lost or leaving.
+    pub fn present(&self) -> Vec<Rank> {
+        let is_gone =
+            |link: &Link| link.lost.is_some() || link.is_peer_closing || link.has_said_bye;
+        let known = self.roster().iter().map(|(peer, _)| peer);
+        known.filter(|&peer| !self.cx.links.get(peer).is_some_and(is_gone)).collect()
     }
 
     /// Whether anything is kept for an outsider.

@@ -167,10 +167,11 @@ impl Engine {
 
     #[inline]
     fn check_keyed(&self, peer: Rank, key: &OwnedKey) -> Result<()> {
-        self.check_peer(peer)?;
+        self.cx.links.roster.check(peer)?;
         Error::check_limit(key.name.len(), limits::TEXT, "bytes in a key")
     }
 
+    /// The peer must be another node.
     #[inline]
     pub fn send(
         &mut self,
@@ -190,6 +191,15 @@ impl Engine {
         self.cx.links.update_wire(wire);
         self.enqueue(op, peer, key.clone(), tensor, Some(wire));
         Ok(op.into())
+    }
+
+    /// Keeps `copy` for our own receives.
+    pub fn send_to_self(&mut self, key: &OwnedKey, copy: Tensor) -> Result<Handle> {
+        let me = self.cx.me;
+        self.check_keyed(me, key)?;
+        self.cx.check_open(key.step, me)?;
+        self.mailboxes.inbox(me).handle_own(key, copy, &mut self.receives, &mut self.cx)?;
+        Ok(OpId::succeeded().into())
     }
 
     fn enqueue(
@@ -226,6 +236,34 @@ impl Engine {
         Ok(Handle { op, kind: Kind::Recv { sender: peer, request: id } })
     }
 
+    /// Waits for a tensor that no receive has taken, and leaves it where it is.
+    pub fn probe_key(&mut self, peer: Rank, key: &OwnedKey) -> Result<Handle> {
+        self.check_keyed(peer, key)?;
+        self.cx.check_open(key.step, peer)?;
+        self.cx.ops.check_room()?;
+        let op = self.cx.ops.start();
+        if self.cx.links.roster.get(peer).is_none() {
+            self.end_inbox(peer);
+        }
+        self.mailboxes.inbox(peer).probe(op, key, &mut self.receives, &mut self.cx);
+        Ok(Handle { op, kind: Kind::Recv { sender: peer, request: None } })
+    }
+
+    /// Starts a receive only if its tensor is waiting.
+    pub fn try_recv(&mut self, peer: Rank, key: &OwnedKey) -> Result<Option<Handle>> {
+        if !self.mailboxes.0.get_mut(&peer).is_some_and(|(inbox, _)| inbox.has(key)) {
+            return Ok(None);
+        }
+        self.recv(peer, key, None, &mut None).map(Some)
+    }
+
+    #[cold]
+    fn count_duplicate(&mut self, peer: Rank) {
+        if peer != self.cx.me {
+            self.cx.links.open(peer).duplicate_requests += 1;
+        }
+    }
+
     #[inline(never)]
     fn recv_named(
         &mut self,
@@ -237,7 +275,7 @@ impl Engine {
         let expected = into.as_ref().map(|into| into.info().clone());
         let request = Request { peer, key: key.clone(), into: expected };
         if let Some(op) = self.requests.join(id, &request)? {
-            self.cx.links.open(peer).duplicate_requests += 1;
+            self.count_duplicate(peer);
             self.mailboxes.inbox(peer).retry(op, &mut self.receives, &mut self.cx);
             return Ok(op);
         }
@@ -257,7 +295,7 @@ impl Engine {
         self.cx.check_open(key.step, peer)?;
         self.cx.ops.check_room()?;
         if let Err(error) = self.requests.admit(id) {
-            self.cx.links.open(peer).duplicate_requests += 1;
+            self.count_duplicate(peer);
             return Err(error);
         }
         let op = self.cx.ops.start();

@@ -122,6 +122,11 @@ impl Engine {
         Ok(Handle { op, kind: Kind::Fetch(id) })
     }
 
+    /// Whether anybody has asked for chunks of the lease, and has yet to get them.
+    pub fn has_readers(&self, lease: &Lease) -> bool {
+        self.versions.has_readers(lease.holding)
+    }
+
     /// Ends the lease. The caller gets its tensors back when the version's readers end.
     pub fn withdraw(&mut self, Lease { holding, tensors, .. }: Lease) -> Handle {
         let op = self.cx.ops.start();

@@ -21,6 +21,7 @@ impl Frame {
                 VersionFrame::Publishes { coordinator: rank, .. }
                 | VersionFrame::PublisherLost { publisher: rank, .. }
                 | VersionFrame::Disagrees { coordinator: rank, .. }
+                | VersionFrame::FounderLost { rank, .. }
                 | VersionFrame::Found { version: Err(Unavailable::Lost(rank)), .. },
             ) => named.push(*rank),
             Self::Version(
@@ -58,6 +59,7 @@ impl Frame {
                 VersionFrame::Publishes { coordinator: rank, .. }
                 | VersionFrame::PublisherLost { publisher: rank, .. }
                 | VersionFrame::Disagrees { coordinator: rank, .. }
+                | VersionFrame::FounderLost { rank, .. }
                 | VersionFrame::Found { version: Err(Unavailable::Lost(rank)), .. },
             ) => renumber(rank),
             Self::Version(VersionFrame::Part { ranks, .. }) => {

@@ -73,6 +73,11 @@ pub(crate) enum VersionFrame {
     Chunk { fetch: HoldingId, number: u64, headers: Result<Vec<PieceHeader>, Refusal> },
     /// The reader has no more use for the chunk.
     Cancel { fetch: HoldingId, number: u64 },
+
+    /// To the lowest rank that is left, now and then: the fetch has yet to hear of a publisher.
+    Unheard { holding: HoldingId },
+    /// The answer to `Unheard`, if a founder of the job has gone.
+    FounderLost { holding: HoldingId, rank: Rank },
 }
 
 /// Why a version cannot be fetched.

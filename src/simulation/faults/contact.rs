@@ -76,6 +76,12 @@ impl Contact {
         self.is_departed(theirs) || self.outages[ours][theirs] > SURVIVABLE
     }
 
+    /// Whether any process has had cause to give up on one of `rank`.
+    pub fn may_be_lost(&self, rank: Rank) -> bool {
+        let mut theirs = (0..self.lives.len()).filter(|&pid| self.lives[pid].rank == rank);
+        theirs.any(|pid| (0..self.lives.len()).any(|other| self.are_estranged(other, pid)))
+    }
+
     /// Whether `process` has had cause to give up on a process of `rank`, or that on it.
     pub fn may_have_lost(&self, process: &Process, rank: Rank) -> bool {
         (0..self.lives.len())
@@ -132,6 +138,7 @@ impl World {
     /// No operation waits on a lost peer.
     pub fn time_waits(&mut self, process: &Process, elapsed: Duration) {
         let mut needed = BTreeSet::from_iter(process.pending.iter().filter_map(|p| p.needs));
+        needed.extend(process.member.needs());
         if process.tasks().any(|task| matches!(task, Task::Broadcast(_))) {
             let waiting = process.engine.stats().waiting.into_iter();
             needed.extend(

@@ -1,13 +1,14 @@
 //! Random operations and faults, on one thread and in virtual time, so that a seed replays.
 //!
-//! A `world` of `process`es makes the calls of `keyed`, `broadcasts`, `versions` and `pages`, each
-//! of which checks its own results, while a `storm` does its worst. `contact` knows which errors
+//! A `world` of `process`es makes the calls of `keyed`, `broadcasts`, `collectives`, `versions` and `pages`,
+//! each of which checks its own results, while a `storm` does its worst. `contact` knows which errors
 //! that accounts for, and `memory` watches what callers have got back. At last the faults heal,
 //! and everything must end.
 //!
 //! `RAILCAST_TEST_SEEDS=100000` runs more seeds, and `RAILCAST_TEST_SEEDS=41..42` only that one.
 
 mod broadcasts;
+mod collectives;
 mod contact;
 mod keyed;
 mod memory;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{keyed::Receive, memory::Pattern, versions::Area};
+use super::{collectives::Member, keyed::Receive, memory::Pattern, versions::Area};
 use crate::{
     Rank, Tensor,
     memory::Pool,
@@ -35,6 +35,7 @@ pub struct Process {
     pub broadcasts: usize,
     /// The broadcasts that it has given up, and has yet to resume or skip.
     pub given_up: BTreeSet<usize>,
+    pub member: Member,
     pub leases: Vec<Lease>,
     /// By its place in the world's list.
     pub region: Option<usize>,
@@ -87,6 +88,7 @@ impl Process {
             receives: Vec::new(),
             broadcasts: 0,
             given_up: BTreeSet::new(),
+            member: Member::default(),
             leases: Vec::new(),
             region: None,
         }

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::{
     broadcasts::Broadcast,
+    collectives::Collective,
     contact::Contact,
     keyed::{Ledger, STEPS},
     memory::{LENGTHS, Memory},
@@ -32,7 +33,7 @@ const LONG: Duration = Duration::from_millis(100);
 type Call = fn(&mut World, &mut Process);
 
 /// What a caller may do in its turn, with the chance of each in 1,000.
-const CALLS: [(u32, Call); 14] = [
+const CALLS: [(u32, Call); 16] = [
     (130, World::send),
     (1, World::send_past_the_credit),
     (150, World::receive),
@@ -42,6 +43,8 @@ const CALLS: [(u32, Call); 14] = [
     (50, World::time_out_a_send),
     (2, World::end_a_step),
     (25, World::broadcast),
+    (10, World::start_collective),
+    (2, World::give_up_a_collective),
     (50, World::publish),
     (60, World::fetch),
     (60, World::end_a_lease),
@@ -69,6 +72,7 @@ pub struct World {
     pub memory: Memory,
     pub keyed: Ledger,
     pub broadcasts: Vec<Broadcast>,
+    pub collectives: Vec<Collective>,
     pub versions: Versions,
     pub regions: Vec<Region>,
 }
@@ -91,6 +95,7 @@ impl World {
             memory: Memory::default(),
             keyed: Ledger::default(),
             broadcasts: Vec::new(),
+            collectives: Vec::new(),
             versions: Versions::new(size, &mut die),
             regions: Vec::new(),
             die,
@@ -158,6 +163,7 @@ impl World {
         self.run_until("all is delivered", |world, process| {
             world.drain_channels(process)
                 & world.drain_broadcasts(process)
+                & world.drain_collectives(process)
                 & world.are_versions_drained(process)
                 & process.are_pages_drained()
         });
@@ -237,6 +243,7 @@ impl World {
             process.engine.flush(self.now, Flush::Everything, &mut process.rails);
             process.engine.drain_finished().for_each(drop);
             self.note_strays();
+            self.advance_collectives(&mut process);
             self.collect(&mut process, elapsed);
             if process.engine.is_closed() {
                 assert!(process.pending.is_empty(), "an operation has outlived its node");
@@ -338,6 +345,9 @@ impl World {
     /// Drops all that the caller holds.
     fn let_go(&mut self, process: &mut Process) {
         self.revoke(process);
+        while !process.member.is_idle() {
+            self.give_up_a_collective(process);
+        }
         while !process.pending.is_empty() {
             self.give_up_one(process, false);
         }

@@ -1,8 +1,11 @@
 //! Parts of tensors, as the ranks that share a version hold them and pass them on.
 //!
 //! A rank keeps its shards in a [`Store`]. A [`Grid`] cuts each into blocks, which have checksums.
+//! A store may have a [`Blob`] in their place, as those of files do.
+//!
 //! Readers ask for [`Piece`]s, which a holder packs into a chunk and the reader unpacks.
 
+mod blob;
 mod bounds;
 pub(crate) mod cast;
 mod changes;
@@ -11,11 +14,11 @@ mod publication;
 mod store;
 mod unpack;
 
+pub(crate) use blob::{Blob, Storage};
 pub(crate) use bounds::{Bounds, CELL, Grid};
-pub(crate) use pack::{Packed, PieceHeader, pack, pack_in_place};
+pub(crate) use pack::{Packed, PieceHeader, pack_in_place};
 pub(crate) use publication::{Described, Publication, Snapshot};
 pub(crate) use store::{Block, HeldShard, Located, Lookup, Piece, Store, TensorKey};
-pub(crate) use unpack::unpack;
 
 use super::{DType, Tensor, TensorInfo};
 use crate::{Error, Result};

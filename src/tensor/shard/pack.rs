@@ -56,12 +56,12 @@ pub(crate) fn pack_in_place(pieces: &[Located]) -> Option<(Vec<PieceHeader>, Pay
         buffer: shard.tensor.buffer.clone(),
         layout: shard.layout(&bounds).into(),
     };
-    Some((headers, Payload::source(boxes.into_iter().map(view).collect())))
+    (!boxes.is_empty()).then(|| (headers, Payload::source(boxes.into_iter().map(view).collect())))
 }
 
 /// A task that packs `pieces` into `buffer`, and where it leaves the result. It fails with
 /// [`Error::Corrupt`](crate::Error::Corrupt) if their blocks have changed.
-pub(crate) fn pack(
+pub(super) fn pack(
     pieces: Vec<Located>,
     is_delta: bool,
     mut buffer: Tensor,

@@ -5,8 +5,8 @@ use std::{collections::HashMap, ops::Range, sync::Arc};
 use indexmap::IndexMap;
 
 use super::{
-    Block, Bounds, HeldShard, Shard, Store, TensorKey, cast::cast, changes::Changes, checksum,
-    store::Custody,
+    Blob, Block, Bounds, HeldShard, Shard, Storage, Store, TensorKey, cast::cast, changes::Changes,
+    checksum, store::Custody,
 };
 use crate::{DType, Error, Result, Tensor, TensorInfo, TensorSet, memory::Pool, tensor::Dims};
 
@@ -58,6 +58,16 @@ struct Added {
 }
 
 impl Publication {
+    /// All `len` bytes of `storage`. None is read yet.
+    pub fn of_blob(storage: Arc<dyn Storage>, len: usize) -> Result<Self> {
+        let held = std::iter::once(0..len).filter(|all| !all.is_empty()).collect();
+        let blob = Blob { storage, held, needed: Default::default(), is_offered: true };
+        let (whole, boxes) =
+            (TensorInfo::new(DType::U8, &[len])?, vec![(Bounds::whole(&[len]), 0)]);
+        let described = [(Blob::NAME.into(), Described { whole, boxes, same_as: None })].into();
+        Ok(Self { store: Store::of_blob(blob), described, ..Self::default() })
+    }
+
     pub fn new(
         tensors: TensorSet,
         shards: &HashMap<String, Shard>,

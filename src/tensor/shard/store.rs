@@ -1,6 +1,9 @@
 //! What a rank holds of a version, and which of that has come.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+};
 
 use cuda::Direction;
 use foldhash::HashMap;
@@ -8,7 +11,7 @@ use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Bounds, Grid, changes::Changes, checksum};
+use super::{Blob, Bounds, Grid, Packed, changes::Changes, checksum, pack::pack, unpack::unpack};
 use crate::{
     DType, Error, Result, Tensor, TensorInfo,
     memory::{Fences, copy::copy},
@@ -63,6 +66,8 @@ pub(super) enum Custody {
 
 #[derive(Clone, Default)]
 pub(crate) struct Store {
+    /// If it has this, it has no shards.
+    blob: Option<Blob>,
     shards: Vec<Arc<HeldShard>>,
     by_tensor: HashMap<TensorKey, SmallVec<[usize; 1]>>,
     /// By shard and cell. Those of one shard do not overlap.
@@ -72,7 +77,7 @@ pub(crate) struct Store {
 }
 
 pub(crate) enum Lookup {
-    Found(Located),
+    Found,
     /// Some of it has yet to come.
     NotYet,
     Never,
@@ -192,6 +197,11 @@ impl HeldShard {
 }
 
 impl Store {
+    pub fn of_blob(blob: Blob) -> Self {
+        let byte_len = blob.extent().iter().map(Range::len).sum();
+        Self { blob: Some(blob), byte_len, ..Self::default() }
+    }
+
     /// Adds a shard that is not empty, and returns its number.
     pub fn add(&mut self, tensor: TensorKey, shard: HeldShard) -> usize {
         self.byte_len = self.byte_len.saturating_add(shard.tensor.byte_len());
@@ -205,7 +215,18 @@ impl Store {
         self.by_tensor.entry(tensor).or_default().push(shard);
     }
 
-    pub fn add_block(&mut self, shard: usize, block: Block) {
+    /// Notes the pieces that have been [unpacked](Self::unpack), with their blocks.
+    pub fn add_pieces(&mut self, places: &[(usize, Bounds)], blocks: &[Block]) {
+        if let Some(blob) = &mut self.blob {
+            blob.held.extend(places.iter().map(|(_, bounds)| bounds.axes()[0].clone()));
+            self.block_count += places.len();
+        }
+        for ((shard, _), block) in places.iter().zip(blocks) {
+            self.add_block(*shard, block.clone());
+        }
+    }
+
+    pub(super) fn add_block(&mut self, shard: usize, block: Block) {
         let cell = self.shards[shard].grid.number(&block.bounds);
         self.blocks.entry((shard, cell)).or_default().push(block);
         self.block_count += 1;
@@ -246,7 +267,48 @@ impl Store {
         Tensor::fences(self.shards.iter().map(|shard| &shard.tensor))
     }
 
-    pub fn look_up(&self, piece: &Piece) -> Lookup {
+    /// Adds to `found` where the `pieces` lie that follow those which it has already.
+    pub fn look_up(&self, pieces: &[Piece], found: &mut Vec<Located>) -> Lookup {
+        if let Some(blob) = &self.blob {
+            return blob.look_up(pieces);
+        }
+        for piece in &pieces[found.len()..] {
+            match self.locate(piece) {
+                Ok(located) => found.push(located),
+                Err(lookup) => return lookup,
+            }
+        }
+        Lookup::Found
+    }
+
+    /// A task that packs `pieces`, which have been `found`, and where it leaves the result.
+    pub fn pack(
+        &self,
+        pieces: &[Piece],
+        found: Vec<Located>,
+        is_delta: bool,
+        buffer: Tensor,
+    ) -> (Task, Arc<OnceLock<Packed>>) {
+        match &self.blob {
+            Some(blob) => blob.pack(pieces, buffer),
+            None => pack(found, is_delta, buffer),
+        }
+    }
+
+    /// A task that puts a chunk's pieces in their `places`, and where it leaves their blocks.
+    pub fn unpack(
+        &self,
+        chunk: Packed,
+        places: &[(usize, Bounds)],
+        is_written: Arc<AtomicBool>,
+    ) -> (Task, Arc<OnceLock<Vec<Block>>>) {
+        match &self.blob {
+            Some(blob) => (blob.unpack(chunk, places), Arc::default()),
+            None => unpack(chunk, self, places, is_written),
+        }
+    }
+
+    fn locate(&self, piece: &Piece) -> Result<Located, Lookup> {
         let mut lookup = Lookup::Never;
         for (number, shard) in self.shards_of(piece.tensor) {
             let is_inside = shard.bounds.contains(&piece.bounds) && !piece.bounds.is_empty();
@@ -265,15 +327,11 @@ impl Store {
                 }
             }
             if covered == piece.bounds.len() {
-                return Lookup::Found(Located {
-                    piece: piece.clone(),
-                    shard: shard.clone(),
-                    blocks,
-                });
+                return Ok(Located { piece: piece.clone(), shard: shard.clone(), blocks });
             }
             lookup = Lookup::NotYet;
         }
-        lookup
+        Err(lookup)
     }
 
     /// The names of those of our shards that may share memory with `other`'s. Each comes with

@@ -17,7 +17,7 @@ use crate::{Error, Result, memory::copy::should_stream, tensor::Task};
 /// A task that puts a chunk's pieces in their `places` in shards, and where it leaves their blocks. It fails
 /// with [`Error::Corrupt`] at the first piece that lacks its checksum, as a patch of the wrong
 /// base does. The chunk must have as many bytes as its headers say.
-pub(crate) fn unpack(
+pub(super) fn unpack(
     chunk: Packed,
     store: &Store,
     places: &[(usize, Bounds)],

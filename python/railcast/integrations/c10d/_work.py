@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ... import Error
 
 _thread = threading.local()
+_GIVEN_UP = "a wait for it has timed out"
 
 
 @contextlib.contextmanager
@@ -31,9 +32,14 @@ def as_torchs_error() -> Iterator[None]:
 class Work(dist.Work):
     """With no `outcome`, it has succeeded already."""
 
-    def __init__(self, tensors: Any, outcome: concurrent.futures.Future[Any] | None = None) -> None:
+    def __init__(
+        self,
+        tensors: Any,
+        outcome: concurrent.futures.Future[Any] | None = None,
+        give_up: Callable[[], object] = lambda: None,
+    ) -> None:
         super().__init__()
-        self._tensors, self._outcome = tensors, outcome
+        self._tensors, self._outcome, self._give_up = tensors, outcome, give_up
         # Weak, so that it keeps no tensors alive. torch's wrapper keeps it for long enough.
         _thread.latest = weakref.ref(self)
 
@@ -54,10 +60,11 @@ class Work(dist.Work):
         return self._outcome and self._outcome.result()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """A timeout ends the operation, so that its tensors are the caller's again."""
         if self._outcome is not None:
             seconds = timeout.total_seconds() if timeout else None
             if not concurrent.futures.wait([self._outcome], seconds).done:
-                raise dist.DistBackendError(f"railcast: the wait has timed out after {seconds} s")
+                self._give_up()
             with as_torchs_error():
                 self._outcome.result()
         return True
@@ -85,10 +92,29 @@ class Waiter:
         self._thread.start()
 
     def start(self, task: Coroutine[Any, Any, Any], tensors: Any) -> Work:
-        outcome = asyncio.run_coroutine_threadsafe(task, self._loop)
+        running: list[asyncio.Task[Any] | None] = []
+
+        async def run() -> Any:
+            running.append(asyncio.current_task())
+            try:
+                return await task
+            except asyncio.CancelledError as cancellation:
+                if cancellation.args != (_GIVEN_UP,):
+                    raise
+                raise TimeoutError(_GIVEN_UP) from None
+            finally:
+                running.clear()
+
+        async def cancel() -> None:
+            for it in filter(None, running):
+                it.cancel(_GIVEN_UP)
+
+        outcome = asyncio.run_coroutine_threadsafe(run(), self._loop)
         self._pending.add(outcome)
         outcome.add_done_callback(self._pending.discard)
-        return Work(tensors, outcome)
+        return Work(
+            tensors, outcome, lambda: asyncio.run_coroutine_threadsafe(cancel(), self._loop)
+        )
 
     def close(self, *, waits: bool) -> None:
         pending = list(self._pending)

@@ -1,20 +1,22 @@
-//! `railcast fetch`: joins a server's job, and is a receiver in the cast to its batch.
+//! `railcast fetch`: joins a server's job, and copies its files.
 
-use anyhow::{Context, Result, anyhow};
-use railcast::Node;
+use std::time::Instant;
+
+use anyhow::Result;
+use railcast::{Rank, files};
 use rustix::process::Signal;
 
 use super::{
-    Cast,
-    message::{self, BATCH, Fetcher, REQUEST, ROOT},
-    receiver,
-    replica::Target,
+    options::Target,
+    report::{self, Summary},
 };
 use crate::{
-    path,
+    output, path,
     settings::Settings,
     signals::{self, Interrupts},
 };
+
+const SERVER: Rank = 0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,18 +28,18 @@ pub struct Args {
 
 pub async fn run(Args { target, settings }: Args, json: bool) -> Result<()> {
     // A mistake in DEST should not wait for the server to show. Any rank will do for that.
-    path::expand(&target.dest, Some(ROOT))?;
+    path::expand(&target.dest, Some(SERVER))?;
+    let options = target.options()?;
     // Caught, a limit on file size is an error like a full disk. Otherwise it kills.
     let _caught = signals::catch(Signal::XFSZ)?;
     let mut interrupts = Interrupts::catch()?;
     let node = interrupts.guard(async { Ok(settings.config()?.join_late().await?) }).await?;
-    let cast = interrupts.guard(join_batch(&node)).await?;
-    receiver::run(&cast, &target, json, &mut interrupts).await
-}
-
-async fn join_batch(node: &Node) -> Result<Cast> {
-    node.send(ROOT, REQUEST, &message::encode(Ok(&Fetcher::of(node)))).await?;
-    let batch = node.recv(ROOT, BATCH).await.context("the server has gone")?;
-    let handle: Vec<u8> = message::decode(&batch)?.map_err(|reason| anyhow!(reason))?;
-    Ok(Cast::of(node, node.join_group(&handle)?))
+    let (started, options) = (Instant::now(), report::with_progress_bar(options, node.rank()));
+    let fetch = async {
+        let options = options;
+        Ok(files::fetch(&node, SERVER, &target.dest, &options).await?)
+    };
+    let fetched = interrupts.guard(fetch).await?;
+    output::print(&Summary::new(&node, &fetched.summary, &target, started, None), json)?;
+    target.linger(fetched, &mut interrupts).await
 }

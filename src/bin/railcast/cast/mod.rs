@@ -1,29 +1,20 @@
-//! `railcast cast`: rank 0's files, on every rank. `serve` and `fetch` are casts to late joiners.
-//!
-//! The root broadcasts a manifest, then the bytes of the files that some rank lacks, in bundles,
-//! with their checksums. Each rank stages a copy and moves it into place once it is whole, then
-//! tells the root how it fared.
+//! `railcast cast`: rank 0's files, on every rank. `serve` and `fetch` do the same for late joiners.
 
 pub mod fetch;
-mod files;
-mod message;
-mod pipeline;
-mod receiver;
-mod replica;
+mod options;
 mod report;
-mod root;
 pub mod serve;
-mod skip;
 
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail};
-use message::ROOT;
-use railcast::{Error, Group, Node, Rank, TensorSet};
-use replica::Target;
+use options::Target;
+use railcast::{Error, Failed, Node, files};
+use report::{Missing, Summary};
 use rustix::process::Signal;
 
 use crate::{
+    output,
     settings::JobSettings,
     signals::{self, Interrupts},
 };
@@ -38,60 +29,43 @@ pub struct Args {
     settings: JobSettings,
 }
 
-pub async fn run(Args { src, target, settings }: Args, json: bool) -> Result<()> {
+pub async fn run(args: Args, json: bool) -> Result<()> {
+    let options = args.target.options()?;
     // Caught, a limit on file size is an error like a full disk. Otherwise it kills.
     let _caught = signals::catch(Signal::XFSZ)?;
     let mut interrupts = Interrupts::catch()?;
-    let node = interrupts.guard(settings.join()).await?;
-    let cast = Cast::among(&node, 0..node.world_size())?;
-    // Dropping the node leaves the job. `close` would wait for an interrupted cast's broadcasts.
-    let outcome = match node.rank() {
-        ROOT => root::run(&cast, &src, &target, json, &mut interrupts).await,
-        _ => receiver::run(&cast, &target, json, &mut interrupts).await,
-    };
+    let node = interrupts.guard(args.settings.join()).await?;
+    let outcome = cast(&node, args.src, &args.target, options, json, &mut interrupts).await;
     match node.world_size() {
         1 => outcome,
         _ => outcome.with_context(|| format!("rank {}", node.rank())),
     }
 }
 
-/// One rank's view of a cast.
-struct Cast {
-    node: Node,
-    group: Group,
-    started: Instant,
-}
-
-impl Cast {
-    fn among(node: &Node, ranks: impl IntoIterator<Item = Rank>) -> Result<Self> {
-        Ok(Self::of(node, node.group(ranks)?))
-    }
-
-    fn of(node: &Node, group: Group) -> Self {
-        Self { node: node.clone(), group, started: Instant::now() }
-    }
-
-    fn receivers(&self) -> impl Iterator<Item = Rank> {
-        self.group.ranks().iter().copied().filter(|&rank| rank != ROOT)
-    }
-
-    /// Starts a broadcast, which returns how many ranks it reached. Their outcomes explain the
-    /// rest.
-    fn broadcast(&self, message: TensorSet) -> impl Future<Output = Result<usize>> + use<> {
-        let sent = self.group.broadcast(ROOT, message);
-        let receivers = self.receivers().count();
-        async move {
-            match sent.await.map_err(Error::from) {
-                Ok(_) => Ok(receivers),
-                Err(Error::Incomplete { failures, .. }) => Ok(receivers - failures.len()),
-                Err(error) => bail!(error),
-            }
+async fn cast(
+    node: &Node,
+    source: PathBuf,
+    target: &Target,
+    options: files::Options,
+    json: bool,
+    interrupts: &mut Interrupts,
+) -> Result<()> {
+    let (started, options) = (Instant::now(), report::with_progress_bar(options, node.rank()));
+    let cast = async move { Ok(files::cast(node, source, &target.dest, &options).await) };
+    let (fetched, missing) = match interrupts.guard(cast).await? {
+        Ok(fetched) => (Some(fetched), Vec::new()),
+        Err(Failed { error: Error::Incomplete { failures, .. }, returned, .. }) => {
+            (returned, failures.into_iter().map(Missing::from).collect())
         }
+        Err(failed) => bail!(failed.error),
+    };
+    if let Some(fetched) = fetched {
+        let missing = (node.rank() == 0).then_some(&missing[..]);
+        output::print(&Summary::new(node, &fetched.summary, target, started, missing), json)?;
+        target.linger(fetched, interrupts).await?;
     }
-
-    /// Starts to receive the root's next broadcast.
-    fn receive(&self) -> impl Future<Output = Result<TensorSet>> + use<> {
-        let received = self.group.broadcast(ROOT, None);
-        async { Ok(received.await.map_err(Error::from)?) }
+    if !missing.is_empty() {
+        bail!(report::describe(&missing));
     }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 //! yet is *posted*. No key ever has both. A matched receive has a *claim* on its tensor until the
 //! caller collects it. If the caller gives up first, the tensor goes back to its old place.
 
+mod ending;
 mod stats;
 
 use slotmap::SecondaryMap;
@@ -11,7 +12,7 @@ use super::{outbox::cost, queues::Queues};
 use crate::{
     Error, Mismatch, Rank, Result, Tensor, TensorInfo, limits,
     protocol::{
-        Context, Map, OpId, Outcome, Returned, Step,
+        Context, Map, OpId, Outcome, Returned,
         wire::{
             eager::{Eager, is_small},
             frame::{Descriptor, Frame, TransferId, Violation},
@@ -82,6 +83,8 @@ enum Body {
 struct PostedRecv {
     op: OpId,
     into: Option<Tensor>,
+    /// Whether it only waits for a tensor to come, and leaves that to the next receive.
+    is_probe: bool,
     /// The id under which the sender has been asked.
     request: Option<u64>,
 }
@@ -221,8 +224,44 @@ impl Inbox {
         receives: &mut Receives,
         cx: &mut Context,
     ) {
+        self.post(key, PostedRecv { op, into, is_probe: false, request: None }, receives, cx);
+    }
+
+    /// Has `op` finish when a tensor of `key` comes that no earlier receive takes.
+    pub fn probe(&mut self, op: OpId, key: &OwnedKey, receives: &mut Receives, cx: &mut Context) {
+        self.post(key, PostedRecv { op, into: None, is_probe: true, request: None }, receives, cx);
+    }
+
+    /// Whether a receive of `key` would find a tensor.
+    pub fn has(&mut self, key: &OwnedKey) -> bool {
+        self.unexpected.first(key).is_some()
+    }
+
+    /// Takes a tensor that this node has sent to itself. That costs no credit.
+    pub fn handle_own(
+        &mut self,
+        key: &OwnedKey,
+        tensor: Tensor,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) -> Result<()> {
+        Error::check_limit(self.unreceived() + 1, limits::OPERATIONS, "unreceived tensors")?;
         let ticket = self.ticket();
-        let recv = PostedRecv { op, into, request: None };
+        self.inherited = ticket;
+        let message = Unexpected { info: tensor.info().clone(), body: Body::Complete(Ok(tensor)) };
+        self.place(key, ticket, message, receives, cx);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(
+        &mut self,
+        key: &OwnedKey,
+        recv: PostedRecv,
+        receives: &mut Receives,
+        cx: &mut Context,
+    ) {
+        let (op, ticket) = (recv.op, self.ticket());
         receives.places.insert(op, Place { key: key.clone(), ticket, stage: Stage::Posted });
         if let Some((ticket, message)) = self.unexpected.pop(key) {
             if let Some(message) = self.match_recv(key, ticket, message, recv, receives, cx) {
@@ -235,7 +274,9 @@ impl Inbox {
         if let Some(error) = self.exhausted().or(limit.as_ref().err()) {
             return reject(recv, error.clone(), receives, cx);
         }
-        cx.links.watch(self.peer);
+        if self.peer != cx.me {
+            cx.links.watch(self.peer);
+        }
         self.posted.insert(key, ticket, recv);
         // Most of these have long finished. Clearing them out now and then keeps the cost linear.
         if self.unrequested.len() > 2 * self.posted.len() + 64 {
@@ -282,7 +323,9 @@ impl Inbox {
     ) -> Result<(), Violation> {
         let Eager { key, info, bytes } = eager;
         let ticket = self.admit(key, &info)?;
-        let fits = |recv: &PostedRecv| recv.into.as_ref().is_none_or(|into| *into.info() == info);
+        let fits = |recv: &PostedRecv| {
+            recv.into.as_ref().map_or(!recv.is_probe, |into| *into.info() == info)
+        };
         let Some((_, recv)) = self.posted.pop_if(key, fits) else {
             return self.copy_eager(Eager { key, info, bytes }, ticket, receives, cx);
         };
@@ -379,7 +422,7 @@ impl Inbox {
         self.unexpected.insert(key, ticket, message);
     }
 
-    /// Matches a tensor with a receive. If the receive fails, the tensor comes back.
+    /// Matches a tensor with a receive. If the receive fails or is a probe, the tensor comes back.
     fn match_recv(
         &mut self,
         key: &OwnedKey,
@@ -389,6 +432,11 @@ impl Inbox {
         receives: &mut Receives,
         cx: &mut Context,
     ) -> Option<Unexpected> {
+        if recv.is_probe {
+            receives.places.remove(recv.op);
+            cx.ops.finish(recv.op, Ok(()));
+            return Some(message);
+        }
         if let Some(into) = recv.into.as_ref().filter(|into| *into.info() != message.info) {
             let sent = Some(message.info.clone());
             let expected = Some(into.info().clone());
@@ -576,84 +624,6 @@ impl Inbox {
             self.request_posted(receives, cx);
         } else if let Some(error) = self.exhausted().cloned() {
             self.fail_posted(&Scope::Everything, |_| error.clone(), receives, cx);
-        }
-    }
-
-    fn exhausted(&self) -> Option<&Error> {
-        self.end.as_ref().filter(|_| !self.is_sender_starved)
-    }
-
-    /// The sender is closing: it will send only what already waits there.
-    pub fn handle_closing(&mut self, error: Error, receives: &mut Receives, cx: &mut Context) {
-        self.end = Some(error);
-        self.handle_starved(self.is_sender_starved, receives, cx);
-    }
-
-    /// The sender is closing, and has no more of this key.
-    pub fn handle_lacks(&mut self, key: &OwnedKey, receives: &mut Receives, cx: &mut Context) {
-        while let Some(error) = self.end.clone()
-            && let Some((_, recv)) = self.posted.pop(key)
-        {
-            reject(recv, error, receives, cx);
-        }
-    }
-
-    /// The sender is gone. What has already come can still be received.
-    pub fn handle_loss(&mut self, error: Error, receives: &mut Receives, cx: &mut Context) {
-        for message in self.unexpected.values_mut() {
-            if matches!(message.body, Body::Offered { .. }) {
-                message.body = Body::Complete(Err(error.clone()));
-            }
-        }
-        self.offers = Map::default();
-        self.end = Some(error);
-        self.handle_starved(false, receives, cx);
-    }
-
-    /// A new process has the lost sender's rank. What the old one left comes first.
-    pub fn renew(&mut self) {
-        self.inherited = self.next_ticket;
-        self.unreturned_credit = 0;
-        self.end = None;
-        self.credit = limits::CREDIT as isize;
-    }
-
-    fn fail_posted(
-        &mut self,
-        scope: &Scope,
-        error: impl Fn(Option<Step>) -> Error,
-        receives: &mut Receives,
-        cx: &mut Context,
-    ) {
-        for (key, _, recv) in self.posted.extract(scope) {
-            self.withdraw(&recv, receives, cx);
-            reject(recv, error(key.step), receives, cx);
-        }
-    }
-
-    /// Fails the unfinished receives in `scope`, and discards the tensors that nobody has claimed.
-    pub fn fail(
-        &mut self,
-        scope: &Scope,
-        error: impl Fn(Option<Step>) -> Error,
-        receives: &mut Receives,
-        cx: &mut Context,
-    ) {
-        self.fail_posted(scope, &error, receives, cx);
-        for (key, ticket, message) in self.unexpected.extract(scope) {
-            self.discard(&key, ticket, message, cx);
-        }
-        let steps = self.arriving.iter().map(|(&number, arriving)| (number, arriving.key.step));
-        for (number, step) in Vec::from_iter(steps.filter(|(_, step)| scope.contains(*step))) {
-            self.handle_arrived(number, Err(error(step)), receives, cx);
-        }
-    }
-
-    /// Fails a finished receive that has not been collected, and frees its tensor.
-    pub fn revoke(&mut self, op: OpId, error: Error, receives: &mut Receives, cx: &mut Context) {
-        if matches!(receives.places.get(op), Some(Place { stage: Stage::Finished(_), .. })) {
-            self.delivered(op, receives, cx);
-            cx.ops.overrule(op, error);
         }
     }
 }

@@ -5,10 +5,11 @@
 //!
 //! A version's readers come one at a time, and each wants its own boxes. The publishers' parts are
 //! put together ([`assembly`]) as a [`sharding`], and the [`swarm`] names earlier readers that can
-//! relay. From those, each reader makes its own [`schedule`].
+//! relay. From those, each reader makes its own [`schedule`], and leaves a relay that loses a [`race`].
 
 pub(super) mod assembly;
 pub(super) mod broadcast;
+pub(super) mod race;
 pub(super) mod schedule;
 pub(super) mod sharding;
 pub(super) mod swarm;

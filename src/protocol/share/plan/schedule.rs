@@ -109,6 +109,8 @@ pub(crate) struct Schedule {
     me: Rank,
     sharding: Sharding,
     needs: Vec<Need>,
+    /// What we relay, unless that is what we need.
+    offered: Option<Vec<Need>>,
     is_delta: bool,
     chunk_len: usize,
     /// By tensor, how many before it have its tiling. And by tiling, how many have that in all.
@@ -142,6 +144,7 @@ impl Schedule {
         let is_on_one_host = sources.iter().all(|source| source.distance < Distance::Remote);
         let mut this = Self {
             me: roster.me,
+            offered: None,
             is_delta,
             chunk_len: if is_on_one_host {
                 CHUNK_LEN
@@ -166,6 +169,10 @@ impl Schedule {
         this
     }
 
+    pub fn offering(self, offered: Option<Vec<Need>>) -> Self {
+        Self { offered, ..self }
+    }
+
     pub fn need(&self, place: usize) -> (&str, &Need) {
         let need = &self.needs[place];
         (&self.sharding.tensors[need.tensor].name, need)
@@ -173,7 +180,7 @@ impl Schedule {
 
     /// Our needs, for those that we may relay to. They are equal for fetchers that need the same.
     pub fn encode_offer(&self) -> Vec<u8> {
-        let mut needs = Vec::from_iter(&self.needs);
+        let mut needs = Vec::from_iter(self.offered.as_ref().unwrap_or(&self.needs));
         needs.sort_by_key(|need| need.tensor);
         let (mut boxes, mut offer) = (IndexSet::<_, FixedState>::default(), Offer::default());
         for Need { tensor, bounds, dtype } in needs {
@@ -223,10 +230,15 @@ impl Schedule {
                 }
                 None => self.choose_owner(chunk.route.owners)?,
             };
-            self.sources[source].load += 1;
-            self.sources[source].turns += 1;
+            self.engage(source);
             return Ok(Some((chunk, source)));
         }
+    }
+
+    /// A chunk is now under way from `source`.
+    pub fn engage(&mut self, source: usize) {
+        self.sources[source].load += 1;
+        self.sources[source].turns += 1;
     }
 
     /// A chunk is no longer under way from `source`.
@@ -260,6 +272,27 @@ impl Schedule {
             Health::Failed(_) => false,
         };
         self.sharding.owners[chunk.route.owners].iter().any(is_better)
+    }
+
+    /// The sources that could supply `chunk` in place of its relay, in order of preference. With
+    /// `is_as_near`, none is further away than that.
+    pub fn rivals(&self, chunk: &Chunk, is_as_near: bool) -> Vec<usize> {
+        let Some(relay) = chunk.route.relay else { return Vec::new() };
+        let has_it = |&source: &usize| {
+            chunk.pieces.iter().all(|(need, piece)| {
+                let mut relays = self.begun[*need].iter().flat_map(|begun| &begun.relays);
+                relays.any(|&(other, place)| {
+                    other == source && self.sources[other].offer.boxes[place].0.contains(piece)
+                })
+            })
+        };
+        let mut rivals = Vec::from_iter((relay + 1..self.sources.len()).filter(has_it));
+        rivals.extend(self.choose_owner(chunk.route.owners));
+        rivals.retain(|&rival| {
+            let rival = &self.sources[rival];
+            rival.is_good() && (!is_as_near || rival.distance <= self.sources[relay].distance)
+        });
+        rivals
     }
 
     /// The nearest replica that has the least to do for us. Fetchers start at different ones.
@@ -405,6 +438,12 @@ impl Schedule {
         }
         chunk.pieces.push((need, piece));
         chunk.len += len;
+    }
+}
+
+impl Chunk {
+    pub fn relay(&self) -> Option<usize> {
+        self.route.relay
     }
 }
 

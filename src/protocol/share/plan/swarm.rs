@@ -15,6 +15,8 @@ use crate::{
 /// The most relays that a fetcher is given on its own host, and on others.
 const NEAR: usize = 32;
 const FAR: usize = 8;
+/// The most twins that it is given, to turn to if the first is slow or leaves.
+const TWINS: usize = 4;
 
 /// Who has or is fetching one version.
 #[derive(Default)]
@@ -30,6 +32,8 @@ struct Fetcher {
     host: u64,
     /// The twin on another host that it reads from, while it does.
     feeder: Option<Holder>,
+    /// Whether it reads from the publishers, on another host.
+    is_first: bool,
     is_whole: bool,
 }
 
@@ -42,11 +46,13 @@ impl Swarm {
     /// The relays of `fetcher` in order of preference, each with its needs.
     ///
     /// Its neighbours come first, so that bytes enter a host once. Then comes the twin whose host
-    /// feeds the fewest others, so that twins form a pipeline, and in case that fails its feeder.
+    /// feeds the fewest others, so that twins form a pipeline, and in case that fails its feeder
+    /// and the latest others. `origin` is the publishers' host, if they have one in common.
     pub fn join(
         &mut self,
         fetcher: Holder,
         needs: &[u8],
+        origin: Option<u64>,
         roster: &Roster,
     ) -> Vec<(Holder, Arc<[u8]>)> {
         self.fetchers.shift_remove(&fetcher);
@@ -61,12 +67,13 @@ impl Swarm {
         let near = latest_first().filter(|(_, it)| it.host == host);
         let mut relays: SmallVec<[Holder; 8]> =
             near.take(NEAR).map(|(&holder, _)| holder).collect();
-        let mut feeder = None;
-        if !relays.iter().any(|relay| is_twin(&self.fetchers[relay])) {
+        let (mut feeder, mut is_first) = (None, false);
+        if origin != Some(host) && !relays.iter().any(|relay| is_twin(&self.fetchers[relay])) {
             let mut feeds = Map::<u64, usize>::default();
             for twin in self.fetchers.values().filter(|it| is_twin(it)) {
-                if let Some(feeder) = twin.feeder.and_then(|it| self.fetchers.get(&it)) {
-                    *feeds.entry(feeder.host).or_default() += 1;
+                let feeder = twin.feeder.and_then(|it| self.fetchers.get(&it));
+                if let Some(host) = feeder.map(|it| it.host).or(origin.filter(|_| twin.is_first)) {
+                    *feeds.entry(host).or_default() += 1;
                 }
             }
             let twins = self.fetchers.iter().filter(|(_, it)| is_twin(it));
@@ -75,8 +82,13 @@ impl Swarm {
                     feeder = Some(holder);
                     relays.push(holder);
                     relays.extend(twin.feeder.filter(|it| self.fetchers.contains_key(it)));
+                    let others = latest_first()
+                        .filter(|(holder, it)| is_twin(it) && !relays.contains(holder));
+                    let others = Vec::from_iter(others.take(TWINS - 2).map(|(&holder, _)| holder));
+                    relays.extend(others);
                 }
                 None => {
+                    is_first = true;
                     let far = latest_first().filter(|(_, it)| it.host != host);
                     relays.extend(far.take(FAR).map(|(&holder, _)| holder));
                 }
@@ -90,15 +102,17 @@ impl Swarm {
                 offered.push((relay, needs));
             }
         }
-        self.fetchers
-            .insert(fetcher, Fetcher { needs: Some(needs), host, feeder, is_whole: false });
+        self.fetchers.insert(
+            fetcher,
+            Fetcher { needs: Some(needs), host, feeder, is_first, is_whole: false },
+        );
         offered
     }
 
     pub fn finish(&mut self, fetcher: Holder) {
         if let Some(fetcher) = self.fetchers.get_mut(&fetcher) {
             fetcher.is_whole = true;
-            fetcher.feeder = None;
+            (fetcher.feeder, fetcher.is_first) = (None, false);
         }
     }
 
@@ -126,7 +140,9 @@ mod tests {
         let (roster, mut swarm) = (Roster::of_job(0, (0..20).map(member)), Swarm::default());
         let holder = |rank| Holder { rank, holding: 0 };
         let join = |swarm: &mut Swarm, rank, needs: &[u8]| {
-            Vec::from_iter(swarm.join(holder(rank), needs, &roster).iter().map(|(it, _)| it.rank))
+            Vec::from_iter(
+                swarm.join(holder(rank), needs, Some(0), &roster).iter().map(|(it, _)| it.rank),
+            )
         };
         let relays = [1, 2, 3, 12].map(|rank| join(&mut swarm, rank, b"left"));
         assert_eq!(relays, [&[][..], &[1], &[2, 1], &[2]]);
@@ -136,5 +152,14 @@ mod tests {
         [1, 2, 3, 12].into_iter().for_each(|rank| swarm.finish(holder(rank)));
         swarm.leave(holder(1));
         assert_eq!([4, 5, 6].map(|rank| join(&mut swarm, rank, b"left")[0]), [2, 3, 4]);
+
+        // The publisher's host feeds one already, so a twin there is passed over.
+        let mut swarm = Swarm::default();
+        assert_eq!(
+            [10, 1, 2].map(|rank| join(&mut swarm, rank, b"all")),
+            [&[][..], &[10], &[1, 10]]
+        );
+        let mut swarm = Swarm::default();
+        assert_eq!([1, 10, 2].map(|rank| join(&mut swarm, rank, b"all")), [&[][..], &[], &[1, 10]]);
     }
 }

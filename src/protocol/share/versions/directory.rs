@@ -8,7 +8,7 @@ use super::mail::Mail;
 use crate::{
     Rank, limits,
     protocol::{
-        Context, Map, is_outsider,
+        Context, Map, Roster, is_outsider,
         share::plan::{
             assembly::{Assembly, fingerprint},
             sharding::Sharding,
@@ -144,6 +144,12 @@ impl Entry {
         tracing::warn!("{why}");
         self.state = State::Broken(Unavailable::Inconsistent(why));
         Ok(())
+    }
+
+    /// The publishers' host, if they have one in common.
+    fn origin(&self, roster: &Roster) -> Option<u64> {
+        let mut hosts = self.publishers.iter().map(|it| Some(roster.get(it.rank)?.host));
+        hosts.next()?.filter(|&first| hosts.all(|host| host == Some(first)))
     }
 
     fn is_assembling(&self) -> bool {
@@ -315,10 +321,9 @@ impl Directory {
     ) {
         // A fetch that has asked us twice may have been given two versions, and taken the first.
         let is_listed = self.members.get(&fetcher).is_some_and(|(_, ours)| *ours == Some(version));
-        let offered = self
-            .entry_of(fetcher)
-            .filter(|_| is_listed)
-            .map(|entry| entry.swarm.join(fetcher, needs, &cx.links.roster));
+        let offered = self.entry_of(fetcher).filter(|_| is_listed).map(|entry| {
+            entry.swarm.join(fetcher, needs, entry.origin(&cx.links.roster), &cx.links.roster)
+        });
         let (relays, needs): (_, Vec<_>) = offered.into_iter().flatten().unzip();
         let frame = VersionFrame::Relays { holding: fetcher.holding, relays };
         mail.send_with_tail(fetcher.rank, frame, &needs.concat(), cx);

@@ -1,6 +1,6 @@
 //! A fetch, from its call to its result.
 
-use std::{collections::BTreeSet, mem, sync::atomic::Ordering::Relaxed};
+use std::{collections::BTreeSet, mem, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use smol_str::SmolStr;
 
@@ -35,7 +35,9 @@ pub(super) struct Fetch {
     tensors: Option<TensorSet>,
     new: TensorSet,
     /// Whom it has asked, once anybody has announced the name.
-    coordinator: Option<Rank>,
+    pub coordinator: Option<Rank>,
+    /// Until then, the time since it last asked who is lost.
+    pub unheard_for: Duration,
     /// The coordinator's.
     incarnation: u64,
     pub state: State,
@@ -72,6 +74,7 @@ impl Fetch {
             tensors,
             new: TensorSet::new(),
             coordinator: None,
+            unheard_for: Duration::ZERO,
             incarnation: 0,
             state,
         }
@@ -214,7 +217,7 @@ impl Versions {
         Error::check_limit(self.holdings.len() + 1, limits::EXPOSURES, "versions")?;
         let fetch = &self.fetches[&id];
         let (name, coordinator) = (fetch.name.clone(), fetch.coordinator.expect("it has answered"));
-        let Placement { store, needs, new } =
+        let Placement { store, needs, offered, new } =
             fetch.request.place(fetch.tensors.as_ref(), &sharding, coordinator, &cx.pool)?;
         if fetch.tensors.is_some() {
             self.make_room(&name, version, &store, cx)?;
@@ -223,7 +226,7 @@ impl Versions {
         let is_delta = fetch.tensors.is_some()
             && sharding.base.is_some()
             && fetch.request.base == sharding.base;
-        let schedule = Schedule::new(sharding, needs, is_delta, &cx.links.roster);
+        let schedule = Schedule::new(sharding, needs, is_delta, &cx.links.roster).offering(offered);
         let download = Download::new(
             Holder { rank: cx.me, holding: id },
             schedule,

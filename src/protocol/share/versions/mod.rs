@@ -13,6 +13,7 @@ mod names;
 mod publish;
 mod request;
 mod serve;
+mod unpublished;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -137,6 +138,10 @@ impl Versions {
                 self.names.handle_publisher_lost(name, publisher, incarnation, cx);
                 self.ask_all(cx);
             }
+            VersionFrame::Unheard { holding } => self.handle_unheard(peer, holding, cx),
+            VersionFrame::FounderLost { holding, rank } => {
+                self.handle_founder_lost(holding, rank, cx)
+            }
 
             VersionFrame::Part { name, version, ranks, holding } => {
                 self.names.announce(&name, cx);
@@ -232,6 +237,7 @@ impl Versions {
 
     pub fn tick(&mut self, elapsed: Duration, cx: &mut Context) {
         self.server.tick(elapsed, &self.holdings, &mut self.mail, cx);
+        self.ask_for_losses(elapsed, cx);
         for id in Vec::from_iter(self.fetches.keys().copied()) {
             if let Some(Fetch { state: State::Downloading(download), .. }) =
                 self.fetches.get_mut(&id)
@@ -241,6 +247,10 @@ impl Versions {
             }
         }
         self.settle(cx);
+    }
+
+    pub fn has_readers(&self, id: HoldingId) -> bool {
+        self.server.has_readers(id)
     }
 
     /// Whether every new member must be told of our names.

@@ -1,12 +1,14 @@
 //! What a caller asks of a fetch, and whether its tensors fit the version.
 
 use std::{
+    cmp::Reverse,
     collections::HashMap,
+    ops::Range,
     sync::{Arc, atomic::AtomicBool},
 };
 
 use crate::{
-    Error, Mismatch, Rank, Result, Shard, Tensor, TensorInfo, TensorSet,
+    DType, Error, Mismatch, Rank, Result, Shard, Tensor, TensorInfo, TensorSet,
     memory::Pool,
     protocol::{
         Context, Map, is_outsider,
@@ -15,9 +17,12 @@ use crate::{
     },
     tensor::{
         Placeholders,
-        shard::{HeldShard, Store, TensorKey},
+        shard::{Blob, Bounds, HeldShard, Store, TensorKey},
     },
 };
+
+/// A fetcher compares each range that it needs with each that its relays offer.
+const OFFERED_RANGES: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FetchRequest {
@@ -29,6 +34,8 @@ pub(crate) struct FetchRequest {
     /// By their tensors' names in the caller's set.
     pub shards: HashMap<String, Shard>,
     pub placeholders: Placeholders,
+    /// What to fill in place of tensors.
+    pub blob: Option<Blob>,
     /// Set once the fetch has begun to write.
     pub is_written: Arc<AtomicBool>,
 }
@@ -38,6 +45,8 @@ pub(crate) struct FetchRequest {
 pub(crate) struct Placement {
     pub store: Store,
     pub needs: Vec<Need>,
+    /// What it relays, unless that is what it needs.
+    pub offered: Option<Vec<Need>>,
     /// Tensors that the caller did not bring.
     pub new: TensorSet,
 }
@@ -66,6 +75,9 @@ impl FetchRequest {
         coordinator: Rank,
         pool: &Arc<Pool>,
     ) -> Result<Placement> {
+        if let Some(blob) = &self.blob {
+            return Placement::of_blob(blob, sharding);
+        }
         let mut places = Map::from_iter(sharding.tensors.iter().map(|it| &*it.name).zip(0..));
         let (mut placement, mut found) = (Placement::default(), Vec::new());
         for (key, tensor) in tensors.into_iter().flat_map(TensorSet::iter) {
@@ -115,6 +127,30 @@ fn expectation(
 }
 
 impl Placement {
+    fn of_blob(blob: &Blob, sharding: &Sharding) -> Result<Self> {
+        let mut offered = Vec::from_iter(blob.extent());
+        let end = offered.last().map_or(0, |last| last.end);
+        let has_it = |info: &TensorInfo| {
+            info.dtype() == DType::U8 && matches!(info.shape(), &[len] if len >= end)
+        };
+        if !sharding.tensors.first().is_some_and(|tensor| has_it(&tensor.info)) {
+            return Err(Error::Sharding(format!("the version is no array of {end} bytes")));
+        }
+        offered.sort_by_key(|range| Reverse(range.len()));
+        offered.truncate(if blob.is_offered { OFFERED_RANGES } else { 0 });
+        let need = |range: &Range<usize>| Need {
+            tensor: 0,
+            bounds: Bounds::at(&[range.start], &[range.len()]),
+            dtype: DType::U8,
+        };
+        Ok(Self {
+            store: Store::of_blob(blob.clone()),
+            needs: blob.needed.iter().map(need).collect(),
+            offered: Some(offered.iter().map(need).collect()),
+            new: TensorSet::new(),
+        })
+    }
+
     fn add(
         &mut self,
         tensor: &Tensor,

@@ -24,11 +24,11 @@ use crate::{
     },
     tensor::{
         Payload,
-        shard::{Located, Lookup, Packed, Piece, PieceHeader, pack, pack_in_place},
+        shard::{Located, Lookup, Packed, Piece, PieceHeader, Store, pack_in_place},
     },
 };
 
-/// The bytes that are packed at once. Past this a reader still gets one chunk, so frozen ones cannot
+/// The bytes that are packed at once. Past this a reader still gets its share, so slow ones cannot
 /// starve the others.
 const MOST_PACKED: usize = 16 << 20;
 
@@ -37,7 +37,7 @@ pub(super) struct Server {
     /// For pieces that have yet to come, or for room to pack them.
     waiting: Vec<Request>,
     serving: BTreeMap<ChunkId, Serving>,
-    /// By reader.
+    /// By reader, for those that have any.
     packed: Map<Rank, usize>,
     packed_in_all: usize,
 }
@@ -84,19 +84,14 @@ impl Request {
         if self.lacked_at == blocks && holding.role == Role::Fetching {
             return Ok(false);
         }
-        while let Some(piece) = self.pieces.get(self.found.len()) {
-            match holding.store.look_up(piece) {
-                Lookup::Found(located) => self.found.push(located),
-                Lookup::NotYet if holding.role == Role::Fetching => {
-                    self.lacked_at = blocks;
-                    return Ok(false);
-                }
-                Lookup::NotYet | Lookup::Never => {
-                    return Err(Refusal::Failed("lacks a piece".into()));
-                }
+        match holding.store.look_up(&self.pieces, &mut self.found) {
+            Lookup::Found => Ok(true),
+            Lookup::NotYet if holding.role == Role::Fetching => {
+                self.lacked_at = blocks;
+                Ok(false)
             }
+            Lookup::NotYet | Lookup::Never => Err(Refusal::Failed("lacks a piece".into())),
         }
-        Ok(true)
     }
 }
 
@@ -118,9 +113,9 @@ impl Server {
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain_mut(|request| {
             let holding = holdings.get(&request.holding).filter(|holding| !holding.is_ending());
-            let started = holding
-                .ok_or(Refusal::Withdrawn)
-                .and_then(|holding| Ok(request.find(holding)? && self.start(request, mail, cx)?));
+            let started = holding.ok_or(Refusal::Withdrawn).and_then(|holding| {
+                Ok(request.find(holding)? && self.start(request, &holding.store, mail, cx)?)
+            });
             let is_waiting = matches!(started, Ok(false));
             if let Err(refusal) = started {
                 mail.send(request.id.reader.rank, answer(request.id, Err(refusal)), cx);
@@ -134,6 +129,7 @@ impl Server {
     fn start(
         &mut self,
         request: &mut Request,
+        store: &Store,
         mail: &mut Mail,
         cx: &mut Context,
     ) -> Result<bool, Refusal> {
@@ -147,13 +143,15 @@ impl Server {
         {
             offer(id, headers, payload, mail, cx);
         } else {
-            let has_one = self.packed.get(&reader).is_some_and(|&packed| packed > 0);
-            if has_one && self.packed_in_all >= MOST_PACKED {
+            let share = MOST_PACKED.div_ceil(self.packed.len().max(1));
+            let has_its_share = self.packed.get(&reader).is_some_and(|&packed| packed >= share);
+            if has_its_share && self.packed_in_all >= MOST_PACKED {
                 return Ok(false);
             }
             let buffer = Tensor::scratch(&cx.pool, request.len);
             let buffer = buffer.map_err(|error| Refusal::Failed(error.to_string()))?;
-            let (task, result) = pack(std::mem::take(&mut request.found), request.is_delta, buffer);
+            let found = std::mem::take(&mut request.found);
+            let (task, result) = store.pack(&request.pieces, found, request.is_delta, buffer);
             serving.packing = Some((cx.transfers.start_job(TransferId::Chunk(id), task), result));
             serving.packed = request.len;
             *self.packed.entry(reader).or_default() += request.len;
@@ -205,6 +203,9 @@ impl Server {
         self.packed_in_all -= packed;
         if let Some(for_reader) = self.packed.get_mut(&id.reader.rank) {
             *for_reader -= packed;
+            if *for_reader == 0 {
+                self.packed.remove(&id.reader.rank);
+            }
         }
     }
 
@@ -239,6 +240,10 @@ impl Server {
 
     pub fn is_serving(&self, holding: HoldingId) -> bool {
         self.serving.values().any(|serving| serving.holding == holding)
+    }
+
+    pub fn has_readers(&self, holding: HoldingId) -> bool {
+        self.is_serving(holding) || self.waiting.iter().any(|request| request.holding == holding)
     }
 
     pub fn handle_departure(&mut self, peer: Rank, mail: &mut Mail, cx: &mut Context) {

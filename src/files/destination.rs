@@ -5,11 +5,9 @@ use std::{
     io::{self, ErrorKind},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{self, Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use railcast::Rank;
 use rustix::{
     fs::{Access, Mode},
     io::Errno,
@@ -17,44 +15,53 @@ use rustix::{
 };
 
 use super::{
-    Fingerprints, Manifest, existing,
-    manifest::{Entry, FileId},
-    modify, set_mode,
-    staging::{self, Staging},
+    blocks::Blocks,
+    existing::{self, Kept},
+    manifest::{Entry, Manifest},
+    permissions::{modify, set_mode},
+    staging::{Owner, Staging},
 };
+use crate::digest::digest;
 
 pub struct Destination {
     /// Absolute. Symbolic links are followed on the way here, and never from here on.
     pub path: PathBuf,
-    pub manifest: Arc<Manifest>,
+    pub manifest: Manifest,
     /// Whether to flush the copy to disk.
-    pub(super) sync: bool,
+    pub sync: bool,
+    transfer: u64,
 }
 
 impl Destination {
-    /// Interprets the user's DEST.
-    pub fn new(dest: &Path, rank: Rank, manifest: Arc<Manifest>, sync: bool) -> Result<Self> {
-        let dest = crate::path::expand(dest, Some(rank))?;
+    /// Interprets the user's DEST, which has been expanded. The ranks of a cast have one `transfer`.
+    pub fn new(dest: &Path, manifest: Manifest, sync: bool, transfer: u64) -> Result<Self> {
         let is_inside = dest.as_os_str().as_bytes().ends_with(b"/");
         let cannot_use = || format!("cannot use {dest:?}");
         let mut path: PathBuf =
-            path::absolute(&dest).with_context(cannot_use)?.components().collect();
+            path::absolute(dest).with_context(cannot_use)?.components().collect();
         if is_inside {
             path.push(manifest.name.as_ref().context("the source has no name to give its copy")?);
         } else if path.is_dir() {
             path = path.canonicalize().with_context(cannot_use)?;
         }
-        Ok(Self { path, manifest, sync })
+        Ok(Self { path, manifest, sync, transfer })
     }
 
     /// Whether this is the very file or directory that the root reads.
     pub fn is_source(&self) -> bool {
-        let id = fs::metadata(&self.path).ok().and_then(|metadata| FileId::of(&metadata));
-        id.is_some() && id == self.manifest.origin
+        fs::metadata(&self.path).is_ok_and(|found| self.is_origin(&found))
+    }
+
+    pub fn is_origin(&self, found: &Metadata) -> bool {
+        self.manifest.origin.as_ref().is_some_and(|origin| origin.is(found))
+    }
+
+    fn owner(&self) -> Owner {
+        Owner { destination: digest(self.path.as_os_str().as_bytes()), transfer: self.transfer }
     }
 
     /// Looks for anything that would stop an installation halfway.
-    pub(super) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.manifest.walk(|_, entry| {
             let path = entry.under(&self.path);
             self.check_entry(entry, &path).with_context(|| format!("cannot write {path:?}"))
@@ -83,31 +90,38 @@ impl Destination {
 
     /// Makes a staging directory from which a rename reaches the destination: outside that if
     /// possible, so that nobody who looks there sees a partial file.
-    pub(super) fn stage(&self) -> Result<Staging> {
-        let cast = self.manifest.id;
+    pub fn stage(&self) -> Result<Staging> {
+        let owner = self.owner();
         // Earlier casts staged higher up if fewer of these existed then.
-        for dir in self.path.ancestors() {
-            staging::sweep(dir, cast);
-        }
+        let mut abandoned = self.path.ancestors().find_map(|dir| owner.find_abandoned(dir));
+        let mut create = |parent| Staging::create(parent, owner, &mut abandoned);
         let outside = self.path.ancestors().skip(1).find(|dir| dir.is_dir()).unwrap_or(&self.path);
-        let inside = || modify(&self.path, || Staging::create(&self.path, cast));
         let staging = if !self.path.is_dir() || self.path.is_symlink() {
-            Staging::create(outside, cast)
-        } else if is_same_mount(outside, &self.path) && !hands_down_its_group(&self.path) {
-            Staging::create(outside, cast).or_else(|_| inside())
+            create(outside)
+        } else if is_same_mount(outside, &self.path)
+            && !hands_down_its_group(&self.path)
+            && let Ok(staging) = create(outside)
+        {
+            Ok(staging)
         } else {
-            inside()
+            modify(&self.path, || create(&self.path))
         };
         staging.with_context(|| format!("cannot write {:?}", self.path))
     }
 
+    /// Removes what killed transfers have left here. This comes last, since ranks that share a
+    /// directory must first have taken over what is theirs.
+    pub fn sweep(&self) {
+        self.path.ancestors().for_each(|dir| self.owner().sweep(dir));
+    }
+
     /// Moves the tree at `copy` into place, around the `existing` files that it lacks. A directory
     /// that is new here takes a single rename.
-    pub(super) fn install(&self, copy: &Path, existing: &Fingerprints) -> Result<()> {
+    pub fn install(&self, copy: &Path, existing: &Kept, blocks: &Blocks) -> Result<()> {
         // The transfer may have taken a long time.
         self.check()?;
-        for (&index, fingerprint) in existing {
-            self.keep(index, |path, entry| fingerprint.confirm(path, entry))?;
+        for (&index, stamp) in existing {
+            self.keep(index, |path, entry| existing::confirm(path, entry, stamp, blocks))?;
         }
         let new_parents: Vec<_> =
             self.path.ancestors().skip(1).take_while(|dir| !dir.exists()).collect();
@@ -121,7 +135,7 @@ impl Destination {
             }
         };
         for &index in existing.keys() {
-            self.keep(index, |path, entry| existing::adopt(path, entry, self.sync))?;
+            self.keep(index, |path, entry| existing::finish(path, entry, self.sync))?;
         }
         for entry in self.manifest.entries.iter().rev().filter(|entry| entry.is_dir()) {
             let path = entry.under(&self.path);
@@ -143,7 +157,7 @@ impl Destination {
     }
 
     /// Returns whether the whole copy went in one rename.
-    fn merge(&self, copy: &Path, existing: &Fingerprints) -> Result<bool> {
+    fn merge(&self, copy: &Path, existing: &Kept) -> Result<bool> {
         if let Some(parent) = self.path.parent() {
             fs::create_dir_all(parent).with_context(|| format!("cannot create {parent:?}"))?;
         }
@@ -227,7 +241,7 @@ fn mode(metadata: &Metadata) -> Mode {
 }
 
 /// Whether a rename can lead from one directory to the other.
-fn is_same_mount(a: &Path, b: &Path) -> bool {
+pub fn is_same_mount(a: &Path, b: &Path) -> bool {
     // A bind mount keeps its device number, but Linux refuses to cross into it even before it
     // looks for the file.
     const ABSENT: &str = ".railcast-no-such-file";

@@ -1,19 +1,4 @@
-//! A tree of files as a stream of bundles, and back. Everything here blocks, and knows no peers.
-
-mod bundle;
-mod checksum;
-mod destination;
-mod existing;
-mod manifest;
-mod read;
-mod scan;
-mod staging;
-mod stamp;
-#[cfg(test)]
-mod tests;
-mod write;
-#[cfg(linux)]
-mod write_detector;
+//! Changes to directories that may be read-only.
 
 use std::{
     fs::{self, Permissions},
@@ -22,23 +7,14 @@ use std::{
     path::Path,
 };
 
-pub use bundle::{Bundle, Piece, plan};
-pub use checksum::Checksums;
-pub use destination::Destination;
-pub use existing::{FileSet, Fingerprints, candidates, fingerprint, source_checksums};
-pub use manifest::Manifest;
-pub use read::{Reader, reread_doubtful};
-pub use scan::scan;
-pub use write::Writer;
-
 const OWNER_WRITE: u32 = 0o200;
 
-fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
 /// Makes a `change` to the contents of `dir`, which is writable meanwhile if it was read-only.
-fn modify<T>(dir: &Path, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+pub(super) fn modify<T>(dir: &Path, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     /// Ranks that share the directory undo each other's permission, but hardly this often.
     const ATTEMPTS: usize = 1000;
 

@@ -6,7 +6,6 @@
 
 use std::{
     fs::{File, Metadata},
-    io::Read,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
     time::SystemTime,
@@ -17,16 +16,16 @@ use anyhow::{Result, ensure};
 #[cfg(linux)]
 use super::write_detector::{Watches, WriteDetector};
 
-pub(super) const CHANGED: &str = "it changed during the cast";
+pub const CHANGED: &str = "it changed during the cast";
 
 /// Opens files, and stamps them.
 #[derive(Default)]
-pub(super) struct Stamper {
+pub struct Stamper {
     #[cfg(linux)]
     watches: Watches,
 }
 
-pub(super) struct Stamp {
+pub struct Stamp {
     inode: u64,
     len: u64,
     modified: SystemTime,
@@ -35,7 +34,7 @@ pub(super) struct Stamp {
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum FileStatus {
+pub enum FileStatus {
     Untouched,
     /// Another process may have written it, or may only have had it open.
     InDoubt,
@@ -60,8 +59,12 @@ impl Stamper {
 }
 
 impl Stamp {
-    pub fn len(&self) -> u64 {
-        self.len
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    pub fn inode(&self) -> u64 {
+        self.inode
     }
 
     /// A stamp may answer only once, and be in doubt after that.
@@ -97,18 +100,7 @@ fn current_metadata(file: &File) -> Result<Metadata> {
     Ok(file.metadata()?)
 }
 
-pub(super) fn open(path: &Path) -> Result<File> {
+pub fn open(path: &Path) -> Result<File> {
     // Opening would otherwise wait for ever on a pipe that has taken the file's place.
     Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
-}
-
-/// Reads the file again. If both readings agree, they are what it held in between.
-pub(super) fn reread(path: &Path, len: u64, checksum: &blake3::Hash) -> Result<()> {
-    ensure!(hash(&open(path)?, len)? == *checksum, CHANGED);
-    Ok(())
-}
-
-/// The checksum of a file that should have `len` bytes. One that keeps growing is not followed.
-pub(super) fn hash(file: &File, len: u64) -> Result<blake3::Hash> {
-    Ok(blake3::Hasher::new().update_reader(file.take(len + 1))?.finalize())
 }

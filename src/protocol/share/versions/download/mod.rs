@@ -2,6 +2,8 @@
 //!
 //! So no peer or NIC ever writes to a destination, and a fetch can leave a source, or end, at once.
 
+mod racing;
+
 use std::{
     collections::BTreeMap,
     sync::{Arc, OnceLock, atomic::AtomicBool},
@@ -14,7 +16,10 @@ use crate::{
     protocol::{
         Context,
         jobs::JobHandle,
-        share::plan::schedule::{Chunk, Schedule},
+        share::plan::{
+            race::Races,
+            schedule::{Chunk, Schedule},
+        },
         transfer::Notice,
         wire::{
             frame::{Descriptor, TransferId, Violation},
@@ -24,7 +29,7 @@ use crate::{
     stats::Progress,
     tensor::{
         Payload,
-        shard::{Block, Packed, Piece, PieceHeader, TensorKey, unpack},
+        shard::{Block, Packed, Piece, PieceHeader, TensorKey},
     },
 };
 
@@ -54,6 +59,7 @@ pub(super) struct Download {
     offered: BTreeMap<u64, usize>,
     /// By source, how many chunks had been asked for when one of its chunks first failed its checksum.
     suspects: BTreeMap<usize, u64>,
+    races: Races,
     failure: Option<Error>,
 }
 
@@ -96,6 +102,7 @@ impl Download {
             buffered: 0,
             offered: BTreeMap::new(),
             suspects: BTreeMap::new(),
+            races: Races::default(),
             failure: None,
         }
     }
@@ -118,6 +125,7 @@ impl Download {
         if let Some(error) = self.failure.take() {
             return Err(error);
         }
+        self.advance_race(mail, cx)?;
         while self.buffered < WINDOW
             && let Some((number, len)) = self.offered.pop_first()
         {
@@ -125,32 +133,44 @@ impl Download {
         }
         while self.len < LOOKAHEAD && self.chunks.len() < MOST_CHUNKS {
             let Some((chunk, source)) = self.schedule.next()? else { break };
-            let Holder { rank, holding } = self.schedule.holder(source);
-            if let Err(error) = cx.check_reachable(rank) {
-                self.schedule.settle(source);
-                self.schedule.fail(source, error);
-                self.schedule.retry(chunk);
-                continue;
-            }
-            let mut pieces = Vec::new();
-            for (need, bounds) in &chunk.pieces {
-                let (name, need) = self.schedule.need(*need);
-                pieces.push(Piece {
-                    tensor: TensorKey::of(name),
-                    bounds: bounds.clone(),
-                    dtype: need.dtype,
-                });
-            }
-            self.count += 1;
-            let (fetch, number, is_delta) = (self.reader.holding, self.count, chunk.is_delta);
-            mail.send(rank, VersionFrame::Want { fetch, number, holding, pieces, is_delta }, cx);
-            self.len += chunk.len;
-            self.chunks.insert(
-                number,
-                InFlight { chunk, source, state: State::Wanted, buffered: 0, age: Duration::ZERO },
-            );
+            self.request(chunk, source, mail, cx);
         }
         Ok(self.chunks.is_empty())
+    }
+
+    /// Returns the chunk's number, unless its source turns out to be lost.
+    fn request(
+        &mut self,
+        chunk: Chunk,
+        source: usize,
+        mail: &mut Mail,
+        cx: &mut Context,
+    ) -> Option<u64> {
+        let Holder { rank, holding } = self.schedule.holder(source);
+        if let Err(error) = cx.check_reachable(rank) {
+            self.schedule.settle(source);
+            self.schedule.fail(source, error);
+            self.schedule.retry(chunk);
+            return None;
+        }
+        let mut pieces = Vec::new();
+        for (need, bounds) in &chunk.pieces {
+            let (name, need) = self.schedule.need(*need);
+            pieces.push(Piece {
+                tensor: TensorKey::of(name),
+                bounds: bounds.clone(),
+                dtype: need.dtype,
+            });
+        }
+        self.count += 1;
+        let (fetch, number, is_delta) = (self.reader.holding, self.count, chunk.is_delta);
+        mail.send(rank, VersionFrame::Want { fetch, number, holding, pieces, is_delta }, cx);
+        self.len += chunk.len;
+        self.chunks.insert(
+            number,
+            InFlight { chunk, source, state: State::Wanted, buffered: 0, age: Duration::ZERO },
+        );
+        Some(number)
     }
 
     pub fn handle_chunk(
@@ -227,7 +247,7 @@ impl Download {
         let id = self.transfer(number);
         let InFlight { chunk, state, .. } = self.chunks.get_mut(&number).expect("it has come");
         // Needs are numbered as the store's shards are.
-        let (task, blocks) = unpack(packed, &holding.store, &chunk.pieces, self.is_written.clone());
+        let (task, blocks) = holding.store.unpack(packed, &chunk.pieces, self.is_written.clone());
         *state = State::Unpacking(cx.transfers.start_job(id, task), blocks);
     }
 
@@ -284,10 +304,9 @@ impl Download {
         match (result, state) {
             (Ok(()), State::Unpacking(_, blocks)) => {
                 self.received += chunk.len;
-                let (store, blocks) = (Arc::make_mut(&mut holding.store), blocks.get());
-                for ((need, _), block) in chunk.pieces.iter().zip(blocks.into_iter().flatten()) {
-                    store.add_block(*need, block.clone());
-                }
+                let blocks = blocks.get().map_or(&[][..], Vec::as_slice);
+                Arc::make_mut(&mut holding.store).add_pieces(&chunk.pieces, blocks);
+                self.score(number, source, mail, cx);
             }
             (Ok(()), _) => unreachable!("it was being unpacked"),
             // The destination did not hold the base after all.
@@ -374,6 +393,7 @@ impl Download {
                 && schedule.stall(chunk.source, &chunk.chunk)
         };
         self.retry_where(is_stalled, mail, cx);
+        self.start_race_if_due(elapsed);
     }
 
     /// Once this has returned, nothing writes to the destination.

@@ -1,22 +1,26 @@
-//! The root's list of what it is about to send.
+//! The source's list of its files, and of where their bytes lie in its version.
 
 use std::{
     ffi::{OsStr, OsString},
     fs::{self, Metadata},
+    ops::Range,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+
+/// Each host keeps 8 bytes for every 256 KiB of them, and the source up to 24.
+pub const MAX_BYTES: usize = 16 << 40;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// Random, to tell this cast's staging directories from others'.
-    pub id: u64,
     /// The last component of the source's path. The root directory has none.
     pub name: Option<OsString>,
     pub origin: Option<FileId>,
+    /// The device and inode of what its links lead to, and of the links in its own path. In order.
+    pub linked: Vec<(u64, u64)>,
     /// The source itself, under an empty path, then all that is in it, depth first and by name.
     pub entries: Vec<Entry>,
 }
@@ -31,7 +35,11 @@ pub struct Entry {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
     Directory,
-    File { len: u64 },
+    /// Files with the same contents have the same `start`.
+    File {
+        start: usize,
+        len: usize,
+    },
 }
 
 /// Tells a file from any other, on any host.
@@ -48,7 +56,7 @@ impl Manifest {
     }
 
     pub fn byte_len(&self) -> u64 {
-        self.entries.iter().map(Entry::len).sum()
+        self.entries.iter().fold(0, |sum, entry| sum.saturating_add(entry.len() as u64))
     }
 
     pub fn file_count(&self) -> usize {
@@ -72,8 +80,35 @@ impl Manifest {
                 && (previous.is_dir() || previous.path() != parent);
             ensure!(is_listed, "{path:?} is in no directory");
         }
-        let total = self.entries.iter().try_fold(0, |sum: u64, entry| sum.checked_add(entry.len()));
-        total.map(drop).context("its sizes overflow")
+        self.boundaries().map(drop)
+    }
+
+    /// Where each distinct content starts, and where the last ends. An empty file has none.
+    pub fn boundaries(&self) -> Result<Vec<usize>> {
+        let mut boundaries = vec![0];
+        for entry in self.entries.iter().filter(|entry| entry.len() > 0) {
+            let Range { start, end } = entry.range();
+            ensure!(end <= MAX_BYTES, "it has more than {} TiB", MAX_BYTES >> 40);
+            let next = boundaries.binary_search(&start).ok().map(|at| boundaries.get(at + 1));
+            match next {
+                Some(None) => boundaries.push(end),
+                Some(Some(&known)) if known == end => {}
+                _ => bail!("{:?} overlaps another file, or leaves a gap", entry.path()),
+            }
+        }
+        Ok(boundaries)
+    }
+
+    /// Whether the source needs that file or directory, although it may lie elsewhere.
+    pub fn links_to(&self, file: &Metadata) -> bool {
+        self.linked.binary_search(&(file.dev(), file.ino())).is_ok()
+            && FileId::of(file)
+                .zip(self.origin.as_ref())
+                .is_some_and(|(it, origin)| it.boot == origin.boot)
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.entries.binary_search_by(|entry| entry.path().cmp(path)).is_ok()
     }
 
     /// Visits entries in order, passing over what is inside any for which `enter` returns false.
@@ -105,11 +140,16 @@ impl Entry {
         self.kind == Kind::Directory
     }
 
-    pub fn len(&self) -> u64 {
+    /// Where its bytes lie in the version.
+    pub fn range(&self) -> Range<usize> {
         match self.kind {
-            Kind::Directory => 0,
-            Kind::File { len } => len,
+            Kind::Directory => 0..0,
+            Kind::File { start, len } => start..start.saturating_add(len),
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.range().len()
     }
 
     /// A copy has another owner, so it must not run with its owner's or group's rights.
@@ -127,6 +167,10 @@ impl FileId {
     pub fn of(file: &Metadata) -> Option<Self> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         Some(Self { boot, device: file.dev(), inode: file.ino() })
+    }
+
+    pub fn is(&self, file: &Metadata) -> bool {
+        self.inode == file.ino() && Self::of(file).as_ref() == Some(self)
     }
 }
 
