@@ -211,7 +211,7 @@ def test_operations_are_awaited(pair):
         receives = asyncio.gather(*(pair[1].irecv(0, str(n)) for n in range(2000)))
         await asyncio.gather(*map(later, range(2000)))
         with pytest.raises(railcast.InvalidError):
-            await pair[0].irecv(0, "x")
+            await pair[0].irecv(2, "x")
         return [got[-1] for got in await receives]
 
     assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == list(range(2000))
