@@ -1,4 +1,4 @@
-"""Feeds, as Python adds to them. `tests/feed.rs` has each mode's guarantee."""
+"""Feeds, as Python adds to them. `tests/jobs/feed` has each mode's guarantee."""
 
 import asyncio
 import itertools

@@ -4,7 +4,7 @@
 //! To spread them over hosts, put a command prefix for rank R in `RAILCAST_TEST_HOST_R`, and rank
 //! 0's address in `RAILCAST_TEST_IP`.
 
-#![allow(dead_code, reason = "each test file uses a part")]
+#![allow(dead_code, reason = "each test program uses a part")]
 
 use std::{
     env,
