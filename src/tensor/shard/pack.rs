@@ -17,8 +17,9 @@ use crate::{
     tensor::{Payload, Task},
 };
 
-/// About how many bytes one step of a task handles.
-pub(super) const STEP: usize = 4 * CELL;
+/// About how many bytes one step of a task handles. It is a whole chunk: in two steps, a fetch within
+/// a host takes up to a sixth longer.
+pub(super) const STEP: usize = 8 * CELL;
 
 /// Says how a piece lies in its chunk.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
