@@ -38,7 +38,7 @@ class PeerLostError(Error, ConnectionError):
 
 
 class IncompleteError(Error, ConnectionError):
-    """A broadcast reached some ranks only. Its root gets this."""
+    """A broadcast or a cast reached some ranks only. Its root gets this."""
 
     failures: dict[int, Error]
     """Each rank that lacks the data, and why. All others have it."""

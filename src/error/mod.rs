@@ -115,8 +115,8 @@ pub enum Error {
         /// A rank that named another.
         peer: Rank,
     },
-    /// A broadcast reached some ranks only. Its root gets this error.
-    #[error("the broadcast did not reach {}", Failures(failures))]
+    /// A broadcast or a cast reached some ranks only. Its root gets this error.
+    #[error("the data did not reach {}", Failures(failures))]
     #[non_exhaustive]
     Incomplete {
         /// Each rank that lacks the data, and why. All others have it.

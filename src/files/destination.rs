@@ -71,6 +71,7 @@ impl Destination {
     /// Returns whether there is a directory to merge with.
     fn check_entry(&self, entry: &Entry, path: &Path) -> Result<bool> {
         let Some(found) = look(path)? else { return Ok(false) };
+        ensure!(!self.is_origin(&found), "it is the source");
         if !entry.is_dir() {
             ensure!(!found.is_dir(), "it is a directory, but the source has a file there");
             ensure!(found.is_file() || found.is_symlink(), "it is a pipe, socket or device");

@@ -219,6 +219,17 @@ fn a_dest_that_is_the_source_is_left_alone() {
 }
 
 #[test]
+fn a_copy_is_not_merged_into_its_source() {
+    let dir = Tree::new();
+    dir.dir("model/model");
+    dir.file("model/weights", 100);
+    dir.file("model/model/weights", 200);
+    let before = dir.snapshot("");
+    cast(&dir, 2, "model .").exited(1, &["/model\": it is the source"]);
+    assert_eq!(dir.snapshot(""), before);
+}
+
+#[test]
 fn a_dest_within_the_source_gets_the_source_as_it_was() {
     let dir = model();
     let before = dir.resolved("src");
