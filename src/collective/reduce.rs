@@ -1,6 +1,6 @@
 //! The arithmetic of reductions.
 
-use std::{fmt, ops::Range};
+use std::fmt;
 
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
@@ -217,19 +217,21 @@ impl Reducer {
     pub fn reduce(&self, terms: &Terms<'_>, out: &mut [u8], members: Option<usize>) {
         let stage = Stage::of_result(members);
         let (width, out_width) = (self.width(Stage::Totals), self.width(stage));
+        let term_width = self.width(terms.stage);
         let block_len = if self.widening.is_some() { CAST_BLOCK } else { BLOCK / width };
         let room = self.widening.map_or(0, |_| block_len.min(out.len() / out_width) * width);
         let (mut totals, mut widened) = (vec![0; room], vec![0; room]);
         for (block, out) in out.chunks_mut(block_len * out_width).enumerate() {
             prefetch_after(out);
-            let first = block * block_len;
-            let block = first..first + out.len() / out_width;
+            let (first, count) = (block * block_len, out.len() / out_width);
+            let range = first * term_width..(first + count) * term_width;
+            let blocks = terms.bytes.iter().map(|term| &term[range.clone()]);
             if let Some(Widening { narrow, .. }) = self.widening_of(stage) {
-                let totals = &mut totals[..block.len() * width];
-                self.accumulate(terms, block, totals, &mut widened, members);
+                let totals = &mut totals[..count * width];
+                self.accumulate(blocks, terms.stage, totals, &mut widened, members);
                 narrow(self.dtype, totals, out);
             } else {
-                self.accumulate(terms, block, out, &mut widened, members);
+                self.accumulate(blocks, terms.stage, out, &mut widened, members);
             }
         }
     }
@@ -238,44 +240,36 @@ impl Reducer {
     ///
     /// Not for a reducer that [widens](Self::widens).
     pub fn reduce_in_place(&self, before: &[&[u8]], ours: &mut [u8], after: &[&[u8]]) {
-        let mut totals = [0; BLOCK];
+        let (mut totals, members) = ([0; BLOCK], Some(before.len() + 1 + after.len()));
         for (block, ours) in ours.chunks_mut(BLOCK).enumerate() {
             let range = block * BLOCK..block * BLOCK + ours.len();
             let totals = &mut totals[..ours.len()];
-            let mut terms = (before.iter().map(|term| &term[range.clone()]))
+            let terms = (before.iter().map(|term| &term[range.clone()]))
                 .chain([&*ours])
                 .chain(after.iter().map(|term| &term[range.clone()]));
-            let first = terms.next().expect("ours is among them");
-            prefetch_after(first);
-            totals.copy_from_slice(first);
-            for term in terms {
-                prefetch_after(term);
-                (self.combine)(totals, term);
-            }
-            if let Some(divide) = self.divide {
-                divide(totals, before.len() + 1 + after.len());
-            }
+            self.accumulate(terms, Stage::Totals, totals, &mut [], members);
             ours.copy_from_slice(totals);
         }
     }
 
-    /// Fills `totals` with the reduction of those values of the terms.
-    fn accumulate(
+    /// Fills `totals` with the reduction of the `terms`, which have as many values.
+    fn accumulate<'a>(
         &self,
-        Terms { bytes, stage }: &Terms<'_>,
-        values: Range<usize>,
+        terms: impl Iterator<Item = &'a [u8]>,
+        stage: Stage,
         totals: &mut [u8],
         widened: &mut [u8],
         members: Option<usize>,
     ) {
-        let range = values.start * self.width(*stage)..values.end * self.width(*stage);
-        for (index, term) in bytes.iter().enumerate() {
-            let mut term = &term[range.clone()];
+        for (index, term) in terms.enumerate() {
             prefetch_after(term);
-            if let Some(Widening { widen, .. }) = self.widening_of(*stage) {
-                widen(self.dtype, term, &mut widened[..totals.len()]);
-                term = &widened[..totals.len()];
-            }
+            let term = match self.widening_of(stage) {
+                Some(Widening { widen, .. }) => {
+                    widen(self.dtype, term, &mut widened[..totals.len()]);
+                    &widened[..totals.len()]
+                }
+                None => term,
+            };
             if index == 0 {
                 totals.copy_from_slice(term);
             } else {

@@ -3,6 +3,8 @@
 //! yet is *posted*. No key ever has both. A matched receive has a *claim* on its tensor until the
 //! caller collects it. If the caller gives up first, the tensor goes back to its old place.
 
+mod claims;
+mod credit;
 mod ending;
 mod stats;
 
@@ -16,7 +18,7 @@ use crate::{
         wire::{
             eager::{Eager, is_small},
             frame::{Descriptor, Frame, TransferId, Violation},
-            key::{KeyRef, OwnedKey, Scope},
+            key::OwnedKey,
         },
     },
     tensor::Payload,
@@ -196,13 +198,6 @@ impl Inbox {
         self.unexpected.len()
     }
 
-    /// About the bytes that it takes to keep the unreceived tensors, if there are any.
-    pub fn leftovers(&self) -> Option<usize> {
-        let charged = limits::CREDIT.saturating_add_signed(-self.credit);
-        let bytes = size_of::<Self>() + charged.saturating_sub(self.unreturned_credit);
-        (self.unreceived() > 0).then_some(bytes)
-    }
-
     pub fn is_empty(&self) -> bool {
         self.unreceived() == 0 && self.arriving.is_empty()
     }
@@ -289,31 +284,6 @@ impl Inbox {
         }
     }
 
-    fn request_posted(&mut self, receives: &mut Receives, cx: &mut Context) {
-        for op in self.unrequested.drain(..) {
-            if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
-                && let Some(recv) = self.posted.get_mut(key, *ticket)
-            {
-                // Not the receive's own id, which may be older than the sender's ring can vouch
-                // for.
-                self.requests_sent += 1;
-                recv.request = Some(self.requests_sent);
-                cx.links
-                    .push(self.peer, &Frame::Request { key: key.clone(), id: self.requests_sent });
-            }
-        }
-    }
-
-    /// Asks the sender again for a receive that its caller has retried.
-    pub fn retry(&mut self, op: OpId, receives: &mut Receives, cx: &mut Context) {
-        if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
-            && let Some(&mut PostedRecv { request: Some(id), .. }) =
-                self.posted.get_mut(key, *ticket)
-        {
-            cx.links.push(self.peer, &Frame::Request { key: key.clone(), id });
-        }
-    }
-
     #[inline]
     pub fn handle_eager(
         &mut self,
@@ -386,18 +356,6 @@ impl Inbox {
         {
             descriptor.clear();
         }
-    }
-
-    /// Charges an arrival to its sender's credit, and returns its ticket.
-    #[inline]
-    fn admit(&mut self, key: KeyRef<'_>, info: &TensorInfo) -> Result<u64, Violation> {
-        // Each request allows one tensor beyond the credit.
-        self.credit -= cost(key, info) as isize;
-        self.overdrafts += u64::from(self.credit < 0);
-        if self.overdrafts > self.requests_sent {
-            return Err("a tensor came beyond its sender's credit");
-        }
-        Ok(self.ticket())
     }
 
     /// Gives a tensor to the first receive that can take it, or else queues it as unexpected.
@@ -515,79 +473,6 @@ impl Inbox {
         }
     }
 
-    /// The caller has collected the outcome, so its tensor is delivered. Returns the sender's tag.
-    #[inline]
-    pub fn delivered(&mut self, op: OpId, receives: &mut Receives, cx: &mut Context) -> u8 {
-        let Some(Place { key, ticket, stage: Stage::Finished(info) }) = &receives.places.remove(op)
-        else {
-            return 0;
-        };
-        self.return_credit(*ticket, cost(key.as_ref(), info), cx);
-        info.tag()
-    }
-
-    /// Finishes the receive `op` with a tensor that was delivered, and comes before all others.
-    pub fn put_back(
-        &mut self,
-        op: OpId,
-        key: &OwnedKey,
-        tensor: Tensor,
-        receives: &mut Receives,
-        cx: &mut Context,
-    ) {
-        self.lowest_ticket -= 1;
-        let stage = Stage::Finished(tensor.info().clone());
-        receives.places.insert(op, Place { key: key.clone(), ticket: self.lowest_ticket, stage });
-        cx.ops.finish(op, Outcome::ok(Some(tensor)));
-    }
-
-    /// Undoes a receive, and returns its own tensor if that has not been used.
-    pub fn give_up(
-        &mut self,
-        op: OpId,
-        receives: &mut Receives,
-        cx: &mut Context,
-    ) -> Option<Tensor> {
-        if let Some(Place { key, ticket, stage: Stage::Posted }) = receives.places.get(op)
-            && let Some(recv) = self.posted.remove(key, *ticket)
-        {
-            self.withdraw(&recv, receives, cx);
-            receives.places.remove(op);
-            cx.ops.remove(op);
-            return recv.into;
-        }
-        let (tensor, unused) = match cx.ops.remove(op).map(Outcome::unpack) {
-            Some((_, Returned::Pair(tensor, into))) => (Some(Ok(tensor)), Some(into)),
-            Some((Ok(()), Returned::Tensor(tensor))) => (Some(Ok(tensor)), None),
-            Some((Err(error), Returned::Tensor(into))) => (Some(Err(error)), Some(into)),
-            Some((result, _)) => (result.err().map(Err), None),
-            None => (None, None),
-        };
-        let Some(Place { key, ticket, stage }) = receives.places.remove(op) else { return unused };
-        let (message, unused) = match stage {
-            Stage::Arriving { number } => {
-                let Arriving { info, recv, .. } = self.arriving.get_mut(&number)?;
-                (
-                    Unexpected { info: info.clone(), body: Body::Arriving { number } },
-                    recv.take()?.into,
-                )
-            }
-            Stage::Finished(info) => (Unexpected { info, body: Body::Complete(tensor?) }, unused),
-            Stage::Posted => unreachable!("a receive that waits is in its queue"),
-        };
-        self.place(&key, ticket, message, receives, cx);
-        unused
-    }
-
-    /// Tells the sender that a receive needs no answer any more, if it was asked for one.
-    #[inline]
-    fn withdraw(&self, recv: &PostedRecv, receives: &mut Receives, cx: &mut Context) {
-        if let Some(id) = recv.request {
-            let key = receives.places[recv.op].key.clone();
-            cx.links.push(self.peer, &Frame::Withdraw { key, id });
-        }
-    }
-
     fn discard(&mut self, key: &OwnedKey, ticket: u64, message: Unexpected, cx: &mut Context) {
         match message.body {
             Body::Bytes(_) | Body::Complete(_) => {}
@@ -602,28 +487,5 @@ impl Inbox {
             }
         }
         self.return_credit(ticket, cost(key.as_ref(), &message.info), cx);
-    }
-
-    /// Credit goes back in batches, unless the sender is waiting for it.
-    #[inline]
-    fn return_credit(&mut self, ticket: u64, credit: usize, cx: &mut Context) {
-        if ticket > self.inherited {
-            self.unreturned_credit += credit;
-        }
-        let batch = if self.is_sender_starved { 1 } else { limits::CREDIT / 4 };
-        if self.unreturned_credit >= batch {
-            self.credit += self.unreturned_credit as isize;
-            cx.links.push(self.peer, &Frame::Credit(std::mem::take(&mut self.unreturned_credit)));
-        }
-    }
-
-    pub fn handle_starved(&mut self, is_starved: bool, receives: &mut Receives, cx: &mut Context) {
-        self.is_sender_starved = is_starved;
-        if is_starved {
-            self.return_credit(0, 0, cx);
-            self.request_posted(receives, cx);
-        } else if let Some(error) = self.exhausted().cloned() {
-            self.fail_posted(&Scope::Everything, |_| error.clone(), receives, cx);
-        }
     }
 }
