@@ -39,6 +39,10 @@ impl Destination {
         let cannot_use = || format!("cannot use {dest:?}");
         let mut path: PathBuf =
             path::absolute(dest).with_context(cannot_use)?.components().collect();
+        // Past a directory that has yet to be made, `..` would hide where the copy goes.
+        if let Some(way_back) = path.ancestors().find(|step| step.ends_with("..")) {
+            fs::metadata(way_back).with_context(cannot_use)?;
+        }
         if is_inside {
             path.push(manifest.name.as_ref().context("the source has no name to give its copy")?);
         } else if path.is_dir() {

@@ -19,7 +19,7 @@ pub struct Manifest {
     /// The last component of the source's path. The root directory has none.
     pub name: Option<OsString>,
     pub origin: Option<FileId>,
-    /// The device and inode of what its links lead to, and of the links in its own path. In order.
+    /// The device and inode of what its links lead to, and of the links on the way. In order.
     pub linked: Vec<(u64, u64)>,
     /// The source itself, under an empty path, then all that is in it, depth first and by name.
     pub entries: Vec<Entry>,

@@ -2,8 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, Metadata},
-    io,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -30,11 +29,11 @@ pub struct Scan {
 /// Lists what `filter` selects of `source`, following symbolic links.
 pub fn scan(source: &Path, filter: &Filter) -> Result<Scan> {
     let relative = |path: &Path| path.strip_prefix(source).unwrap_or(path).to_owned();
-    let steps = source.ancestors().flat_map(|step| step.symlink_metadata());
-    let mut linked =
-        BTreeSet::from_iter(steps.filter(Metadata::is_symlink).map(|it| (it.dev(), it.ino())));
+    let mut linked = BTreeSet::new();
+    add_links_on_the_way(source, &mut linked);
     let is_entered = |found: &DirEntry| {
         if found.path_is_symlink() {
+            add_links_on_the_way(found.path(), &mut linked);
             linked.extend(found.metadata().map(|target| (target.dev(), target.ino())));
         }
         found.depth() == 0
@@ -83,6 +82,21 @@ pub fn scan(source: &Path, filter: &Filter) -> Result<Scan> {
     let mut manifest = Manifest { name, origin, linked: linked.into_iter().collect(), entries };
     filter.apply(&mut manifest)?;
     Ok(Scan { manifest, fingerprint: fingerprint.finalize() })
+}
+
+/// Adds the device and inode of each symbolic link that opening `path` follows.
+fn add_links_on_the_way(path: &Path, links: &mut BTreeSet<(u64, u64)>) {
+    let mut paths = vec![path.to_owned()];
+    while let Some(path) = paths.pop() {
+        // Without a final slash, which would follow a link.
+        for step in path.components().as_path().ancestors() {
+            if let (Ok(target), Ok(link)) = (fs::read_link(step), step.symlink_metadata())
+                && links.insert((link.dev(), link.ino()))
+            {
+                paths.push(step.with_file_name(target));
+            }
+        }
+    }
 }
 
 /// Whether nothing that is selected can lie at or below a path that cannot be read.

@@ -19,7 +19,9 @@ use super::{
 /// It follows no link, and spares mount points, what the source links to, and whatever one of the
 /// `filters` does not select.
 pub fn find(destination: &Destination, filters: &[Filter]) -> Result<Vec<PathBuf>> {
-    let is_source = |dir: &Path| dir.metadata().is_ok_and(|found| destination.is_origin(&found));
+    let is_in_source =
+        |found| destination.is_origin(&found) || destination.manifest.links_to(&found);
+    let is_source = |dir: &Path| dir.metadata().is_ok_and(is_in_source);
     let top = &destination.path;
     ensure!(!top.ancestors().any(is_source), "cannot delete in {top:?}: it lies within the source");
     let mut search = Search { destination, filters, strays: Vec::new() };

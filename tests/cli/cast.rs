@@ -226,6 +226,7 @@ fn a_copy_is_not_merged_into_its_source() {
     dir.file("model/model/weights", 200);
     let before = dir.snapshot("");
     cast(&dir, 2, "model .").exited(1, &["/model\": it is the source"]);
+    cast(&dir, 2, "model absent/..").exited(1, &["cannot use \"absent/..\": No such file"]);
     assert_eq!(dir.snapshot(""), before);
 }
 

@@ -91,6 +91,15 @@ fn only_delete_deletes_and_it_spares_what_is_left_out_or_linked_to() {
     dir.link("out/latest", "../src");
     cast(&dir, 1, "out/latest out --delete --exclude *.bin").succeeded();
     assert_eq!(listing(&dir, "out"), "a latest logs logs/x.log sub sub/b");
+
+    dir.link("out/journal", "logs");
+    dir.link("src/log.bin", "../out/journal/x.log");
+    cast(&dir, 1, "out/latest/ out --delete --exclude *.bin").succeeded();
+    assert!(dir.join("src/log.bin").exists() && dir.join("out/latest").exists());
+
+    dir.link("src/all", "../outside");
+    cast(&dir, 1, "src outside --delete").exited(1, &["lies within the source"]);
+    assert_eq!(listing(&dir, "outside"), "precious");
 }
 
 #[test]
