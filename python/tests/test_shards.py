@@ -220,6 +220,27 @@ def test_a_restarted_publisher_can_publish_its_part_again(job, provider, restart
         assert torch.equal(nodes[0].fetch("w", 1, PATIENCE).arrays["w"], whole)
 
 
+def test_a_restarted_publisher_neither_has_its_old_part_nor_can_change_it(job):
+    nodes, whole = job(3, elastic=True), torch.rand(4, 4)
+    published = publish_rows(nodes[1:], 1, whole)
+    published[0].ready(PATIENCE)
+    nodes[2].close(PATIENCE)
+    with railcast.join(rank=2, **job.settings) as node:
+        for other in nodes[:2]:
+            assert other.next_arrival(PATIENCE) == 2
+        with pytest.raises(railcast.PeerLostError, match="rank 2 has been replaced"):
+            nodes[0].fetch("w", 1, PATIENCE)
+        changed = node.publish("w", 1, {"w": part(whole + 1, 0, 1, 2)}, ranks=[1, 2])
+        with pytest.raises(railcast.MismatchError, match="rank 2 has been restarted"):
+            changed.ready(PATIENCE)
+
+
+def test_a_destination_whose_elements_overlap_is_named(job):
+    [node] = job(1)
+    with pytest.raises(railcast.InvalidError, match=r'"bias".* may overlap'):
+        node.fetch("w", timeout=PATIENCE, out={"bias": torch.zeros(1).expand(4)})
+
+
 def test_any_publisher_that_withdraws_waits_for_the_fetches_that_have_started(job):
     nodes, whole = job(3), torch.rand(6000, 4000)
     published = publish_rows(nodes[:2], 1, whole)

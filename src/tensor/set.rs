@@ -84,7 +84,13 @@ impl TensorSet {
 
     /// Fails unless the tensors can be written, and share their memory only with each other.
     pub(crate) fn check_writable(&mut self) -> Result<()> {
-        Tensor::check_all_writable(self.0.values())
+        let views = Tensor::count_views(self.0.values());
+        self.0.iter().try_for_each(|(name, tensor)| {
+            tensor.check_writable_among(views(tensor)).map_err(|error| match error {
+                Error::Invalid(why) => Error::Invalid(format!("{name:?} cannot be filled: {why}")),
+                other => other,
+            })
+        })
     }
 }
 

@@ -1,12 +1,12 @@
 //! The conformance suite, on real processes and real providers.
 
 #[path = "../../src/bin/railcast/conformance/mod.rs"]
-mod conformance;
+mod suite;
 
 use crate::ranks::Job;
 
 async fn conform(node: railcast::Node) -> anyhow::Result<()> {
-    conformance::run(&node, None, drop).await?;
+    suite::run(&node, None, drop).await?;
     Ok(node.close().await?)
 }
 

@@ -98,6 +98,8 @@ pub(crate) enum Refusal {
     /// Its tensors are not what they were.
     Changed,
     Failed(String),
+    /// The holding was that of an earlier process with its rank.
+    Replaced,
 }
 
 impl VersionFrame {

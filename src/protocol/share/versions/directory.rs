@@ -104,15 +104,18 @@ impl Entry {
     fn add(&mut self, part: &Part<'_>) -> Result<(), Violation> {
         let (rank, ours) = (part.publisher.rank, fingerprint(part.shards));
         self.publishers.insert(part.publisher);
-        let is_repeat = self.fingerprints.insert(rank, ours) == Some(ours);
+        let earlier = self.fingerprints.insert(rank, ours);
         let sharding = match &mut self.state {
             State::Broken(_) => return Ok(()),
-            State::Whole { sharding: encoded, .. } if is_repeat => {
+            State::Whole { sharding: encoded, .. } if earlier == Some(ours) => {
                 let mut sharding = Sharding::decode(encoded)?;
                 for publisher in sharding.publishers.iter_mut().filter(|it| it.rank == rank) {
                     *publisher = part.publisher;
                 }
                 Ok(sharding)
+            }
+            State::Whole { .. } if earlier.is_some() => {
+                Err(format!("rank {rank} has been restarted, and its part is not what it was"))
             }
             State::Whole { .. } => Err(format!(
                 "rank {rank} has published another part after it was whole; all must give the same `ranks`"

@@ -26,7 +26,7 @@ use crate::{
         transfer::Notice,
         wire::{
             frame::{Frame, Violation},
-            versions::{ChunkId, Holder, HoldingId, VersionFrame, Wanted},
+            versions::{ChunkId, Holder, HoldingId, Refusal, VersionFrame, Wanted},
         },
     },
 };
@@ -55,10 +55,14 @@ pub(crate) struct Versions {
     count: u64,
 }
 
+fn first_id(cx: &Context) -> HoldingId {
+    (cx.links.roster.ours().incarnation >> 1) + 1
+}
+
 impl Versions {
     fn new_id(&mut self, cx: &Context) -> HoldingId {
         self.count += 1;
-        (cx.links.roster.ours().incarnation >> 1) + self.count
+        first_id(cx) + self.count - 1
     }
 
     /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
@@ -180,6 +184,12 @@ impl Versions {
             VersionFrame::Settled { holding } => self.handle_settled(peer, holding, cx),
             VersionFrame::Release { holding } => self.handle_release(peer, holding),
 
+            VersionFrame::Want { fetch, number, holding, .. }
+                if holding.wrapping_sub(first_id(cx)) >= self.count =>
+            {
+                let headers = Err(Refusal::Replaced);
+                mail.send(peer, VersionFrame::Chunk { fetch, number, headers }, cx);
+            }
             VersionFrame::Want { fetch, number, holding, pieces, is_delta } => {
                 let id = ChunkId { reader: holder(fetch), number };
                 self.server.handle_want(Request::new(id, holding, pieces, is_delta)?)?;

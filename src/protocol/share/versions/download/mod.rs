@@ -12,7 +12,7 @@ use std::{
 
 use super::{holdings::Holding, mail::Mail};
 use crate::{
-    Error, Rank, Result, Tensor,
+    Error, Loss, Rank, Result, Tensor,
     protocol::{
         Context,
         jobs::JobHandle,
@@ -191,6 +191,7 @@ impl Download {
             Err(refusal) => {
                 let error = match refusal {
                     Refusal::Withdrawn => cx.blame(peer, WITHDREW),
+                    Refusal::Replaced => Error::lost(peer, Loss::Replaced),
                     Refusal::Changed => Error::Corrupt,
                     Refusal::Failed(reason) => Error::PeerFailed { peer, reason, during: None },
                 };
