@@ -48,21 +48,6 @@ def received(node, peer=None):
     return sum(it["bytes_received"] for it in peers if peer in (None, it["rank"]))
 
 
-def copies_sent(publishers, size, sync):
-    """How many times `size` bytes the publishers send during `sync(number)`.
-
-    Readers that are kept from a core test their relays, by asking a publisher for some chunks. That
-    takes two ticks, so a round that was slow enough and has sent extra is run again.
-    """
-    for number in range(1, 11):
-        start, before = time.monotonic(), sum(map(sent, publishers))
-        sync(number)
-        copies = (sum(map(sent, publishers)) - before) / size
-        if copies < 1.01 or time.monotonic() - start < 0.1:
-            break
-    return copies
-
-
 def sent(node):
     return sum(peer["bytes_sent"] for peer in node.stats()["peers"])
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import PATIENCE, copies_sent, received
+from conftest import PATIENCE, received, sent
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -348,17 +348,14 @@ def test_replicas_share_the_load_and_stand_in_for_each_other(job):
 def test_fetchers_with_different_shards_relay_what_they_share(job):
     nodes, whole = job(7), torch.rand(3000, 2000)
     cuts = [(1, 0, 2), (1, 1, 2), (0, 0, 3), (0, 1, 3), (0, 2, 3)]
-
-    def sync(number):
-        outs = [{"w": part(torch.zeros_like(whole), *cut)} for cut in cuts]
-        fetches = [it.ifetch("w", number, out=out) for it, out in zip(nodes[2:], outs, strict=True)]
-        published = publish_rows(nodes[:2], number, whole)
-        versions = [fetch.wait(PATIENCE) for fetch in fetches]
-        for version, cut in zip(versions, cuts, strict=True):
-            assert torch.equal(version.arrays["w"].array, part(whole, *cut).array)
-        published[0].withdraw(PATIENCE)
-
-    assert copies_sent(nodes[:2], whole.nbytes, sync) < 1.02
+    outs = [part(torch.zeros_like(whole), *cut) for cut in cuts]
+    fetches = [node.ifetch("w", out={"w": out}) for node, out in zip(nodes[2:], outs, strict=True)]
+    published = publish_rows(nodes[:2], 1, whole)
+    versions = [fetch.wait(PATIENCE) for fetch in fetches]
+    for version, cut in zip(versions, cuts, strict=True):
+        assert torch.equal(version.arrays["w"].array, part(whole, *cut).array)
+    published[0].withdraw(PATIENCE)
+    assert sent(nodes[0]) + sent(nodes[1]) < 1.02 * whole.nbytes
 
 
 def every_kind_of(dtype):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from conftest import PATIENCE, copies_sent, found, received, sent
+from conftest import PATIENCE, found, received, sent
 from test_processes import freeze
 from test_sharing import PAGE, model
 
@@ -179,14 +179,11 @@ def test_a_relay_whose_arrays_were_changed_is_passed_over(job):
 
 def test_a_crowd_takes_one_copy_from_the_publisher(job):
     nodes, weights = job(5), noise(LARGE)
-
-    def sync(number):
-        fetches = [node.ifetch("w", number, out=np.zeros_like(weights)) for node in nodes[1:]]
-        with nodes[0].publish("w", number, weights):
-            versions = [fetch.wait(PATIENCE) for fetch in fetches]
-        assert all(np.array_equal(version.arrays, weights) for version in versions)
-
-    assert copies_sent(nodes[:1], LARGE, sync) < 1.05
+    fetches = [node.ifetch("w", out=np.zeros_like(weights)) for node in nodes[1:]]
+    with nodes[0].publish("w", 1, weights):
+        versions = [fetch.wait(PATIENCE) for fetch in fetches]
+    assert all(np.array_equal(version.arrays, weights) for version in versions)
+    assert sent(nodes[0]) < 1.05 * LARGE
 
 
 def test_filling_arrays_withdraws_the_older_version_that_they_serve(job):
