@@ -90,7 +90,8 @@ fn add_links_on_the_way(path: &Path, links: &mut BTreeSet<(u64, u64)>) {
     while let Some(path) = paths.pop() {
         // Without a final slash, which would follow a link.
         for step in path.components().as_path().ancestors() {
-            if let (Ok(target), Ok(link)) = (fs::read_link(step), step.symlink_metadata())
+            if let Ok(target) = fs::read_link(step)
+                && let Ok(link) = step.symlink_metadata()
                 && links.insert((link.dev(), link.ino()))
             {
                 paths.push(step.with_file_name(target));

@@ -8,10 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{
-    command,
-    command::{Exit, launch, program, railcast, run, tree::Tree},
-};
+use crate::command::{self, Exit, launch, program, railcast, run, tree::Tree};
 
 const MIB: usize = 1 << 20;
 

@@ -14,10 +14,7 @@ use railcast::{Config, Node};
 use rustix::process::{Signal, geteuid};
 use tokio::{net::TcpSocket, runtime::Runtime};
 
-use crate::{
-    command,
-    command::{Process, railcast, run, tree::Tree, wait_until},
-};
+use crate::command::{self, Process, railcast, run, tree::Tree, wait_until};
 
 /// More than the root reads ahead of its slowest receiver.
 const LEN: u64 = 40 << 20;

@@ -5,8 +5,7 @@
 use std::{fs, path::Path, process::Command};
 
 use crate::{
-    command,
-    command::{Exit, Process, launch, program, railcast, run, tree::Tree},
+    command::{self, Exit, Process, launch, program, railcast, run, tree::Tree},
     ranks,
 };
 

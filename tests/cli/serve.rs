@@ -1,13 +1,16 @@
 //! `railcast serve` and `railcast fetch`.
 
-use std::{fs, net::Ipv4Addr, os::unix::fs::FileExt, time::Duration};
+use std::{fs, os::unix::fs::FileExt, time::Duration};
 
 use railcast::{Config, Provider};
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
-use crate::command::{Process, railcast, run, tree::Tree, wait_until};
+use crate::{
+    command::{Process, railcast, run, tree::Tree, wait_until},
+    ranks::reserve_port,
+};
 
 /// More than a fetcher takes in ahead of its disk.
 const LARGE: u64 = 64 << 20;
@@ -20,9 +23,7 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
-        let (dir, port) = (Tree::new(), TcpSocket::new_v4().unwrap());
-        port.set_reuseaddr(true).unwrap();
-        port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let (dir, port) = (Tree::new(), reserve_port().0);
         dir.file("src/weights", 5_000_000);
         dir.file("src/sub/config", 100);
         Self { dir, port }

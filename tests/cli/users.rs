@@ -16,8 +16,8 @@ use rustix::process::{Signal, Uid, geteuid};
 use tokio::{net::TcpSocket, runtime::Runtime};
 
 use crate::{
-    command,
-    command::{Process, handshake, program, railcast, run, tree::Tree},
+    command::{self, Process, handshake, program, railcast, run, tree::Tree},
+    ranks::reserve_port,
 };
 
 const OTHER: u32 = 54_321;
@@ -40,9 +40,7 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
-        let (dir, port) = (Tree::new(), TcpSocket::new_v4().unwrap());
-        port.set_reuseaddr(true).unwrap();
-        port.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let (dir, port) = (Tree::new(), reserve_port().0);
         dir.file("src", 100_000);
         dir.chmod("src", 0o644);
         dir.chmod("", 0o777);

@@ -12,10 +12,7 @@ use anyhow::{Result, ensure};
 use railcast::{Config, Error, Loss, Node, Rank, Tensor, TensorSet};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{
-    ranks,
-    ranks::{Job, signal_self},
-};
+use crate::ranks::{self, Job, signal_self};
 
 /// It has the hub as well, with a connection to every member.
 const PUBLISHER: Rank = 0;

@@ -11,12 +11,9 @@ use railcast::{
 };
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
-use crate::{
-    ranks,
-    ranks::{
-        Job, die_or_freeze, die_or_freeze_soon, fate, longest_wait, peer_timeout, round, scaled,
-        signal_self, trials,
-    },
+use crate::ranks::{
+    self, Job, die_or_freeze, die_or_freeze_soon, fate, longest_wait, peer_timeout, round, scaled,
+    signal_self, trials,
 };
 
 const MIB: usize = 1 << 20;

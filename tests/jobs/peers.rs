@@ -8,7 +8,7 @@ use railcast::{
 };
 use tokio::join;
 
-use crate::{ranks, ranks::reserve_port};
+use crate::ranks::{self, reserve_port};
 
 /// Long enough for a node to forget a peer that is lost.
 const FORGETTING: Duration = Duration::from_millis(1500);

@@ -5,10 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use railcast::{Error, Group, Loss, Node, Rank, Tensor, TensorSet};
 
-use crate::{
-    ranks,
-    ranks::{Job, round},
-};
+use crate::ranks::{self, Job, round};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -33,10 +33,7 @@ use railcast::{
 };
 use tokio::time::{sleep, timeout};
 
-use crate::{
-    ranks,
-    ranks::{Job, break_connections, die_or_freeze, reserve_port, round},
-};
+use crate::ranks::{self, Job, break_connections, die_or_freeze, reserve_port, round};
 
 /// The nodes of an elastic job in this process, and the settings of any that join it later.
 async fn elastic<const N: usize>(config: Config) -> Result<([Node; N], Config)> {

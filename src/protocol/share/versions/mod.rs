@@ -61,8 +61,9 @@ fn first_id(cx: &Context) -> HoldingId {
 
 impl Versions {
     fn new_id(&mut self, cx: &Context) -> HoldingId {
+        let id = first_id(cx) + self.count;
         self.count += 1;
-        first_id(cx) + self.count - 1
+        id
     }
 
     /// With `expects_arrivals`, it waits for a publisher even when every peer has gone.
